@@ -1,0 +1,216 @@
+"""Joins one instance of a generated module to its program, and decides what each call may do."""
+
+import os
+import threading
+from collections import Counter
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from stitch_runtime import abi, baked, build, trees
+from stitch_runtime.arguments import Arguments
+from stitch_runtime.engine import Engine, Observer
+from stitch_runtime.errors import NotCompiledError
+from stitch_runtime.guards import Snapshot
+from stitch_runtime.record import Record
+
+
+def strict() -> bool:
+    return os.environ.get("STITCH_STRICT") == "1"
+
+
+def target_of(device: torch.device) -> str:
+    if device.type == "cpu":
+        return build.HOST
+    major, minor = torch.cuda.get_device_capability(device)
+    return f"sm_{major}{minor}"
+
+
+def precision_flags() -> int:
+    """PyTorch's own TF32 switches, as the program takes them."""
+    backends: Any = torch.backends
+    conv = backends.cudnn.conv.fp32_precision == "tf32"
+    matmul = backends.cuda.matmul.fp32_precision == "tf32"
+    return conv * abi.TF32_CONV | matmul * abi.TF32_MATMUL
+
+
+def _after_optimizer_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    """Fused optimizers write parameters without giving them a new version."""
+    for group in optimizer.param_groups:
+        if group.get("fused"):
+            torch.autograd.graph.increment_version(group["params"])
+
+
+register_optimizer_step_post_hook(_after_optimizer_step)
+
+
+class Pair:
+    """What all instances of one generated class share."""
+
+    def __init__(self, wrapper: Path, record: Record, original: type[torch.nn.Module]) -> None:
+        self.record = record
+        self.cuda = wrapper.parent / record.cuda
+        self.arguments = Arguments(record, original.forward)
+        self.changed_sources = record.changed_sources(wrapper.parent)
+        self._libraries: dict[str, Path] = {}
+
+    def library(self, device: torch.device) -> Path:
+        """Built from the text on disk at the first call, and kept for the life of the process."""
+        target = target_of(device)
+        if target not in self._libraries or not self._libraries[target].exists():
+            self._libraries[target] = build.build(self.cuda, target)
+        return self._libraries[target]
+
+
+class Binding:
+    """Lives in the instance's `__dict__`. A copy or a pickle of the module starts without one."""
+
+    def __init__(self, pair: Pair, module: torch.nn.Module) -> None:
+        self.pair = pair
+        self.owner = id(module)
+        self.fallbacks: Counter[str] = Counter()
+        self._lock = threading.RLock()
+        self._engine: Engine | None = None
+        self._snapshot: Snapshot | None = None
+        self._state: dict[str, torch.Tensor] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return (str, ())
+
+    def invalidate(self) -> None:
+        """Look at the module afresh, and prepare its weights again, before the next call."""
+        with self._lock:
+            self._snapshot = None
+
+    def refresh(self, module: torch.nn.Module) -> None:
+        with self._lock:
+            self._snapshot = None
+            if self._engine is not None:
+                # If the module no longer matches, its next call says so.
+                with torch.no_grad(), suppress(NotCompiledError):
+                    self._bind(module, self._engine.device, self._engine.flags)
+
+    def release_if_moved(self) -> None:
+        with self._lock:
+            if self._snapshot is None or self._snapshot.weights_moved():
+                self._snapshot, self._engine, self._state = None, None, {}
+
+    def call(
+        self,
+        module: torch.nn.Module,
+        args: tuple[Any, ...],
+        kwargs: Mapping[str, Any],
+        observer: Observer | None = None,
+    ) -> Any:
+        record = self.pair.record
+        inputs, sizes = self.pair.arguments.check(args, kwargs)
+        with self._lock:
+            engine = self._ready(module, inputs)
+            inputs.update(self._state)
+            frame = engine.run(inputs, sizes, observer)
+            for name, update in record.updates.items():
+                inputs[name].copy_(frame.tensor(update))
+        return trees.build(record.returns, frame.tensor, sizes, engine.device)
+
+    def tune(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+        inputs, sizes = self.pair.arguments.check(args, kwargs)
+        with self._lock, torch.no_grad():
+            self._ready(module, inputs).tune(sizes)
+
+    def _ready(self, module: torch.nn.Module, inputs: Mapping[str, torch.Tensor]) -> Engine:
+        """The engine, with current weights. Raises if this call is not what was compiled."""
+        device = self._check_context(module, inputs)
+        flags = precision_flags()
+        engine, snapshot = self._engine, self._snapshot
+        if not (
+            engine
+            and snapshot
+            and (engine.device, engine.flags) == (device, flags)
+            and snapshot.holds(module)
+        ):
+            engine, snapshot = self._bind(module, device, flags)
+        if torch.is_grad_enabled() and snapshot.wants_gradients():
+            raise NotCompiledError(_GRADIENTS)
+        for name in self.pair.record.updates:
+            _check_unshared(name, {**inputs, **self._state})
+        return engine
+
+    def _check_context(
+        self, module: torch.nn.Module, inputs: Mapping[str, torch.Tensor]
+    ) -> torch.device:
+        if self.pair.changed_sources:
+            raise NotCompiledError(f"{self.pair.changed_sources[0]} changed after it was stitched")
+        if torch._C._are_functorch_transforms_active() or torch._C._get_tracing_state():
+            raise NotCompiledError("the call is being traced or transformed")
+        devices = {tensor.device for tensor in inputs.values() or module.state_dict().values()}
+        if len(devices) != 1:
+            raise NotCompiledError("the inputs are not on one device")
+        (device,) = devices
+        if device.type != "cuda" and not (device.type == "cpu" and strict()):
+            raise NotCompiledError(f"the inputs are on {device}, not on a GPU")
+        if torch.is_autocast_enabled(device.type):
+            raise NotCompiledError("autocast is on")
+        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs.values()):
+            raise NotCompiledError(_GRADIENTS)
+        return device
+
+    def _bind(
+        self, module: torch.nn.Module, device: torch.device, flags: int
+    ) -> tuple[Engine, Snapshot]:
+        record = self.pair.record
+        self._snapshot = None
+        snapshot = Snapshot(module, record)
+        if torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters()):
+            raise NotCompiledError(_GRADIENTS)  # before anything is built or prepared in vain
+        engine = self._engine
+        if engine is None or (engine.device, engine.flags) != (device, flags):
+            engine = self._engine = Engine(self.pair.library(device), record, device, flags)
+
+        def read(info: abi.TensorInfo) -> torch.Tensor:
+            if info.name in record.constants:
+                values = trees.build(record.constants[info.name], _no_tensor, {}, device)
+                literal = torch.tensor(values, dtype=getattr(torch, info.dtype), device=device)
+                return literal.reshape(info.shape)
+            return _checked(snapshot.follow(module, module, info.name), info, device)
+
+        weights = [read(info) for info in engine.example.declared("weight")]
+        state = (info for info in engine.example.declared("input") if info.name in record.state)
+        self._state = {info.name: read(info) for info in state}
+        snapshot.seal(module, weights, list(self._state.values()))
+        engine.prepare(weights)
+        # Under the caller's graph capture, preparation was recorded and has not run.
+        self._snapshot = None if engine.capturing() else snapshot
+        return engine, snapshot
+
+
+_GRADIENTS = "gradients are wanted: call it under torch.no_grad() or torch.inference_mode()"
+
+
+def _no_tensor(name: str) -> torch.Tensor:
+    raise KeyError(name)
+
+
+def _checked(value: object, info: abi.TensorInfo, device: torch.device) -> torch.Tensor:
+    if not isinstance(value, torch.Tensor) or type(value.data) is not torch.Tensor:
+        raise NotCompiledError(f"{info.name} is {baked.describe(value)}, not a plain tensor")
+    if value.dtype is not getattr(torch, info.dtype) or list(value.shape) != info.shape:
+        raise NotCompiledError(
+            f"{info.name} is {value.dtype} {list(value.shape)}, "
+            f"and was compiled as {info.dtype} {info.shape}"
+        )
+    # A plain attribute does not follow .to(), and the original may move it in each call.
+    if value.device != device and (isinstance(value, torch.nn.Parameter) or info.role == "input"):
+        raise NotCompiledError(f"{info.name} is on {value.device}, and the inputs are on {device}")
+    return value
+
+
+def _check_unshared(name: str, inputs: Mapping[str, torch.Tensor]) -> None:
+    """The program was traced with separate tensors, so it would miss a write through an alias."""
+    memory = inputs[name].untyped_storage().data_ptr()
+    for other, tensor in inputs.items():
+        if other != name and memory and tensor.untyped_storage().data_ptr() == memory:
+            raise NotCompiledError(f"{name} is changed in place and shares memory with {other}")

@@ -1,0 +1,106 @@
+"""The loader that a generated wrapper calls, and the functions that users call on its instances."""
+
+import functools
+import os
+import warnings
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from stitch_runtime.binding import Binding, Pair, strict
+from stitch_runtime.errors import FallbackWarning, NotCompiledError, StitchError
+from stitch_runtime.record import Record
+from stitch_runtime.sources import import_file
+
+MAX_CAUSES = 64
+
+
+def load(wrapper: str | os.PathLike[str], record: dict[str, Any]) -> Any:
+    """A subclass of the original module, whose `forward` runs the CUDA program beside `wrapper`."""
+    path, parsed = Path(wrapper).resolve(), Record.parse(record)
+    file, name = parsed.original
+    if not (path.parent / file).is_file():
+        raise StitchError(f"{path.name} needs the original module, and {file} is not beside it.")
+    original = getattr(import_file(path.parent / file), name, None)
+    if not (isinstance(original, type) and issubclass(original, torch.nn.Module)):
+        raise StitchError(f"{file} no longer defines the module class {name}.")
+    return _subclass(original, Pair(path, parsed, original))
+
+
+def _subclass(original: Any, pair: Pair) -> type:
+    class Stitched(original):  # type: ignore[misc]
+        _stitch_pair = pair
+
+        @functools.wraps(original.forward)
+        def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling() and not strict():
+                return original.forward(self, *args, **kwargs)
+            binding = binding_of(self)
+            try:
+                return binding.call(self, args, kwargs)
+            except NotCompiledError as miss:
+                _fall_back(binding, str(miss))
+            return original.forward(self, *args, **kwargs)
+
+        def _apply(self: Any, *args: Any, **kwargs: Any) -> Any:
+            result = super()._apply(*args, **kwargs)
+            binding_of(self).release_if_moved()
+            return result
+
+        def _load_from_state_dict(self: Any, *args: Any, **kwargs: Any) -> Any:
+            binding_of(self).invalidate()
+            return super()._load_from_state_dict(*args, **kwargs)
+
+    return Stitched
+
+
+def _fall_back(binding: Binding, cause: str) -> None:
+    name = binding.pair.record.original[1]
+    if strict():
+        message = f"{name} cannot run its CUDA program, because {cause}. STITCH_STRICT is set."
+        raise NotCompiledError(message) from None
+    if cause not in binding.fallbacks and len(binding.fallbacks) >= MAX_CAUSES:
+        cause = "of other causes"
+    if cause not in binding.fallbacks:
+        message = f"{name} is running in PyTorch, not as its CUDA program, because {cause}."
+        warnings.warn(message, FallbackWarning, stacklevel=5)
+    binding.fallbacks[cause] += 1
+
+
+def binding_of(module: Any) -> Binding:
+    binding = vars(module).get("_stitch")
+    if not isinstance(binding, Binding) or binding.owner != id(module):
+        binding = vars(module)["_stitch"] = Binding(module._stitch_pair, module)
+    return binding
+
+
+def is_stitched(module: object) -> bool:
+    return isinstance(getattr(type(module), "_stitch_pair", None), Pair)
+
+
+def _stitched_parts(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
+    return filter(is_stitched, module.modules())
+
+
+def refresh(module: torch.nn.Module) -> None:
+    """Read the weights of every generated module in `module` again.
+
+    Needed only after writes that leave no trace: through `.data`, or to inference-mode tensors.
+    """
+    for part in _stitched_parts(module):
+        binding_of(part).refresh(part)
+
+
+def fallbacks(module: torch.nn.Module) -> dict[str, int]:
+    """How many calls the generated modules in `module` handed to their originals, by cause."""
+    return dict(sum((binding_of(part).fallbacks for part in _stitched_parts(module)), Counter()))
+
+
+def tune(module: torch.nn.Module, /, *args: Any, **kwargs: Any) -> None:
+    """Time the library algorithms for calls shaped like this one, and remember the fastest."""
+    if not is_stitched(module):
+        raise StitchError(f"{type(module).__name__} is not a generated module.")
+    binding_of(module).tune(module, args, kwargs)

@@ -1,0 +1,209 @@
+"""Runs a built program on torch tensors: it owns the context, the weights and the workspaces."""
+
+import ctypes
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from stitch_runtime import abi, trees, tuning
+from stitch_runtime.errors import StitchError
+from stitch_runtime.record import Record
+
+MAX_SHAPES = 64
+MAX_STREAMS = 8
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The program at one set of sizes."""
+
+    description: abi.Description
+    sizes: ctypes.Array[ctypes.c_int64]
+    arguments: list[abi.TensorInfo]
+    by_name: dict[str, abi.TensorInfo]
+    schedule: list[tuple[int, int]]
+    """Segments, and the external steps between them, in order."""
+
+
+@dataclass(frozen=True)
+class Frame:
+    """The memory of one call."""
+
+    layout: Layout
+    arguments: list[torch.Tensor]
+    weights: list[torch.Tensor]
+    prepared: torch.Tensor
+    workspace: torch.Tensor
+
+    def tensor(self, name: str) -> torch.Tensor:
+        if name not in self.layout.by_name:
+            raise StitchError(f"The wrapper needs a tensor {name!r}, which the .cu file lacks.")
+        return self.view(self.layout.by_name[name])
+
+    def view(self, info: abi.TensorInfo) -> torch.Tensor:
+        dtype = getattr(torch, info.dtype)
+        if info.role in ("temp", "prepared"):
+            memory = (self.workspace if info.role == "temp" else self.prepared).view(dtype)
+        else:
+            memory = (self.weights if info.role == "weight" else self.arguments)[info.slot]
+            if info is self.layout.description.tensors[info.base]:
+                return memory
+        start = int(memory.storage_offset()) + info.offset // dtype.itemsize
+        return memory.as_strided(info.shape, info.strides, start)
+
+
+Observer = Callable[[Frame, abi.StepInfo], None]
+
+
+def _allocate(info: abi.TensorInfo, device: torch.device) -> torch.Tensor:
+    dtype = getattr(torch, info.dtype)
+    return torch.empty_strided(info.shape, info.strides, dtype=dtype, device=device)
+
+
+def _conform(tensor: torch.Tensor, info: abi.TensorInfo) -> torch.Tensor:
+    """The tensor itself if its strides and alignment are the program's, or else a copy."""
+    if list(tensor.shape) != info.shape or tensor.dtype is not getattr(torch, info.dtype):
+        raise StitchError(
+            f"{info.name} is {tensor.dtype} {list(tensor.shape)}, "
+            f"but the .cu file declares {info.dtype} {info.shape}."
+        )
+    strides = zip(info.shape, tensor.stride(), info.strides, strict=True)
+    fits = all(size == 1 or given == wanted for size, given, wanted in strides)
+    if fits and tensor.data_ptr() % 16 == 0 and not (tensor.is_neg() or tensor.is_conj()):
+        return tensor
+    return _allocate(info, tensor.device).copy_(tensor)
+
+
+def _poison(tensor: torch.Tensor) -> None:
+    """Set every bit, which makes each float a NaN."""
+    torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage()).fill_(255)
+
+
+class Engine:
+    """Calls must not overlap."""
+
+    def __init__(self, library: Path, record: Record, device: torch.device, flags: int) -> None:
+        self.device, self.flags = device, flags
+        self._record = record
+        self._on_gpu = device.type == "cuda"
+        choices = tuning.recall(device) if self._on_gpu else ""
+        self._context = abi.Context(library, device.index or 0, flags, choices)
+        self.example = self._context.describe()
+        if self.example.sizes.keys() != record.sizes.keys():
+            raise StitchError("The .cu file and the wrapper name different run-time sizes.")
+        self._layouts: dict[tuple[int, ...], Layout] = {}
+        self._workspaces: dict[int, torch.Tensor] = {}
+        self._weights: list[torch.Tensor] = []
+        self._prepared = self._bytes(self.example.prepared_bytes)
+
+    def _bytes(self, count: int) -> torch.Tensor:
+        # A buffer that outlives the call must stay writable after inference mode has ended.
+        with torch.inference_mode(False):
+            return torch.empty(max(count, 256), dtype=torch.uint8, device=self.device)
+
+    def _stream(self) -> int:
+        return torch.cuda.current_stream(self.device).cuda_stream if self._on_gpu else 0
+
+    def capturing(self) -> bool:
+        return self._on_gpu and torch.cuda.is_current_stream_capturing()
+
+    def prepare(self, weights: list[torch.Tensor]) -> None:
+        # Other streams may be reading the old values, and will read the new ones.
+        wait = self._on_gpu and not self.capturing()
+        if wait:
+            torch.cuda.synchronize(self.device)
+        # Holding the memory means that a weight which moves cannot land on its old address.
+        pairs = zip(weights, self.example.declared("weight"), strict=True)
+        self._weights = [_conform(weight.detach().to(self.device), info) for weight, info in pairs]
+        if os.environ.get("STITCH_POISON") == "1":
+            _poison(self._prepared)
+        addresses = [weight.data_ptr() for weight in self._weights]
+        self._context.prepare(addresses, self._prepared.data_ptr(), self._stream())
+        if wait:
+            torch.cuda.synchronize(self.device)
+
+    def _layout(self, sizes: Mapping[str, int]) -> Layout:
+        key = tuple(sizes[name] for name in self.example.sizes)
+        layout = self._layouts.pop(key, None)
+        if layout is None:
+            described = self._context.describe(abi.integers(key))
+            external = [(i, i + 1) for i, s in enumerate(described.steps) if s.kind == "external"]
+            layout = Layout(
+                described,
+                abi.integers(key),
+                described.declared("input", "output"),
+                {tensor.name: tensor for tensor in described.tensors},
+                sorted([*external, *((first, last) for first, last in described.segments)]),
+            )
+            if len(self._layouts) >= MAX_SHAPES:
+                del self._layouts[next(iter(self._layouts))]
+        self._layouts[key] = layout
+        return layout
+
+    def _workspace(self, stream: int, count: int) -> torch.Tensor:
+        if self.capturing():  # the caller's graph then owns it
+            return self._bytes(count)
+        workspace = self._workspaces.pop(stream, None)
+        if workspace is None or workspace.numel() < count:
+            del workspace
+            workspace = self._bytes(count)
+            if len(self._workspaces) >= MAX_STREAMS:
+                del self._workspaces[next(iter(self._workspaces))]
+        self._workspaces[stream] = workspace
+        return workspace
+
+    def tune(self, sizes: Mapping[str, int]) -> None:
+        if self._on_gpu:
+            torch.cuda.synchronize(self.device)
+            torch.cuda.empty_cache()
+            tuning.remember(self.device, self._context.tune(self._layout(sizes).sizes))
+
+    def run(
+        self,
+        inputs: Mapping[str, torch.Tensor],
+        sizes: Mapping[str, int],
+        observer: Observer | None = None,
+    ) -> Frame:
+        """Enqueue the whole program. An `observer` is called after each step."""
+        layout, stream = self._layout(sizes), self._stream()
+        arguments = [
+            _conform(inputs[info.name], info)
+            if info.role == "input"
+            else _allocate(info, self.device)
+            for info in layout.arguments
+        ]
+        workspace = self._workspace(stream, layout.description.workspace_bytes)
+        frame = Frame(layout, arguments, self._weights, self._prepared, workspace)
+        if os.environ.get("STITCH_POISON") == "1":
+            for tensor in (workspace, *map(frame.view, layout.description.declared("output"))):
+                _poison(tensor)
+
+        addresses = abi.pointers([tensor.data_ptr() for tensor in arguments])
+        steps = layout.description.steps
+        for span in [(i, i + 1) for i in range(len(steps))] if observer else layout.schedule:
+            step = steps[span[0]]
+            if step.kind == "external":
+                self._run_in_torch(step, frame, sizes)
+            else:
+                self._context.run(layout.sizes, addresses, workspace.data_ptr(), span, stream)
+            if observer:
+                observer(frame, step)
+        return frame
+
+    def _run_in_torch(self, step: abi.StepInfo, frame: Frame, sizes: Mapping[str, int]) -> None:
+        call = self._record.fallbacks.get(step.id)
+        if call is None:
+            raise StitchError(f"The wrapper does not say what the external step {step.id} runs.")
+        operator: Any = reduce(getattr, call["operator"].split("."), torch.ops)
+        args, kwargs = trees.build((call["args"], call["kwargs"]), frame.tensor, sizes, self.device)
+        results = operator(*args, **kwargs)
+        if isinstance(results, torch.Tensor):
+            results = [results]
+        for name, result in zip(call["results"], results, strict=True):
+            if name is not None:
+                frame.tensor(name).copy_(result)

@@ -1,0 +1,117 @@
+"""What a generated wrapper records about its pair. This is a stored format: see docs/format.md."""
+
+import ast
+import re
+from dataclasses import MISSING, dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from stitch_runtime.cache import digest
+from stitch_runtime.errors import StitchError
+
+FORMAT = 1
+
+Tree = Any
+"""Nested arguments or results, as `stitch_runtime.trees` spells them."""
+
+
+@dataclass(frozen=True)
+class Record:
+    format: int
+    precision: str
+    original: tuple[str, str]
+    """The class's file, relative to the wrapper, and its name."""
+    cuda: str
+    sources: dict[str, str]
+    """The `source_hash` of each file whose code was captured."""
+    generated: dict[str, str]
+    """The `text_hash` of "cuda" and of "module", as they were written."""
+    sizes: dict[str, tuple[int, int | None]]
+    """The least and greatest value of each run-time size."""
+    arguments: dict[str, Tree]
+    returns: Tree
+    modules: list[tuple[str, dict[str, str], list[str]]]
+    """A class name, the values that capture read from it, and the submodules that are like that."""
+    conditions: list[str] = field(default_factory=list)
+    """Python expressions over the sizes that must hold."""
+    globals: dict[str, dict[str, str]] = field(default_factory=dict)
+    """Per submodule, the global variables that its methods name."""
+    state: list[str] = field(default_factory=list)
+    """The module's tensors that `forward` changes. The program takes them as inputs."""
+    updates: dict[str, str] = field(default_factory=dict)
+    """For each input that `forward` changes, the output that holds its new value."""
+    constants: dict[str, Tree] = field(default_factory=dict)
+    """Weights that are literals in the source."""
+    fallbacks: dict[str, dict[str, Tree]] = field(default_factory=dict)
+    """Per external step: the operator, its "args" and "kwargs", and its "results"."""
+
+    @staticmethod
+    def parse(data: dict[str, Any]) -> "Record":
+        version = data.get("format")
+        if isinstance(version, int) and version > FORMAT:
+            raise StitchError(
+                f"This pair has format {version}, and this Stitch reads up to {FORMAT}. "
+                "Upgrade stitch-ls."
+            )
+        try:
+            return Record(**data)
+        except TypeError as error:
+            raise StitchError(f"The pair's RECORD is damaged ({error}). Stitch again.") from error
+
+    def as_dict(self) -> dict[str, Any]:
+        """The fields, without those that are optional and empty."""
+        return {
+            f.name: getattr(self, f.name)
+            for f in fields(self)
+            if f.default_factory is MISSING or getattr(self, f.name)
+        }
+
+    def changed_sources(self, folder: Path) -> list[str]:
+        """The captured files whose code differs now."""
+        return [name for name, was in self.sources.items() if source_hash(folder / name) != was]
+
+
+def read_record(wrapper: Path) -> Record | None:
+    """The wrapper's record, read without running it. None if the file is not a wrapper."""
+    try:
+        for statement in ast.parse(wrapper.read_bytes()).body:
+            match statement:
+                case ast.Assign([ast.Name("RECORD")], ast.Dict() as value):
+                    data = ast.literal_eval(value)
+                    return Record.parse(data) if "format" in data and "cuda" in data else None
+    except (OSError, SyntaxError, ValueError):
+        pass
+    return None
+
+
+def text_hash(text: str) -> str:
+    """Ignores line endings, a byte-order mark, and the line that holds these hashes."""
+    text = text.removeprefix("\ufeff").replace("\r\n", "\n")
+    return digest(re.sub(r'(?m)^    "generated": .*$', "", text))[:16]
+
+
+def _spell(node: object) -> str:
+    """Like `ast.dump`, but the same in every Python, which adds fields that stay empty."""
+    if isinstance(node, list):
+        return f"[{','.join(map(_spell, filter(_affects_forward, node)))}]"
+    if not isinstance(node, ast.AST):
+        return repr(node)
+    parts = [f"{k}={_spell(v)}" for k, v in ast.iter_fields(node) if v is not None and v != []]
+    return f"{type(node).__name__}({','.join(parts)})"
+
+
+def _affects_forward(node: object) -> bool:
+    match node:
+        case ast.Expr(ast.Constant()) | ast.If(ast.Compare(ast.Name("__name__"))):
+            return False
+        case ast.FunctionDef("get_inputs" | "get_init_inputs"):
+            return False
+    return True
+
+
+def source_hash(path: Path) -> str:
+    """Ignores layout, comments, docstrings, example inputs and the `__main__` block."""
+    try:
+        return digest(_spell(ast.parse(path.read_bytes())))[:16]
+    except (OSError, SyntaxError, ValueError):
+        return ""
