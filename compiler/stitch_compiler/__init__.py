@@ -1,0 +1,1 @@
+"""Turns a PyTorch module into CUDA: capture, lowering, passes and emission, in that order."""

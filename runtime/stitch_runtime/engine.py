@@ -183,6 +183,8 @@ class Engine:
             for tensor in (workspace, *map(frame.view, layout.description.declared("output"))):
                 _poison(tensor)
 
+        if 0 in sizes.values():  # the record allows that only where every result is empty
+            return frame
         addresses = abi.pointers([tensor.data_ptr() for tensor in arguments])
         steps = layout.description.steps
         for span in [(i, i + 1) for i in range(len(steps))] if observer else layout.schedule:

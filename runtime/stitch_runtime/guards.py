@@ -36,6 +36,9 @@ class Snapshot:
             variables = baked.namespace(baked.resolve(module, path))
             for name, expected in values.items():
                 self._check_value(module, variables, name, expected, f"the global {name}")
+        for paths in record.ties:
+            if len({id(self.follow(module, module, path)) for path in paths}) > 1:
+                raise NotCompiledError(f"{' and '.join(paths)} are no longer one tensor")
         if any(self._hooks):
             raise NotCompiledError("an inner module has forward hooks")
 
@@ -43,6 +46,10 @@ class Snapshot:
         self, root: torch.nn.Module, path: str, class_name: str, values: dict[str, str]
     ) -> None:
         module = self.follow(root, root, path)
+        if path and not isinstance(module, torch.nn.Module):
+            raise NotCompiledError(f"{path} is no longer a module")
+        if module._modules:
+            self._tables.append(module._modules)
         if path:
             if type(module).__name__ != class_name or "forward" in vars(module):
                 raise NotCompiledError(f"{path} is no longer the {class_name} that was compiled")
@@ -54,8 +61,7 @@ class Snapshot:
         for name, expected in values.items():
             where = f"{path}.{name}".lstrip(".")
             if name == "_modules":  # a container, whose children all run
-                self._tables.append(module._modules)
-                if str(len(module._modules)) != expected:
+                if str(len(self.follow(root, module, name))) != expected:
                     raise NotCompiledError(f"{path or 'the module'} has other children")
             elif name == "training" and str(module.training) != expected:
                 mode = "training mode: call .eval()" if module.training else "eval mode"

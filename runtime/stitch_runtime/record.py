@@ -36,6 +36,8 @@ class Record:
     """Python expressions over the sizes that must hold."""
     globals: dict[str, dict[str, str]] = field(default_factory=dict)
     """Per submodule, the global variables that its methods name."""
+    ties: list[list[str]] = field(default_factory=list)
+    """Paths that led to one tensor, which the program reads through one of them."""
     state: list[str] = field(default_factory=list)
     """The module's tensors that `forward` changes. The program takes them as inputs."""
     updates: dict[str, str] = field(default_factory=dict)

@@ -16,7 +16,7 @@ import torch
 from stitch_runtime.errors import NotCompiledError
 from stitch_runtime.record import Tree
 
-_FUNCTIONS = {"__builtins__": {}, "min": min, "max": max}
+_FUNCTIONS = {"math": math, "torch": torch}
 
 
 @cache

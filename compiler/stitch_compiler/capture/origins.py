@@ -1,0 +1,92 @@
+"""Names each node of a captured graph after its submodule, and finds the user's line for it."""
+
+import operator
+import re
+import sysconfig
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+from torch import fx
+
+from stitch_compiler.ir.graph import Origin
+
+_FRAME = re.compile(r'File "(.+)", line (\d+)')
+_LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_TORCH = str(Path(torch.__file__).parent) + "/"
+_COPIES = {
+    *("clone", "contiguous", "copy", "copy_", "_to_copy", "to", "type_as", "lift_fresh_copy"),
+    *("_unsafe_view", "detach", "detach_", "set_"),
+}
+_FAMILIAR = {"_native_batch_norm_legit_no_training": "batch_norm", "_to_copy": "to"}
+
+
+def is_library_file(file: str) -> bool:
+    return file.startswith((*_LIBRARIES, _TORCH, "<"))
+
+
+def moves_only(op: torch._ops.OpOverload) -> bool:
+    """Whether the operator only views or copies data."""
+    return op.is_view or op.overloadpacket.__name__ in _COPIES
+
+
+def is_random(op: torch._ops.OpOverload) -> bool:
+    """Whether the operator is a draw. Attention and recurrent layers merely may use dropout."""
+    arguments = {argument.name for argument in op._schema.arguments}
+    seeded = torch.Tag.nondeterministic_seeded in op.tags
+    return seeded and arguments.isdisjoint({"dropout_p", "dropout"})
+
+
+def user_frame(frames: Iterable[tuple[str, int]]) -> tuple[str, int] | None:
+    """The innermost frame in the user's own code, or else the innermost outside torch."""
+    innermost_first = list(frames)[::-1]
+    own = (frame for frame in innermost_first if not is_library_file(frame[0]))
+    other = (frame for frame in innermost_first if not frame[0].startswith((_TORCH, "<")))
+    return next(own, None) or next(other, None)
+
+
+def _operator_name(node: fx.Node) -> str:
+    name = getattr(getattr(node.target, "overloadpacket", node.target), "__name__", node.name)
+    return _FAMILIAR.get(name, name).strip("_")
+
+
+def _base_name(node: fx.Node, module: torch.nn.Module) -> str:
+    stack = list(node.meta.get("nn_module_stack", {}).values())
+    path, kind = stack[-1] if stack else ("", "")
+    path = re.sub(r"@\d+", "", path)
+    try:
+        is_layer = str(kind).startswith("torch.nn.") and not module.get_submodule(path)._modules
+    except AttributeError:
+        is_layer = False
+    return path if is_layer and path else f"{path}.{_operator_name(node)}".lstrip(".")
+
+
+def name_nodes(
+    graph: fx.Graph, module: torch.nn.Module, taken: set[str], default: tuple[str, int]
+) -> dict[fx.Node, Origin]:
+    """An origin for each node that makes tensors. Names are unique, and not among `taken`."""
+    origins: dict[fx.Node, Origin] = {}
+    counts: dict[str, int] = {}
+
+    def unique(base: str) -> str:
+        name = base
+        while name in taken:
+            counts[base] = counts.get(base, 1) + 1
+            name = f"{base}_{counts[base]}"
+        taken.add(name)
+        return name
+
+    for node in graph.nodes:
+        if node.op != "call_function":
+            continue
+        if node.target is operator.getitem and node.args[0] in origins:
+            whole = origins[node.args[0]]
+            name = unique(f"{whole.name}.{node.args[1]}") if node.args[1] else whole.name
+            origins[node] = Origin(name, whole.operator, whole.file, whole.line, True)
+        elif isinstance(node.meta.get("val"), torch.Tensor | tuple | list):
+            frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+            file, line = user_frame((file, int(line)) for file, line in frames) or default
+            moves = isinstance(node.target, torch._ops.OpOverload) and moves_only(node.target)
+            name = unique(_base_name(node, module))
+            origins[node] = Origin(name, _operator_name(node), file, line, moves)
+    return origins

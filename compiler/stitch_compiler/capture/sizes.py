@@ -1,0 +1,97 @@
+"""Run-time sizes: which axes they are, and PyTorch's expressions over them in our terms."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+import sympy
+import torch
+from torch.utils._sympy.printers import PythonPrinter
+
+from stitch_compiler.errors import UnsupportedError
+from stitch_compiler.ir.index import Index, Size, larger, product, smaller, total
+
+Axes = Mapping[tuple[str, int], str]
+"""The name of the size that each (input tensor, axis) is."""
+
+
+def batch_guesses(module: torch.nn.Module, tensors: Mapping[str, torch.Tensor]) -> Iterator[Axes]:
+    """Ways to read the inputs as a batch, likeliest first."""
+    lead = next((name for name, tensor in tensors.items() if tensor.ndim), None)
+    if lead is None:
+        return
+    layouts = [m.batch_first for m in module.modules() if hasattr(m, "batch_first")]
+    sequence_first = layouts and not any(layouts) and tensors[lead].ndim in (2, 3)
+    for axis in (1, 0) if sequence_first else (0, 1):
+        if axis >= tensors[lead].ndim:
+            continue
+        size, axes = tensors[lead].shape[axis], {}
+        for name, tensor in tensors.items():
+            matching = [dim for dim, extent in enumerate(tensor.shape) if extent == size]
+            if matching:
+                axes[name, axis if axis in matching else matching[0]] = "batch"
+        yield axes
+        if size == 1 and len(axes) > 1:  # the other ones may be there to broadcast
+            yield {(lead, axis): "batch"}
+
+
+@dataclass(frozen=True)
+class Symbols:
+    """The sizes of one captured graph."""
+
+    sizes: Mapping[sympy.Symbol, Size]
+    environment: Any
+    """PyTorch's `ShapeEnv`, which gathers the conditions that tracing relied on."""
+
+    def index(self, value: int | torch.SymInt) -> Index:
+        return Index.of(value) if isinstance(value, int) else self._convert(value.node.expr)
+
+    def _convert(self, expression: sympy.Expr) -> Index:
+        if expression.is_Integer:
+            return Index.of(int(expression))
+        if expression in self.sizes:
+            return Index.of(self.sizes[expression])
+        kind, parts = type(expression).__name__, [self._convert(arg) for arg in expression.args]
+        if kind in ("Add", "Mul"):
+            return total(parts) if kind == "Add" else product(parts)
+        if kind in ("Min", "Max"):
+            return reduce(smaller if kind == "Min" else larger, parts)
+        if kind == "Pow" and (power := parts[1].constant) is not None and power >= 0:
+            return product([parts[0]] * power)
+        if kind in ("FloorDiv", "CleanDiv", "Mod", "PythonMod") and parts[1].example > 0:
+            return parts[0] % parts[1] if kind.endswith("Mod") else parts[0] // parts[1]
+        raise UnsupportedError(f"the size {expression} has no integer formula")
+
+    def python(self, expression: sympy.Basic) -> str:
+        """Source that `stitch_runtime.trees.evaluate` accepts."""
+        names = {s: sympy.Symbol(size.name, integer=True) for s, size in self.sizes.items()}
+        if not expression.free_symbols <= names.keys():
+            raise UnsupportedError("a size depends on a tensor's values")
+        return str(PythonPrinter().doprint(expression.xreplace(names)))
+
+    def limits(self) -> dict[str, tuple[int, int | None]]:
+        ranges = {size.name: self.environment.var_to_range[s] for s, size in self.sizes.items()}
+        return {
+            name: (int(bounds.lower), int(bounds.upper) if bounds.upper.is_Integer else None)
+            for name, bounds in ranges.items()
+        }
+
+    def conditions(self) -> list[str]:
+        """What the sizes must meet besides their limits. Lowering can add to these."""
+        if not self.sizes:
+            return []
+        others = {s: v for s, v in self.environment.replacements.items() if s not in self.sizes}
+        found = []
+        for guard in self.environment.guards:
+            test = guard.expr
+            for _ in others:  # one replacement can lead to another
+                test = test.xreplace(others)
+            is_limit = isinstance(test, sympy.core.relational._Inequality) and (
+                {test.lhs.is_Symbol, test.rhs.is_Symbol} == {True, False}
+                and {test.lhs.is_Integer, test.rhs.is_Integer} == {True, False}
+                and max(a for a in test.args if a.is_Integer) > 2
+            )
+            if test.free_symbols and not is_limit:
+                found.append(self.python(test))
+        return list(dict.fromkeys(found))

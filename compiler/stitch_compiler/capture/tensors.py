@@ -1,0 +1,36 @@
+"""Finds where in a module a tensor is kept."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+import torch
+
+
+def identity(tensor: torch.Tensor) -> tuple[object, ...]:
+    """Equal for a tensor and the alias of it that export hands back."""
+    return (tensor.data_ptr() or id(tensor), tensor.shape, tensor.stride(), tensor.dtype)
+
+
+def tensor_paths(root: torch.nn.Module) -> dict[tuple[object, ...], list[str]]:
+    """Every dotted path to each tensor, by `identity`: through lists, dicts and objects too."""
+    paths = defaultdict(list)
+
+    def visit(owner: object, path: str, depth: int) -> None:
+        parts: Iterable[tuple[object, object]] = ()
+        if isinstance(owner, torch.Tensor):
+            paths[identity(owner)].append(path)
+        elif isinstance(owner, tuple | list):
+            parts = enumerate(owner)
+        elif isinstance(owner, dict):
+            parts = owner.items()
+        elif not callable(owner):
+            parts = getattr(owner, "__dict__", {}).items()
+        for key, part in parts if depth else ():
+            visit(part, f"{path}.{key}", depth - 1)
+
+    for path, module in root.named_modules(remove_duplicate=False):
+        attributes = {**module._parameters, **module._buffers, **vars(module)}
+        for name, value in attributes.items():
+            if name not in ("_parameters", "_buffers", "_modules", "_flat_weights"):
+                visit(value, f"{path}.{name}".lstrip("."), 3)
+    return dict(paths)

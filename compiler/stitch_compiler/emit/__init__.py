@@ -1,0 +1,1 @@
+"""Writes a planned graph as the text of a pair."""

@@ -1,0 +1,351 @@
+"""Writes the body of a scheduled kernel."""
+
+from collections import ChainMap, Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+
+
+from stitch_compiler.emit.spelling import (
+    AND,
+    C_TYPES,
+    CHOICE,
+    PRODUCT,
+    UNARY,
+    Code,
+    Indices,
+    Names,
+    fits_int,
+    function,
+    literal,
+)
+from stitch_compiler.ir import expr
+from stitch_compiler.ir.expr import Const, Expr, Guard, IndexValue, Load, Op, Reduce
+from stitch_compiler.ir.graph import Value
+from stitch_compiler.ir.index import ZERO, Index, Size, Var, product
+from stitch_compiler.lowering.reductions import neutral
+from stitch_compiler.schedule import Schedule
+
+MAX_UNROLLED = 600
+"""Terms of a window, over all lanes, that are written out in full."""
+LONG = 64
+_COMBINE = {"sum": "{0} += {1};", "prod": "{0} *= {1};"}
+_COMBINE |= {"max": "{0} = maximum({0}, {1});", "min": "{0} = minimum({0}, {1});"}
+_ACCUMULATORS = {"sum": "sum", "prod": "product", "max": "largest", "min": "smallest"}
+
+
+class KernelWriter:
+    def __init__(self, plan: Schedule, parameters: Mapping[Value | Size, str], names: Names) -> None:
+        self._plan, self._names, self._parameters = plan, names, parameters
+        self._variables: dict[Var | Size, str] = {
+            size: name for size, name in parameters.items() if isinstance(size, Size)
+        }
+        self._indices = Indices(self._variables)
+        self._known: ChainMap[object, str] = ChainMap()
+        self._lines: list[str] = []
+        self._depth = 1
+
+    def write(self) -> list[str]:
+        plan = self._plan
+        count = self._indices.code(plan.row_count)
+        if plan.team_size == 1:
+            self._line("const int64_t thread = thread_index();")
+            self._line(f"if (thread >= {count.text}) return;")
+            self._unpack("thread", plan.rows)
+        else:
+            stride = f", {plan.team_stride}" if plan.team_stride > 1 else ""
+            self._line(f"using team = Team<{plan.team_size}{stride}>;")
+            if plan.rows:
+                self._line("// Spare teams redo the last row, since every thread must reach the barriers.")
+                last = self._indices.code(plan.row_count - 1).text
+                self._line(f"const int64_t row = minimum(team::index(), {last});")
+                self._unpack("row", plan.rows)
+
+        self._hold_row_values(plan.body)
+        if plan.team_size > 1:
+            idle = "" if plan.columns else " || team::rank() != 0"
+            self._line(f"if (team::index() >= {count.text}{idle}) return;")
+        with self._shared_loop(plan.columns):
+            self._store()
+        return self._lines
+
+    # Text and scopes.
+
+    def _line(self, text: str) -> None:
+        self._lines.append(text if text.startswith("#") else "  " * self._depth + text)
+
+    def _name(self, var: Var) -> str:
+        if var not in self._variables:
+            self._variables[var] = self._names.new(var.name)
+        return self._variables[var]
+
+    @contextmanager
+    def _block(self, head: str) -> Iterator[None]:
+        """A loop. One with a single short statement goes on one line."""
+        start = len(self._lines)
+        self._line(head + " {")
+        self._depth, self._known = self._depth + 1, self._known.new_child()
+        yield
+        self._depth, self._known = self._depth - 1, self._known.parents
+        joined = f"{self._lines[start][:-1]}{self._lines[-1].strip()}"
+        if len(self._lines) == start + 2 and len(joined) <= 100:
+            self._lines[start:] = [joined]
+        else:
+            self._line("}")
+
+    def _for(self, var: Var) -> str:
+        name, kind = self._name(var), "int" if fits_int(var.extent) else "int64_t"
+        return f"for ({kind} {name} = 0; {name} < {self._indices.code(var.extent).text}; ++{name})"
+
+    @contextmanager
+    def _lane_loops(self, lanes: Sequence[Var]) -> Iterator[None]:
+        with ExitStack() as stack:
+            for lane in lanes:
+                self._line("#pragma unroll")
+                stack.enter_context(self._block(self._for(lane)))
+            yield
+
+    @contextmanager
+    def _shared_loop(self, loops: Sequence[Var]) -> Iterator[None]:
+        """The loops as one, with their turns dealt out among the team."""
+        if not loops:
+            yield
+            return
+        size, count = self._plan.team_size, product(var.extent for var in loops)
+        name = self._name(loops[0]) if len(loops) == 1 else self._names.new("turn")
+        kind = "int" if fits_int(count + size) else "int64_t"
+        start, step = ("team::rank()", f"{name} += {size}") if size > 1 else ("0", f"++{name}")
+        self._line("#pragma unroll 4")
+        limit = self._indices.code(count).text
+        with self._block(f"for ({kind} {name} = {start}; {name} < {limit}; {step})"):
+            if len(loops) > 1:
+                self._unpack(name, loops)
+            yield
+
+    def _unpack(self, counter: str, loops: Sequence[Var]) -> None:
+        """Declare the loop variables that turn number `counter` stands for."""
+        for position, var in enumerate(loops):
+            turns = product(inner.extent for inner in loops[position:])
+            if position and position + 1 < len(loops) and fits_int(turns) and "within" not in counter:
+                within = self._names.new("within")  # divides in 32 bits from here on
+                self._line(f"const int {within} = {counter} % {self._indices.code(turns).text};")
+                return self._unpack(within, loops[position:])
+            inside = product(inner.extent for inner in loops[position + 1 :])
+            text = counter if inside == 1 else f"{counter} / {self._indices.code(inside).at(UNARY)}"
+            if position:
+                text += f" % {self._indices.code(var.extent).at(UNARY)}"
+            kind = "int64_t" if Indices.is_wide(var) else "int"
+            self._line(f"const {kind} {self._name(var)} = {text};")
+        return None
+
+    # Values that live in registers: one for each lane that they depend on.
+
+    def _lanes(self, variables: frozenset[Var]) -> list[Var]:
+        return [lane for lane in reversed(self._plan.lanes) if lane in variables]
+
+    def _subscripts(self, lanes: Sequence[Var]) -> str:
+        return "".join(f"[{self._name(lane)}]" for lane in lanes)
+
+    @staticmethod
+    def _extents(lanes: Sequence[Var]) -> str:
+        return "".join(f"[{lane.extent.constant}]" for lane in lanes)
+
+    def _hold_row_values(self, root: Expr) -> None:
+        """Work out the team's reductions, and what follows from them alone, outside all loops."""
+        per_row = {*self._plan.rows, *self._lanes(self._plan.offset.variables)}
+        per_row &= {var for r in expr.reductions(root) if not r.window for var in r.variables}
+
+        def is_row_value(node: Expr) -> bool:
+            shared = any(not reduction.window for reduction in expr.reductions(node))
+            return shared and node.variables <= per_row
+
+        for node in expr.nodes(root, lambda node: not is_row_value(node)):
+            if is_row_value(node) and node not in self._known:
+                self._hold(node)
+
+    def _hold(self, node: Expr) -> None:
+        if isinstance(node, Reduce):
+            return self._reduce(node)
+        if isinstance(node, Load) and self._vector_lane(node.value, node.at[0], node.mask):
+            return self._load_vectors(node)
+        lanes, kind = self._lanes(node.variables), C_TYPES[node.dtype]
+        self._prepare(node, lanes)
+        name = self._names.new(self._hint(node))
+        if lanes:
+            self._line(f"{kind} {name}{self._extents(lanes)};")
+        held = name + self._subscripts(lanes)
+        with self._lane_loops(lanes):
+            self._line(f"{'' if lanes else f'const {kind} '}{held} = {self._scalar(node).text};")
+        self._known[node] = held
+        return None
+
+    def _hint(self, node: Expr) -> str:
+        inner = node.inside if isinstance(node, Guard) else node
+        if isinstance(inner, Load):
+            return f"{self._parameters[inner.value]}_v"
+        is_mean = isinstance(node, Op) and node.name == "div" and isinstance(node.args[0], Reduce)
+        return "mean" if is_mean else "t"
+
+    def _prepare(self, root: Expr, lanes: Sequence[Var]) -> None:
+        """Before the lane loops: reductions, vector loads, and loads that several lanes share."""
+
+        def is_early(node: Expr) -> bool:
+            if isinstance(node, Reduce) or node in self._known:
+                return True
+            if isinstance(node, Load) and self._vector_lane(node.value, node.at[0], node.mask):
+                return True
+            is_shared = len(self._lanes(node.variables)) < len(lanes)
+            return is_shared and isinstance(node, Load | Guard) and bool(expr.loads(node))
+
+        for node in expr.nodes(root, lambda node: not is_early(node)):
+            if is_early(node) and node not in self._known:
+                self._hold(node)
+
+    def _reduce(self, node: Reduce) -> None:
+        self._hold_row_values(node.body)
+        lanes, kind = self._lanes(node.variables), C_TYPES[node.dtype]
+        name = self._names.new(_ACCUMULATORS[node.op])
+        held, start = name + self._subscripts(lanes), self._scalar(neutral(node.op, node.dtype)).text
+        if not lanes or node.op == "sum":
+            self._line(f"{kind} {name}{self._extents(lanes)} = {'{}' if lanes else start};")
+        else:
+            self._line(f"{kind} {name}{self._extents(lanes)};")
+            with self._lane_loops(lanes):
+                self._line(f"{held} = {start};")
+
+        inner = self._lanes(node.variables | set(node.over))
+        loops = [var for var in node.over if var not in inner]
+        with self._window_loops(node, loops, inner) if node.window else self._shared_loop(loops):
+            self._evaluate(node.body, inner, lambda term: _COMBINE[node.op].format(held, term.text))
+        if not node.window and self._plan.team_size > 1:
+            with self._lane_loops(lanes):
+                self._line(f"{held} = team::reduce({held}, {node.op.title()}());")
+        self._known[node] = held
+
+    @contextmanager
+    def _window_loops(self, node: Reduce, loops: list[Var], lanes: list[Var]) -> Iterator[None]:
+        nested = [var for inner in expr.reductions(node.body) for var in inner.over]
+        with ExitStack() as stack:
+            for position, var in enumerate(loops):
+                terms = product(v.extent for v in (*loops[position:], *nested, *lanes)).example
+                self._line("#pragma unroll" if terms <= MAX_UNROLLED else "#pragma unroll 1")
+                stack.enter_context(self._block(self._for(var)))
+            yield
+
+    def _evaluate(self, root: Expr, lanes: Sequence[Var], statement: Callable[[Code], str]) -> None:
+        self._prepare(root, lanes)
+        with self._lane_loops(lanes):
+            self._line(statement(self._scalar(root)))
+
+    # Memory.
+
+    def _vector_lane(self, value: Value, offset: Index, mask: Sequence[Index] = ()) -> Var | None:
+        """The lane along which this access is one aligned vector, if there is one."""
+        for lane in self._lanes(offset.variables):
+            size = lane.extent.example * value.dtype.itemsize
+            start = (value.start + offset.substitute({lane: ZERO})) * value.dtype.itemsize
+            is_whole = offset.step(lane) == 1 and all(lane not in test.variables for test in mask)
+            if is_whole and (size % 16 == 0 or 16 % size == 0) and start.is_multiple_of(min(size, 16)):
+                return lane
+        return None
+
+    def _test(self, tests: tuple[Index, ...]) -> str:
+        if tests not in self._known:
+            text = " && ".join(map(self._indices.test, tests))
+            if len(tests) == 1:
+                return text
+            self._known[tests] = self._names.new("inside")
+            self._line(f"const bool {self._known[tests]} = {text};")
+        return self._known[tests]
+
+    def _address(self, load: Load, offset: Index) -> tuple[Code, Code]:
+        """A pointer and an offset. A masked load reads a safe address, so that it needs no branch."""
+        base = self._parameters[load.value]
+        if not load.mask:
+            return Code(base), self._indices.code(offset)
+        wide, narrow = self._indices.split(offset)
+        tested = {var for test in load.mask for var in test.variables}
+        in_range = all(f > 0 and isinstance(atoms[0], Var) for atoms, f in wide.terms.items() if atoms)
+        if not in_range or () in wide.terms or tested & wide.variables:
+            wide, narrow = ZERO, offset
+        pointer = function("add", [Code(base), self._indices.code(wide)]) if wide != 0 else Code(base)
+        return pointer, Code(f"{self._test(load.mask)} ? {self._indices.code(narrow).text} : 0", CHOICE)
+
+    def _load_vectors(self, load: Load) -> None:
+        lane = self._vector_lane(load.value, load.at[0], load.mask)
+        assert lane is not None
+        others = [other for other in self._lanes(load.variables) if other is not lane]
+        name, width = self._names.new(self._hint(load)), lane.extent.constant
+        if others:
+            self._line(f"Vec<{C_TYPES[load.dtype]}, {width}> {name}{self._extents(others)};")
+        with self._lane_loops(others):
+            pointer, offset = self._address(load, load.at[0].substitute({lane: ZERO}))
+            target = name + self._subscripts(others) if others else f"const auto {name}"
+            self._line(f"{target} = load<{width}>({_plus(pointer, offset)});")
+        self._known[load] = name + self._subscripts([*others, lane])
+
+    def _store(self) -> None:
+        plan = self._plan
+        out, lanes = self._parameters[plan.out], self._lanes(plan.offset.variables)
+        lane = self._vector_lane(plan.out, plan.offset)
+        for each in lanes:
+            self._name(each)
+        if lane is None:
+            target = f"{out}[{self._indices.code(plan.offset).text}]"
+            self._evaluate(plan.body, lanes, lambda value: f"{target} = {value.text};")
+            return
+        self._prepare(plan.body, lanes)
+        with self._lane_loops([other for other in lanes if other is not lane]):
+            self._line(f"Vec<{C_TYPES[plan.body.dtype]}, {lane.extent.constant}> result;")
+            with self._lane_loops([lane]):
+                self._line(f"result[{self._name(lane)}] = {self._scalar(plan.body).text};")
+            offset = self._indices.code(plan.offset.substitute({lane: ZERO}))
+            self._line(f"store({_plus(Code(out), offset)}, result);")
+
+    # Arithmetic.
+
+    def _scalar(self, root: Expr) -> Code:
+        """One lane's value. What is used twice, or would make a long line, gets a name."""
+        parts = list(expr.nodes(root, lambda node: node not in self._known))
+        uses = Counter(c for node in parts if node not in self._known for c in node.children)
+        codes: dict[Expr, Code] = {}
+        for node in parts:
+            if node in self._known:
+                codes[node] = Code(self._known[node])
+                continue
+            code = self._node(node, [codes[child] for child in node.children])
+            is_long = node is not root and len(code.text) > (LONG if node.children else LONG // 2)
+            if (uses[node] > 1 and not isinstance(node, Const)) or is_long:
+                self._known[node] = name = self._names.new(self._hint(node))
+                self._line(f"const {C_TYPES[node.dtype]} {name} = {code.text};")
+                code = Code(name)
+            codes[node] = code
+        return codes[root]
+
+    def _node(self, node: Expr, args: list[Code]) -> Code:
+        kind = C_TYPES[node.dtype]
+        if isinstance(node, Const):
+            return literal(node.value, node.dtype)
+        if isinstance(node, IndexValue):
+            return function(kind, [self._indices.code(node.index)])
+        if isinstance(node, Load):
+            pointer, offset = self._address(node, node.at[0])
+            element = Code(f"{pointer.at(UNARY + 1)}[{offset.text}]")
+            return element if node.value.dtype == node.dtype else function(kind, [element])
+        if isinstance(node, Guard):
+            return function("where", [Code(self._test(node.tests), AND), *args])
+        assert isinstance(node, Op)
+        code = function(kind if node.name == "cast" else node.name, args)
+        # C++ widens small integers to int, where PyTorch wraps them around.
+        is_promoted = node.dtype.itemsize < 4 and node.name in _PROMOTING
+        return function(kind, [code]) if is_promoted else code
+
+
+_PROMOTING = {"add", "sub", "mul", "neg", "abs", "bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not"}
+
+
+def _plus(pointer: Code, offset: Code) -> str:
+    if offset.text == "0":
+        return pointer.text
+    # The sum may stand unbracketed only if no part of it can step outside the tensor.
+    plain = offset.precedence > CHOICE and " - " not in offset.text and offset.text[0] != "-"
+    return f"{pointer.text} + {offset.text if plain else offset.at(PRODUCT)}"

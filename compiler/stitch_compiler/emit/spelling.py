@@ -1,0 +1,231 @@
+"""How types, constants, functions, indices and names are written in C++."""
+
+import math
+import re
+import struct
+import unicodedata
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import torch
+
+from stitch_compiler.ir.expr import Number
+from stitch_compiler.ir.index import Atom, Binary, Index, Monomial, Size, Var
+
+C_TYPES = {
+    torch.float32: "float",
+    torch.float64: "double",
+    torch.float16: "float16",
+    torch.bfloat16: "bfloat16",
+    torch.int64: "int64_t",
+    torch.int32: "int32_t",
+    torch.int16: "int16_t",
+    torch.int8: "int8_t",
+    torch.uint8: "uint8_t",
+    torch.bool: "bool",
+    torch.complex64: "complex64",
+    torch.complex128: "complex128",
+}
+
+# Precedence: higher binds tighter.
+CHOICE, OR, AND, BITS, COMPARE, SUM, PRODUCT, UNARY, ATOM = range(9)
+
+
+class Code(NamedTuple):
+    text: str
+    precedence: int = ATOM
+
+    def at(self, precedence: int) -> str:
+        return self.text if self.precedence >= precedence else f"({self.text})"
+
+
+FUNCTIONS: dict[str, tuple[str, int]] = {
+    "add": ("{} + {}", SUM),
+    "sub": ("{} - {}", SUM),
+    "mul": ("{} * {}", PRODUCT),
+    "div": ("{} / {}", PRODUCT),
+    "neg": ("-{}", UNARY),
+    "eq": ("{} == {}", COMPARE),
+    "ne": ("{} != {}", COMPARE),
+    "lt": ("{} < {}", COMPARE),
+    "le": ("{} <= {}", COMPARE),
+    "gt": ("{} > {}", COMPARE),
+    "ge": ("{} >= {}", COMPARE),
+    "logical_and": ("{} && {}", AND),
+    "logical_or": ("{} || {}", OR),
+    "logical_xor": ("{} != {}", COMPARE),
+    "logical_not": ("!{}", UNARY),
+    "bitwise_and": ("{} & {}", BITS),
+    "bitwise_or": ("{} | {}", BITS),
+    "bitwise_xor": ("{} ^ {}", BITS),
+    "bitwise_not": ("~{}", UNARY),
+    "where": ("{} ? {} : {}", CHOICE),
+    "as_float16": ("float(float16({}))", ATOM),
+    "as_bfloat16": ("float(bfloat16({}))", ATOM),
+}
+"""Any other function is called by its own name."""
+
+
+def function(name: str, args: list[Code]) -> Code:
+    if name not in FUNCTIONS:
+        return Code(f"{name}({', '.join(arg.text for arg in args)})")
+    form, precedence = FUNCTIONS[name]
+    if precedence == ATOM:
+        return Code(form.format(*(arg.text for arg in args)))
+    # Only sums and products chain from the left without brackets, and no order is changed.
+    first = args[0].at(precedence + (precedence not in (SUM, PRODUCT)))
+    return Code(form.format(first, *(arg.at(precedence + 1) for arg in args[1:])), precedence)
+
+
+def _shortest_float32(value: float) -> str:
+    packed = struct.pack("f", value)
+    texts = (f"{value:.{digits}g}" for digits in range(1, 10))
+    return repr(float(next((t for t in texts if struct.pack("f", float(t)) == packed), value)))
+
+
+def literal(value: Number, dtype: torch.dtype) -> Code:
+    if dtype == torch.bool:
+        return Code("true" if value else "false")
+    if not dtype.is_floating_point:
+        if value == -(2**63):
+            return Code("INT64_MIN")
+        text = str(value) if dtype == torch.int32 else f"{C_TYPES[dtype]}({value})"
+        return Code(text, UNARY if text[0] == "-" else ATOM)
+    value = torch.tensor(value, dtype=torch.float64).to(dtype).item()
+    if not math.isfinite(value):
+        text = "NAN" if math.isnan(value) else "INFINITY" if value > 0 else "-INFINITY"
+        text = text if dtype == torch.float32 else f"double({text})"
+    elif dtype == torch.float32:
+        text = f"{value!r}f" if abs(value) > 1e38 else f"{_shortest_float32(value)}f"
+    else:
+        text = repr(value)
+    return Code(text, UNARY if text[0] == "-" else ATOM)
+
+
+def fits_int(index: Index) -> bool:
+    """Whether every partial sum of `index` is proven to fit 32 bits."""
+    bounds = [Index({atoms: abs(factor)}).range for atoms, factor in index.terms.items()]
+    ends = [end.constant if pair else None for pair in bounds for end in pair or (index,)]
+    return None not in ends and sum(abs(end or 0) for end in ends) < 2**31
+
+
+class Indices:
+    """Writes integer expressions: in `int` where that is proven enough, and else in 64 bits."""
+
+    def __init__(self, names: Mapping[Var | Size, str]) -> None:
+        self._names = names
+
+    @staticmethod
+    def is_wide(atom: Atom) -> bool:
+        if isinstance(atom, Binary):
+            return not (fits_int(atom.left) and fits_int(atom.right))
+        return isinstance(atom, Size) or not fits_int(Index.of(atom))
+
+    def _atom(self, atom: Atom) -> Code:
+        if not isinstance(atom, Binary):
+            return Code(self._names[atom])
+        left, right = self.code(atom.left), self.code(atom.right)
+        if atom.op in ("min", "max"):
+            return function(f"{atom.op}imum", [left, right])
+        if not atom.left.is_nonnegative:
+            return function(f"floor_{atom.op}", [left, right])
+        sign = "/" if atom.op == "div" else "%"
+        return Code(f"{left.at(PRODUCT)} {sign} {right.at(UNARY)}", PRODUCT)
+
+    def _term(self, atoms: Monomial, factor: int, *, widen: bool) -> Code:
+        ordered = sorted(atoms, key=lambda atom: not self.is_wide(atom))
+        parts = [self._atom(atom) for atom in ordered]
+        if widen and not (ordered and self.is_wide(ordered[0])):
+            parts[:1] = [Code(f"int64_t({parts[0].text})")] if parts else []
+        if factor != 1 or not parts:
+            parts.append(Code(str(factor)))
+        text = " * ".join([parts[0].at(PRODUCT), *(part.at(UNARY) for part in parts[1:])])
+        return parts[0] if len(parts) == 1 else Code(text, PRODUCT)
+
+    def split(self, index: Index) -> tuple[Index, Index]:
+        """The terms that need 64 bits, and the rest, which together do not."""
+        narrow = Index({a: f for a, f in index.terms.items() if not any(map(self.is_wide, a))})
+        return (index - narrow, narrow) if fits_int(narrow) else (index, Index({}))
+
+    def code(self, index: Index) -> Code:
+        wide, narrow = self.split(index)
+        terms = [
+            (self._term(atoms, abs(factor), widen=part is wide), factor)
+            for part in (wide, narrow)
+            for atoms, factor in sorted(part.sorted_terms, key=lambda t: (not t[0], t[1] < 0, -abs(t[1])))
+        ]
+        if not terms:
+            return Code("0")
+        if len(terms) == 1 and terms[0][1] > 0:
+            return terms[0][0]
+        text = "".join(f" {'+' if factor > 0 else '-'} {term.text}" for term, factor in terms)
+        return Code(text[3:] if terms[0][1] > 0 else f"-{terms[0][0].at(UNARY)}{text[3 + len(terms[0][0].text):]}", SUM)
+
+    def test(self, index: Index) -> str:
+        """`index >= 0`, with the constant on the right."""
+        constant = index.terms.get((), 0)
+        rest = index - constant
+        if all(factor < 0 for factor in rest.terms.values()):
+            return f"{self.code(-rest).text} < {constant + 1}"
+        return f"{self.code(rest).text} >= {-constant}"
+
+
+_RESERVED = frozenset(
+    """
+    alignas alignof and and_eq asm auto bitand bitor bool break case catch char class compl concept
+    const consteval constexpr constinit continue decltype default delete do double else enum explicit
+    export extern false float for friend goto if inline int long mutable namespace new noexcept not
+    not_eq nullptr operator or or_eq private protected public register requires return short signed
+    sizeof static struct switch template this throw true try typedef typeid typename typeof union
+    unsigned using virtual void volatile while xor xor_eq const_cast static_cast dynamic_cast
+    static_assert thread_local errno linux unix stdin stdout stderr assert stitch std size_t
+    channels_last minimum maximum floor_div floor_mod block_size blocks_for p at
+    """.split()
+) | set(C_TYPES.values())
+
+
+class Names:
+    """Hands out identifiers, each once, as close to what is asked for as C++ allows."""
+
+    def __init__(self, reserved: Iterable[str] = ()) -> None:
+        self._taken = {*_RESERVED, *reserved}
+
+    def new(self, wanted: str) -> str:
+        plain = unicodedata.normalize("NFKD", wanted).encode("ascii", "ignore").decode()
+        base = "_".join(re.findall("[a-z0-9]+", plain.lower())) or "t"
+        name = base = f"t{base}" if base[0].isdigit() else base
+        count = 1
+        while name in self._taken:
+            count += 1
+            name = f"{base}_{count}"
+        self._taken.add(name)
+        return name
+
+
+def string(text: str) -> str:
+    """A string literal that holds `text` as UTF-8, whatever is in it."""
+    data = text.encode(errors="replace")
+    safe = (chr(b) if 32 <= b < 127 and chr(b) not in '"\\?' else f"\\{b:03o}" for b in data)
+    return f'"{"".join(safe)}"'
+
+
+def comment(text: str) -> str:
+    """Text that cannot end or extend the one-line comment that it is put in."""
+    return "".join(c if c.isprintable() else " " for c in text).rstrip("\\ ").replace("??/", "?? /")
+
+
+def call(head: str, args: Iterable[str], tail: str, indent: str = "", width: int = 100) -> str:
+    """`head(args)tail`, broken between arguments where it is too long."""
+    items = list(args)
+    opening = f"{indent}{head}("
+    hanging = len(opening) > 45 or len(opening) + max(map(len, items), default=0) + 2 > width
+    margin = f"{indent}    " if hanging else " " * len(opening)
+    lines = [opening]
+    for position, item in enumerate(items):
+        word = item + ("," if position + 1 < len(items) else f"){tail}")
+        space = "" if lines[-1] == opening else " "
+        if len(lines[-1]) + len(space) + len(word) <= width:
+            lines[-1] += space + word
+        else:
+            lines.append(margin + word)
+    return "\n".join(lines) if items else f"{opening}){tail}"

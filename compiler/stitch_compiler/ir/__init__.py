@@ -1,0 +1,1 @@
+"""The intermediate form: integer indices, scalar expressions over them, and a graph of tensors."""

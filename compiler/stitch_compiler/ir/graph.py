@@ -1,0 +1,288 @@
+"""Tensors, and the four kinds of node that make them."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+
+from stitch_compiler.ir import expr
+from stitch_compiler.ir.expr import Expr, Load
+from stitch_compiler.ir.index import ONE, ZERO, Index, IndexLike, Size, Var, product, recombine, total
+from stitch_runtime.record import Tree
+
+Shape = tuple[Index, ...]
+Order = tuple[int, ...]
+"""Dimensions as they lie in memory, outermost first."""
+
+
+def contiguous(rank: int) -> Order:
+    return tuple(range(rank))
+
+
+def channels_last(rank: int) -> Order:
+    return (0, *range(2, rank), 1)
+
+
+def dense_strides(shape: Shape, order: Order) -> Shape:
+    strides, stride = [ONE] * len(shape), ONE
+    for dim in reversed(order):
+        strides[dim], stride = stride, stride * shape[dim]
+    return tuple(strides)
+
+
+def same_strides(shape: Shape, a: Shape, b: Shape) -> bool:
+    return all(size == 1 or x == y for size, x, y in zip(shape, a, b, strict=True))
+
+
+@dataclass(frozen=True)
+class Origin:
+    """One operator of the captured graph, and the line of the user's that ran it."""
+
+    name: str
+    operator: str
+    file: str
+    line: int
+    moves_only: bool = False
+    """It computes nothing: a view or a copy."""
+
+
+@dataclass(frozen=True)
+class Alias:
+    base: Value
+    strides: Shape
+    offset: Index
+
+
+@dataclass(eq=False)
+class Value:
+    """A tensor.
+
+    One that the original computes too has that tensor's name, with `@suffix` if it is a second
+    copy. The Verifier checks those. Any other has a colon in its name.
+    """
+
+    name: str
+    shape: Shape
+    dtype: torch.dtype
+    role: Literal["input", "output", "weight", "prepared", "temp"] = "temp"
+    order: Order | None = None
+    """Set early, it also means that the tensor must exist in memory."""
+    alias: Alias | None = None
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def numel(self) -> Index:
+        return product(self.shape)
+
+    @property
+    def is_constant(self) -> bool:
+        """Whether it depends on weights alone."""
+        return self.role in ("weight", "prepared")
+
+    @property
+    def strides(self) -> Shape:
+        if self.alias:
+            return self.alias.strides
+        assert self.order is not None, f"{self.name} has no layout yet"
+        return dense_strides(self.shape, self.order)
+
+    @property
+    def start(self) -> Index:
+        """Its first element's distance from an aligned address."""
+        return self.alias.base.start + self.alias.offset if self.alias else ZERO
+
+    @property
+    def is_renaming(self) -> bool:
+        """Whether it is an alias that views its base exactly as the base is."""
+        return (
+            self.alias is not None
+            and (self.shape, self.alias.offset) == (self.alias.base.shape, 0)
+            and same_strides(self.shape, self.strides, self.alias.base.strides)
+        )
+
+    def offset(self, at: Sequence[Index]) -> Index:
+        return recombine(total(i * stride for i, stride in zip(at, self.strides, strict=True)))
+
+    def __getitem__(self, at: Iterable[IndexLike]) -> Load:
+        pairs = zip(at, self.shape, strict=True)
+        indices = tuple(ZERO if size == 1 else Index.of(i) for i, size in pairs)
+        return Load(self, indices, expr.wide(self.dtype))
+
+    def broadcast(self, at: Sequence[Index]) -> Load:
+        """The element that PyTorch's broadcasting pairs with position `at` of a larger tensor."""
+        return self[at[len(at) - self.rank :]]
+
+
+def loop(name: str, extent: IndexLike) -> Index:
+    """A new loop variable, or 0 where one would have nothing to do."""
+    return ZERO if extent == 1 else Index.of(Var(name, Index.of(extent)))
+
+
+def variables(indices: Iterable[Index]) -> tuple[Var, ...]:
+    atoms = (atom for index in indices for atom in index.atoms())
+    return tuple(dict.fromkeys(atom for atom in atoms if isinstance(atom, Var)))
+
+
+_AXIS_NAMES = {4: "nchw", 5: "ncdhw"}
+
+
+@dataclass(eq=False)
+class Compute:
+    """`out[at] = body`, for every value of the loop variables in `at`. It becomes a kernel."""
+
+    out: Value
+    at: tuple[Index, ...]
+    body: Expr
+    origins: tuple[Origin, ...]
+    parts: tuple[int, tuple[Value, ...]] | None = None
+    """For a concatenation: its dimension, and what is joined."""
+    into: tuple[Value, int, Index] | None = None
+    """For one part of a concatenation, written in place: the result, the dimension, the start."""
+    whole: bool = False
+    """It is never recomputed inside another kernel."""
+    prefers_channels_last: bool = False
+
+    @staticmethod
+    def define(
+        out: Value, element: Callable[[Sequence[Index]], Expr], origins: Iterable[Origin]
+    ) -> Compute:
+        names = _AXIS_NAMES.get(out.rank, "ijklmnopqr")
+        at = tuple(loop(name, size) for name, size in zip(names, out.shape, strict=False))
+        return Compute(out, at, element(at), tuple(origins))
+
+    @property
+    def axes(self) -> tuple[Var, ...]:
+        return variables(self.at)
+
+    @property
+    def reads(self) -> list[Value]:
+        return list(dict.fromkeys(load.value for load in expr.loads(self.body)))
+
+    @property
+    def writes(self) -> list[Value]:
+        return [self.out]
+
+    @property
+    def is_view(self) -> bool:
+        return isinstance(self.body, Load) and self.body.value.dtype == self.out.dtype
+
+    @staticmethod
+    def copy(source: Value, out: Value) -> Compute:
+        return Compute.define(out, source.__getitem__, ())
+
+    def element(self, at: Sequence[Index]) -> Expr:
+        """The body at another position. Only for a node whose loops are still as defined."""
+        pairs = zip(self.at, at, strict=True)
+        return expr.substitute(self.body, {v: i for old, i in pairs for v in old.variables})
+
+
+@dataclass(eq=False, kw_only=True)
+class LibraryCall:
+    """`out = clamp(op(a, b) + bias + residual)`."""
+
+    a: Value
+    b: Value
+    out: Value
+    origins: tuple[Origin, ...]
+    bias: Value | None = None
+    residual: Value | None = None
+    clamp: tuple[float, float] | None = None
+
+    @property
+    def channel_dim(self) -> int:
+        """The dimension of `out` that `bias` runs along."""
+        raise NotImplementedError
+
+    @property
+    def filter_dim(self) -> int:
+        """The matching dimension of `b`."""
+        raise NotImplementedError
+
+    @property
+    def reads(self) -> list[Value]:
+        return [v for v in (self.a, self.b, self.bias, self.residual) if v is not None]
+
+    @property
+    def writes(self) -> list[Value]:
+        return [self.out]
+
+
+@dataclass(eq=False, kw_only=True)
+class Conv(LibraryCall):
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+    tf32: bool = True
+
+    @property
+    def channel_dim(self) -> int:
+        return 1
+
+    @property
+    def filter_dim(self) -> int:
+        return 0
+
+
+@dataclass(eq=False, kw_only=True)
+class Matmul(LibraryCall):
+    """`b` is one matrix or as many as `a`, and is given as its transpose if `transposed`."""
+
+    transposed: bool = False
+
+    @property
+    def channel_dim(self) -> int:
+        return self.out.rank - 1
+
+    @property
+    def filter_dim(self) -> int:
+        return self.b.rank - 1 - self.transposed
+
+
+@dataclass(eq=False)
+class Fallback:
+    """An operator that PyTorch runs. In `call`, a tensor is named by its key in `operands`."""
+
+    call: dict[str, Tree]
+    operands: dict[str, tuple[Value, Order]]
+    results: list[Value | None]
+    origins: tuple[Origin, ...]
+    reason: str
+    is_random: bool
+
+    @property
+    def reads(self) -> list[Value]:
+        return list(dict.fromkeys(value for value, _ in self.operands.values()))
+
+    @property
+    def writes(self) -> list[Value]:
+        return [value for value in self.results if value is not None]
+
+
+Node = Compute | LibraryCall | Fallback
+
+
+@dataclass
+class Graph:
+    sizes: list[Size]
+    inputs: list[Value]
+    outputs: dict[str, Value]
+    """By the names that the captured graph gives them."""
+    nodes: list[Node] = field(default_factory=list)
+    """In an order that they can run in."""
+
+    def producers(self) -> dict[Value, Node]:
+        return {value: node for node in self.nodes for value in node.writes}
+
+    def users(self) -> Mapping[Value, list[Node]]:
+        users = defaultdict(list)
+        for node in self.nodes:
+            for value in node.reads:
+                users[value].append(node)
+        return users

@@ -1,0 +1,111 @@
+"""Pooling: a reduction over a small window that slides across the last dimensions."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from stitch_compiler.ir.expr import Expr, Reducer, guard, within
+from stitch_compiler.ir.graph import Value, loop
+from stitch_compiler.ir.index import Index, larger, product, smaller
+from stitch_compiler.lowering.reductions import fold, mean_of, neutral, reduce
+from stitch_compiler.lowering.rules import Site, lowers, per_axis, read, require
+
+Ints = Sequence[int]
+
+
+@dataclass(frozen=True)
+class Span:
+    """A window along one axis: `count` taps, `step` apart from `start`, that lie below `end`."""
+
+    start: Index
+    end: Index
+    count: int
+    step: int = 1
+
+
+def _pool(a: Value, op: Reducer, at: Sequence[Index], spans: Sequence[Span]) -> Expr:
+    taps = [loop(name, span.count) for name, span in zip("trs"[-len(spans) :], spans, strict=True)]
+    inner = [span.start + tap * span.step for span, tap in zip(spans, taps, strict=True)]
+    tests = [test for i, span in zip(inner, spans, strict=True) for test in within(i, span.end)]
+    value = a[[*at[: -len(spans)], *inner]]
+    return fold(op, taps, guard(tests, value, neutral(op, value.dtype)), window=True)
+
+
+def _sliding(
+    a: Value, at: Sequence[Index], axes: int, kernel: Ints, stride: Ints, padding: Ints, gaps: Ints
+) -> list[Span]:
+    geometry = (per_axis(values, axes) for values in (kernel, stride or kernel, padding, gaps))
+    return [
+        Span(i * step - pad, size, count, gap)
+        for i, size, count, step, pad, gap in zip(at[-axes:], a.shape[-axes:], *geometry, strict=True)
+    ]
+
+
+def _adaptive(site: Site, a: Value, at: Sequence[Index], axes: int) -> list[Span]:
+    spans = []
+    for i, size, out in zip(at[-axes:], a.shape[-axes:], site.shape[-axes:], strict=True):
+        n, m = size.constant, out.constant
+        require(n and m, "it pools an axis whose size varies")
+        assert n and m
+        widest = max(-(-(j + 1) * n // m) - j * n // m for j in range(m))
+        spans.append(Span(i * n // m, ((i + 1) * n + m - 1) // m, widest))
+    return spans
+
+
+def _register(axes: int) -> None:
+    @lowers(f"aten.max_pool{axes}d")
+    def max_pool(
+        site: Site, a: Value, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints, _: bool
+    ) -> Value:
+        return site.compute(
+            lambda at: _pool(a, "max", at, _sliding(a, at, axes, kernel, stride, padding, dilation))
+        )
+
+    @lowers(f"aten.avg_pool{axes}d")
+    def avg_pool(
+        site: Site,
+        a: Value,
+        kernel: Ints,
+        stride: Ints,
+        padding: Ints,
+        _: bool,
+        count_padding: bool,
+        divisor: int | None = None,
+    ) -> Value:
+        require(site.dtype.is_floating_point, "it is on integers")
+        margins = per_axis(padding if count_padding else 0, axes)
+
+        def element(at: Sequence[Index]) -> Expr:
+            spans = _sliding(a, at, axes, kernel, stride, padding, [1])
+            counted = product(
+                smaller(span.start + span.count, span.end + margin) - larger(span.start, -margin)
+                for span, margin in zip(spans, margins, strict=True)
+            )
+            return _pool(a, "sum", at, spans) / read(divisor or counted, (), site.dtype)
+
+        return site.compute(element)
+
+    def is_global(site: Site) -> bool:
+        return all(size == 1 for size in site.shape[-axes:])
+
+    @lowers(f"aten.adaptive_avg_pool{axes}d", f"aten._adaptive_avg_pool{axes}d")
+    def adaptive_avg_pool(site: Site, a: Value, _: Ints) -> Value:
+        if is_global(site):
+            return mean_of(site, a, range(a.rank - axes, a.rank), site.dtype)
+
+        def element(at: Sequence[Index]) -> Expr:
+            spans = _adaptive(site, a, at, axes)
+            counted = product(span.end - span.start for span in spans)
+            return _pool(a, "sum", at, spans) / read(counted, (), site.dtype)
+
+        return site.compute(element)
+
+    @lowers(f"aten.adaptive_max_pool{axes}d")
+    def adaptive_max_pool(site: Site, a: Value, _: Ints) -> list[Value | None]:
+        if is_global(site):
+            dims = range(a.rank - axes, a.rank)
+            return [reduce(site, "max", a.__getitem__, a.shape, dims, site.dtype), None]
+        return [site.compute(lambda at: _pool(a, "max", at, _adaptive(site, a, at, axes))), None]
+
+
+for _axes in (1, 2, 3):
+    _register(_axes)

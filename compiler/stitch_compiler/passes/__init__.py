@@ -1,0 +1,38 @@
+"""The graph passes, in order."""
+
+from collections.abc import Callable
+
+from stitch_compiler.ir.graph import Graph
+from stitch_compiler.options import Options
+from stitch_compiler.passes.cleanup import mark_constants, name_tensors, remove_dead
+from stitch_compiler.passes.concat import concatenate_in_place
+from stitch_compiler.passes.direct_conv import generate_thin_convolutions
+from stitch_compiler.passes.epilogues import absorb_epilogues
+from stitch_compiler.passes.fusion import fuse
+from stitch_compiler.passes.layout import choose_layouts
+from stitch_compiler.passes.operands import pin_operands
+from stitch_compiler.passes.precision import set_precision
+
+Pass = Callable[[Graph], None]
+
+
+def pipeline(options: Options) -> list[tuple[str, Pass]]:
+    return [
+        # First, since every later pass counts a tensor's users.
+        ("remove dead", remove_dead),
+        # Before epilogues, which fold only what depends on weights alone.
+        ("mark constants", mark_constants),
+        ("absorb epilogues", absorb_epilogues),
+        # After epilogues, so that these convolutions get folded weights too.
+        ("generate thin convolutions", generate_thin_convolutions),
+        # After folding, so that weights are rounded once.
+        ("set precision", lambda graph: set_precision(graph, options)),
+        ("remove dead", remove_dead),
+        # Before fusion, which must know what has to exist in memory.
+        ("pin operands", pin_operands),
+        ("concatenate in place", concatenate_in_place),
+        ("fuse", fuse),
+        # After fusion, when it is known which tensors remain and what their kernels read.
+        ("choose layouts", choose_layouts),
+        ("name tensors", name_tensors),
+    ]

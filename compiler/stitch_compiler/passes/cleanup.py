@@ -1,0 +1,65 @@
+"""Passes that change no arithmetic."""
+
+from collections import Counter
+
+from stitch_compiler.ir import expr
+from stitch_compiler.ir.graph import Compute, Fallback, Graph, Value
+from stitch_compiler.ir.index import Size
+
+
+def remove_dead(graph: Graph) -> None:
+    """An unused random draw stays, because later draws depend on it."""
+    needed = set(graph.outputs.values())
+    kept = []
+    for node in reversed(graph.nodes):
+        if needed.intersection(node.writes) or (isinstance(node, Fallback) and node.is_random):
+            needed.update(node.reads)
+            kept.append(node)
+    graph.nodes = kept[::-1]
+
+
+def _uses_sizes(node: Compute) -> bool:
+    indices = [index for part in expr.nodes(node.body) for index in part.indices]
+    indices += [var.extent for reduction in expr.reductions(node.body) for var in reduction.over]
+    return any(isinstance(a, Size) for index in (*node.out.shape, *indices) for a in index.atoms())
+
+
+def mark_constants(graph: Graph) -> None:
+    """What depends on weights alone moves to prepare, unless it is cheaper to make than to read."""
+    for node in graph.nodes:
+        if isinstance(node, Compute) and node.out.role == "temp" and not _uses_sizes(node):
+            reads = node.reads
+            largest = max((value.numel.example for value in reads), default=0)
+            is_broadcast = node.is_view and node.out.numel.example > largest
+            if reads and all(value.is_constant for value in reads) and not is_broadcast:
+                node.out.role = "prepared"
+
+
+def tensors(graph: Graph) -> list[Value]:
+    """Every tensor that the program declares, each after the one that it views."""
+    found: dict[Value, None] = {}
+
+    def add(value: Value) -> None:
+        if value.alias:
+            add(value.alias.base)
+        found[value] = None
+
+    for value in (*graph.inputs, *(v for n in graph.nodes for v in (*n.reads, *n.writes))):
+        add(value)
+    return list(found)
+
+
+def name_tensors(graph: Graph) -> None:
+    """Make names unique, and drop each `@suffix` that nothing makes necessary."""
+    values = [value for value in tensors(graph) if not value.is_renaming]
+    taken = {value.name for value in values}
+    for value in values:
+        plain = value.name.partition("@")[0]
+        if plain not in taken and value.role not in ("input", "weight"):
+            value.name = plain
+            taken.add(plain)
+    seen: Counter[str] = Counter()
+    for value in values:
+        seen[value.name] += 1
+        if seen[value.name] > 1:
+            value.name += f"@{seen[value.name]}"

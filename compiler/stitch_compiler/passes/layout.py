@@ -1,0 +1,137 @@
+"""Chooses each remaining tensor's order in memory, and removes copies that strides can replace."""
+
+from collections.abc import Sequence
+
+from stitch_compiler.ir import expr
+from stitch_compiler.ir.expr import Load
+from stitch_compiler.ir.graph import (
+    Alias,
+    Compute,
+    Fallback,
+    Graph,
+    Matmul,
+    Node,
+    Order,
+    Shape,
+    Value,
+    channels_last,
+    contiguous,
+    same_strides,
+)
+from stitch_compiler.ir.index import ONE, ZERO, Index, total
+
+
+def _natural_order(node: Compute, users: Sequence[Node]) -> Order:
+    """The order of the output that it is copied to, or else of the largest tensor that it reads."""
+    rank = node.out.rank
+    for user in users:
+        match user:
+            case Compute(Value(role="output", order=order), at, Load(at=read)) if order and read == at:
+                return order
+    if node.prefers_channels_last and rank > 2:
+        return channels_last(rank)
+    source = max(expr.loads(node.body), key=lambda load: load.value.numel.example, default=None)
+    if source is None:
+        return contiguous(rank)
+    offset = source.value.offset(source.at)
+
+    def stride(index: Index) -> int:
+        steps = (offset.substitute({var: ONE}).example - offset.example for var in index.variables)
+        return min(map(abs, steps), default=0)
+
+    strides = [stride(index) for index in node.at]
+    if any(step == 0 and size != 1 for step, size in zip(strides, node.out.shape, strict=True)):
+        return contiguous(rank)
+    moving = iter(sorted((d for d in range(rank) if strides[d]), key=lambda d: -strides[d]))
+    return tuple(next(moving) if strides[d] else d for d in range(rank))
+
+
+def _as_alias(node: Compute) -> Alias | None:
+    """The strides that give what this node copies, if any do."""
+    if not (node.is_view and isinstance(node.body, Load)):
+        return None
+    offset = node.body.value.offset(node.body.at)
+    start = offset.substitute(dict.fromkeys(node.axes, ZERO))
+    strides = []
+    for index in node.at:
+        innermost = next((var for var in index.variables if index.step(var) == 1), None)
+        stride = offset.step(innermost) if innermost else ZERO
+        if stride is None or not stride.is_nonnegative:
+            return None
+        strides.append(stride)
+    if offset != start + total(i * stride for i, stride in zip(node.at, strides, strict=True)):
+        return None
+    return Alias(node.body.value, tuple(strides), start)
+
+
+def _collapse(shape: Shape, strides: Shape) -> tuple[Index, Index] | None:
+    """The size and stride of these dimensions taken as one, as `matmul.cu` will take them."""
+    size, step = ONE, ZERO
+    for extent, stride in reversed([*zip(shape, strides, strict=True)]):
+        if extent != 1:
+            step = stride if size == 1 else step
+            if stride != step * size:
+                return None
+            size *= extent
+    return size, step
+
+
+def _is_matrices(shape: Shape, strides: Shape, *, stacked: bool) -> bool:
+    split = len(shape) - 2 if stacked else 0
+    rows = _collapse(shape[split:-1], strides[split:-1])
+    if rows is None or _collapse(shape[:split], strides[:split]) is None:
+        return False
+    columns = (shape[-1], strides[-1])
+    return any(
+        1 in inner and (outer[0] == 1 or (outer[1] - inner[0]).is_nonnegative)
+        for outer, inner in ((rows, columns), (columns, rows))
+    )
+
+
+def _accepts(user: Node, value: Value, alias: Alias) -> bool:
+    if isinstance(user, Compute):
+        return True
+    aligned = ((alias.base.start + alias.offset) * value.dtype.itemsize).is_multiple_of(16)
+    if isinstance(user, Matmul) and value not in (user.bias, user.residual):
+        return _is_matrices(value.shape, alias.strides, stacked=user.b.rank > 2)
+    return same_strides(value.shape, alias.strides, value.strides) and (
+        aligned or isinstance(user, Fallback)
+    )
+
+
+def _replace_by_strides(node: Compute, users: Sequence[Node]) -> bool:
+    out, alias = node.out, _as_alias(node)
+    if alias is None:
+        return False
+    if out.role != "output":
+        if not all(_accepts(user, out, alias) for user in users):
+            return False
+        if same_strides(out.shape, alias.strides, out.strides):
+            alias = Alias(alias.base, out.strides, alias.offset)
+        out.alias = alias
+        return True
+    # A result that is all of a temporary, in the same order: the temporary lives in the result.
+    source = alias.base
+    if source.role != "temp" or source.alias or source.numel != out.numel or alias.offset != 0:
+        return False
+    if not same_strides(out.shape, alias.strides, out.strides):
+        return False
+    source.alias = Alias(out, source.strides, ZERO)
+    return True
+
+
+def choose_layouts(graph: Graph) -> None:
+    users = graph.users()
+    kept = []
+    for node in graph.nodes:
+        if isinstance(node, Compute) and node.into:
+            whole, dim, start = node.into
+            whole.order = whole.order or _natural_order(node, users[whole])
+            node.out.alias = Alias(whole, whole.strides, start * whole.strides[dim])
+        elif isinstance(node, Compute):
+            if node.out.order is None:
+                node.out.order = _natural_order(node, users[node.out])
+            if _replace_by_strides(node, users[node.out]):
+                continue
+        kept.append(node)
+    graph.nodes = kept

@@ -1,0 +1,89 @@
+"""The plan: the graph after all passes, as an ordered list of named steps."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Literal
+
+from stitch_compiler.capture.assumptions import Assumptions, assumptions
+from stitch_compiler.capture.export import Captured, class_location
+from stitch_compiler.ir import expr
+from stitch_compiler.ir.graph import Compute, Conv, Fallback, Graph, LibraryCall, Node, Origin
+from stitch_compiler.ir.index import ONE
+from stitch_compiler.lowering import lower
+from stitch_compiler.options import Options
+from stitch_compiler.passes import pipeline
+from stitch_compiler.passes.cleanup import tensors
+from stitch_runtime.record import Tree
+
+Kind = Literal["prepare", "convolution", "product", "kernel", "draw", "fallback"]
+
+
+@dataclass(frozen=True)
+class Step:
+    id: str
+    kind: Kind
+    node: Node
+    origins: tuple[Origin, ...]
+    """In the order that the original runs them."""
+    anchor: Origin
+    """The operator that does most of its work."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    captured: Captured
+    assumptions: Assumptions
+    options: Options
+    graph: Graph
+    returns: Tree
+    steps: list[Step]
+
+
+def _kind(node: Node) -> Kind:
+    if isinstance(node, Fallback):
+        return "draw" if node.is_random else "fallback"
+    if isinstance(node, LibraryCall):
+        return "convolution" if isinstance(node, Conv) else "product"
+    return "prepare" if node.out.is_constant else "kernel"
+
+
+def _steps(graph: Graph, captured: Captured) -> list[Step]:
+    ranks = {origin: rank for rank, origin in enumerate(captured.origins.values())}
+    by_name = {origin.name: origin for origin in reversed(captured.origins.values())}
+    users = graph.users()
+    seen: Counter[str] = Counter()
+    steps = []
+    for node in graph.nodes:
+        origins = tuple(sorted(node.origins, key=ranks.__getitem__))
+        working = [origin for origin in origins if not origin.moves_only]
+        name = working[0].name if working else ""
+        anchor = working[0] if working else None
+        if isinstance(node, Compute) and (node.out.is_constant or not working):
+            original = node.out.name.partition("@")[0]
+            name = node.out.name if node.out.is_constant else f"{original}:copy"
+            later = (origin for user in users[node.out] for origin in user.origins)
+            anchor = anchor or by_name.get(original) or next(later, None)
+        anchor = anchor or next(iter(origins), Origin(name, "copy", *class_location(captured.module)))
+        name = name or anchor.name
+        seen[name] += 1
+        step_id = name if seen[name] == 1 else f"{name}:{seen[name]}"
+        steps.append(Step(step_id, _kind(node), node, origins, anchor))
+    return steps
+
+
+def _is_empty_at_one(graph: Graph) -> bool:
+    """Whether some tensor or reduction has no elements when the sizes are 1, as x[1:] has."""
+    counts = [value.numel for value in tensors(graph)]
+    kernels = (node for node in graph.nodes if isinstance(node, Compute))
+    counts += [v.extent for node in kernels for r in expr.reductions(node.body) for v in r.over]
+    return any(count.replace(lambda _: ONE) == 0 and count != 0 for count in counts)
+
+
+def plan(captured: Captured, options: Options) -> Plan:
+    graph, returns = lower(captured)
+    assumed = assumptions(captured)
+    for _, run in pipeline(options):
+        run(graph)
+    if _is_empty_at_one(graph):
+        assumed.limits.update({k: (max(low, 2), high) for k, (low, high) in assumed.limits.items()})
+    return Plan(captured, assumed, options, graph, returns, _steps(graph, captured))
