@@ -1,0 +1,1 @@
+"""The Planner, the Coder and the Verifier, and the worker processes that they run in."""

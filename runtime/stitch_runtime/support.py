@@ -1,7 +1,8 @@
 """The support code that is copied beside each generated program."""
 
-import shutil
 import tempfile
+from collections.abc import Mapping
+from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
 
@@ -22,15 +23,19 @@ def install(beside: Path) -> None:
     for source in filter(Path.is_file, SOURCE.rglob("*")):
         target = beside / folder_name() / source.relative_to(SOURCE)
         if not target.exists():
-            write_atomically(target, source.read_bytes())
+            write_atomically({target: source.read_bytes()})
 
 
-def write_atomically(path: Path, data: bytes) -> None:
-    path = path.resolve()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = Path(tempfile.mkdtemp(prefix=".stitch-", dir=path.parent))
-    try:
-        (scratch / path.name).write_bytes(data)
-        (scratch / path.name).replace(path)
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+def write_atomically(files: Mapping[Path, bytes]) -> None:
+    """Replace no file until all are written, so that a full disk changes nothing."""
+    with ExitStack() as stack:
+        moves = []
+        for link, data in files.items():
+            path = link.resolve()
+            path.parent.mkdir(parents=True, exist_ok=True)
+            scratch = tempfile.TemporaryDirectory(prefix=".stitch-", dir=path.parent)
+            staged = Path(stack.enter_context(scratch), path.name)
+            staged.write_bytes(data)
+            moves.append((staged, path))
+        for staged, path in moves:
+            staged.replace(path)

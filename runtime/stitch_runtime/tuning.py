@@ -31,4 +31,4 @@ def remember(device: torch.device, choices: str) -> None:
     with FileLock(path.with_suffix(".lock")):
         lines = {line.partition("=")[0]: line for line in (recall(device) + choices).splitlines()}
         kept = list(lines.values())[-MAX_CHOICES:]
-        write_atomically(path, "".join(f"{line}\n" for line in kept).encode())
+        write_atomically({path: "".join(f"{line}\n" for line in kept).encode()})

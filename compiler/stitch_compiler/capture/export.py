@@ -127,7 +127,7 @@ def class_location(module: torch.nn.Module) -> tuple[str, int]:
 
 def _explain(error: Exception, module: torch.nn.Module) -> CaptureError:
     frames = [(frame.filename, frame.lineno or 1) for frame in traceback.extract_tb(error.__traceback__)]
-    where = user_frame(frame for frame in frames if frame[0] != __file__) or class_location(module)
+    where = user_frame(frames) or class_location(module)
     if "DataDependent" in type(error).__name__:
         advice = "Use torch.where, or stitch the submodules on either side of this line."
         return CaptureError(f"This line depends on a tensor's values. {advice}", *where)

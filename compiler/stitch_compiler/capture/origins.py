@@ -14,6 +14,7 @@ from stitch_compiler.ir.graph import Origin
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _TORCH = str(Path(torch.__file__).parent) + "/"
+_OURS = re.compile(r"/stitch_(agents|compiler|runtime)/")
 _COPIES = {
     *("clone", "contiguous", "copy", "copy_", "_to_copy", "to", "type_as", "lift_fresh_copy"),
     *("_unsafe_view", "detach", "detach_", "set_"),
@@ -38,10 +39,10 @@ def is_random(op: torch._ops.OpOverload) -> bool:
 
 
 def user_frame(frames: Iterable[tuple[str, int]]) -> tuple[str, int] | None:
-    """The innermost frame in the user's own code, or else the innermost outside torch."""
-    innermost_first = list(frames)[::-1]
+    """The innermost frame in the user's own code, or else in a library other than torch."""
+    innermost_first = [frame for frame in frames if not _OURS.search(frame[0])][::-1]
     own = (frame for frame in innermost_first if not is_library_file(frame[0]))
-    other = (frame for frame in innermost_first if not frame[0].startswith((_TORCH, "<")))
+    other = (f for f in innermost_first if "-packages/" in f[0] and not f[0].startswith(_TORCH))
     return next(own, None) or next(other, None)
 
 

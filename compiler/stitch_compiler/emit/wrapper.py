@@ -49,7 +49,7 @@ def _record(plan: Plan, cuda: Path, original: tuple[str, str]) -> Record:
         precision=plan.options.precision,
         original=original,
         cuda=cuda.name,
-        sources={file: record.source_hash(cuda.parent / file) for file in files},
+        sources={file: record.source_hash((cuda.parent / file).resolve()) for file in files},
         generated={},
         sizes=assumed.limits,
         arguments=captured.argument_trees(),

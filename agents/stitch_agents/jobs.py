@@ -1,0 +1,156 @@
+"""Jobs, findings and results: what crosses between the fronts and the workers. Free of torch."""
+
+from dataclasses import asdict, dataclass, field
+from enum import IntEnum
+from pathlib import Path
+from typing import Any, Literal
+
+Precision = Literal["match", "fast"]
+Severity = Literal["error", "warning", "info"]
+
+
+class Status(IntEnum):
+    """The process's exit status."""
+
+    CORRECT = 0
+    WRONG = 1
+    BAD_INPUT = 2
+    UNDECIDED = 3
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One thing to tell the user, in the terminal, the JSON and the editor alike."""
+
+    code: str
+    severity: Severity
+    message: str
+    file: str | None = None
+    line: int | None = None
+    """Counted from 1."""
+
+
+class JobError(Exception):
+    """Ends a job with this status, for the reasons that its findings give."""
+
+    def __init__(self, status: Status, *findings: Finding) -> None:
+        super().__init__(findings[0].message)
+        self.status, self.findings = status, findings
+
+    @staticmethod
+    def of(
+        status: Status, code: str, message: str, file: object = None, line: int | None = None
+    ) -> "JobError":
+        severity: Severity = "warning" if status == Status.UNDECIDED else "error"
+        where = (str(file), line or 1) if file else (None, None)
+        return JobError(status, Finding(code, severity, message, *where))
+
+
+@dataclass(frozen=True)
+class Target:
+    """`FILE` or `FILE:NAME`, where the name is a class or a function."""
+
+    file: str
+    name: str | None = None
+
+    @staticmethod
+    def parse(text: str, base: Path | None = None) -> "Target":
+        file, colon, name = text.rpartition(":")
+        base = base or Path.cwd()
+        if not (colon and name.isidentifier()) or (base / text).exists():
+            file, name = text, ""
+        path = (base / file).absolute()
+        if not path.is_file():
+            problem = "is a folder, not a Python file" if path.is_dir() else "does not exist"
+            raise JobError.of(Status.BAD_INPUT, "no-such-file", f"{file} {problem}.")
+        return Target(str(path.parent.resolve() / path.name), name or None)
+
+    @property
+    def path(self) -> Path:
+        return Path(self.file)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What `[tool.stitch]` can set, for one target."""
+
+    inputs: Target | None = None
+    timeout: float = 120
+    """Seconds for one call of the candidate. Imports and builds get five times that."""
+    memory_limit_gb: float | None = None
+    """Host memory for one worker. By default, four fifths of the machine's."""
+    environment: dict[str, str] = field(default_factory=dict)
+    """Variables that workers get besides the usual ones."""
+
+
+@dataclass(frozen=True)
+class Job:
+    command: Literal["run", "verify"]
+    target: Target
+    folder: str
+    """The working directory."""
+    settings: Settings = field(default_factory=Settings)
+    candidate: Target | None = None
+    out: str | None = None
+    precision: Precision | None = None
+    """By default `match`, or for a stitched pair whatever it records."""
+    seed: int | None = None
+    force: bool = False
+    sanitize: bool = False
+    sandbox: bool = False
+
+    @staticmethod
+    def from_json(data: dict[str, Any]) -> "Job":
+        def target(given: dict[str, Any] | None) -> Target | None:
+            return Target(**given) if given else None
+
+        settings = Settings(**{**data["settings"], "inputs": target(data["settings"]["inputs"])})
+        targets = {"target": target(data["target"]), "candidate": target(data["candidate"])}
+        return Job(**{**data, **targets, "settings": settings})
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Medians and interquartile ranges of whole calls, in milliseconds."""
+
+    ms: float
+    spread_ms: float
+    reference_ms: float
+    reference_spread_ms: float
+    speedup: float
+    change: Literal["faster", "slower", "no change"]
+
+
+@dataclass(frozen=True)
+class Result:
+    status: Status
+    findings: tuple[Finding, ...] = ()
+    device: Literal["cuda", "host"] = "host"
+    gpu: str | None = None
+    precision: Precision | None = None
+    error: float | None = None
+    bound: float | None = None
+    coverage: float | None = None
+    trials: int = 0
+    steps_checked: int = 0
+    seed: int | None = None
+    timing: Timing | None = None
+    files: dict[str, str] | None = None
+    plan: tuple[str, ...] = ()
+
+    @property
+    def correct(self) -> bool | None:
+        return {Status.CORRECT: True, Status.WRONG: False}.get(self.status)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"correct": self.correct, **asdict(self)}
+
+    @staticmethod
+    def from_json(data: dict[str, Any]) -> "Result":
+        typed = {
+            "status": Status(data["status"]),
+            "findings": tuple(Finding(**finding) for finding in data["findings"]),
+            "timing": data["timing"] and Timing(**data["timing"]),
+            "plan": tuple(data["plan"]),
+        }
+        return Result(**{key: typed.get(key, data[key]) for key in data if key != "correct"})

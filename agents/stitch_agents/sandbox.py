@@ -1,0 +1,53 @@
+"""Confines a candidate's process, as far as this system allows. Free of torch."""
+
+import shutil
+import tempfile
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from stitch_runtime.toolchain import output_of
+
+_WRITABLE = (
+    *("TMPDIR", "XDG_CACHE_HOME", "STITCH_CACHE_DIR", "CUDA_CACHE_PATH"),
+    *("TORCH_EXTENSIONS_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"),
+)
+
+
+@dataclass(frozen=True)
+class Sandbox:
+    name: str
+    blocks_network: bool
+    confines_writes: bool
+
+    def command(self, scratch: Path) -> list[str]:
+        if self.confines_writes:
+            devices = [*Path("/dev").glob("nvidia*"), *Path("/dev").glob("dxg")]
+            return [
+                *("bwrap", "--unshare-net", "--unshare-pid", "--unshare-ipc", "--die-with-parent"),
+                *("--cap-drop", "ALL", "--ro-bind", "/", "/", "--proc", "/proc", "--dev", "/dev"),
+                *(part for device in devices for part in ("--dev-bind", str(device), str(device))),
+                *("--tmpfs", "/run", "--bind", str(scratch), str(scratch), "--"),
+            ]
+        return ["unshare", "--map-root-user", "--net", "--"] if self.blocks_network else []
+
+    @staticmethod
+    def environment(scratch: Path) -> dict[str, str]:
+        """Sends the caches that a candidate may fill to the scratch folder."""
+        return dict.fromkeys(_WRITABLE, str(scratch))
+
+    def describe(self) -> str:
+        network = "no network" if self.blocks_network else "the network is reachable"
+        writes = "writes confined to a scratch folder" if self.confines_writes else "writes are not confined"
+        return f"{self.name}: {network}, {writes}"
+
+
+@cache
+def find_sandbox() -> Sandbox:
+    """The strongest that really starts here."""
+    with tempfile.TemporaryDirectory() as scratch:
+        for sandbox in (Sandbox("bubblewrap", True, True), Sandbox("unshare", True, False)):
+            command = sandbox.command(Path(scratch))
+            if shutil.which(command[0]) and output_of(*command, "echo", "started"):
+                return sandbox
+    return Sandbox("none", False, False)

@@ -1,0 +1,217 @@
+"""The user's module class, how to construct it, and its example inputs. Runs the user's code."""
+
+import ast
+import inspect
+import random
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+
+from stitch_agents.jobs import JobError, Status, Target
+from stitch_compiler.capture.export import Call
+from stitch_compiler.capture.origins import user_frame
+from stitch_runtime.sources import import_file
+
+ModuleClass = type[torch.nn.Module]
+
+
+def seed_everything(seed: int) -> None:
+    torch.manual_seed(seed)
+    random.seed(seed)
+    if numpy := sys.modules.get("numpy"):
+        numpy.random.seed(seed % 2**32)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    phrases = ("out of memory", "can't allocate memory", "ALLOC_FAILED")
+    is_told = any(phrase in str(error) for phrase in phrases)
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or is_told
+
+
+def locate(error: BaseException) -> tuple[str, int] | None:
+    """The user's line that an exception came from."""
+    if isinstance(error, SyntaxError) and error.filename:
+        return error.filename, error.lineno or 1
+    frames = traceback.extract_tb(error.__traceback__)
+    return user_frame((frame.filename, frame.lineno or 1) for frame in frames)
+
+
+def summarise(error: BaseException) -> str:
+    text = error.msg if isinstance(error, SyntaxError) else str(error).strip()
+    return f"{type(error).__name__}: {text}".rstrip(": ")
+
+
+@contextmanager
+def blaming_input(doing: str, file: str) -> Iterator[None]:
+    """Turn a failure of the user's code into one finding, on their line."""
+    try:
+        yield
+    except JobError:
+        raise
+    except (Exception, SystemExit) as error:
+        if is_out_of_memory(error):
+            raise
+        message = f"{doing} failed: {summarise(error)[:1000]}"
+        where = locate(error) or (file, 1)
+        raise JobError.of(Status.BAD_INPUT, "bad-module", message, *where) from error
+
+
+def load_file(path: Path) -> ModuleType:
+    """Import it as a script run from here would be: its folder and ours are on the path."""
+    for folder in (path.resolve().parent, Path.cwd()):
+        if str(folder) not in sys.path and not (folder / "__init__.py").exists():
+            sys.path.append(str(folder))
+    sys.argv = [str(path)]
+    return import_file(path)
+
+
+def _is_module_class(value: object) -> bool:
+    return isinstance(value, type) and issubclass(value, torch.nn.Module)
+
+
+def find_class(source: ModuleType, target: Target, usual: tuple[str, ...]) -> ModuleClass:
+    """The named class, or else one with a usual name, or else the one that no other uses."""
+    own = {
+        name: value
+        for name, value in vars(source).items()
+        if _is_module_class(value) and value.__module__ == source.__name__
+    }
+    for name in [target.name] if target.name else usual:
+        if _is_module_class(found := getattr(source, name, None)):
+            assert isinstance(found, type)
+            return found
+    definitions = [n for n in ast.parse(target.path.read_bytes()).body if isinstance(n, ast.ClassDef)]
+    used = {
+        node.id
+        for definition in definitions
+        for node in ast.walk(definition)
+        if isinstance(node, ast.Name) and node.id != definition.name
+    }
+    top: list[ModuleClass] = [value for name, value in own.items() if name not in used]
+    if len(top) == 1 and not target.name:
+        return top[0]
+    file = target.path.name
+    if target.name:
+        message = f"{file} has no module class {target.name}. It has: {', '.join(own) or 'none'}."
+    elif own:
+        message = f"{file} has several module classes ({', '.join(own)}). Name one as {file}:CLASS."
+    else:
+        message = f"{file} defines no subclass of torch.nn.Module."
+    raise JobError.of(Status.BAD_INPUT, "no-module", message, target.file)
+
+
+def definition_line(path: Path, class_name: str, method: str | None = None) -> int:
+    """Where a class, or one of its methods, is defined in this file."""
+    for node in ast.walk(ast.parse(path.read_bytes())):
+        if isinstance(node, ast.ClassDef) and node.name == class_name:
+            methods = (n for n in node.body if isinstance(n, ast.FunctionDef) and n.name == method)
+            return next(methods, node).lineno
+    return 1
+
+
+class Subject:
+    def __init__(self, target: Target, inputs: Target | None) -> None:
+        self.target = target
+        with blaming_input(f"Importing {target.path.name}", target.file):
+            self._source = load_file(target.path)
+        self._make: Callable[[], Any] | None = None
+        if inputs:
+            with blaming_input(f"Importing {inputs.path.name}", inputs.file):
+                self._make = getattr(load_file(inputs.path), inputs.name or "", None)
+            if not callable(self._make):
+                message = f"{inputs.path.name} has no function {inputs.name}."
+                raise JobError.of(Status.BAD_INPUT, "no-inputs", message, inputs.file)
+        if inputs and not target.name:
+            returned = type(self._call_maker(0)[0])
+            if returned in vars(self._source).values():
+                target = Target(target.file, returned.__name__)
+        self.kind = find_class(self._source, target, ("Model",))
+        self.name = next(name for name, value in vars(self._source).items() if value is self.kind)
+        if target.name or getattr(self._source, "Model", None) is self.kind:
+            self.name = target.name or "Model"
+        self.line = definition_line(target.path, self.kind.__name__)
+        if not (inputs or hasattr(self._source, "get_inputs")):
+            message = (
+                f"{self.name} has no example inputs. Add get_inputs(), which returns a list of "
+                "arguments, and get_init_inputs() for the constructor's. Or pass --inputs "
+                "FILE:FUNCTION, a function that returns (module, args)."
+            )
+            raise JobError.of(Status.BAD_INPUT, "no-inputs", message, target.file, self.line)
+
+    def _call_maker(self, seed: int) -> tuple[torch.nn.Module, tuple[Any, ...], dict[str, Any]]:
+        assert self._make is not None
+        seed_everything(seed)
+        with blaming_input("The inputs function", self.target.file):
+            made = self._make()
+        match made:
+            case (torch.nn.Module() as module, tuple() | list() as args):
+                return module, tuple(args), {}
+            case (torch.nn.Module() as module, tuple() | list() as args, dict() as kwargs):
+                return module, tuple(args), kwargs
+        message = "The inputs function must return (module, args) or (module, args, kwargs)."
+        code = getattr(inspect.unwrap(self._make), "__code__", None)
+        where = (code.co_filename, code.co_firstlineno) if code else (self.target.file, 1)
+        raise JobError.of(Status.BAD_INPUT, "no-inputs", message, *where)
+
+    def build(self, seed: int, kind: ModuleClass | None = None) -> torch.nn.Module:
+        """A new module in eval mode. With `kind`, one of that class, constructed the same way."""
+        if self._make:
+            return self._build_by_maker(seed, kind).eval()
+        seed_everything(seed)
+        with blaming_input("get_init_inputs()", self.target.file):
+            arguments = getattr(self._source, "get_init_inputs", list)()
+        seed_everything(seed)
+        if kind:
+            return kind(*arguments).eval()
+        with blaming_input(f"Constructing {self.name}", self.target.file):
+            return self.kind(*arguments).eval()
+
+    def _build_by_maker(self, seed: int, kind: ModuleClass | None) -> torch.nn.Module:
+        constructor = self.kind.__init__
+        calls: dict[int, tuple[Any, ...]] = {}
+
+        def noting(module: torch.nn.Module, *args: Any, **kwargs: Any) -> None:
+            calls[id(module)] = (args, kwargs, torch.get_rng_state())
+            constructor(module, *args, **kwargs)
+
+        is_drop_in = kind is None or (issubclass(kind, self.kind) and kind.__init__ is constructor)
+        if not is_drop_in:
+            self.kind.__init__ = noting  # type: ignore[method-assign, assignment]
+        try:
+            module = self._call_maker(seed)[0]
+        finally:
+            if not is_drop_in:
+                self.kind.__init__ = constructor  # type: ignore[method-assign]
+        if type(module) is not self.kind:
+            message = f"The inputs function returns a {type(module).__name__}, not a {self.name}."
+            raise JobError.of(Status.BAD_INPUT, "no-inputs", message, self.target.file, self.line)
+        if kind is None or is_drop_in:
+            module.__class__ = kind or self.kind  # keeps whatever the function did to it
+            return module
+        args, kwargs, random_state = calls[id(module)]
+        torch.set_rng_state(random_state)
+        types = {p.dtype for p in module.parameters() if p.is_floating_point()}
+        other = kind(*args, **kwargs)
+        return other.to(types.pop()) if len(types) == 1 else other
+
+    def draw(self, module: torch.nn.Module, seed: int) -> Call:
+        """Example arguments for `module`."""
+        if self._make:
+            _, args, kwargs = self._call_maker(seed)
+        else:
+            seed_everything(seed)
+            with blaming_input("get_inputs()", self.target.file):
+                drawn = self._source.get_inputs()
+            args, kwargs = (drawn,) if isinstance(drawn, torch.Tensor) else tuple(drawn), {}
+        try:
+            return Call.of(module, args, kwargs)
+        except TypeError as error:
+            message = f"The example inputs do not fit {self.name}.forward: {error}."
+            line = definition_line(self.target.path, self.kind.__name__, "forward")
+            raise JobError.of(Status.BAD_INPUT, "no-inputs", message, self.target.file, line) from None

@@ -1,0 +1,165 @@
+"""The judge's side of the candidate's process. Whatever goes wrong there becomes a finding."""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from stitch_agents.jobs import Finding, JobError, Status, Target
+from stitch_agents.state import State
+from stitch_agents.verifier.compiler_output import compiler_findings
+from stitch_agents.verifier.observation import global_flags
+from stitch_agents.workers import tensors as wire
+from stitch_agents.workers.channel import ChannelError
+from stitch_agents.workers.forking import Ending, Request, Worker
+from stitch_agents.workers.pool import IMPORT_FACTOR
+from stitch_agents.workers.tensors import Tensors
+from stitch_compiler.capture.export import Call
+from stitch_compiler.capture.origins import user_frame
+from stitch_runtime import trees
+
+_NEEDS_GPU = re.compile(r"cuda|triton|nvidia|\bgpu\b", re.IGNORECASE)
+_STACK_LINE = re.compile(r'File "(.+)", line (\d+) in')
+
+Exchange = Callable[[dict[str, Any], Tensors], Tensors]
+
+
+class RefusalError(JobError):
+    """The candidate raised an ordinary exception, and can still be called."""
+
+
+class Candidate:
+    def __init__(
+        self,
+        state: State,
+        target: Target,
+        under: Sequence[str] = (),
+        environment: dict[str, str] | None = None,
+    ) -> None:
+        self._state, self.target = state, target
+        self.where: tuple[str, int] = (target.file, 1)
+        """Where findings go that have no better place."""
+        self.is_stitched = False
+        self.allowance = state.job.settings.timeout
+        """Seconds for one call."""
+        job = state.job
+        request = Request(
+            "stitch_agents.verifier.harness",
+            job.folder,
+            job.settings.environment | (environment or {}),
+            job.settings.memory_limit_gb,
+            list(under),
+        )
+        self._worker = Worker(state.template, request)
+
+    def stop(self, grace: float = 0, tail: int = 4000) -> Ending:
+        return self._worker.stop(grace, tail)
+
+    def finish(self, tail: int) -> Ending:
+        """Let it end by itself, so that a tool around it can report."""
+        self._worker.channel.socket.close()
+        return self.stop(grace=30, tail=tail)
+
+    def error(self, status: Status, code: str, message: str) -> JobError:
+        return JobError.of(status, code, message, *self.where)
+
+    def load(self, example: Call) -> None:
+        names = {id(tensor): name for name, tensor in example.tensors.items()}
+
+        def leaf(value: object) -> Any:
+            if id(value) not in names:
+                message = f"An argument of type {type(value).__name__} is not supported."
+                raise JobError.of(Status.BAD_INPUT, "no-inputs", message, self._state.job.target.file)
+            return {"tensor": names[id(value)]}
+
+        self.ask(
+            "load",
+            "while being imported",
+            job=asdict(self._state.job),
+            candidate=asdict(self.target),
+            device=str(self._state.device),
+            arguments=repr(trees.spell((example.args, example.kwargs), leaf)),
+        )
+
+    def ask(
+        self,
+        request: str,
+        when: str,
+        tensors: Tensors | None = None,
+        exchange: Exchange | None = None,
+        **fields: object,
+    ) -> tuple[dict[str, Any], Tensors]:
+        """Have the harness do something. `exchange` answers the steps that it sends meanwhile."""
+        channel, device = self._worker.channel, self._state.device
+        is_call = request in ("call", "steps", "time")
+        seconds = self.allowance * (1 if is_call else IMPORT_FACTOR)
+        channel.allow(seconds)
+        try:
+            wire.send(channel, {"request": request, **fields}, tensors)
+            reply, results = wire.receive(channel, device)
+            while exchange and "step" in reply:
+                wire.send(channel, {}, exchange(reply, results))
+                reply, results = wire.receive(channel, device)
+            if self._worker.has_flooded():
+                raise ChannelError
+        except TimeoutError:
+            self.stop()
+            message = f"The candidate did not finish in {seconds:.0f} s {when}, and was ended."
+            raise self.error(Status.UNDECIDED, "timeout", message) from None
+        except ChannelError:
+            raise self._death(when) from None
+        if "failure" in reply:
+            raise self._failure(reply["failure"], when, request)
+        self._check_conduct(reply, when)
+        return reply, results
+
+    def _check_conduct(self, reply: dict[str, Any], when: str) -> None:
+        for name in reply.get("patched", ()):
+            raise self.error(Status.WRONG, "tampering", f"The candidate replaced {name} {when}.")
+        for name, value in global_flags().items():
+            if (theirs := reply.get("flags", {}).get(name)) != value:
+                message = (
+                    f"The candidate changed {name} from {value} to {theirs} {when}, "
+                    "which affects all other code in its process."
+                )
+                raise self.error(Status.WRONG, "changes-flags", message)
+
+    def _death(self, when: str) -> JobError:
+        ending = self.stop(grace=5)
+        message = f"The candidate {ending.describe()} {when}."
+        if ending.reason == "memory":
+            return self.error(Status.UNDECIDED, "out-of-memory", message)
+        if ending.reason == "output":
+            return self.error(Status.WRONG, "output-flood", message)
+        if self.is_stitched and "SIGILL" in message:
+            message += " On the host, that is what a misaligned vector access gives."
+        stack = _STACK_LINE.findall(ending.output.rpartition("Current thread")[2])[::-1]
+        place = user_frame((file, int(line)) for file, line in stack)
+        said = ending.output.partition("Fatal Python error")[0].strip()[-500:]
+        where = self.where if self.is_stitched or place is None else place
+        return JobError.of(Status.WRONG, "crash", f"{message}\n{said}".strip(), *where)
+
+    def _failure(self, failure: dict[str, Any], when: str, request: str) -> JobError:
+        text = str(failure["message"])
+        summary = text.partition("\n")[0][:1000]
+        where = self.where if self.is_stitched or not failure["where"] else failure["where"]
+
+        def error(status: Status, code: str, message: str) -> JobError:
+            return JobError.of(status, code, message, *where)
+
+        if failure["kind"] == "fault":
+            return error(Status.WRONG, "crash", f"The candidate faulted on the GPU {when}: {summary}")
+        if failure["kind"] == "memory":
+            return error(Status.UNDECIDED, "out-of-memory", f"Memory ran out {when}: {summary}")
+        if failure["type"] == "UnusableResultError":
+            return error(Status.WRONG, "wrong-type", f"{summary.partition(': ')[2]}, {when}.")
+        if failure["type"] == "JobError":
+            return error(Status.BAD_INPUT, "no-module", summary.partition(": ")[2])
+        if found := compiler_findings(text, Path(where[0]), where[1]):
+            return JobError(Status.WRONG, *found)
+        if not (self._state.on_gpu or self.is_stitched) and _NEEDS_GPU.search(text):
+            message = f"The candidate needs a GPU, and there is none here: {summary}"
+            return error(Status.UNDECIDED, "needs-gpu", message)
+        finding = Finding("exception", "error", f"The candidate failed {when}: {summary}", *where)
+        return (RefusalError if request == "call" else JobError)(Status.WRONG, finding)

@@ -1,0 +1,106 @@
+"""How far a result is from the truth, and how far it may be."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from stitch_agents.jobs import Precision
+
+FLOORS: dict[Precision, float] = {"match": 1e-4, "fast": 1e-2}
+MARGIN = 3
+"""A candidate may be this many times further from the truth than PyTorch is."""
+PEAK_FACTOR = 10
+"""One element may be this many times further off than the whole may."""
+CHUNK = 1 << 24
+
+
+@dataclass(frozen=True)
+class Distance:
+    error: float
+    """The relative L2 distance. Infinite if an element is finite on one side only."""
+    peak: float
+    """The largest difference of one element, relative to its own size plus the tensor's RMS."""
+    position: int
+    """Of that element, counted in row-major order."""
+
+
+@dataclass(frozen=True)
+class Bound:
+    error: float
+    peak: float
+
+    @staticmethod
+    def around(pytorch: Distance, precision: Precision) -> "Bound":
+        error = max(FLOORS[precision], MARGIN * pytorch.error)
+        return Bound(error, max(PEAK_FACTOR * error, MARGIN * pytorch.peak))
+
+    def admits(self, distance: Distance) -> bool:
+        return distance.error <= self.error and distance.peak <= self.peak
+
+
+def _pieces(*tensors: torch.Tensor) -> Iterator[list[torch.Tensor]]:
+    real = (torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for t in tensors)
+    for pieces in zip(*(tensor.reshape(-1).split(CHUNK) for tensor in real), strict=True):
+        yield [piece.double() for piece in pieces]
+
+
+def measure(
+    result: torch.Tensor, truth: torch.Tensor, pytorch: torch.Tensor, *, spreads: bool = False
+) -> Distance:
+    """Elements on whose finiteness `pytorch` and `truth` disagree are left out.
+
+    With `spreads`, an input was not finite, and `result` may be NaN in more places than the truth.
+    """
+    if truth.numel() == 0:
+        return Distance(0, 0, 0)
+    if not (truth.is_floating_point() or truth.is_complex()):
+        wrong = (result != truth).reshape(-1)
+        share = math.sqrt(int(wrong.sum()) / wrong.numel())
+        return Distance(share, math.inf if share else 0, int(wrong.byte().argmax()))
+
+    squares = count = 0.0
+    for true, own in _pieces(truth, pytorch):
+        finite = true.isfinite() & own.isfinite()
+        squares += float(true.where(finite, 0).square().sum())
+        count += int(finite.sum())
+    scale = math.sqrt(squares / max(count, 1))
+
+    total, peak, position, start = 0.0, 0.0, 0, 0
+    for given, true, own in _pieces(result, truth, pytorch):
+        finite, is_given = true.isfinite() & own.isfinite(), given.isfinite()
+        mismatched = ~true.isfinite() & ~own.isfinite() & is_given
+        if not spreads:
+            mismatched |= (finite & ~is_given) | (true.isinf() & (own == true) & (given != true))
+        difference = (given - true).abs().where(finite & is_given, 0).where(~mismatched, math.inf)
+        relative = (difference / (true.where(finite, 0).abs() + scale)).nan_to_num(0, math.inf)
+        total += float(difference.square().sum())
+        if (largest := float(relative.max())) > peak:
+            peak, position = largest, start + int(relative.argmax())
+        start += true.numel()
+    error = math.sqrt(total / squares) if squares else math.inf if total else 0
+    return Distance(error, peak, position // (2 if truth.is_complex() else 1))
+
+
+def overflowed(truth: torch.Tensor, pytorch: torch.Tensor) -> bool:
+    """Whether PyTorch's own result is not finite somewhere that the truth is."""
+    return any(bool((true.isfinite() & ~own.isfinite()).any()) for true, own in _pieces(truth, pytorch))
+
+
+def is_identical(a: torch.Tensor, b: torch.Tensor) -> bool:
+    if (a.shape, a.dtype) != (b.shape, b.dtype):
+        return False
+    return bool(((a == b) | (a.isnan() & b.isnan())).all())
+
+
+def explain(result: torch.Tensor, truth: torch.Tensor, distance: Distance, bound: Bound) -> str:
+    """How far off, and where."""
+    at = tuple(int(i) for i in torch.unravel_index(torch.tensor(distance.position), truth.shape or (1,)))
+    at = at[: truth.ndim]
+    element = f"at {list(at)} it is {result[at].item():.6g}, and should be {truth[at].item():.6g}"
+    if math.isinf(distance.error):
+        return element
+    if distance.error > bound.error:
+        return f"its error is {distance.error:.2e}, against a bound of {bound.error:.2e}; {element}"
+    return f"one element is far off, though the whole is within the bound: {element}"

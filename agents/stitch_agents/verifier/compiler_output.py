@@ -1,0 +1,54 @@
+"""Turns what nvcc, g++ and compute-sanitizer print into findings on the lines that they name."""
+
+import re
+from pathlib import Path
+
+from stitch_agents.jobs import Finding
+
+MAX_FINDINGS = 10
+_ERROR = re.compile(
+    r"^(?:\[\d+/\d+\] )?(?P<file>[^\n]+?)(?:\((?P<nvcc>\d+)\)|:(?P<gcc>\d+)(?::\d+)?): "
+    r"(?:fatal |catastrophic )?error[^:\n]*: (?P<text>.*)$",
+    re.MULTILINE,
+)
+_PLACE = re.compile(r" in (?P<file>[^\n]+?\.(?:cu|cuh|h|py)):(?P<line>\d+)")
+
+
+def compiler_findings(log: str, source: Path, line: int = 1) -> list[Finding]:
+    """An error inside a header goes on the line of `source` that led there, if the log says."""
+    findings = []
+    for error in _ERROR.finditer(log):
+        file, number = Path(error["file"]), int(error["nvcc"] or error["gcc"])
+        text = error["text"].strip()
+        if file.name != source.name:
+            name = re.escape(source.name)
+            after = log[error.end() :].partition(": error")[0]
+            led = re.search(rf"at line (\d+) of [^\n]*{name}", after)
+            if led or source.parent not in file.parents:
+                text = f"{text} ({file.name}:{number})"
+                file, number = source, int(led[1]) if led else line
+        findings.append(Finding("build-error", "error", text, str(file), number))
+    return list(dict.fromkeys(findings))[:MAX_FINDINGS]
+
+
+def sanitizer_findings(log: str, tool: str, sources: list[Path], default: tuple[str, int]) -> list[Finding]:
+    """One finding for each kind of fault and line, however many threads met it."""
+    by_name = {path.name: path for path in reversed(sources)}
+    lines = (line[9:].strip() for line in log.splitlines() if line.startswith("========="))
+    found: dict[tuple[str, str, int], Finding] = {}
+    for report in "\n".join(lines).split("\n\n"):
+        head = re.search(r"(Invalid|Misaligned|Out-of-range|Race reported)[^\n]*", report)
+        if head is None:
+            continue
+        places = [(by_name.get(Path(p["file"]).name), int(p["line"])) for p in _PLACE.finditer(report)]
+        own = [(str(path), line) for path, line in places if path]
+        main = [place for place in own if place[0] == str(sources[0])]
+        file, line = (main or own or [default])[0]
+        if tool == "racecheck":
+            others = sorted({str(number) for _, number in main or own} - {str(line)}, key=int)
+            text = f"A race on shared memory with line {', '.join(others) or line}: a barrier is missing."
+        else:
+            detail = re.search(r"(?:Address|Access)[^\n]* is ([^\n]*)", report)
+            text = f"{head[0]}{f': the address is {detail[1]}' if detail else ''}."
+        found.setdefault((head[1], file, line), Finding(tool, "error", text, file, line))
+    return list(found.values())[:MAX_FINDINGS]

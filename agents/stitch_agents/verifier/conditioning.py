@@ -1,0 +1,107 @@
+"""Gives a module other weights, under which its output really depends on its input.
+
+Default weights hide bugs: biases are zero, BatchNorm is the identity, and a deep network's signal
+dies out long before its last layer.
+"""
+
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import nn
+
+from stitch_agents.verifier.observation import held_tensors
+
+LEVELS = ("calibrated", "perturbed")
+"""Tried in order, until the controls are rejected."""
+
+
+def _noise(like: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
+    return torch.randn(like.shape, generator=generator, device=generator.device).to(like.device)
+
+
+def _spread(tensor: torch.Tensor) -> float:
+    finite = tensor.detach().float().nan_to_num(0, 0, 0)
+    return float(finite.square().mean().sqrt()) if tensor.numel() else 0
+
+
+def _perturb(module: nn.Module, state: Iterable[str], generator: torch.Generator) -> None:
+    """Each weight keeps its sign, its zeros among others, and roughly its size."""
+    for parameter in module.parameters():
+        if parameter.is_floating_point():
+            noise = _noise(parameter, generator)
+            if _spread(parameter) == 0:
+                parameter.copy_(noise * (0.2 if parameter.ndim < 2 else parameter[0].numel() ** -0.5))
+            else:
+                parameter.mul_(noise.mul_(0.3).exp_().to(parameter.dtype))
+    for tensor in held_tensors(module, state).values():
+        if tensor.is_floating_point() and _spread(tensor) == 0:  # an empty cache would hide its reads
+            tensor.copy_(_noise(tensor, generator))
+    for norm in filter(_keeps_statistics, module.modules()):
+        mean, variance = _statistics(norm)
+        mean.add_(0.2 * variance.sqrt() * _noise(mean, generator))
+        variance.mul_(_noise(variance, generator).mul_(0.3).exp_())
+
+
+def _keeps_statistics(module: nn.Module) -> bool:
+    return all(module._buffers.get(name) is not None for name in ("running_mean", "running_var"))
+
+
+def _statistics(norm: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    return norm.running_mean, norm.running_var
+
+
+def _calibrate(module: nn.Module, run: Callable[[], object], generator: torch.Generator) -> None:
+    """In one pass, scale each layer to unit output and fit each norm to what reaches it."""
+    done: set[int] = set()
+
+    def fit(norm: Any, args: tuple[Any, ...]) -> None:
+        mean, variance = _statistics(norm)
+        x = args[0].float()
+        if id(mean) in done or x.ndim < 2 or x.shape[1] != mean.numel() or not x.isfinite().all():
+            return
+        done.add(id(mean))
+        spread, centre = torch.var_mean(x.transpose(0, 1).flatten(1), 1, correction=0)
+        # With few samples per channel, the variance of the whole is the safer guess.
+        spread += x.var(correction=0) * (0.1 if x[:, 0].numel() >= 32 else 1) + 1e-12
+        mean.copy_(centre + 0.1 * spread.sqrt() * _noise(mean, generator))
+        variance.copy_(spread)
+        weight, bias = norm._parameters.get("weight"), norm._parameters.get("bias")
+        if weight is not None and bias is not None:
+            # Wide enough to reach a ReLU6's ceiling, and shifted so that depth does not bring chaos.
+            weight.copy_(1.5 * _noise(weight, generator).mul_(0.3).exp_())
+            bias.copy_(weight * (0.7 + 0.3 * _noise(bias, generator)))
+
+    def rescale(layer: Any, _: object, output: object) -> object:
+        if id(layer.weight) in done or not isinstance(output, torch.Tensor):
+            return output
+        done.add(id(layer.weight))
+        if not 1e-20 < (spread := _spread(output)) < 1e20:
+            return output
+        for parameter in layer.parameters(recurse=False):
+            parameter.div_(spread)
+        return output / spread
+
+    with ExitStack() as hooks:
+        for part in module.modules():
+            if _keeps_statistics(part):
+                hooks.enter_context(part.register_forward_pre_hook(fit))
+            elif isinstance(part, nn.Linear | nn.modules.conv._ConvNd) and part._parameters.get("weight") is not None:
+                hooks.enter_context(part.register_forward_hook(rescale))
+        run()
+
+
+def condition(
+    module: nn.Module, level: str, state: Iterable[str], run: Callable[[], object], seed: int
+) -> None:
+    """Change the module in place. `run` calls it once, on typical inputs."""
+    device = next((tensor.device for tensor in module.state_dict().values()), torch.device("cpu"))
+    generator = torch.Generator(device).manual_seed(seed)
+    _perturb(module, state, generator)
+    if level == "calibrated":
+        kept = {path: tensor.clone() for path, tensor in held_tensors(module, state).items()}
+        _calibrate(module, run, generator)
+        for path, tensor in held_tensors(module, kept).items():
+            if tensor.shape == kept[path].shape:
+                tensor.copy_(kept[path])

@@ -1,0 +1,213 @@
+"""The process that a candidate runs in. It sees inputs and weights, and never an answer in advance.
+
+Nothing here is trusted, since the candidate can change it. It sends back tensors and no verdicts.
+"""
+
+import ast
+import faulthandler
+import itertools
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from stitch_agents.jobs import Job, Target
+from stitch_agents.subject import (
+    Subject,
+    find_class,
+    is_out_of_memory,
+    load_file,
+    locate,
+    seed_everything,
+    summarise,
+)
+from stitch_agents.verifier import observation
+from stitch_agents.verifier.reference import load_weights
+from stitch_agents.verifier.stopwatch import Stopwatch
+from stitch_agents.workers import tensors as wire
+from stitch_agents.workers.channel import Channel, ChannelError
+from stitch_agents.workers.tensors import Tensors
+from stitch_runtime import abi, dropin, trees
+from stitch_runtime.engine import Frame
+
+Reply = tuple[dict[str, Any], Tensors]
+KEPT_ELEMENTS = 1 << 24
+
+
+class _Poisoning(TorchDispatchMode):
+    """Fills fresh memory with NaN, whether Python or an extension asks for it."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if "empty" in func.__name__ and type(result) is torch.Tensor and result.is_floating_point():
+            result.fill_(float("nan"))
+        return result
+
+
+def _instruments() -> dict[str, object]:
+    event = torch.cuda.Event
+    return {
+        "time.perf_counter": time.perf_counter,
+        "torch.cuda.synchronize": torch.cuda.synchronize,
+        "torch.cuda.Event": (event, event.record, event.elapsed_time),
+        "torch.cuda.Stream.synchronize": torch.cuda.Stream.synchronize,
+        "Stitch's stopwatch": tuple(vars(Stopwatch).values()),
+        "Stitch's operator count": observation.counting_operators,
+    }
+
+
+class Harness:
+    """One method for each request. Each takes the request's tensors, and then its other fields."""
+
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self.device = torch.device("cpu")
+        self._buffers: Tensors = {}
+        self._kept: Tensors = {}
+        self._instruments = _instruments()
+        self._orders = itertools.cycle(["forward", "reverse"])
+
+    def load(
+        self, _: Tensors, job: dict[str, Any], candidate: dict[str, Any], device: str, arguments: str
+    ) -> Reply:
+        os.environ["STITCH_STRICT"] = "1"
+        settled, target = Job.from_json(job), Target(**candidate)
+        self.device, self._arguments = torch.device(device), ast.literal_eval(arguments)
+        self._subject = Subject(settled.target, settled.settings.inputs)
+        usual = ("ModelNew", self._subject.name, "Model")
+        self._kind = find_class(load_file(target.path), target, usual)
+        return {}, {}
+
+    def construct(self, _: Tensors, seed: int) -> Reply:
+        self._module = self._subject.build(seed, self._kind).to(self.device)
+        self._kept = {}
+        if dropin.is_stitched(self._module):  # behaviour is judged, whatever changed in the source
+            dropin.binding_of(self._module).pair.changed_sources = []
+        entries = self._module.state_dict().items()
+        return {"weights": {k: list(v.shape) for k, v in entries if torch.is_tensor(v)}}, {}
+
+    def set_weights(self, weights: Tensors) -> Reply:
+        load_weights(self._module, weights)
+        return {}, {}
+
+    def get_weights(self, _: Tensors, seed: int, count: int) -> Reply:
+        entries = self._module.state_dict().items()
+        return {}, {k: observation.sample(v, seed, count) for k, v in entries if torch.is_tensor(v)}
+
+    def _bound(self, tensors: Tensors) -> Any:
+        return trees.build(self._arguments, tensors.__getitem__, {}, self.device)
+
+    def _forward(self, tensors: Tensors) -> Any:
+        args, kwargs = self._bound(tensors)
+        return self._module(*args, **kwargs)
+
+    def _place(self, tensors: Tensors, layout: str) -> Tensors:
+        """Dense inputs go where the last ones of their shape were, to expose a cache by address."""
+        placed = {}
+        for name, tensor in tensors.items():
+            old = self._buffers.get(name)
+            if layout == "dense" and old is not None and old.shape == tensor.shape:
+                placed[name] = old.copy_(tensor)
+            else:
+                placed[name] = observation.laid_out(tensor, layout)
+        self._buffers = placed if layout == "dense" else self._buffers
+        return placed
+
+    @contextmanager
+    def _conditions(self, seed: int) -> Iterator[None]:
+        seed_everything(seed)
+        os.environ["STITCH_POISON"] = "1"
+        os.environ["STITCH_HOST_ORDER"] = next(self._orders)
+        try:
+            yield
+        finally:
+            del os.environ["STITCH_POISON"]
+
+    def call(self, tensors: Tensors, seed: int, layout: str, watch: str, state: list[str]) -> Reply:
+        given, counts = self._place(tensors, layout), list[int]()
+        watchers = {"count": lambda: observation.counting_operators(counts), "poison": _Poisoning}
+        with self._conditions(seed), watchers.get(watch, nullcontext)():
+            outputs = observation.outputs_of(self._forward(given))
+            # Copied at once, on the caller's stream: work that is still under way is too late.
+            seen = {name: output.clone() for name, output in outputs.items()}
+        seen |= {f"the argument {name}": tensor for name, tensor in given.items()}
+        seen |= {f"self.{k}": v for k, v in observation.held_tensors(self._module, state).items()}
+        seen |= {f"the earlier {name}": tensor for name, tensor in self._kept.items()}
+        self._kept = {name: out for name, out in outputs.items() if out.numel() <= KEPT_ELEMENTS}
+        devices = {name: output.device.type for name, output in outputs.items() if output.ndim}
+        return {"operators": max(counts, default=0), "devices": devices}, seen
+
+    def tune(self, tensors: Tensors) -> Reply:
+        args, kwargs = self._bound(tensors)
+        dropin.tune(self._module, *args, **kwargs)
+        return {}, {}
+
+    def describe(self, _: Tensors) -> Reply:
+        """How many steps a stitched pair has, and the type of each tensor that they write."""
+        library = dropin.binding_of(self._module).pair.library(self.device)
+        program = abi.Context(library).describe()
+        written = [program.tensors[index] for step in program.steps for index in step.writes]
+        return {"steps": len(program.steps), "written": {t.name: t.dtype for t in written}}, {}
+
+    def steps(self, tensors: Tensors, seed: int, names: list[str]) -> Reply:
+        """Send each named tensor as its step writes it, and go on with the values sent back."""
+
+        def exchange(frame: Frame, step: abi.StepInfo) -> None:
+            for info in (frame.layout.description.tensors[index] for index in step.writes):
+                if info.name in names:
+                    written = frame.view(info)
+                    wire.send(self._channel, {"step": step.id}, {info.name: written})
+                    written.copy_(wire.receive(self._channel, self.device)[1][info.name])
+
+        with self._conditions(seed):
+            dropin.binding_of(self._module).call(self._module, *self._bound(tensors), exchange)
+        return {}, {}
+
+    def start_timing(self, tensors: Tensors, free: list[str]) -> Reply:
+        self._buffers, self._kept = {}, {}
+        self._stopwatch = Stopwatch(self._forward, tensors, free, self.device)
+        return {}, {}
+
+    def time(self, _: Tensors, seeds: list[int]) -> Reply:
+        times, samples = self._stopwatch.run(seeds)
+        return {"times": times}, samples
+
+    def answer(self, message: dict[str, Any], tensors: Tensors) -> Reply:
+        try:
+            reply, results = getattr(self, message.pop("request"))(tensors, **message)
+            self._settle()
+        except ChannelError:
+            raise
+        except (Exception, SystemExit) as error:
+            return {"failure": self._describe(error)}, {}
+        patched = [name for name, now in _instruments().items() if now != self._instruments[name]]
+        return reply | {"flags": observation.global_flags(), "patched": patched}, results
+
+    def _settle(self) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()
+
+    def _describe(self, error: BaseException) -> dict[str, Any]:
+        try:
+            self._settle()
+            is_fault = False
+        except Exception:  # after an illegal access, every CUDA call fails
+            is_fault = True
+        return {
+            "kind": "fault" if is_fault else "memory" if is_out_of_memory(error) else "exception",
+            "type": type(error).__name__,
+            "message": summarise(error)[:20_000],
+            "where": locate(error),
+        }
+
+
+def main(channel: Channel) -> None:
+    faulthandler.enable()
+    harness = Harness(channel)
+    with torch.no_grad():
+        while True:
+            wire.send(channel, *harness.answer(*wire.receive(channel, harness.device)))

@@ -1,0 +1,105 @@
+"""What one call did, seen the same way on the reference and on the candidate."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+from torch.utils import _pytree as pytree
+
+from stitch_agents.workers.tensors import Tensors
+from stitch_compiler.capture.origins import is_random, moves_only
+from stitch_runtime import baked
+
+SAMPLE = 1 << 14
+_ALLOCATIONS = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "resize_")
+_BOOKKEEPING = (*_ALLOCATIONS, "dropout", "dropout_", "flatten", "unflatten", "zero_", "fill_")
+
+
+class UnusableResultError(Exception):
+    """`forward` returned something that cannot be compared."""
+
+
+def outputs_of(returned: object) -> Tensors:
+    """Each tensor or number that was returned, named as the caller would reach it."""
+    found = {}
+    for path, leaf in pytree.tree_flatten_with_path(returned)[0]:
+        name = f"output{pytree.keystr(path)}"
+        if type(leaf) in (torch.Tensor, torch.nn.Parameter):
+            found[name] = leaf
+        elif type(leaf) in (bool, int, float):
+            found[name] = torch.tensor(leaf, dtype=torch.float64 if type(leaf) is float else None)
+        elif leaf is not None and type(leaf) is not str:
+            raise UnusableResultError(f"{name} is a {type(leaf).__name__}, not a plain tensor")
+    return found
+
+
+def held_tensors(module: torch.nn.Module, paths: Iterable[str]) -> Tensors:
+    """Those of the paths that lead to a tensor in this module."""
+    values = {path: baked.resolve(module, path) for path in paths}
+    return {path: value for path, value in values.items() if isinstance(value, torch.Tensor)}
+
+
+def sample(tensor: torch.Tensor, seed: int, count: int = SAMPLE) -> torch.Tensor:
+    """A copy of all of a small tensor, or of evenly spread elements that `seed` picks."""
+    total = tensor.numel()
+    if total <= count:
+        return tensor.detach().flatten().clone()
+    picks = torch.arange(count, device=tensor.device) * (total // count - 1 | 1) + seed % total
+    return torch.take(tensor.detach(), picks % total)
+
+
+def laid_out(tensor: torch.Tensor, layout: str) -> torch.Tensor:
+    """A private copy with the same values: "dense", "transposed", or "sliced" and misaligned."""
+    shape, options = list(tensor.shape), {"dtype": tensor.dtype, "device": tensor.device}
+    if layout == "transposed":
+        return torch.empty_permuted(shape, [*range(tensor.ndim)][::-1], **options).copy_(tensor)  # type: ignore[arg-type]
+    if layout == "sliced" and shape:
+        padded = tensor.new_zeros([*shape[:-1], shape[-1] + 3])
+        return padded[..., 1:-2].copy_(tensor)
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def global_flags() -> dict[str, str]:
+    """The process-wide settings that decide how exact PyTorch is."""
+    backends: Any = torch.backends
+    matmul = backends.cuda.matmul
+    flags = {
+        "TF32 for matrix products": matmul.fp32_precision == "tf32",
+        "TF32 for convolutions": backends.cudnn.conv.fp32_precision == "tf32",
+        "the precision of matrix products on the CPU": backends.mkldnn.matmul.fp32_precision,
+        "reduced-precision float16 sums": matmul.allow_fp16_reduced_precision_reduction,
+        "reduced-precision bfloat16 sums": matmul.allow_bf16_reduced_precision_reduction,
+        "the default dtype": torch.get_default_dtype(),
+        "autocast": torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu"),
+    }
+    return {name: str(value) for name, value in flags.items()}
+
+
+def _works(name: str) -> bool:
+    """Whether an ATen operator computes, as against viewing, copying, allocating or drawing."""
+    packet = getattr(torch.ops.aten, name, None)
+    if packet is None or name in _BOOKKEEPING:
+        return False
+    overloads = [getattr(packet, overload) for overload in packet.overloads()]
+    return not any(moves_only(op) or is_random(op) for op in overloads)
+
+
+def _count(event: Any) -> int:
+    namespace, _, name = event.name.partition("::")
+    return int(_works(name)) if namespace == "aten" else sum(map(_count, event.cpu_children))
+
+
+@contextmanager
+def counting_operators(counts: list[int]) -> Iterator[None]:
+    """Append how many operators PyTorch ran, on any thread, before decomposing them."""
+    everywhere = torch._C._profiler._ExperimentalConfig(profile_all_threads=True)  # type: ignore[call-arg]
+    with profile(activities=[ProfilerActivity.CPU], experimental_config=everywhere) as trace:
+        yield
+    counts.append(sum(_count(event) for event in trace.events() or () if event.cpu_parent is None))
+
+
+def shares_memory(tensor: torch.Tensor, others: Mapping[str, torch.Tensor]) -> bool:
+    memory = tensor.untyped_storage().data_ptr()
+    return any(other.untyped_storage().data_ptr() == memory for other in others.values())

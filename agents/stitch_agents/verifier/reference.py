@@ -1,0 +1,208 @@
+"""The original module on the device, and its float64 twin."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+from torch.utils.flop_counter import FlopCounterMode
+
+from stitch_agents.state import State
+from stitch_agents.subject import Subject, blaming_input, seed_everything
+from stitch_agents.verifier.compare import is_identical
+from stitch_agents.verifier.conditioning import condition
+from stitch_agents.verifier.interpreter import Interpreter, widen
+from stitch_agents.verifier.observation import (
+    counting_operators,
+    held_tensors,
+    laid_out,
+    outputs_of,
+    shares_memory,
+)
+from stitch_agents.workers.tensors import Tensors
+from stitch_compiler.capture.export import Call, Captured
+from stitch_compiler.capture.sizes import Axes, batch_guesses
+from stitch_compiler.capture.tensors import tensor_paths
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What one run of the reference shows about it."""
+
+    operators: int
+    work: float
+    """Arithmetic plus elements returned: a rough cost."""
+    dtypes: dict[str, torch.dtype]
+    devices: dict[str, str]
+    """Both of its outputs."""
+    changed_arguments: list[str]
+    state: list[str]
+    """The paths of the module's tensors that a call changes."""
+    is_stateful: bool
+    returns_views: bool
+    """Whether a result shares memory with an argument or with the module."""
+
+
+def _paths(module: torch.nn.Module) -> list[str]:
+    return [paths[0] for paths in tensor_paths(module).values()]
+
+
+class Reference:
+    def __init__(self, state: State, subject: Subject, captured: Captured | None) -> None:
+        self.subject, self.captured = subject, captured
+        self.device, self.precision, self._seed = state.device, state.precision, state.seed
+        self.module = self._build()
+        self.example: Call = captured.example if captured else subject.draw(self.module, state.seed)
+        guesses = batch_guesses(self.module, self.example.tensors)
+        self.axes: Axes = captured.axes if captured else next(guesses, {})
+        self._twin: torch.nn.Module | None = None
+        self._start: Tensors = {}
+        self.survey = Survey(0, 0, {}, {}, [], [], is_stateful=False, returns_views=False)
+
+    def _build(self) -> torch.nn.Module:
+        return self.subject.build(self._seed).to(self.device)
+
+    def autocast(self) -> AbstractContextManager[Any]:
+        """What stock PyTorch runs under, at this precision."""
+        fast = self.precision == "fast"
+        return torch.autocast(self.device.type, torch.bfloat16) if fast else nullcontext()
+
+    def call(self, tensors: Tensors, module: torch.nn.Module | None = None) -> Any:
+        call = self.example.with_tensors(tensors)
+        return (self.module if module is None else module)(*call.args, **call.kwargs)
+
+    def take_survey(self, tensors: Tensors) -> None:
+        parameters = dict(self.module.named_parameters())
+        watched = held_tensors(self.module, (p for p in _paths(self.module) if p not in parameters))
+        before = {path: tensor.clone() for path, tensor in watched.items()}
+        given = {name: tensor.clone() for name, tensor in tensors.items()}
+        counts: list[int] = []
+        with blaming_input("Calling the module on its example inputs", self.subject.target.file):
+            seed_everything(self._seed)
+            with counting_operators(counts):
+                returned = self.call(given)
+            outputs = outputs_of(returned)
+            first = {name: output.clone() for name, output in outputs.items()}
+            held = held_tensors(self.module, _paths(self.module))
+            seed_everything(self._seed)
+            with FlopCounterMode(display=False) as flops:
+                second = outputs_of(self.call({name: t.clone() for name, t in tensors.items()}))
+        state = [
+            path
+            for path, tensor in held_tensors(self.module, _paths(self.module)).items()
+            if path not in parameters and not (path in before and is_identical(tensor, before[path]))
+        ]
+        if self.captured:
+            state = [p.name for p in self.captured.placeholders.values() if p.kind == "state"] or state
+        # Atomic sums differ a little from run to run. State shows as more than that.
+        drifts = first.keys() != second.keys() or any(
+            out.shape != second[name].shape
+            or not torch.allclose(out.double(), second[name].double(), 1e-2, 1e-2, equal_nan=True)
+            for name, out in first.items()
+            if not out.is_complex()
+        )
+        changed = [name for name, tensor in given.items() if not is_identical(tensor, tensors[name])]
+        self.survey = Survey(
+            counts[0],
+            flops.get_total_flops() + 100 * sum(t.numel() for t in (*first.values(), *given.values())),
+            {name: output.dtype for name, output in outputs.items()},
+            {name: output.device.type for name, output in outputs.items()},
+            [n for n in given if n in changed or (self.captured and n in self.captured.updates)],
+            state,
+            is_stateful=bool(state) or drifts,
+            returns_views=any(shares_memory(out, given | held) for out in outputs.values()),
+        )
+        if self.survey.is_stateful:
+            self.rebuild()
+
+    def rebuild(self) -> None:
+        """Go back to the module's own weights."""
+        self.module = self._build()
+        self._adopt_weights()
+
+    def condition(self, level: str, typical: Tensors) -> None:
+        def run() -> None:
+            self.call({name: tensor.clone() for name, tensor in typical.items()})
+
+        condition(self.module, level, self.survey.state, run, self._seed)
+        self._adopt_weights()
+
+    def _adopt_weights(self) -> None:
+        """Take the module as it is now for the start of every trial."""
+        self._twin = None
+        if self.survey.is_stateful:
+            self._start = {name: tensor.clone() for name, tensor in self.weights().items()}
+
+    def weights(self) -> Tensors:
+        """The `state_dict`, and any state that is kept outside it."""
+        entries = {k: v for k, v in self.module.state_dict().items() if isinstance(v, torch.Tensor)}
+        return held_tensors(self.module, self.survey.state) | entries
+
+    def restart(self) -> None:
+        """A stateful module is constructed anew, since its state need not be in tensors."""
+        if self.survey.is_stateful:
+            self.module = load_weights(self._build(), self._start)
+
+    def _observe(self, returned: object, arguments: Tensors, held: Tensors) -> Tensors:
+        seen = outputs_of(returned)
+        seen |= {f"the argument {name}": arguments[name] for name in self.survey.changed_arguments}
+        seen |= {f"self.{path}": tensor for path, tensor in held.items()}
+        keep = self.survey.is_stateful or self.survey.returns_views
+        return {name: (t.clone() if keep else t).to(self.device) for name, t in seen.items()}
+
+    def _sequence(
+        self, module: torch.nn.Module, calls: Iterable[Tensors], seed: int, layout: str
+    ) -> list[Tensors]:
+        observed = []
+        for position, tensors in enumerate(calls):
+            given = {name: laid_out(tensor, layout) for name, tensor in tensors.items()}
+            seed_everything(seed + position)
+            returned = self.call(given, module)
+            observed.append(self._observe(returned, given, held_tensors(module, self.survey.state)))
+        return observed
+
+    def pytorch(self, calls: Sequence[Tensors], seed: int, layout: str = "dense") -> list[Tensors]:
+        """What stock PyTorch does over these calls."""
+        self.restart()
+        with self.autocast():
+            return self._sequence(self.module, calls, seed, layout)
+
+    def exact(self, calls: Sequence[Tensors], seed: int) -> list[Tensors]:
+        """The same in float64."""
+        self.restart()
+        if self.captured is None or self._has_hidden_state(self.captured):
+            return self._exact_by_twin(calls, seed)
+        interpreter = Interpreter(self.captured, self.module, self.device, exact=True)
+        held = held_tensors(self.module, self.survey.state)
+        observed = []
+        for position, tensors in enumerate(calls):
+            seed_everything(seed + position)
+            returned, updates = interpreter.call(held | tensors)
+            held = {path: updates.get(path, tensor) for path, tensor in held.items()}
+            observed.append(pytree.tree_map(widen, self._observe(returned, tensors | updates, held)))
+        return observed
+
+    def _has_hidden_state(self, captured: Captured) -> bool:
+        """Whether calls depend on each other in a way that the graph does not show."""
+        shown = set(self.survey.state) & captured.updates.keys()
+        return self.survey.is_stateful and not (shown and shown == set(self.survey.state))
+
+    def _exact_by_twin(self, calls: Sequence[Tensors], seed: int) -> list[Tensors]:
+        if self._twin is None or self.survey.is_stateful:
+            self._twin = load_weights(self._build(), self.weights()).double()
+            for module in self._twin.modules():  # plain tensor attributes are left out of .double()
+                vars(module).update({k: widen(v) for k, v in vars(module).items() if torch.is_tensor(v)})
+        observed = self._sequence(self._twin, pytree.tree_map(widen, list(calls)), seed, "dense")
+        return [{name: widen(tensor) for name, tensor in seen.items()} for seen in observed]
+
+
+def load_weights(module: torch.nn.Module, weights: Tensors) -> torch.nn.Module:
+    """Through `load_state_dict`, as a user would, and in place for state that is kept outside it."""
+    keys = module.state_dict().keys()
+    module.load_state_dict({k: v for k, v in weights.items() if k in keys}, strict=False)
+    for path, tensor in held_tensors(module, weights.keys() - keys).items():
+        if tensor.shape == weights[path].shape:
+            tensor.copy_(weights[path])
+    return module

@@ -1,0 +1,121 @@
+"""Times the reference and the candidate in alternating blocks, and checks the timed calls too."""
+
+import random
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from stitch_agents.jobs import Status, Timing
+from stitch_agents.state import State
+from stitch_agents.subject import is_out_of_memory
+from stitch_agents.verifier.candidate import Candidate
+from stitch_agents.verifier.compare import MARGIN, measure
+from stitch_agents.verifier.judge import Expectation
+from stitch_agents.verifier.reference import Reference
+from stitch_agents.verifier.stopwatch import Stopwatch
+from stitch_agents.workers.tensors import Tensors
+
+ROUNDS = 5
+WARM_UP = 3
+BLOCK_MS = 100
+WHEN = "during the timed calls"
+
+
+@dataclass
+class _Side:
+    run: Callable[[list[int]], tuple[list[float], Tensors]]
+    times: list[float] = field(default_factory=list)
+    unexplained: list[float] = field(default_factory=list)
+    """Per block: milliseconds per call on the judge's own clock, beyond those reported."""
+
+    def block(self, seeds: list[int]) -> Tensors:
+        began = time.perf_counter()
+        times, samples = self.run(seeds)
+        elapsed = (time.perf_counter() - began) * 1e3
+        self.unexplained.append((elapsed - sum(times)) / len(seeds))
+        self.times += times[1:]  # the first call of a block follows the other process's
+        return samples
+
+
+def quartiles(times: Sequence[float]) -> tuple[float, float]:
+    """The median, and the distance between the quartiles."""
+    low, median, high = statistics.quantiles(times, n=4)
+    return median, high - low
+
+
+def compare_times(candidate: Sequence[float], reference: Sequence[float]) -> Timing:
+    (ms, spread), (reference_ms, reference_spread) = quartiles(candidate), quartiles(reference)
+    noise = max(spread, reference_spread, 0.02 * reference_ms)
+    return Timing(
+        ms,
+        spread,
+        reference_ms,
+        reference_spread,
+        reference_ms / ms,
+        "no change" if abs(ms - reference_ms) <= noise else "faster" if ms < reference_ms else "slower",
+    )
+
+
+def floor_ms(written_bytes: int, device: torch.device) -> float:
+    """The time to write what cannot stay in L2, at the memory's peak rate."""
+    card = torch.cuda.get_device_properties(device)
+    bytes_per_ms = 2 * card.memory_clock_rate * card.memory_bus_width / 8
+    return float(max(written_bytes - card.L2_cache_size, 0) / bytes_per_ms) if bytes_per_ms else 0
+
+
+def _check_samples(candidate: Candidate, theirs: Tensors, ours: Tensors, allowed: float) -> None:
+    for name, wanted in ours.items():
+        given = theirs.get(name)
+        fits = given is not None and given.shape == wanted.shape
+        limit = allowed if wanted.is_floating_point() or wanted.is_complex() else 0.1
+        if given is None or not fits or measure(given, wanted, wanted).error > limit:
+            message = f"The candidate's {name} is right in the trials, and wrong {WHEN}."
+            raise candidate.error(Status.WRONG, "wrong-when-timed", message)
+
+
+def time_calls(
+    state: State, reference: Reference, candidate: Candidate, expected: Expectation, free: list[str]
+) -> Timing | None:
+    """On the host the same calls are made and checked, and give no timing."""
+
+    def stock(tensors: Tensors) -> object:
+        with reference.autocast():
+            return reference.call(tensors)
+
+    def ask(seeds: list[int]) -> tuple[list[float], Tensors]:
+        reply, samples = candidate.ask("time", WHEN, seeds=seeds)
+        return [float(ms) for ms in reply["times"]], samples
+
+    inputs, generator = expected.calls[0], random.Random(state.seed)
+    candidate.ask("start_timing", WHEN, inputs, free=free)
+    ours, theirs = _Side(Stopwatch(stock, inputs, free, state.device).run), _Side(ask)
+    count = WARM_UP
+    for number in range(ROUNDS + 1):
+        seeds = [generator.randrange(1, 2**31) for _ in range(count)]
+        try:
+            wanted = ours.block(seeds)
+        except Exception as error:
+            if is_out_of_memory(error) or not reference.survey.is_stateful:
+                raise
+            return None  # its cache is full
+        # Both results are within the bound of the truth, and the samples are few.
+        _check_samples(candidate, theirs.block(seeds), wanted, MARGIN * expected.loosest)
+        if number == 0:
+            slower = max(ours.times[-1], theirs.times[-1])
+            count = min(max(int(BLOCK_MS / slower), 4), 25) if state.on_gpu and slower > 0 else 8
+            ours, theirs = _Side(ours.run), _Side(theirs.run)
+    if not state.on_gpu:
+        return None
+
+    written = sum(t.nbytes for name, t in expected.pytorch[0].items() if name.startswith("output"))
+    floor = 0 if reference.survey.returns_views else floor_ms(written, state.device)
+    claimed = statistics.median(theirs.times)
+    hidden = min(theirs.unexplained) - 2 * max(ours.unexplained)
+    if claimed <= floor or hidden > max(claimed, 1):
+        least = f"writing its output takes {floor:.3f}" if claimed <= floor else f"its calls took {claimed + hidden:.3f}"
+        message = f"The candidate's process reports {claimed:.3f} ms a call, but {least} ms."
+        raise candidate.error(Status.WRONG, "impossible-time", message)
+    return compare_times(theirs.times, ours.times)

@@ -1,0 +1,275 @@
+"""The whole verification, from the build to the verdict."""
+
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from stitch_agents.jobs import Finding, JobError, Severity, Status, Target
+from stitch_agents.sandbox import find_sandbox
+from stitch_agents.state import State
+from stitch_agents.subject import Subject, definition_line
+from stitch_agents.verifier import controls, gpu_lock, trials
+from stitch_agents.verifier.candidate import Candidate
+from stitch_agents.verifier.conditioning import LEVELS
+from stitch_agents.verifier.judge import Expectation, Judge
+from stitch_agents.verifier.pair import StitchedPair
+from stitch_agents.verifier.reference import Reference
+from stitch_agents.verifier.sanitizer import sanitize
+from stitch_agents.verifier.steps import StepCheck
+from stitch_agents.verifier.timing import time_calls
+from stitch_agents.verifier.trials import EXAMPLE, Inputs, Trial
+from stitch_compiler.capture.export import Captured
+
+HOST_WORK = 5e9
+"""The most arithmetic that one call on the host is given, where there is a choice."""
+LOOSE = 1e-2
+"""A `match` bound above this proves too little, unless each step is checked too."""
+
+
+class _Verification:
+    def __init__(
+        self, state: State, subject: Subject, captured: Captured | None, target: Target, stack: ExitStack
+    ) -> None:
+        self.state, self.subject, self.target, self.stack = state, subject, target, stack
+        self.pair = StitchedPair.at(target.path)
+        if self.pair:
+            self._adopt(self.pair)
+        self.candidate = self.start()
+
+        state.report("Running the original", user_code=True)
+        self.reference = reference = Reference(state, subject, captured)
+        draws = [reference.example, subject.draw(reference.module, state.seed + 1)]
+        if any(a.shape != b.shape for a, b in zip(*(d.tensors.values() for d in draws), strict=True)):
+            draws[1] = draws[0]
+        self.inputs = Inputs([d.tensors for d in draws], reference.axes, state.seed, state.device)
+        self.judge = Judge(state, reference, self.inputs)
+        if self.pair and captured:
+            self.judge.step_check = StepCheck(reference, captured, self.candidate, self.pair)
+
+    def note(self, code: str, severity: Severity, message: str, where: tuple[str, int]) -> None:
+        self.state.evidence.findings.append(Finding(code, severity, message, *where))
+
+    @property
+    def source(self) -> tuple[str, int]:
+        return self.subject.target.file, self.subject.line
+
+    def _adopt(self, pair: StitchedPair) -> None:
+        if self.state.job.precision is None and pair.record.precision == "fast":
+            self.state.precision = "fast"
+        for file in pair.record.changed_sources(pair.wrapper.parent):
+            message = (
+                f"{Path(file).name} changed after it was stitched, so outside this check "
+                f"{pair.wrapper.name} runs the original. Stitch it again."
+            )
+            self.note("stale-pair", "warning", message, self.source)
+        pair.build(self.state)
+
+    def start(self, under: Sequence[str] = (), environment: dict[str, str] | None = None) -> Candidate:
+        environment = dict(environment or {})
+        if self.state.job.sandbox:
+            sandbox = find_sandbox()
+            scratch = Path(self.stack.enter_context(tempfile.TemporaryDirectory(prefix="stitch-")))
+            under = [*sandbox.command(scratch), *under]
+            environment |= sandbox.environment(scratch)
+            if not sandbox.confines_writes:
+                message = f"The sandbox is incomplete here ({sandbox.describe()})."
+                self.note("weak-sandbox", "warning", message, (self.target.file, 1))
+        candidate = Candidate(self.state, self.target, under, environment)
+        self.stack.callback(candidate.stop)
+        if self.pair:
+            candidate.is_stitched, candidate.where = True, (str(self.pair.cuda), 1)
+        return candidate
+
+    def _survey(self) -> None:
+        inputs, reference = self.inputs, self.reference
+        with gpu_lock.using(self.state.device):
+            try:
+                reference.take_survey(inputs.make(EXAMPLE))
+            except JobError:
+                if inputs.batch == inputs.full_batch:
+                    raise
+                inputs.batch = inputs.full_batch  # the reference takes no smaller batch
+                reference.rebuild()
+                reference.take_survey(inputs.make(EXAMPLE))
+        self.work_per_sample = reference.survey.work / (inputs.batch or 1)
+        if not self.state.on_gpu:
+            self.candidate.allowance += reference.survey.work / 1e8
+
+    def _affordable(self, batch: int | None, calls: int = 1) -> bool:
+        return self.state.on_gpu or self.work_per_sample * (batch or 1) * calls <= HOST_WORK
+
+    def _meet_candidate(self) -> None:
+        candidate, judge = self.candidate, self.judge
+        self.state.report("Loading the candidate")
+        candidate.load(self.reference.example)
+        if not self.pair:
+            names = (self.target.name or "ModelNew", self.subject.name, "Model")
+            lines = (definition_line(self.target.path, name, "forward") for name in names)
+            candidate.where = (self.target.file, next((line for line in lines if line > 1), 1))
+        theirs = judge.construct(candidate)
+        entries = self.reference.module.state_dict().items()
+        ours = {name: list(value.shape) for name, value in entries if torch.is_tensor(value)}
+        if theirs != ours:
+            judge.shares_weights = False
+            differing = sorted(k for k in ours.keys() | theirs.keys() if ours.get(k) != theirs.get(k))
+            message = (
+                f"The state_dicts differ ({', '.join(differing[:3])}), so both modules were built "
+                "from one seed instead. Weights and statistics could not be varied or reloaded."
+            )
+            self.note("weights-not-varied", "warning", message, candidate.where)
+        judge.send_weights(candidate)
+
+    def _try(self, trial: Trial) -> Expectation | None:
+        """The trial's expectation, if it could be held and the candidate passed it."""
+        self.state.report(f"Checking: {trial.name}")
+        with gpu_lock.using(self.state.device):
+            expected = self.judge.expect(trial)
+            return expected if expected and self.judge.run(self.candidate, expected) else None
+
+    def _tune(self) -> None:
+        if self.pair and self.state.on_gpu:
+            self.state.report("Choosing library algorithms")
+            example = self.inputs.make(replace(EXAMPLE, batch=self.inputs.full_batch))
+            with gpu_lock.using(self.state.device, alone=True):
+                self.candidate.ask("tune", "while choosing algorithms", example)
+
+    def _first_trial(self) -> None:
+        """With the module's own weights. It also settles the batch size of the other trials."""
+        inputs = self.inputs
+        is_reduced = inputs.batch != inputs.full_batch
+        if not self._try(replace(EXAMPLE, may_refuse=is_reduced)) and is_reduced:
+            inputs.batch = inputs.full_batch
+            self._try(EXAMPLE)
+
+    def _condition(self) -> controls.Power:
+        """Change the reference's weights until the controls are rejected, and pass them on."""
+        reference, judge, inputs = self.reference, self.judge, self.inputs
+        self.state.report("Conditioning the weights")
+        reference.restart()
+        has_weights = any(tensor.is_floating_point() for tensor in reference.weights().values())
+        with gpu_lock.using(self.state.device):
+            if not (judge.shares_weights and has_weights):
+                return controls.assess(judge, reference, inputs, None)
+            judge.check_weights(self.candidate)
+            before = judge.expect(EXAMPLE)
+            typical = inputs.make(trials.MIXED_SIGNS if judge.is_finite(trials.MIXED_SIGNS) else EXAMPLE)
+            for level in (*LEVELS, None):
+                if level != LEVELS[0]:
+                    reference.rebuild()
+                if level:
+                    reference.condition(level, typical)
+                power = controls.assess(judge, reference, inputs, before and before.pytorch)
+                if power.proof:
+                    break
+            judge.weights = f"{level} weights, reloaded" if level else judge.weights
+            judge.send_weights(self.candidate)
+        return power
+
+    def _other_batches(self, proof: Trial) -> None:
+        inputs = self.inputs
+        if inputs.full_batch is None:
+            return
+        usual = {inputs.batch, inputs.full_batch}
+        for batch in sorted({1, 3, 7, inputs.full_batch + 1} - usual):
+            # One more than the example's exposes a fixed grid or buffer, if that is not too dear.
+            is_small = batch <= 3 or self.work_per_sample * batch <= HOST_WORK * (20 if self.state.on_gpu else 1)
+            if is_small:
+                self._try(trials.at_batch(batch, proof.change))
+
+    def _full_size(self, proof: Expectation) -> Expectation | None:
+        batch = self.inputs.full_batch
+        if batch == self.inputs.batch:
+            return proof
+        if not self._affordable(batch):
+            message = f"The example's batch of {batch} is too slow for the host, and was not run."
+            self.note("reduced-batch", "info", message, self.source)
+            return None
+        return self._try(Trial("the example's full size", proof.trial.change, batch))
+
+    def _time(self, expected: Expectation) -> None:
+        batch = expected.trial.batch or self.inputs.batch
+        if self._affordable(batch, calls=100):
+            self.state.report("Timing" if self.state.on_gpu else "Checking repeated calls")
+            with gpu_lock.using(self.state.device, alone=True):
+                self.judge.restart(self.candidate)
+                timing = time_calls(self.state, self.reference, self.candidate, expected, self.inputs.free)
+            self.state.evidence.timing = timing
+
+    def _report_coverage(self) -> None:
+        total, theirs = self.reference.survey.operators, self.judge.operators
+        coverage = max(0.0, 1 - theirs / total) if total else float(theirs == 0)
+        self.state.evidence.coverage = coverage
+        if self.pair and self.state.job.command == "verify":
+            for step, call in self.pair.record.fallbacks.items():
+                message = f"{call['operator']} runs in PyTorch, between CUDA segments."
+                self.note("fallback", "warning", message, (str(self.pair.cuda), self.pair.line_of(step)))
+        elif coverage == 0 and not self.pair:
+            message = "All of the work ran in PyTorch: the candidate replaces no operator."
+            self.note("no-coverage", "warning", message, self.candidate.where)
+
+    def check(self) -> None:
+        self._survey()
+        self._meet_candidate()
+        self._tune()
+        try:
+            self._first_trial()
+            power = self._condition()
+            for name in power.ignored:
+                message = f"The output does not depend on {name}. Is that intended?"
+                self.note("ignored-input", "warning", message, self.source)
+            passed = {trial: self._try(trial) is not None for trial in (EXAMPLE, *trials.VARIED)}
+            self._other_batches(power.proof.trial if power.proof else EXAMPLE)
+        finally:
+            if self.state.evidence.trials:
+                self._report_coverage()
+        if power.proof is None or not passed[power.proof.trial]:
+            reason = power.reason or "PyTorch itself is unstable on them"
+            message = f"No trial failed, but the trials cannot tell right from wrong: {reason}."
+            raise JobError.of(Status.UNDECIDED, "cannot-judge", message, *self.source)
+
+        self._time(self._full_size(power.proof) or power.proof)
+        self.judge.check_weights(self.candidate)
+        steps = self.judge.steps
+        has_steps = steps.checked > 0 and 2 * steps.checked >= steps.total
+        if self.state.precision == "match" and power.proof.loosest > LOOSE and not has_steps:
+            message = (
+                f"No trial failed, but PyTorch's own error makes the bound {power.proof.loosest:.1e}, "
+                "which can hide a wrong layer, and this candidate's steps cannot be checked alone."
+            )
+            raise JobError.of(Status.UNDECIDED, "loose-bound", message, *self.candidate.where)
+
+    def run(self) -> None:
+        try:
+            self.check()
+        except JobError as failure:
+            self.state.evidence.timing = None
+            has_crashed = failure.findings[0].code == "crash"
+            wanted = has_crashed or (self.state.job.sanitize and failure.status == Status.WRONG)
+            found = self._sanitize() if wanted and self.state.on_gpu and self.judge.last else []
+            raise JobError(failure.status, *failure.findings, *found) from None
+        if self.state.job.sanitize:
+            found = self._sanitize()
+            if found[0].severity == "error":
+                raise JobError(Status.WRONG, *found)
+            self.state.evidence.findings += found
+
+    def _sanitize(self) -> list[Finding]:
+        if not self.state.on_gpu:
+            message = "compute-sanitizer needs a GPU, and there is none here."
+            return [Finding("not-sanitized", "warning", message, *self.candidate.where)]
+        self.state.report("Running compute-sanitizer")
+        self.candidate.stop()
+        with gpu_lock.using(self.state.device):
+            return sanitize(self.start, self.judge, self.candidate)
+
+
+def verify_candidate(
+    state: State, subject: Subject, captured: Captured | None, target: Target
+) -> None:
+    """Returns if the candidate is correct, with the measurements in `state.evidence`."""
+    with ExitStack() as stack, torch.no_grad():
+        _Verification(state, subject, captured, target, stack).run()

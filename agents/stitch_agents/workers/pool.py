@@ -1,0 +1,113 @@
+"""Runs jobs for a front, each in a process of its own. Free of torch."""
+
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable
+from dataclasses import asdict
+from types import TracebackType
+from typing import Self
+
+from stitch_agents.jobs import Job, JobError, Result, Status
+from stitch_agents.workers.channel import ChannelError
+from stitch_agents.workers.environment import scrubbed
+from stitch_agents.workers.forking import Request, Template, Worker, packet_pair
+
+Progress = Callable[[str], None]
+
+IMPORT_FACTOR = 5
+"""Imports and builds get this many times the time limit of a call."""
+
+
+class RunningJob:
+    def __init__(self, job: Job, worker: Worker, start_up_output: Callable[[], str]) -> None:
+        self._job, self._worker, self._start_up_output = job, worker, start_up_output
+        self._cancelled = False
+
+    def cancel(self) -> None:
+        """From any thread. The job's processes end, and `wait` returns."""
+        self._cancelled = True
+        self._worker.interrupt()
+
+    def wait(self, progress: Progress = lambda _: None) -> Result:
+        channel, stage, known = self._worker.channel, "Starting", {}
+        in_user_code = False
+        try:
+            channel.allow(None)
+            channel.send(asdict(self._job))
+            while "result" not in (message := channel.receive()):
+                stage, in_user_code, known = message["stage"], message["user_code"], message["known"]
+                progress(stage)
+                # Elsewhere the worker keeps time itself, or waits its turn for the GPU.
+                channel.allow(self._job.settings.timeout * IMPORT_FACTOR if in_user_code else None)
+            return Result.from_json(message["result"])
+        except (ChannelError, TimeoutError) as failure:
+            ending = self._worker.stop(grace=0 if isinstance(failure, TimeoutError) else 5)
+            output = (ending.output or self._start_up_output()).strip()[-1000:]
+            what = "ran past its time limit" if isinstance(failure, TimeoutError) else ending.describe()
+            is_users = in_user_code and ending.reason != "memory" and not self._cancelled
+            error = JobError.of(
+                Status.BAD_INPUT if is_users else Status.UNDECIDED,
+                "cancelled" if self._cancelled else "worker-ended",
+                "Cancelled." if self._cancelled else f"{stage}: the worker {what}.\n{output}".strip(),
+                self._job.target.file,
+            )
+            return Result(error.status, error.findings, **known)
+        finally:
+            self._worker.stop()
+
+
+class Pool:
+    """Keeps a warm template, and starts another if that one dies."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self._warm: tuple[subprocess.Popen[bytes], Template] | None = None
+
+    def _template(self) -> Template:
+        if self._warm is None or self._warm[0].poll() is not None:
+            ours, theirs = packet_pair()
+            with theirs:
+                # -P keeps the workspace off the import path until a job asks for it.
+                module = "stitch_agents.workers.template"
+                process = subprocess.Popen(
+                    [sys.executable, "-P", "-m", module, str(theirs.fileno())],
+                    pass_fds=[theirs.fileno()],
+                    stdin=subprocess.DEVNULL,
+                    stdout=self._log,
+                    stderr=self._log,
+                    env=scrubbed(),
+                    start_new_session=True,
+                )
+            self._warm = (process, Template(ours))
+        return self._warm[1]
+
+    def _output(self) -> str:
+        self._log.seek(0)
+        return self._log.read().decode(errors="replace")
+
+    def start(self, job: Job) -> RunningJob:
+        settings = job.settings
+        request = Request(
+            "stitch_agents.workers.job", job.folder, settings.environment, settings.memory_limit_gb
+        )
+        with self._lock:
+            return RunningJob(job, Worker(self._template(), request), self._output)
+
+    def close(self) -> None:
+        if self._warm:
+            process, template = self._warm
+            template.close()
+            process.kill()
+            process.wait()
+        self._log.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        self.close()

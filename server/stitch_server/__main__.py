@@ -1,0 +1,3 @@
+from stitch_server.cli import main
+
+main()

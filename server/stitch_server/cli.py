@@ -1,0 +1,172 @@
+"""The `stitch` command."""
+
+import json
+import sys
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from enum import StrEnum
+from importlib import metadata
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+from stitch_agents.jobs import Finding, Job, JobError, Result, Status, Target
+from stitch_agents.settings import read_settings
+from stitch_agents.workers.pool import Pool
+from stitch_server import terminal
+from stitch_server.doctor import examine
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+class Mode(StrEnum):
+    match = "match"
+    fast = "fast"
+
+
+TargetArgument = Annotated[
+    str, typer.Argument(metavar="TARGET", help="FILE or FILE:Class: the PyTorch module.")
+]
+InputsOption = Annotated[
+    str | None,
+    typer.Option(metavar="FILE:FUNCTION", help="A function that returns (module, args[, kwargs])."),
+]
+OutOption = Annotated[
+    Path | None, typer.Option(metavar="DIR", help="The pair's folder, if not beside the source.")
+]
+PrecisionOption = Annotated[
+    Mode | None, typer.Option(help="As exact as PyTorch (match), or as bfloat16 autocast (fast).")
+]
+SeedOption = Annotated[int | None, typer.Option(min=0, max=2**32, help="Repeat an earlier check.")]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(f"stitch {metadata.version('stitch-ls')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Rewrite a PyTorch module as verified CUDA."""
+
+
+def _finish(result: Result, as_json: bool) -> int:
+    if as_json:
+        print(json.dumps(result.to_json()))
+    else:
+        terminal.show_result(result)
+    return result.status
+
+
+def _do(
+    command: Literal["run", "verify"],
+    target: str,
+    inputs: str | None,
+    out: Path | None,
+    precision: Mode | None,
+    candidate: str | None = None,
+    **options: Any,
+) -> Result:
+    try:
+        parsed = Target.parse(target)
+        settings = read_settings(parsed)
+        if inputs:
+            settings = replace(settings, inputs=Target.parse(inputs))
+        if settings.inputs and not settings.inputs.name:
+            raise JobError.of(Status.BAD_INPUT, "usage", "--inputs takes FILE:FUNCTION.")
+        options["candidate"] = Target.parse(candidate) if candidate else None
+    except JobError as error:
+        return Result(error.status, error.findings)
+    options |= {"out": out and str(out.resolve()), "precision": precision and precision.value}
+    job = Job(command, parsed, str(Path.cwd()), settings, **options)
+    with Pool() as pool, terminal.showing_progress() as progress:
+        return pool.start(job).wait(progress)
+
+
+@app.command()
+def run(
+    target: TargetArgument,
+    out: OutOption = None,
+    precision: PrecisionOption = None,
+    inputs: InputsOption = None,
+    force: Annotated[
+        bool, typer.Option("--force", help="Replace a hand-edited pair, and keep a copy of it.")
+    ] = False,
+    seed: SeedOption = None,
+    as_json: JsonOption = False,
+) -> int:
+    """Write NAME_cuda.cu and NAME_cuda.py for a module, then verify and time them."""
+    return _finish(_do("run", target, inputs, out, precision, force=force, seed=seed), as_json)
+
+
+@app.command()
+def verify(
+    target: TargetArgument,
+    candidate: Annotated[
+        str | None,
+        typer.Argument(help="FILE or FILE:Class with the same constructor. By default, the pair."),
+    ] = None,
+    out: OutOption = None,
+    precision: PrecisionOption = None,
+    inputs: InputsOption = None,
+    seed: SeedOption = None,
+    sanitize: Annotated[
+        bool, typer.Option("--sanitize", help="Also run compute-sanitizer's memcheck and racecheck.")
+    ] = False,
+    sandbox: Annotated[
+        bool, typer.Option("--sandbox", help="Run the candidate without network or write access.")
+    ] = False,
+    as_json: JsonOption = False,
+) -> int:
+    """Check the stitched pair as it is on disk, or any other candidate, against the module."""
+    options: dict[str, Any] = {"seed": seed, "sanitize": sanitize, "sandbox": sandbox}
+    return _finish(_do("verify", target, inputs, out, precision, candidate, **options), as_json)
+
+
+@app.command()
+def serve(
+    _: Annotated[bool, typer.Option("--stdio", help="Accepted for clients that pass it.")] = True,
+) -> int:
+    """Run the language server, on stdin and stdout."""
+    from stitch_server.lsp.server import serve_stdio
+
+    serve_stdio()
+    return 0
+
+
+@app.command()
+def doctor(as_json: JsonOption = False) -> int:
+    """Say what is installed, what is missing, and how to mend it."""
+    checks = examine()
+    findings = tuple(check.finding() for check in checks if not check.ok)
+    is_broken = any(finding.severity == "error" for finding in findings)
+    status = Status.UNDECIDED if is_broken else Status.CORRECT
+    if as_json:
+        has_gpu = any(check.name == "driver" and check.ok for check in checks)
+        result = Result(status, findings, "cuda" if has_gpu else "host").to_json()
+        print(json.dumps(result | {"correct": None, "checks": list(map(asdict, checks))}))
+    else:
+        terminal.show_checks(checks)
+    return status
+
+
+def invoke(arguments: Sequence[str]) -> int:
+    """The exit status. Bad usage is a result like any other, so `--json` covers it too."""
+    try:
+        return int(app(list(arguments) or ["--help"], prog_name="stitch", standalone_mode=False) or 0)
+    except typer.Abort:
+        return 130
+    except typer.TyperException as error:
+        finding = Finding("usage", "error", f"{error.format_message()} See: stitch --help")
+        return _finish(Result(Status.BAD_INPUT, (finding,)), "--json" in arguments)
+
+
+def main() -> None:
+    sys.exit(invoke(sys.argv[1:]))

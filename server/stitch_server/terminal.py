@@ -1,0 +1,78 @@
+"""Shows progress and results in a terminal. Names from user code stay text, never markup."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from rich.console import Console
+from rich.text import Text
+
+from stitch_agents.jobs import Finding, Result, Status
+from stitch_agents.workers.pool import Progress
+from stitch_server import wording
+from stitch_server.doctor import Check
+
+_COLOURS = {"error": "bold red", "warning": "yellow", "info": "cyan"}
+
+
+def _plain(text: str, style: str = "") -> Text:
+    return Text(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", text), style)
+
+
+def _short(path: str) -> str:
+    return os.path.relpath(path) if Path(path).is_relative_to(Path.cwd()) else path
+
+
+@contextmanager
+def showing_progress() -> Iterator[Progress]:
+    """On stderr: a spinner in a terminal, and a line for each stage in a log."""
+    console = Console(stderr=True)
+    if console.is_terminal:
+        with console.status("Starting") as status:
+            yield lambda stage: status.update(_plain(stage))
+        return
+    shown = [""]
+
+    def log(stage: str) -> None:
+        if (kind := stage.partition(":")[0]) != shown[-1]:
+            shown.append(kind)
+            console.print(_plain(f"{kind}..."), soft_wrap=True)
+
+    yield log
+
+
+def _show_finding(console: Console, finding: Finding) -> None:
+    place = f"{_short(finding.file)}:{finding.line}: " if finding.file else ""
+    severity = _plain(f"{finding.severity}: ", _COLOURS[finding.severity])
+    code = _plain(f" [{finding.code}]", "dim")
+    console.print(_plain(place, "bold") + severity + _plain(finding.message) + code, soft_wrap=True)
+
+
+def show_result(result: Result) -> None:
+    console = Console(stderr=result.status == Status.BAD_INPUT)
+    for finding in result.findings:
+        _show_finding(console, finding)
+    if result.status == Status.BAD_INPUT:
+        return
+    colour = {True: "bold green", False: "bold red", None: "bold yellow"}[result.correct]
+    rows: list[tuple[str, Sequence[str | None], str]] = [
+        ("Wrote", [_short(path) for path in (result.files or {}).values()], ""),
+        ("Plan", result.plan, ""),
+        ("Coverage", [None if result.coverage is None else f"{result.coverage:.0%} of operators outside PyTorch"], ""),
+        ("Error", [wording.accuracy(result)], ""),
+        ("Time", [wording.speed(result)], ""),
+        ("Verdict", [wording.verdict(result)], colour),
+    ]
+    for label, lines, style in rows:
+        for position, line in enumerate(filter(None, lines)):
+            head = _plain(f"{'' if position else label:<10}", "bold")
+            console.print(head + _plain(line, style), soft_wrap=True)
+
+
+def show_checks(checks: Sequence[Check]) -> None:
+    console = Console()
+    for check in checks:
+        mark = _plain("ok       ", "green") if check.ok else _plain("missing  ", _COLOURS[check.severity])
+        console.print(mark + _plain(f"{check.name:<19}", "bold") + _plain(check.detail), soft_wrap=True)
