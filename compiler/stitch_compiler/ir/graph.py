@@ -146,7 +146,7 @@ class Compute:
     into: tuple[Value, int, Index] | None = None
     """For one part of a concatenation, written in place: the result, the dimension, the start."""
     whole: bool = False
-    """It is never recomputed inside another kernel."""
+    """It keeps a kernel of its own: it is neither fused into its users nor replaced by strides."""
     prefers_channels_last: bool = False
 
     @staticmethod

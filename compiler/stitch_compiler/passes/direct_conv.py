@@ -29,6 +29,7 @@ def _generate(conv: Conv) -> list[Node]:
     taps = Value(f"{conv.origins[0].name}:taps", (channels, *window, filters), conv.b.dtype)
     taps.role, taps.order = "prepared" if conv.b.is_constant else "temp", contiguous(taps.rank)
     reorder = Compute.define(taps, lambda at: conv.b[[at[-1], *at[:-1]]], ())
+    reorder.whole = True
 
     def element(at: Sequence[Index]) -> Expr:
         batch, channel, *pixel = at

@@ -101,7 +101,7 @@ def _accepts(user: Node, value: Value, alias: Alias) -> bool:
 
 def _replace_by_strides(node: Compute, users: Sequence[Node]) -> bool:
     out, alias = node.out, _as_alias(node)
-    if alias is None:
+    if alias is None or node.whole:
         return False
     if out.role != "output":
         if not all(_accepts(user, out, alias) for user in users):
