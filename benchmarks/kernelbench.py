@@ -1,6 +1,6 @@
 """Stitches KernelBench problems and times each beside stock PyTorch. See docs/performance.md.
 
-    python benchmarks/kernelbench.py KernelBench/level3 1 4 8 --out results
+python benchmarks/kernelbench.py KernelBench/level3 1 4 8 --out results
 """
 
 import argparse
@@ -48,9 +48,13 @@ def time_all(results: dict[Path, Result]) -> dict[Path, dict[str, float]]:
         for problem, result in results.items()
         if result.correct and result.files
     }
-    ready = [p for p, process in processes.items() if process.stdout and "ready\n" in process.stdout]
+    ready = [
+        p for p, process in processes.items() if process.stdout and "ready\n" in process.stdout
+    ]
     replies = {problem: processes[problem].communicate("\n")[0] for problem in ready}
-    return {problem: json.loads(reply.splitlines()[-1]) for problem, reply in replies.items() if reply}
+    return {
+        problem: json.loads(reply.splitlines()[-1]) for problem, reply in replies.items() if reply
+    }
 
 
 def table(results: dict[Path, Result], times: dict[Path, dict[str, float]]) -> str:
@@ -65,7 +69,9 @@ def table(results: dict[Path, Result], times: dict[Path, dict[str, float]]) -> s
         best = min(taken[peer] for peer in PEERS if peer in taken)
         ratios.append((taken["eager"] / taken["stitch"], best / taken["stitch"]))
         figures = [f"{result.error:.1e}", f"{result.bound:.1e}", f"{result.coverage:g}"]
-        figures += [f"{taken[name]:.3f}" if name in taken else "failed" for name in ("stitch", *PEERS)]
+        figures += [
+            f"{taken[name]:.3f}" if name in taken else "failed" for name in ("stitch", *PEERS)
+        ]
         rows.append([problem.stem, *figures, *(f"{ratio:.2f}" for ratio in ratios[-1])])
     if len(ratios) == len(results):  # a mean over the survivors would flatter
         means = (f"{statistics.geometric_mean(column):.2f}" for column in zip(*ratios, strict=True))
@@ -81,7 +87,9 @@ def main() -> None:
     parser.add_argument("--jobs", type=int, default=4, help="problems to stitch at once")
     parser.add_argument("--no-peers", action="store_true", help="stitch and verify only")
     options = parser.parse_args()
-    problems = [path.resolve() for n in options.numbers for path in options.folder.glob(f"{n}_*.py")]
+    problems = [
+        path.resolve() for n in options.numbers for path in options.folder.glob(f"{n}_*.py")
+    ]
     if len(problems) != len(options.numbers):
         parser.error(f"{options.folder} does not hold one problem for each number")
     out = options.out.resolve()

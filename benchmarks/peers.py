@@ -1,7 +1,7 @@
 """Times one stitched pair beside every stock PyTorch setting. `kernelbench.py` drives this.
 
-It prepares all settings, prints "ready", waits for a line on stdin so that it has the GPU to itself,
-and then prints the median milliseconds of each as JSON.
+It prepares all settings, prints "ready", waits for a line on stdin so as to have the GPU alone, and
+then prints the median milliseconds of each as JSON.
 """
 
 import json

@@ -1,4 +1,4 @@
-"""The built-in Coder: has the compiler write the pair, and puts it on disk without losing anything."""
+"""The built-in Coder: has the compiler write the pair, and saves it without losing anything."""
 
 import itertools
 import shutil

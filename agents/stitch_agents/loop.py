@@ -29,13 +29,19 @@ def run(state: State) -> None:
     except JobError as failure:
         # cuDNN runs some small convolutions in float32 even where TF32 is allowed. PyTorch is then
         # more exact than its flags demand, and so the program must be too.
-        if not (state.on_gpu and planner.uses_tf32(plan) and failure.findings[0].code in _IMPRECISE):
+        if not (
+            state.on_gpu and planner.uses_tf32(plan) and failure.findings[0].code in _IMPRECISE
+        ):
             raise
         message = "Convolutions stay in float32: with TF32 the error was outside the bound."
-        state.findings.append(Finding("replanned", "info", message, subject.target.file, subject.line))
+        state.findings.append(
+            Finding("replanned", "info", message, subject.target.file, subject.line)
+        )
         state.evidence = Evidence()
         options = Options(state.precision, tf32_convolutions=False)
-        coder.write_pair(state, subject, planner.make_plan(state, subject, captured, options), wrapper)
+        coder.write_pair(
+            state, subject, planner.make_plan(state, subject, captured, options), wrapper
+        )
         verify_candidate(state, subject, captured, candidate)
 
 
@@ -46,7 +52,9 @@ def verify(state: State) -> None:
         wrapper = coder.wrapper_path(state, subject)
         if not wrapper.is_file():
             message = f"There is no {wrapper.name} to verify. `stitch run` writes it."
-            raise JobError.of(Status.BAD_INPUT, "no-pair", message, subject.target.file, subject.line)
+            raise JobError.of(
+                Status.BAD_INPUT, "no-pair", message, subject.target.file, subject.line
+            )
         candidate = Target(str(wrapper), subject.name)
     try:
         captured = planner.capture_subject(state, subject)

@@ -37,7 +37,8 @@ def make_plan(state: State, subject: Subject, captured: Captured, options: Optio
         Finding(
             "fallback",
             "warning",
-            f"{step.node.call['operator']} runs in PyTorch, between CUDA segments: {step.node.reason}.",
+            f"{step.node.call['operator']} runs in PyTorch, between CUDA segments: "
+            f"{step.node.reason}.",
             step.anchor.file,
             step.anchor.line,
         )

@@ -38,7 +38,11 @@ class Sandbox:
 
     def describe(self) -> str:
         network = "no network" if self.blocks_network else "the network is reachable"
-        writes = "writes confined to a scratch folder" if self.confines_writes else "writes are not confined"
+        writes = (
+            "writes confined to a scratch folder"
+            if self.confines_writes
+            else "writes are not confined"
+        )
         return f"{self.name}: {network}, {writes}"
 
 

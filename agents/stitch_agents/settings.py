@@ -52,7 +52,9 @@ def _parse(path: Path, table: object, target: Target) -> Settings:
     known = [field.name.replace("_", "-") for field in fields(Settings)]
     for key in table.keys() - known:
         (nearest,) = difflib.get_close_matches(key, known, n=1, cutoff=0)
-        raise _invalid(path, key, f"[tool.stitch] has no setting {key!r}. Did you mean {nearest!r}?")
+        raise _invalid(
+            path, key, f"[tool.stitch] has no setting {key!r}. Did you mean {nearest!r}?"
+        )
     numbers = {key: table[key] for key in ("timeout", "memory-limit-gb") if key in table}
     for key, value in numbers.items():
         if type(value) not in (int, float) or not 0 < value < 1e6:

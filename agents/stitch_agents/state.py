@@ -26,7 +26,9 @@ class Evidence:
 
 
 class State:
-    def __init__(self, job: Job, template: Template, send: Callable[[dict[str, Any]], None]) -> None:
+    def __init__(
+        self, job: Job, template: Template, send: Callable[[dict[str, Any]], None]
+    ) -> None:
         self.job, self.template, self._send = job, template, send
         self.seed = secrets.randbelow(10**9) if job.seed is None else job.seed
         self.device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")

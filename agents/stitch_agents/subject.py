@@ -86,7 +86,9 @@ def find_class(source: ModuleType, target: Target, usual: tuple[str, ...]) -> Mo
         if _is_module_class(found := getattr(source, name, None)):
             assert isinstance(found, type)
             return found
-    definitions = [n for n in ast.parse(target.path.read_bytes()).body if isinstance(n, ast.ClassDef)]
+    definitions = [
+        n for n in ast.parse(target.path.read_bytes()).body if isinstance(n, ast.ClassDef)
+    ]
     used = {
         node.id
         for definition in definitions
@@ -165,7 +167,7 @@ class Subject:
             return self._build_by_maker(seed, kind).eval()
         seed_everything(seed)
         with blaming_input("get_init_inputs()", self.target.file):
-            arguments = getattr(self._source, "get_init_inputs", list)()
+            arguments: Any = getattr(self._source, "get_init_inputs", list)()
         seed_everything(seed)
         if kind:
             return kind(*arguments).eval()
@@ -214,4 +216,6 @@ class Subject:
         except TypeError as error:
             message = f"The example inputs do not fit {self.name}.forward: {error}."
             line = definition_line(self.target.path, self.kind.__name__, "forward")
-            raise JobError.of(Status.BAD_INPUT, "no-inputs", message, self.target.file, line) from None
+            raise JobError.of(
+                Status.BAD_INPUT, "no-inputs", message, self.target.file, line
+            ) from None

@@ -63,7 +63,9 @@ def _steps(graph: Graph, captured: Captured) -> list[Step]:
             name = node.out.name if node.out.is_constant else f"{original}:copy"
             later = (origin for user in users[node.out] for origin in user.origins)
             anchor = anchor or by_name.get(original) or next(later, None)
-        anchor = anchor or next(iter(origins), Origin(name, "copy", *class_location(captured.module)))
+        anchor = anchor or next(
+            iter(origins), Origin(name, "copy", *class_location(captured.module))
+        )
         name = name or anchor.name
         seen[name] += 1
         step_id = name if seen[name] == 1 else f"{name}:{seen[name]}"

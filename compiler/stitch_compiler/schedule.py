@@ -1,8 +1,9 @@
 """Maps a fused kernel's loops onto threads and vector lanes.
 
-Each thread, or team of threads, takes one value of the `rows` loops. It works on a small tile, whose
-loops are the `lanes`: one along the stores, and perhaps another along which loads are contiguous or
-shared. A team first reduces together, and then divides the `columns` loops among its members.
+Each thread, or team of threads, takes one value of the `rows` loops. It works on a small tile,
+whose loops are the `lanes`: one along the stores, and perhaps another along which loads are
+contiguous or shared. A team first reduces together, and then divides the `columns` loops among
+its members.
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -122,7 +123,10 @@ def _with_offsets(root: Expr) -> Expr:
             new: Expr = replace(node, at=(node.value.offset(node.at),), mask=() if safe else mask)
         elif isinstance(node, Guard):
             opposite = (-1 - node.tests[0],) if len(node.tests) == 1 else ()
-            inside, outside = visit(node.inside, mask + node.tests), visit(node.outside, mask + opposite)
+            inside, outside = (
+                visit(node.inside, mask + node.tests),
+                visit(node.outside, mask + opposite),
+            )
             new = replace(node, inside=inside, outside=outside)
         else:
             new = node.rebuild([visit(child, mask) for child in node.children], lambda index: index)
@@ -154,7 +158,9 @@ def _tile_windows(plan: Schedule, along: Var | None, others: list[Var]) -> None:
         if any(var not in load.variables for load in varying):
             # A product of two such loads is an outer product, which repays a large tile.
             is_outer = any(along not in load.variables for load in inside)
-            most = (16 if any(var in load.variables for load in inside[-1:]) else 8) if is_outer else 4
+            most = (
+                (16 if any(var in load.variables for load in inside[-1:]) else 8) if is_outer else 4
+            )
             most = min(most, plan.row_count.example // ENOUGH_THREADS)
             plan.tile(var, next((n for n in range(most, 1, -1) if var.extent.is_multiple_of(n)), 1))
             return
@@ -236,7 +242,7 @@ def _with_open_sizes(node: Compute) -> tuple[Compute, dict[Value, Value]] | None
     """
     parts = list(expr.nodes(node.body))
     accesses = [(node.out, node.at), *((p.value, p.at) for p in parts if isinstance(p, Load))]
-    if any(p.indices and not isinstance(p, Load) or isinstance(p, Reduce) for p in parts):
+    if any((p.indices and not isinstance(p, Load)) or isinstance(p, Reduce) for p in parts):
         return None
     sizes = {var: Index.of(Size(f"size{n}", var.extent.example)) for n, var in enumerate(node.axes)}
     loops = {var: Index.of(Var(var.name, size)) for var, size in sizes.items()}

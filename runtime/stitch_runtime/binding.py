@@ -35,7 +35,7 @@ def precision_flags() -> int:
     backends: Any = torch.backends
     conv = backends.cudnn.conv.fp32_precision == "tf32"
     matmul = backends.cuda.matmul.fp32_precision == "tf32"
-    return conv * abi.TF32_CONV | matmul * abi.TF32_MATMUL
+    return (abi.TF32_CONV if conv else 0) | (abi.TF32_MATMUL if matmul else 0)
 
 
 def _after_optimizer_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
@@ -116,7 +116,9 @@ class Binding:
                 inputs[name].copy_(frame.tensor(update))
         return trees.build(record.returns, frame.tensor, sizes, engine.device)
 
-    def tune(self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> None:
+    def tune(
+        self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]
+    ) -> None:
         inputs, sizes = self.pair.arguments.check(args, kwargs)
         with self._lock, torch.no_grad():
             self._ready(module, inputs).tune(sizes)

@@ -81,7 +81,9 @@ def _conform(tensor: torch.Tensor, info: abi.TensorInfo) -> torch.Tensor:
 
 def _poison(tensor: torch.Tensor) -> None:
     """Set every bit, which makes each float a NaN."""
-    torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage()).fill_(255)
+    torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(tensor.untyped_storage()).fill_(
+        255
+    )
 
 
 class Engine:

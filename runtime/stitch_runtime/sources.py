@@ -46,7 +46,7 @@ def import_file(path: Path) -> ModuleType:
     for module in list(sys.modules.values()):
         if _is_from(module, path):
             return module
-    root, package = path.parent, []
+    root, package = path.parent, list[str]()
     while (root / "__init__.py").is_file() and root.name.isidentifier():
         package.insert(0, root.name)
         root = root.parent

@@ -51,7 +51,8 @@ def _show_version(wanted: bool) -> None:
 @app.callback()
 def _root(
     _: Annotated[
-        bool, typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+        bool,
+        typer.Option("--version", callback=_show_version, is_eager=True, help="Show the version."),
     ] = False,
 ) -> None:
     """Rewrite a PyTorch module as verified CUDA."""
@@ -118,7 +119,8 @@ def verify(
     inputs: InputsOption = None,
     seed: SeedOption = None,
     sanitize: Annotated[
-        bool, typer.Option("--sanitize", help="Also run compute-sanitizer's memcheck and racecheck.")
+        bool,
+        typer.Option("--sanitize", help="Also run compute-sanitizer's memcheck and racecheck."),
     ] = False,
     sandbox: Annotated[
         bool, typer.Option("--sandbox", help="Run the candidate without network or write access.")
@@ -160,7 +162,9 @@ def doctor(as_json: JsonOption = False) -> int:
 def invoke(arguments: Sequence[str]) -> int:
     """The exit status. Bad usage is a result like any other, so `--json` covers it too."""
     try:
-        return int(app(list(arguments) or ["--help"], prog_name="stitch", standalone_mode=False) or 0)
+        return int(
+            app(list(arguments) or ["--help"], prog_name="stitch", standalone_mode=False) or 0
+        )
     except typer.Abort:
         return 130
     except typer.TyperException as error:

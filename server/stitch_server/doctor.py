@@ -29,14 +29,22 @@ def _torch() -> Check:
     try:
         version = metadata.version("torch")
     except metadata.PackageNotFoundError:
-        return Check("torch", False, f"Not installed. Run: {toolchain.pip_command('torch')}", "error")
+        return Check(
+            "torch", False, f"Not installed. Run: {toolchain.pip_command('torch')}", "error"
+        )
     cuda = toolchain.torch_cuda()
-    return Check("torch", True, f"{version}, {f'for CUDA {cuda[0]}.{cuda[1]}' if cuda else 'a CPU build'}")
+    return Check(
+        "torch", True, f"{version}, {f'for CUDA {cuda[0]}.{cuda[1]}' if cuda else 'a CPU build'}"
+    )
 
 
 def _driver() -> Check:
     smi = shutil.which("nvidia-smi")
-    cards = toolchain.output_of(smi, "--query-gpu=name,driver_version", "--format=csv,noheader") if smi else ""
+    cards = (
+        toolchain.output_of(smi, "--query-gpu=name,driver_version", "--format=csv,noheader")
+        if smi
+        else ""
+    )
     if not cards.strip():
         detail = (
             "No NVIDIA GPU answers, so kernels are checked on the host and not timed. "
@@ -50,7 +58,8 @@ def _driver() -> Check:
         return Check("driver", False, f"There is an {name}, but torch is a CPU build. Run: {mend}")
     least = {12: 525, 13: 580}.get(cuda[0], 0)
     if int(version.split(".")[0]) < least:
-        detail = f"{version} is too old for CUDA {cuda[0]}. Run: sudo apt-get install nvidia-driver-{least}"
+        mend = f"sudo apt-get install nvidia-driver-{least}"
+        detail = f"{version} is too old for CUDA {cuda[0]}. Run: {mend}"
         return Check("driver", False, detail)
     return Check("driver", True, f"{version}, {name}")
 
@@ -69,7 +78,9 @@ def _compiler(found: toolchain.Compiler) -> str:
 def _optional(name: str, purpose: str, package: str) -> Check:
     path = find_tool(name)
     if path is None:
-        return Check(name, False, f"Not found; it {purpose}. Run: sudo apt-get install {package}", "info")
+        return Check(
+            name, False, f"Not found; it {purpose}. Run: sudo apt-get install {package}", "info"
+        )
     if name == "nsys" and "nsight-compute" in str(path) and not ctypes.util.find_library("dw"):
         detail = f"{path} writes no report without libdw. Run: sudo apt-get install libdw1 libelf1"
         return Check(name, False, detail, "info")
@@ -96,6 +107,8 @@ def examine() -> list[Check]:
         _needed("cuDNN headers", lambda: str(toolchain.find_cudnn().include), for_gpu),
         _optional("nsys", "shows where GPU time goes", f"cuda-nsight-systems-{release}"),
         _optional("ncu", "shows why a kernel is slow", f"cuda-nsight-compute-{release}"),
-        _optional("compute-sanitizer", "finds the line of a GPU crash", f"cuda-sanitizer-{release}"),
+        _optional(
+            "compute-sanitizer", "finds the line of a GPU crash", f"cuda-sanitizer-{release}"
+        ),
         _sandbox(),
     ]

@@ -60,7 +60,15 @@ def show_result(result: Result) -> None:
     rows: list[tuple[str, Sequence[str | None], str]] = [
         ("Wrote", [_short(path) for path in (result.files or {}).values()], ""),
         ("Plan", result.plan, ""),
-        ("Coverage", [None if result.coverage is None else f"{result.coverage:.0%} of operators outside PyTorch"], ""),
+        (
+            "Coverage",
+            [
+                None
+                if result.coverage is None
+                else f"{result.coverage:.0%} of operators outside PyTorch"
+            ],
+            "",
+        ),
         ("Error", [wording.accuracy(result)], ""),
         ("Time", [wording.speed(result)], ""),
         ("Verdict", [wording.verdict(result)], colour),
@@ -74,5 +82,11 @@ def show_result(result: Result) -> None:
 def show_checks(checks: Sequence[Check]) -> None:
     console = Console()
     for check in checks:
-        mark = _plain("ok       ", "green") if check.ok else _plain("missing  ", _COLOURS[check.severity])
-        console.print(mark + _plain(f"{check.name:<19}", "bold") + _plain(check.detail), soft_wrap=True)
+        mark = (
+            _plain("ok       ", "green")
+            if check.ok
+            else _plain("missing  ", _COLOURS[check.severity])
+        )
+        console.print(
+            mark + _plain(f"{check.name:<19}", "bold") + _plain(check.detail), soft_wrap=True
+        )

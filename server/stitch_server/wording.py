@@ -6,7 +6,9 @@ from stitch_agents.jobs import Result, Status
 def verdict(result: Result) -> str:
     if result.status == Status.BAD_INPUT:
         return "Not checked"
-    word = {Status.CORRECT: "Correct", Status.WRONG: "Wrong", Status.UNDECIDED: "Undecided"}[result.status]
+    word = {Status.CORRECT: "Correct", Status.WRONG: "Wrong", Status.UNDECIDED: "Undecided"}[
+        result.status
+    ]
     if any(finding.code == "build-error" for finding in result.findings):
         return "Failed to build"
     return f"{word} on {result.gpu or 'the host'}" if result.trials else word
@@ -16,15 +18,22 @@ def accuracy(result: Result) -> str | None:
     if result.error is None or result.bound is None:
         return None
     steps = f"; {result.steps_checked} steps also checked alone" if result.steps_checked else ""
-    worst = f"the worst of {result.trials} trials" if result.correct else f"after {result.trials} trials"
-    return f"{result.error:.1e} against a {result.precision} bound of {result.bound:.1e}, {worst}{steps}"
+    worst = (
+        f"the worst of {result.trials} trials"
+        if result.correct
+        else f"after {result.trials} trials"
+    )
+    bound = f"a {result.precision} bound of {result.bound:.1e}"
+    return f"{result.error:.1e} against {bound}, {worst}{steps}"
 
 
 def speed(result: Result) -> str | None:
     timing = result.timing
     if timing is None:
         is_host = result.correct and result.device == "host"
-        return "not measured: there is no GPU here, so the kernels ran on the CPU" if is_host else None
+        return (
+            "not measured: there is no GPU here, so the kernels ran on the CPU" if is_host else None
+        )
     peer = "eager PyTorch" + " under autocast" * (result.precision == "fast")
     change = "no change" if timing.change == "no change" else f"{timing.speedup:.2f}x"
     return (

@@ -70,7 +70,9 @@ class Candidate:
         def leaf(value: object) -> Any:
             if id(value) not in names:
                 message = f"An argument of type {type(value).__name__} is not supported."
-                raise JobError.of(Status.BAD_INPUT, "no-inputs", message, self._state.job.target.file)
+                raise JobError.of(
+                    Status.BAD_INPUT, "no-inputs", message, self._state.job.target.file
+                )
             return {"tensor": names[id(value)]}
 
         self.ask(
@@ -149,7 +151,9 @@ class Candidate:
             return JobError.of(status, code, message, *where)
 
         if failure["kind"] == "fault":
-            return error(Status.WRONG, "crash", f"The candidate faulted on the GPU {when}: {summary}")
+            return error(
+                Status.WRONG, "crash", f"The candidate faulted on the GPU {when}: {summary}"
+            )
         if failure["kind"] == "memory":
             return error(Status.UNDECIDED, "out-of-memory", f"Memory ran out {when}: {summary}")
         if failure["type"] == "UnusableResultError":

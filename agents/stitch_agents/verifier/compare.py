@@ -85,7 +85,9 @@ def measure(
 
 def overflowed(truth: torch.Tensor, pytorch: torch.Tensor) -> bool:
     """Whether PyTorch's own result is not finite somewhere that the truth is."""
-    return any(bool((true.isfinite() & ~own.isfinite()).any()) for true, own in _pieces(truth, pytorch))
+    return any(
+        bool((true.isfinite() & ~own.isfinite()).any()) for true, own in _pieces(truth, pytorch)
+    )
 
 
 def is_identical(a: torch.Tensor, b: torch.Tensor) -> bool:
@@ -96,7 +98,9 @@ def is_identical(a: torch.Tensor, b: torch.Tensor) -> bool:
 
 def explain(result: torch.Tensor, truth: torch.Tensor, distance: Distance, bound: Bound) -> str:
     """How far off, and where."""
-    at = tuple(int(i) for i in torch.unravel_index(torch.tensor(distance.position), truth.shape or (1,)))
+    at = tuple(
+        int(i) for i in torch.unravel_index(torch.tensor(distance.position), truth.shape or (1,))
+    )
     at = at[: truth.ndim]
     element = f"at {list(at)} it is {result[at].item():.6g}, and should be {truth[at].item():.6g}"
     if math.isinf(distance.error):

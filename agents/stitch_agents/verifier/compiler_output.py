@@ -31,7 +31,9 @@ def compiler_findings(log: str, source: Path, line: int = 1) -> list[Finding]:
     return list(dict.fromkeys(findings))[:MAX_FINDINGS]
 
 
-def sanitizer_findings(log: str, tool: str, sources: list[Path], default: tuple[str, int]) -> list[Finding]:
+def sanitizer_findings(
+    log: str, tool: str, sources: list[Path], default: tuple[str, int]
+) -> list[Finding]:
     """One finding for each kind of fault and line, however many threads met it."""
     by_name = {path.name: path for path in reversed(sources)}
     lines = (line[9:].strip() for line in log.splitlines() if line.startswith("========="))
@@ -40,13 +42,16 @@ def sanitizer_findings(log: str, tool: str, sources: list[Path], default: tuple[
         head = re.search(r"(Invalid|Misaligned|Out-of-range|Race reported)[^\n]*", report)
         if head is None:
             continue
-        places = [(by_name.get(Path(p["file"]).name), int(p["line"])) for p in _PLACE.finditer(report)]
+        places = [
+            (by_name.get(Path(p["file"]).name), int(p["line"])) for p in _PLACE.finditer(report)
+        ]
         own = [(str(path), line) for path, line in places if path]
         main = [place for place in own if place[0] == str(sources[0])]
         file, line = (main or own or [default])[0]
         if tool == "racecheck":
             others = sorted({str(number) for _, number in main or own} - {str(line)}, key=int)
-            text = f"A race on shared memory with line {', '.join(others) or line}: a barrier is missing."
+            partner = ", ".join(others) or line
+            text = f"A race on shared memory with line {partner}: a barrier is missing."
         else:
             detail = re.search(r"(?:Address|Access)[^\n]* is ([^\n]*)", report)
             text = f"{head[0]}{f': the address is {detail[1]}' if detail else ''}."

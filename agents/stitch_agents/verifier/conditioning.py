@@ -32,11 +32,15 @@ def _perturb(module: nn.Module, state: Iterable[str], generator: torch.Generator
         if parameter.is_floating_point():
             noise = _noise(parameter, generator)
             if _spread(parameter) == 0:
-                parameter.copy_(noise * (0.2 if parameter.ndim < 2 else parameter[0].numel() ** -0.5))
+                parameter.copy_(
+                    noise * (0.2 if parameter.ndim < 2 else parameter[0].numel() ** -0.5)
+                )
             else:
                 parameter.mul_(noise.mul_(0.3).exp_().to(parameter.dtype))
     for tensor in held_tensors(module, state).values():
-        if tensor.is_floating_point() and _spread(tensor) == 0:  # an empty cache would hide its reads
+        if (
+            tensor.is_floating_point() and _spread(tensor) == 0
+        ):  # an empty cache would hide its reads
             tensor.copy_(_noise(tensor, generator))
     for norm in filter(_keeps_statistics, module.modules()):
         mean, variance = _statistics(norm)
@@ -69,7 +73,7 @@ def _calibrate(module: nn.Module, run: Callable[[], object], generator: torch.Ge
         variance.copy_(spread)
         weight, bias = norm._parameters.get("weight"), norm._parameters.get("bias")
         if weight is not None and bias is not None:
-            # Wide enough to reach a ReLU6's ceiling, and shifted so that depth does not bring chaos.
+            # Wide enough to reach a ReLU6's ceiling, and shifted so that depth brings no chaos.
             weight.copy_(1.5 * _noise(weight, generator).mul_(0.3).exp_())
             bias.copy_(weight * (0.7 + 0.3 * _noise(bias, generator)))
 
@@ -87,7 +91,10 @@ def _calibrate(module: nn.Module, run: Callable[[], object], generator: torch.Ge
         for part in module.modules():
             if _keeps_statistics(part):
                 hooks.enter_context(part.register_forward_pre_hook(fit))
-            elif isinstance(part, nn.Linear | nn.modules.conv._ConvNd) and part._parameters.get("weight") is not None:
+            elif (
+                isinstance(part, nn.Linear | nn.modules.conv._ConvNd)
+                and part._parameters.get("weight") is not None
+            ):
                 hooks.enter_context(part.register_forward_hook(rescale))
         run()
 

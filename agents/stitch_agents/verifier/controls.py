@@ -27,7 +27,12 @@ class Power:
 
 
 def _outputs(results: list[Tensors]) -> list[tuple[int, str]]:
-    return [(call, name) for call, seen in enumerate(results) for name in seen if name.startswith("output")]
+    return [
+        (call, name)
+        for call, seen in enumerate(results)
+        for name in seen
+        if name.startswith("output")
+    ]
 
 
 def _same(a: list[Tensors], b: list[Tensors]) -> bool:
@@ -53,7 +58,9 @@ def _ignored(reference: Reference, inputs: Inputs, base: Expectation) -> list[st
 def _outputs_only(expected: Expectation) -> Expectation:
     """A changed argument or buffer must not vouch for an output that says nothing."""
     names = {name for _, name in _outputs(expected.truth)}
-    bounds = [{k: b for k, b in each.items() if k in names or not names} for each in expected.bounds]
+    bounds = [
+        {k: b for k, b in each.items() if k in names or not names} for each in expected.bounds
+    ]
     return replace(expected, bounds=bounds)
 
 
@@ -73,7 +80,9 @@ def assess(
         if judged.admits(zeros):
             reason = "an output of all zeros would pass"
         elif not judged.admits(reference.pytorch(others, seed)):
-            return Power(expected, _ignored(reference, inputs, expected) if len(others[0]) > 1 else [])
+            return Power(
+                expected, _ignored(reference, inputs, expected) if len(others[0]) > 1 else []
+            )
         else:
             reason = "the answer to another input would pass"
             deaf += [judged] * _same(reference.exact(others, seed), judged.truth)

@@ -72,7 +72,12 @@ class Harness:
         self._orders = itertools.cycle(["forward", "reverse"])
 
     def load(
-        self, _: Tensors, job: dict[str, Any], candidate: dict[str, Any], device: str, arguments: str
+        self,
+        _: Tensors,
+        job: dict[str, Any],
+        candidate: dict[str, Any],
+        device: str,
+        arguments: str,
     ) -> Reply:
         os.environ["STITCH_STRICT"] = "1"
         settled, target = Job.from_json(job), Target(**candidate)
@@ -129,7 +134,10 @@ class Harness:
 
     def call(self, tensors: Tensors, seed: int, layout: str, watch: str, state: list[str]) -> Reply:
         given, counts = self._place(tensors, layout), list[int]()
-        watchers = {"count": lambda: observation.counting_operators(counts), "poison": _Poisoning}
+        watchers: dict[str, Any] = {
+            "count": lambda: observation.counting_operators(counts),
+            "poison": _Poisoning,
+        }
         with self._conditions(seed), watchers.get(watch, nullcontext)():
             outputs = observation.outputs_of(self._forward(given))
             # Copied at once, on the caller's stream: work that is still under way is too late.
@@ -163,8 +171,9 @@ class Harness:
                     wire.send(self._channel, {"step": step.id}, {info.name: written})
                     written.copy_(wire.receive(self._channel, self.device)[1][info.name])
 
+        args, kwargs = self._bound(tensors)
         with self._conditions(seed):
-            dropin.binding_of(self._module).call(self._module, *self._bound(tensors), exchange)
+            dropin.binding_of(self._module).call(self._module, args, kwargs, exchange)
         return {}, {}
 
     def start_timing(self, tensors: Tensors, free: list[str]) -> Reply:

@@ -38,7 +38,7 @@ def _as_tf32(value: Any) -> Any:
 class Interpreter(fx.Interpreter):
     """With `exact`, every cast is promoted too, which `module.double()` cannot do.
 
-    With `tf32`, convolutions round their operands as cuDNN may, whether or not it does at this size.
+    With `tf32`, convolutions round their operands as cuDNN may, even if it would not here.
     """
 
     def __init__(
@@ -63,9 +63,9 @@ class Interpreter(fx.Interpreter):
             value = tensors.get(placeholder.name, placeholder.literal)
             value = baked.resolve(self._owner, placeholder.name) if value is None else value
             known[node] = value.detach().to(self._device)
-        output = self.graph.output_node()
+        nodes: Any = self.graph.output_node().args[0]
         results = self.run(initial_env=known, enable_io_processing=False)
-        values = {n: r for n, r in zip(output.args[0], results, strict=True) if isinstance(n, fx.Node)}  # type: ignore[arg-type]
+        values = dict(zip(nodes, results, strict=True))
         parts = (self._captured.returns, self._captured.updates)
         returned, updates = pytree.tree_map_only(fx.Node, values.__getitem__, parts)
         return (pytree.tree_map(widen, returned) if self._exact else returned), updates
@@ -81,7 +81,9 @@ class Interpreter(fx.Interpreter):
         if isinstance(op, torch._ops.OpOverload) and is_random(op):
             # Drawn in the original's type, so that the same seed gives the same numbers.
             def narrow(value: Any, node: Any) -> Any:
-                return value.to(node.meta["val"].dtype) if isinstance(value, torch.Tensor) else value
+                return (
+                    value.to(node.meta["val"].dtype) if isinstance(value, torch.Tensor) else value
+                )
 
             operands = (tuple(map(narrow, operands[0], n.args)), operands[1])
         elif self._exact:

@@ -145,7 +145,9 @@ class Judge:
             if not trial.may_refuse:
                 raise
             first = refusal.findings[0]
-            evidence.findings.append(Finding("refused", "warning", first.message, first.file, first.line))
+            evidence.findings.append(
+                Finding("refused", "warning", first.message, first.file, first.line)
+            )
             return False
 
         measured = [
@@ -171,7 +173,9 @@ class Judge:
             which = f", on call {call + 1} of {len(results)}" if len(results) > 1 else ""
             message = f"{name[0].upper()}{name[1:]} is wrong {self.when(trial)}{which}: {detail}."
             where = (steps[0].file, steps[0].line) if steps else candidate.where
-            raise JobError(Status.WRONG, Finding("wrong-result", "error", message + repeat, *where), *steps)
+            raise JobError(
+                Status.WRONG, Finding("wrong-result", "error", message + repeat, *where), *steps
+            )
         if steps:
             first = steps[0]
             lead = Finding(first.code, "error", first.message + repeat, first.file, first.line)
@@ -185,7 +189,9 @@ class Judge:
         self.restart(candidate)
         self._earlier = {}
         seed = self._inputs.seed_of(trial)
-        report = self.step_check.run(expected.calls[0], seed, self.when(trial), spreads=trial.spreads)
+        report = self.step_check.run(
+            expected.calls[0], seed, self.when(trial), spreads=trial.spreads
+        )
         if report.checked > self.steps.checked:
             self.steps, self._state.evidence.steps_checked = report, report.checked
         return report.findings
@@ -209,18 +215,24 @@ class Judge:
 
         for name, tensor in given.items():
             key = f"the argument {name}"
-            if name not in survey.changed_arguments and not (key in seen and is_identical(seen[key], tensor)):
+            if name not in survey.changed_arguments and not (
+                key in seen and is_identical(seen[key], tensor)
+            ):
                 raise fail("changes-input", f"The candidate changes its argument {name}")
         for name, kept in self._earlier.items():
             now = seen.get(f"the earlier {name}")
             if now is not None and not survey.returns_views and not is_identical(now, kept):
-                raise fail("overwrites-result", f"A later call overwrites the {name} that its caller kept,")
+                raise fail(
+                    "overwrites-result", f"A later call overwrites the {name} that its caller kept,"
+                )
         outputs = {name: tensor for name, tensor in seen.items() if name.startswith("output")}
         self._earlier = outputs
 
         wanted = [name for name in expected.truth[number] if name.startswith("output")]
         if sorted(outputs) != sorted(wanted):
-            raise fail("wrong-type", f"The candidate returns {[*outputs]}, and the reference {wanted},")
+            raise fail(
+                "wrong-type", f"The candidate returns {[*outputs]}, and the reference {wanted},"
+            )
         for name, truth in expected.truth[number].items():
             if name in seen and seen[name].shape != truth.shape:
                 shapes = f"{list(seen[name].shape)}, and should have {list(truth.shape)},"
@@ -228,7 +240,9 @@ class Judge:
         for name, output in outputs.items():
             allowed = (survey.dtypes.get(name), expected.pytorch[number][name].dtype)
             if output.dtype not in allowed:
-                raise fail("wrong-type", f"The candidate's {name} is {output.dtype}, not {allowed[0]},")
+                raise fail(
+                    "wrong-type", f"The candidate's {name} is {output.dtype}, not {allowed[0]},"
+                )
             if reply["devices"].get(name) not in (None, survey.devices.get(name)):
                 raise fail("wrong-type", f"The candidate's {name} is on the wrong device")
         return seen

@@ -94,7 +94,7 @@ def _count(event: Any) -> int:
 @contextmanager
 def counting_operators(counts: list[int]) -> Iterator[None]:
     """Append how many operators PyTorch ran, on any thread, before decomposing them."""
-    everywhere = torch._C._profiler._ExperimentalConfig(profile_all_threads=True)  # type: ignore[call-arg]
+    everywhere = torch._C._profiler._ExperimentalConfig(profile_all_threads=True)
     with profile(activities=[ProfilerActivity.CPU], experimental_config=everywhere) as trace:
         yield
     counts.append(sum(_count(event) for event in trace.events() or () if event.cpu_parent is None))

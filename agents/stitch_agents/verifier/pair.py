@@ -28,7 +28,7 @@ class StitchedPair:
             record = read_record(wrapper)
         except StitchError as error:
             raise JobError.of(Status.BAD_INPUT, "bad-pair", str(error), wrapper) from error
-        pair = record and StitchedPair(wrapper, record)
+        pair = StitchedPair(wrapper, record) if record else None
         if pair and not pair.cuda.is_file():
             message = f"{pair.cuda.name} is missing. `stitch run` writes it."
             raise JobError.of(Status.BAD_INPUT, "bad-pair", message, wrapper)
@@ -69,4 +69,6 @@ class StitchedPair:
         needed.result()
         if problem:
             message = f"The file was built for the host only. {problem}"
-            state.evidence.findings.append(Finding("missing-tool", "warning", message, str(self.cuda), 1))
+            state.evidence.findings.append(
+                Finding("missing-tool", "warning", message, str(self.cuda), 1)
+            )

@@ -92,10 +92,13 @@ class Reference:
         state = [
             path
             for path, tensor in held_tensors(self.module, _paths(self.module)).items()
-            if path not in parameters and not (path in before and is_identical(tensor, before[path]))
+            if path not in parameters
+            and not (path in before and is_identical(tensor, before[path]))
         ]
         if self.captured:
-            state = [p.name for p in self.captured.placeholders.values() if p.kind == "state"] or state
+            state = [
+                p.name for p in self.captured.placeholders.values() if p.kind == "state"
+            ] or state
         # Atomic sums differ a little from run to run. State shows as more than that.
         drifts = first.keys() != second.keys() or any(
             out.shape != second[name].shape
@@ -103,10 +106,13 @@ class Reference:
             for name, out in first.items()
             if not out.is_complex()
         )
-        changed = [name for name, tensor in given.items() if not is_identical(tensor, tensors[name])]
+        changed = [
+            name for name, tensor in given.items() if not is_identical(tensor, tensors[name])
+        ]
         self.survey = Survey(
             counts[0],
-            flops.get_total_flops() + 100 * sum(t.numel() for t in (*first.values(), *given.values())),
+            flops.get_total_flops()
+            + 100 * sum(t.numel() for t in (*first.values(), *given.values())),
             {name: output.dtype for name, output in outputs.items()},
             {name: output.device.type for name, output in outputs.items()},
             [n for n in given if n in changed or (self.captured and n in self.captured.updates)],
@@ -181,7 +187,9 @@ class Reference:
             seed_everything(seed + position)
             returned, updates = interpreter.call(held | tensors)
             held = {path: updates.get(path, tensor) for path, tensor in held.items()}
-            observed.append(pytree.tree_map(widen, self._observe(returned, tensors | updates, held)))
+            observed.append(
+                pytree.tree_map(widen, self._observe(returned, tensors | updates, held))
+            )
         return observed
 
     def _has_hidden_state(self, captured: Captured) -> bool:
@@ -193,13 +201,15 @@ class Reference:
         if self._twin is None or self.survey.is_stateful:
             self._twin = load_weights(self._build(), self.weights()).double()
             for module in self._twin.modules():  # plain tensor attributes are left out of .double()
-                vars(module).update({k: widen(v) for k, v in vars(module).items() if torch.is_tensor(v)})
+                vars(module).update(
+                    {k: widen(v) for k, v in vars(module).items() if torch.is_tensor(v)}
+                )
         observed = self._sequence(self._twin, pytree.tree_map(widen, list(calls)), seed, "dense")
         return [{name: widen(tensor) for name, tensor in seen.items()} for seen in observed]
 
 
 def load_weights(module: torch.nn.Module, weights: Tensors) -> torch.nn.Module:
-    """Through `load_state_dict`, as a user would, and in place for state that is kept outside it."""
+    """Through `load_state_dict`, as a user would, and in place for state kept outside it."""
     keys = module.state_dict().keys()
     module.load_state_dict({k: v for k, v in weights.items() if k in keys}, strict=False)
     for path, tensor in held_tensors(module, weights.keys() - keys).items():

@@ -29,7 +29,15 @@ def sanitize(start: Start, judge: Judge, first: Candidate) -> list[Finding]:
     main = Path(where[0])
     sources = [*read_sources(main), *sorted(main.parent.glob("*.cu"))]
     for tool, options in (("memcheck", ["--padding", "256"]), ("racecheck", [])):
-        command = [str(tool_path), "--tool", tool, "--print-limit", "50", "--show-backtrace", "device"]
+        command = [
+            str(tool_path),
+            "--tool",
+            tool,
+            "--print-limit",
+            "50",
+            "--show-backtrace",
+            "device",
+        ]
         candidate = start([*command, *options], _ENVIRONMENT)
         candidate.allowance *= 5
         with suppress(JobError):

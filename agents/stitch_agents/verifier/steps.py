@@ -82,7 +82,9 @@ class StepCheck:
         """Both modules must be at the start of a trial."""
         described, _ = self._candidate.ask("describe", when)
         written = {k: v for k, v in described["written"].items() if _original(k) in self._origins}
-        kinds = {_original(name): getattr(torch, dtype) for name, dtype in reversed(written.items())}
+        kinds = {
+            _original(name): getattr(torch, dtype) for name, dtype in reversed(written.items())
+        }
         expected = self._expected(inputs, seed, kinds)
         if expected is None:
             return StepReport()

@@ -55,7 +55,11 @@ def compare_times(candidate: Sequence[float], reference: Sequence[float]) -> Tim
         reference_ms,
         reference_spread,
         reference_ms / ms,
-        "no change" if abs(ms - reference_ms) <= noise else "faster" if ms < reference_ms else "slower",
+        "no change"
+        if abs(ms - reference_ms) <= noise
+        else "faster"
+        if ms < reference_ms
+        else "slower",
     )
 
 
@@ -115,7 +119,11 @@ def time_calls(
     claimed = statistics.median(theirs.times)
     hidden = min(theirs.unexplained) - 2 * max(ours.unexplained)
     if claimed <= floor or hidden > max(claimed, 1):
-        least = f"writing its output takes {floor:.3f}" if claimed <= floor else f"its calls took {claimed + hidden:.3f}"
+        least = (
+            f"writing its output takes {floor:.3f}"
+            if claimed <= floor
+            else f"its calls took {claimed + hidden:.3f}"
+        )
         message = f"The candidate's process reports {claimed:.3f} ms a call, but {least} ms."
         raise candidate.error(Status.WRONG, "impossible-time", message)
     return compare_times(theirs.times, ours.times)

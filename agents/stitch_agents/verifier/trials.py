@@ -77,13 +77,17 @@ def _is_mask(first: torch.Tensor, second: torch.Tensor) -> bool:
     """A float tensor with a structure that other values would break."""
     flat = first.flatten()[: 1 << 16]
     is_fixed = torch.equal(flat, second.flatten()[: 1 << 16])
-    return not flat.isfinite().all() or flat.unique().numel() <= (2 if is_fixed or len(flat) > 8 else 0)
+    return not flat.isfinite().all() or flat.unique().numel() <= (
+        2 if is_fixed or len(flat) > 8 else 0
+    )
 
 
 class Inputs:
     """Makes each trial's tensors from a few draws of the example. Only free floats are replaced."""
 
-    def __init__(self, draws: Sequence[Tensors], axes: Axes, seed: int, device: torch.device) -> None:
+    def __init__(
+        self, draws: Sequence[Tensors], axes: Axes, seed: int, device: torch.device
+    ) -> None:
         self._draws, self._axes, self._seed, self._device = draws, axes, seed, device
         floats = [name for name, tensor in draws[0].items() if tensor.is_floating_point()]
         masks = [name for name in floats if _is_mask(draws[0][name], draws[1][name])]
@@ -100,7 +104,9 @@ class Inputs:
         seed = self.seed_of(trial) + number
         generator = torch.Generator(self._device).manual_seed(seed)
         tensors = {}
-        for name, example in self._draws[(number + (trial.name != EXAMPLE.name)) % len(self._draws)].items():
+        for name, example in self._draws[
+            (number + (trial.name != EXAMPLE.name)) % len(self._draws)
+        ].items():
             tensor = example
             for axis in (axis for owner, axis in self._axes if owner == name):
                 size, batch = example.shape[axis], trial.batch or self.batch or 1

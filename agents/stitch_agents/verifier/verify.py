@@ -32,7 +32,12 @@ LOOSE = 1e-2
 
 class _Verification:
     def __init__(
-        self, state: State, subject: Subject, captured: Captured | None, target: Target, stack: ExitStack
+        self,
+        state: State,
+        subject: Subject,
+        captured: Captured | None,
+        target: Target,
+        stack: ExitStack,
     ) -> None:
         self.state, self.subject, self.target, self.stack = state, subject, target, stack
         self.pair = StitchedPair.at(target.path)
@@ -43,7 +48,9 @@ class _Verification:
         state.report("Running the original", user_code=True)
         self.reference = reference = Reference(state, subject, captured)
         draws = [reference.example, subject.draw(reference.module, state.seed + 1)]
-        if any(a.shape != b.shape for a, b in zip(*(d.tensors.values() for d in draws), strict=True)):
+        if any(
+            a.shape != b.shape for a, b in zip(*(d.tensors.values() for d in draws), strict=True)
+        ):
             draws[1] = draws[0]
         self.inputs = Inputs([d.tensors for d in draws], reference.axes, state.seed, state.device)
         self.judge = Judge(state, reference, self.inputs)
@@ -68,7 +75,9 @@ class _Verification:
             self.note("stale-pair", "warning", message, self.source)
         pair.build(self.state)
 
-    def start(self, under: Sequence[str] = (), environment: dict[str, str] | None = None) -> Candidate:
+    def start(
+        self, under: Sequence[str] = (), environment: dict[str, str] | None = None
+    ) -> Candidate:
         environment = dict(environment or {})
         if self.state.job.sandbox:
             sandbox = find_sandbox()
@@ -115,7 +124,9 @@ class _Verification:
         ours = {name: list(value.shape) for name, value in entries if torch.is_tensor(value)}
         if theirs != ours:
             judge.shares_weights = False
-            differing = sorted(k for k in ours.keys() | theirs.keys() if ours.get(k) != theirs.get(k))
+            differing = sorted(
+                k for k in ours.keys() | theirs.keys() if ours.get(k) != theirs.get(k)
+            )
             message = (
                 f"The state_dicts differ ({', '.join(differing[:3])}), so both modules were built "
                 "from one seed instead. Weights and statistics could not be varied or reloaded."
@@ -156,13 +167,17 @@ class _Verification:
                 return controls.assess(judge, reference, inputs, None)
             judge.check_weights(self.candidate)
             before = judge.expect(EXAMPLE)
-            typical = inputs.make(trials.MIXED_SIGNS if judge.is_finite(trials.MIXED_SIGNS) else EXAMPLE)
+            typical = inputs.make(
+                trials.MIXED_SIGNS if judge.is_finite(trials.MIXED_SIGNS) else EXAMPLE
+            )
             for level in (*LEVELS, None):
                 if level != LEVELS[0]:
                     reference.rebuild()
                 if level:
                     reference.condition(level, typical)
-                power = controls.assess(judge, reference, inputs, before and before.pytorch)
+                power = controls.assess(
+                    judge, reference, inputs, before.pytorch if before else None
+                )
                 if power.proof:
                     break
             judge.weights = f"{level} weights, reloaded" if level else judge.weights
@@ -176,7 +191,9 @@ class _Verification:
         usual = {inputs.batch, inputs.full_batch}
         for batch in sorted({1, 3, 7, inputs.full_batch + 1} - usual):
             # One more than the example's exposes a fixed grid or buffer, if that is not too dear.
-            is_small = batch <= 3 or self.work_per_sample * batch <= HOST_WORK * (20 if self.state.on_gpu else 1)
+            is_small = batch <= 3 or self.work_per_sample * batch <= HOST_WORK * (
+                20 if self.state.on_gpu else 1
+            )
             if is_small:
                 self._try(trials.at_batch(batch, proof.change))
 
@@ -196,7 +213,9 @@ class _Verification:
             self.state.report("Timing" if self.state.on_gpu else "Checking repeated calls")
             with gpu_lock.using(self.state.device, alone=True):
                 self.judge.restart(self.candidate)
-                timing = time_calls(self.state, self.reference, self.candidate, expected, self.inputs.free)
+                timing = time_calls(
+                    self.state, self.reference, self.candidate, expected, self.inputs.free
+                )
             self.state.evidence.timing = timing
 
     def _report_coverage(self) -> None:
@@ -206,7 +225,9 @@ class _Verification:
         if self.pair and self.state.job.command == "verify":
             for step, call in self.pair.record.fallbacks.items():
                 message = f"{call['operator']} runs in PyTorch, between CUDA segments."
-                self.note("fallback", "warning", message, (str(self.pair.cuda), self.pair.line_of(step)))
+                self.note(
+                    "fallback", "warning", message, (str(self.pair.cuda), self.pair.line_of(step))
+                )
         elif coverage == 0 and not self.pair:
             message = "All of the work ran in PyTorch: the candidate replaces no operator."
             self.note("no-coverage", "warning", message, self.candidate.where)
@@ -237,8 +258,9 @@ class _Verification:
         has_steps = steps.checked > 0 and 2 * steps.checked >= steps.total
         if self.state.precision == "match" and power.proof.loosest > LOOSE and not has_steps:
             message = (
-                f"No trial failed, but PyTorch's own error makes the bound {power.proof.loosest:.1e}, "
-                "which can hide a wrong layer, and this candidate's steps cannot be checked alone."
+                "No trial failed, but PyTorch's own error makes the bound "
+                f"{power.proof.loosest:.1e}, which can hide a wrong layer, and this candidate's "
+                "steps cannot be checked alone."
             )
             raise JobError.of(Status.UNDECIDED, "loose-bound", message, *self.candidate.where)
 

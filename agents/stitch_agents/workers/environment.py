@@ -1,4 +1,4 @@
-"""The environment variables that workers get. Profilers record them and candidates can read them."""
+"""The environment that workers get. Profilers record it, and candidates can read it."""
 
 import os
 import re

@@ -82,7 +82,9 @@ class Worker:
             except ChannelError:
                 report = {"reason": "stopped", "code": 0}
             size = os.fstat(self._log.fileno()).st_size
-            output = os.pread(self._log.fileno(), tail, max(size - tail, 0)).decode(errors="replace")
+            output = os.pread(self._log.fileno(), tail, max(size - tail, 0)).decode(
+                errors="replace"
+            )
             reason = "output" if self.has_flooded() else report["reason"]
             self._ending = Ending(reason, report["code"], output)
             for resource in (self._status, self.channel.socket, self._log):
@@ -196,7 +198,15 @@ def _work(request: Request, channel: int, log: int) -> None:
     os.environ.update(request.environment)
     os.set_inheritable(channel, bool(request.under))
     if request.under:
-        command = [*request.under, sys.executable, "-P", "-m", __name__, request.module, str(channel)]
+        command = [
+            *request.under,
+            sys.executable,
+            "-P",
+            "-m",
+            __name__,
+            request.module,
+            str(channel),
+        ]
         os.execvp(command[0], command)
     _enter(request.module, channel)
 

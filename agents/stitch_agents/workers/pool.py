@@ -37,7 +37,11 @@ class RunningJob:
             channel.allow(None)
             channel.send(asdict(self._job))
             while "result" not in (message := channel.receive()):
-                stage, in_user_code, known = message["stage"], message["user_code"], message["known"]
+                stage, in_user_code, known = (
+                    message["stage"],
+                    message["user_code"],
+                    message["known"],
+                )
                 progress(stage)
                 # Elsewhere the worker keeps time itself, or waits its turn for the GPU.
                 channel.allow(self._job.settings.timeout * IMPORT_FACTOR if in_user_code else None)
@@ -45,12 +49,18 @@ class RunningJob:
         except (ChannelError, TimeoutError) as failure:
             ending = self._worker.stop(grace=0 if isinstance(failure, TimeoutError) else 5)
             output = (ending.output or self._start_up_output()).strip()[-1000:]
-            what = "ran past its time limit" if isinstance(failure, TimeoutError) else ending.describe()
+            what = (
+                "ran past its time limit"
+                if isinstance(failure, TimeoutError)
+                else ending.describe()
+            )
             is_users = in_user_code and ending.reason != "memory" and not self._cancelled
             error = JobError.of(
                 Status.BAD_INPUT if is_users else Status.UNDECIDED,
                 "cancelled" if self._cancelled else "worker-ended",
-                "Cancelled." if self._cancelled else f"{stage}: the worker {what}.\n{output}".strip(),
+                "Cancelled."
+                if self._cancelled
+                else f"{stage}: the worker {what}.\n{output}".strip(),
                 self._job.target.file,
             )
             return Result(error.status, error.findings, **known)
@@ -108,6 +118,9 @@ class Pool:
         return self
 
     def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
     ) -> None:
         self.close()

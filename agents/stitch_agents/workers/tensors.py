@@ -13,7 +13,7 @@ Tensors = dict[str, torch.Tensor]
 
 
 def _chunks(tensor: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor, memoryview]]:
-    """Each piece of the tensor's bytes, and a host buffer of its size, as a tensor and as memory."""
+    """Each piece of the tensor's bytes, and a host buffer for it, as a tensor and as memory."""
     if tensor.numel():
         data = tensor.view(-1).view(torch.uint8)
         buffer = bytearray(min(CHUNK, data.numel()))

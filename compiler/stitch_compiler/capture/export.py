@@ -126,13 +126,16 @@ def class_location(module: torch.nn.Module) -> tuple[str, int]:
 
 
 def _explain(error: Exception, module: torch.nn.Module) -> CaptureError:
-    frames = [(frame.filename, frame.lineno or 1) for frame in traceback.extract_tb(error.__traceback__)]
+    frames = [
+        (frame.filename, frame.lineno or 1) for frame in traceback.extract_tb(error.__traceback__)
+    ]
     where = user_frame(frames) or class_location(module)
     if "DataDependent" in type(error).__name__:
         advice = "Use torch.where, or stitch the submodules on either side of this line."
         return CaptureError(f"This line depends on a tensor's values. {advice}", *where)
     cause = next(iter(str(error).strip().splitlines()), "")
-    return CaptureError(f"forward failed while being captured: {type(error).__name__}: {cause}", *where)
+    message = f"forward failed while being captured: {type(error).__name__}: {cause}"
+    return CaptureError(message, *where)
 
 
 def _export(module: torch.nn.Module, example: Call, axes: Axes) -> Captured | None:
@@ -142,8 +145,9 @@ def _export(module: torch.nn.Module, example: Call, axes: Axes) -> Captured | No
     dynamic = ShapesCollection()
     for name, tensor in traced.tensors.items():
         dynamic[tensor] = {axis: Dim.AUTO for owner, axis in axes if owner == name}
+    shapes: Any = dynamic if axes else None
     program = torch.export.export(
-        module, traced.args, traced.kwargs, dynamic_shapes=dynamic if axes else None, strict=False
+        module, traced.args, traced.kwargs, dynamic_shapes=shapes, strict=False
     ).run_decompositions({})
 
     placeholders = _placeholders(program, module, traced)
@@ -157,10 +161,14 @@ def _export(module: torch.nn.Module, example: Call, axes: Axes) -> Captured | No
             environment = size.node.shape_env
             repeats = sum(known.name.startswith(name) for known in sizes.values())
             unique = f"{name}_{repeats + 1}" if repeats else name
-            found[tensor_name, axis] = sizes.setdefault(size.node.expr, Size(unique, given[name])).name
-        elif not found or (isinstance(size, torch.SymInt) and not size.node.expr.is_Integer):
-            return None
-        elif int(size) != given[name]:
+            found[tensor_name, axis] = sizes.setdefault(
+                size.node.expr, Size(unique, given[name])
+            ).name
+        elif (
+            not found
+            or (isinstance(size, torch.SymInt) and not size.node.expr.is_Integer)
+            or int(size) != given[name]
+        ):
             return None
 
     taken = {placeholder.name for placeholder in placeholders.values()}
@@ -181,12 +189,16 @@ def _placeholders(
     leaves = iter(pytree.tree_leaves((call.args, call.kwargs)))
     paths = tensor_paths(module)
     found = {}
-    for node, spec in zip(program.graph.find_nodes(op="placeholder"), signature.input_specs, strict=True):
+    for node, spec in zip(
+        program.graph.find_nodes(op="placeholder"), signature.input_specs, strict=True
+    ):
         if spec.kind == InputKind.USER_INPUT:
             if name := names.get(id(next(leaves))):
                 found[node] = Placeholder(name, "argument")
         elif spec.kind in (InputKind.PARAMETER, InputKind.BUFFER):
-            found[node] = Placeholder(str(spec.target), "state" if spec.target in changed else "weight")
+            found[node] = Placeholder(
+                str(spec.target), "state" if spec.target in changed else "weight"
+            )
         elif spec.kind == InputKind.CONSTANT_TENSOR:
             tensor: Any = program.constants[str(spec.target)]
             if held := paths.get(identity(tensor)):
@@ -200,7 +212,9 @@ def _placeholders(
                     "Make it an attribute or a buffer."
                 )
         else:
-            raise CaptureError("forward has side effects, or uses objects, that cannot be captured.")
+            raise CaptureError(
+                "forward has side effects, or uses objects, that cannot be captured."
+            )
     # An argument may share its name with a parameter, but every tensor needs its own.
     held_names = {p.name for p in found.values() if p.kind != "argument"}
     if clash := held_names & set(names.values()):
@@ -212,7 +226,9 @@ def _outputs(
     program: ExportedProgram, placeholders: Mapping[fx.Node, Placeholder]
 ) -> tuple[Any, dict[str, fx.Node]]:
     signature = program.graph_signature
-    nodes = dict(zip(program.graph.find_nodes(op="placeholder"), signature.input_specs, strict=True))
+    nodes = dict(
+        zip(program.graph.find_nodes(op="placeholder"), signature.input_specs, strict=True)
+    )
     by_target = {nodes[node].target or node.name: p.name for node, p in placeholders.items()}
     results: Any = program.graph.output_node().args[0]
     returned, updates = [], {}
@@ -237,7 +253,8 @@ def capture(module: torch.nn.Module, example: Call, axes: Axes | None = None) ->
     with quietly():
         for guess in guesses:
             try:
-                if captured := _export(module, example, guess):
+                captured = _export(module, example, guess)
+                if captured and (axes is None or captured.axes.keys() == axes.keys()):
                     return captured
             except CaptureError:
                 raise

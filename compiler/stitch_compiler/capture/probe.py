@@ -65,7 +65,7 @@ def _is_torch_detail(module: torch.nn.Module, name: str) -> bool:
 
 @contextmanager
 def _faked(root: torch.nn.Module, mode: FakeTensorMode) -> Iterator[None]:
-    """Swap in fake tensors. Afterwards restore everything, and refuse a `forward` that kept state."""
+    """Swap in fake tensors. Then restore everything, and refuse a `forward` that kept state."""
     modules = list(root.named_modules())
     tables: list[Any] = [t for _, m in modules for t in (vars(m), m._parameters, m._buffers)]
     tables += [
@@ -132,7 +132,9 @@ def baked_values(module: torch.nn.Module, reads: Mapping[str, None]) -> dict[str
     for name in sorted(reads):
         if name == "_modules":
             values[name] = str(len(module._modules))
-        elif name == "training" or not (name in _MODULE_INTERNALS or _is_torch_detail(module, name)):
+        elif name == "training" or not (
+            name in _MODULE_INTERNALS or _is_torch_detail(module, name)
+        ):
             value = baked.resolve(module, name)
             is_method = name not in vars(module) and hasattr(value, "__get__")
             if not (is_method or isinstance(value, torch.Tensor | torch.nn.Module)):

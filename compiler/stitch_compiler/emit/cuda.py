@@ -45,8 +45,14 @@ def _operation(call: LibraryCall) -> str:
     if isinstance(call, Matmul):
         return "Linear{}" if call.transposed else "Matmul{}"
     assert isinstance(call, Conv)
-    geometry = (("stride", call.stride, 1), ("padding", call.padding, 0), ("dilation", call.dilation, 1))
-    fields = [f".{name} = {_braces(given)}" for name, given, usual in geometry if set(given) != {usual}]
+    geometry = (
+        ("stride", call.stride, 1),
+        ("padding", call.padding, 0),
+        ("dilation", call.dilation, 1),
+    )
+    fields = [
+        f".{name} = {_braces(given)}" for name, given, usual in geometry if set(given) != {usual}
+    ]
     return "Conv" + _braces(fields + [".tf32 = false"] * (not call.tf32))
 
 
@@ -58,7 +64,7 @@ class _Forward:
         self.launchers = Launchers(self._names)
         self._identifiers: dict[Value, str] = {}
         sizes = {size: self._names.new(size.name) for size in plan.graph.sizes}
-        self._indices = Indices({**sizes})
+        self._indices = Indices(sizes)
         self.lines = [
             f"  const int64_t {name} = p.size({string(size.name)}, {size.example});"
             for size, name in sizes.items()
@@ -76,10 +82,11 @@ class _Forward:
     def _heading(step: Step) -> list[str]:
         working = [origin for origin in step.origins if not origin.moves_only]
         places = dict.fromkeys((origin.file, origin.line) for origin in working or [step.anchor])
-        lines = [
-            f"  // {comment(f'{Path(file).name}:{line}  {linecache.getline(file, line).strip()}'[:95])}"
+        quoted = (
+            f"{Path(file).name}:{line}  {linecache.getline(file, line).strip()}"
             for file, line in places
-        ]
+        )
+        lines = [f"  // {comment(text[:95])}" for text in quoted]
         return lines if working else [f"{lines[0][:78]}  (a change of layout)"]
 
     def _dims(self, shape: Shape) -> str:
@@ -98,10 +105,16 @@ class _Forward:
             details += [self._indices.code(value.alias.offset).text] * (value.alias.offset != 0)
         else:
             head, details = f"p.{value.role}<{C_TYPES[value.dtype]}>", [self._dims(value.shape)]
-            if not same_strides(value.shape, value.strides, dense_strides(value.shape, contiguous(value.rank))):
-                details.append("channels_last" if value.order == (0, 2, 3, 1) else _braces(value.order))
+            if not same_strides(
+                value.shape, value.strides, dense_strides(value.shape, contiguous(value.rank))
+            ):
+                details.append(
+                    "channels_last" if value.order == (0, 2, 3, 1) else _braces(value.order)
+                )
         name = self._identifiers[value] = self._names.new(value.name)
-        self.lines.append(spelling.call(f"auto {name} = {head}", [string(value.name), *details], ";", "  "))
+        self.lines.append(
+            spelling.call(f"auto {name} = {head}", [string(value.name), *details], ";", "  ")
+        )
         if step:
             self._step(step)
         return name
@@ -122,12 +135,16 @@ class _Forward:
             method = "external"
             rest = [_braces([*map(self._tensor, side)]) for side in (node.reads, node.writes)]
         source = f"{Path(step.anchor.file).name}:{step.anchor.line}"
-        self.lines.append(spelling.call(f"p.{method}", [string(step.id), string(source), *rest], ";", "  "))
+        self.lines.append(
+            spelling.call(f"p.{method}", [string(step.id), string(source), *rest], ";", "  ")
+        )
 
 
 def _used_by(launcher: Launcher) -> str:
     steps = launcher.steps
-    listed = ", ".join(steps) if len(steps) <= 4 else f"{', '.join(steps[:3])} and {len(steps) - 3} more"
+    listed = (
+        ", ".join(steps) if len(steps) <= 4 else f"{', '.join(steps[:3])} and {len(steps) - 3} more"
+    )
     return textwrap.fill(comment(listed), 100, initial_indent="// ", subsequent_indent="// ")
 
 

@@ -4,7 +4,6 @@ from collections import ChainMap, Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 
-
 from stitch_compiler.emit.spelling import (
     AND,
     C_TYPES,
@@ -34,11 +33,11 @@ _ACCUMULATORS = {"sum": "sum", "prod": "product", "max": "largest", "min": "smal
 
 
 class KernelWriter:
-    def __init__(self, plan: Schedule, parameters: Mapping[Value | Size, str], names: Names) -> None:
-        self._plan, self._names, self._parameters = plan, names, parameters
-        self._variables: dict[Var | Size, str] = {
-            size: name for size, name in parameters.items() if isinstance(size, Size)
-        }
+    def __init__(
+        self, plan: Schedule, tensors: Mapping[Value, str], sizes: Mapping[Size, str], names: Names
+    ) -> None:
+        self._plan, self._names, self._parameters = plan, names, tensors
+        self._variables: dict[Var | Size, str] = dict(sizes.items())
         self._indices = Indices(self._variables)
         self._known: ChainMap[object, str] = ChainMap()
         self._lines: list[str] = []
@@ -55,7 +54,9 @@ class KernelWriter:
             stride = f", {plan.team_stride}" if plan.team_stride > 1 else ""
             self._line(f"using team = Team<{plan.team_size}{stride}>;")
             if plan.rows:
-                self._line("// Spare teams redo the last row, since every thread must reach the barriers.")
+                self._line(
+                    "// Spare teams redo the last row, since every thread must reach the barriers."
+                )
                 last = self._indices.code(plan.row_count - 1).text
                 self._line(f"const int64_t row = minimum(team::index(), {last});")
                 self._unpack("row", plan.rows)
@@ -125,7 +126,12 @@ class KernelWriter:
         """Declare the loop variables that turn number `counter` stands for."""
         for position, var in enumerate(loops):
             turns = product(inner.extent for inner in loops[position:])
-            if position and position + 1 < len(loops) and fits_int(turns) and "within" not in counter:
+            if (
+                position
+                and position + 1 < len(loops)
+                and fits_int(turns)
+                and "within" not in counter
+            ):
                 within = self._names.new("within")  # divides in 32 bits from here on
                 self._line(f"const int {within} = {counter} % {self._indices.code(turns).text};")
                 return self._unpack(within, loops[position:])
@@ -204,7 +210,10 @@ class KernelWriter:
         self._hold_row_values(node.body)
         lanes, kind = self._lanes(node.variables), C_TYPES[node.dtype]
         name = self._names.new(_ACCUMULATORS[node.op])
-        held, start = name + self._subscripts(lanes), self._scalar(neutral(node.op, node.dtype)).text
+        held, start = (
+            name + self._subscripts(lanes),
+            self._scalar(neutral(node.op, node.dtype)).text,
+        )
         if not lanes or node.op == "sum":
             self._line(f"{kind} {name}{self._extents(lanes)} = {'{}' if lanes else start};")
         else:
@@ -244,7 +253,11 @@ class KernelWriter:
             size = lane.extent.example * value.dtype.itemsize
             start = (value.start + offset.substitute({lane: ZERO})) * value.dtype.itemsize
             is_whole = offset.step(lane) == 1 and all(lane not in test.variables for test in mask)
-            if is_whole and (size % 16 == 0 or 16 % size == 0) and start.is_multiple_of(min(size, 16)):
+            if (
+                is_whole
+                and (size % 16 == 0 or 16 % size == 0)
+                and start.is_multiple_of(min(size, 16))
+            ):
                 return lane
         return None
 
@@ -258,17 +271,23 @@ class KernelWriter:
         return self._known[tests]
 
     def _address(self, load: Load, offset: Index) -> tuple[Code, Code]:
-        """A pointer and an offset. A masked load reads a safe address, so that it needs no branch."""
+        """A pointer and an offset. A masked load reads a safe address, and so needs no branch."""
         base = self._parameters[load.value]
         if not load.mask:
             return Code(base), self._indices.code(offset)
         wide, narrow = self._indices.split(offset)
         tested = {var for test in load.mask for var in test.variables}
-        in_range = all(f > 0 and isinstance(atoms[0], Var) for atoms, f in wide.terms.items() if atoms)
+        in_range = all(
+            f > 0 and isinstance(atoms[0], Var) for atoms, f in wide.terms.items() if atoms
+        )
         if not in_range or () in wide.terms or tested & wide.variables:
             wide, narrow = ZERO, offset
-        pointer = function("add", [Code(base), self._indices.code(wide)]) if wide != 0 else Code(base)
-        return pointer, Code(f"{self._test(load.mask)} ? {self._indices.code(narrow).text} : 0", CHOICE)
+        pointer = (
+            function("add", [Code(base), self._indices.code(wide)]) if wide != 0 else Code(base)
+        )
+        return pointer, Code(
+            f"{self._test(load.mask)} ? {self._indices.code(narrow).text} : 0", CHOICE
+        )
 
     def _load_vectors(self, load: Load) -> None:
         lane = self._vector_lane(load.value, load.at[0], load.mask)
@@ -340,7 +359,17 @@ class KernelWriter:
         return function(kind, [code]) if is_promoted else code
 
 
-_PROMOTING = {"add", "sub", "mul", "neg", "abs", "bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_not"}
+_PROMOTING = {
+    "add",
+    "sub",
+    "mul",
+    "neg",
+    "abs",
+    "bitwise_and",
+    "bitwise_or",
+    "bitwise_xor",
+    "bitwise_not",
+}
 
 
 def _plus(pointer: Code, offset: Code) -> str:

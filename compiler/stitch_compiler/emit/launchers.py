@@ -66,11 +66,13 @@ class Launchers:
         changing = [value for value in reads if not value.is_constant]
         out = names.new("out")
         tensors = {
-            value: names.new(_parameter_hint(value, changing.index(value) if value in changing else 0))
+            value: names.new(
+                _parameter_hint(value, changing.index(value) if value in changing else 0)
+            )
             for value in reads
         } | {plan.out: out}
 
-        body = KernelWriter(plan, {**tensors, **sizes}, names).write()
+        body = KernelWriter(plan, tensors, sizes, names).write()
         pointers = [
             f"{'' if value is plan.out else 'const '}{C_TYPES[value.dtype]}* __restrict__ {name}"
             for value, name in tensors.items()
@@ -79,7 +81,9 @@ class Launchers:
             f"{'Out' if value is plan.out else 'In'}<{C_TYPES[value.dtype]}> {name}"
             for value, name in tensors.items()
         ]
-        setup = [f"  const int64_t {name} = {_size_source(s, tensors)};" for s, name in sizes.items()]
+        setup = [
+            f"  const int64_t {name} = {_size_source(s, tensors)};" for s, name in sizes.items()
+        ]
 
         key = (*pointers, *body, *setup)
         if key not in self._by_text:
@@ -89,7 +93,7 @@ class Launchers:
             name = self._names.new(f"launch_{job}")
             kernel = f"{name.removeprefix('launch_')}_kernel"
             parameters = [*pointers, *(f"int64_t {size}" for size in sizes.values())]
-            count = Indices({**sizes}).code(plan.row_count).text
+            count = Indices(sizes).code(plan.row_count).text
             per_block = f", block_size / {plan.team_size}" if plan.team_size > 1 else ""
             start = f"{kernel}<<<blocks_for({count}{per_block}), block_size, 0, at.stream>>>"
             arguments = [*(f"{tensor}.data" for tensor in tensors.values()), *sizes.values()]

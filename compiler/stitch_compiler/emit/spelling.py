@@ -5,12 +5,12 @@ import re
 import struct
 import unicodedata
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from stitch_compiler.ir.expr import Number
-from stitch_compiler.ir.index import Atom, Binary, Index, Monomial, Size, Var
+from stitch_compiler.ir.index import Atom, Binary, Index, Monomial, Size
 
 C_TYPES = {
     torch.float32: "float",
@@ -112,7 +112,8 @@ def fits_int(index: Index) -> bool:
 class Indices:
     """Writes integer expressions: in `int` where that is proven enough, and else in 64 bits."""
 
-    def __init__(self, names: Mapping[Var | Size, str]) -> None:
+    def __init__(self, names: Mapping[Any, str]) -> None:
+        """`names` has each `Var` and `Size` that will be met."""
         self._names = names
 
     @staticmethod
@@ -152,14 +153,21 @@ class Indices:
         terms = [
             (self._term(atoms, abs(factor), widen=part is wide), factor)
             for part in (wide, narrow)
-            for atoms, factor in sorted(part.sorted_terms, key=lambda t: (not t[0], t[1] < 0, -abs(t[1])))
+            for atoms, factor in sorted(
+                part.sorted_terms, key=lambda t: (not t[0], t[1] < 0, -abs(t[1]))
+            )
         ]
         if not terms:
             return Code("0")
         if len(terms) == 1 and terms[0][1] > 0:
             return terms[0][0]
         text = "".join(f" {'+' if factor > 0 else '-'} {term.text}" for term, factor in terms)
-        return Code(text[3:] if terms[0][1] > 0 else f"-{terms[0][0].at(UNARY)}{text[3 + len(terms[0][0].text):]}", SUM)
+        return Code(
+            text[3:]
+            if terms[0][1] > 0
+            else f"-{terms[0][0].at(UNARY)}{text[3 + len(terms[0][0].text) :]}",
+            SUM,
+        )
 
     def test(self, index: Index) -> str:
         """`index >= 0`, with the constant on the right."""
@@ -170,18 +178,17 @@ class Indices:
         return f"{self.code(rest).text} >= {-constant}"
 
 
-_RESERVED = frozenset(
-    """
-    alignas alignof and and_eq asm auto bitand bitor bool break case catch char class compl concept
-    const consteval constexpr constinit continue decltype default delete do double else enum explicit
-    export extern false float for friend goto if inline int long mutable namespace new noexcept not
-    not_eq nullptr operator or or_eq private protected public register requires return short signed
-    sizeof static struct switch template this throw true try typedef typeid typename typeof union
-    unsigned using virtual void volatile while xor xor_eq const_cast static_cast dynamic_cast
-    static_assert thread_local errno linux unix stdin stdout stderr assert stitch std size_t
-    channels_last minimum maximum floor_div floor_mod block_size blocks_for p at
-    """.split()
-) | set(C_TYPES.values())
+_KEYWORDS = """
+alignas alignof and and_eq asm assert at auto bitand bitor block_size blocks_for bool break case
+catch channels_last char class compl concept const const_cast consteval constexpr constinit continue
+decltype default delete do double dynamic_cast else enum errno explicit export extern false float
+floor_div floor_mod for friend goto if inline int linux long maximum minimum mutable namespace new
+noexcept not not_eq nullptr operator or or_eq p private protected public register requires return
+short signed size_t sizeof static static_assert static_cast std stderr stdin stdout stitch struct
+switch template this thread_local throw true try typedef typeid typename typeof union unix unsigned
+using virtual void volatile while xor xor_eq
+"""
+_RESERVED = {*_KEYWORDS.split(), *C_TYPES.values()}
 
 
 class Names:

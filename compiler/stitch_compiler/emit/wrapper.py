@@ -63,7 +63,9 @@ def _record(plan: Plan, cuda: Path, original: tuple[str, str]) -> Record:
             name: graph.outputs[captured.name(node)].name for name, node in captured.updates.items()
         },
         constants={
-            p.name: trees.spell(p.literal.tolist(), repr) for p in placeholders if p.literal is not None
+            p.name: trees.spell(p.literal.tolist(), repr)
+            for p in placeholders
+            if p.literal is not None
         },
         fallbacks={s.id: _fallback(s.node) for s in plan.steps if isinstance(s.node, Fallback)},
     )
@@ -87,7 +89,11 @@ def _lines(head: str, value: Any, indent: str) -> list[str]:
     if len(line) <= WIDTH or not isinstance(value, dict | list | tuple):
         return [line]
     is_dict = isinstance(value, dict)
-    items = [(f"{_flat(k)}: ", v) for k, v in value.items()] if isinstance(value, dict) else [("", v) for v in value]
+    items = (
+        [(f"{_flat(k)}: ", v) for k, v in value.items()]
+        if isinstance(value, dict)
+        else [("", v) for v in value]
+    )
     fill = not any(isinstance(item, dict | list | tuple) for _, item in items)
     lines: list[str] = []
     for key, item in items:

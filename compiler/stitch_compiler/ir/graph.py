@@ -11,7 +11,17 @@ import torch
 
 from stitch_compiler.ir import expr
 from stitch_compiler.ir.expr import Expr, Load
-from stitch_compiler.ir.index import ONE, ZERO, Index, IndexLike, Size, Var, product, recombine, total
+from stitch_compiler.ir.index import (
+    ONE,
+    ZERO,
+    Index,
+    IndexLike,
+    Size,
+    Var,
+    product,
+    recombine,
+    total,
+)
 from stitch_runtime.record import Tree
 
 Shape = tuple[Index, ...]
@@ -103,7 +113,7 @@ class Value:
         """Whether it is an alias that views its base exactly as the base is."""
         return (
             self.alias is not None
-            and (self.shape, self.alias.offset) == (self.alias.base.shape, 0)
+            and (self.shape, self.alias.offset) == (self.alias.base.shape, ZERO)
             and same_strides(self.shape, self.strides, self.alias.base.strides)
         )
 

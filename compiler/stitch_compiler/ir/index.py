@@ -154,7 +154,7 @@ class Index:
         return _divmod(self, Index.of(other))[1]
 
     def replace(self, leaf: Callable[[Var | Size], Index | None]) -> Index:
-        """With each variable and size swapped for what `leaf` gives, if anything, and simplified."""
+        """With each variable and size swapped for what `leaf` gives, if anything; simplified."""
 
         def swap(atom: Atom) -> Index:
             if isinstance(atom, Binary):
@@ -217,7 +217,7 @@ ZERO, ONE = Index.of(0), Index.of(1)
 
 
 def total(parts: Iterable[IndexLike]) -> Index:
-    return sum(parts, ZERO)
+    return sum(map(Index.of, parts), ZERO)
 
 
 def product(parts: Iterable[IndexLike]) -> Index:

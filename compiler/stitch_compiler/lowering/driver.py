@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -17,14 +18,31 @@ from stitch_compiler.capture.export import Captured, quietly
 from stitch_compiler.capture.origins import is_random
 from stitch_compiler.emit.spelling import C_TYPES
 from stitch_compiler.errors import CaptureError, UnsupportedError
-from stitch_compiler.ir.graph import Compute, Fallback, Graph, Node, Order, Origin, Value, contiguous
+from stitch_compiler.ir.graph import (
+    Compute,
+    Fallback,
+    Graph,
+    Node,
+    Order,
+    Origin,
+    Value,
+    contiguous,
+)
 from stitch_compiler.lowering.rules import RULES, Site, require
 from stitch_runtime import trees
 from stitch_runtime.record import Tree
 
 MAX_DEPTH = 16
 MAX_PARTS = 400
-_KEPT_WHOLE = ("lstm", "gru", "rnn_tanh", "rnn_relu", "scaled_dot_product_attention")
+_KEPT_WHOLE = (
+    "lstm",
+    "gru",
+    "rnn_tanh",
+    "rnn_relu",
+    "scaled_dot_product_attention",
+    "cumsum",
+    "cumprod",
+)
 """Decomposed, these would run far slower than PyTorch's own kernels."""
 
 
@@ -41,29 +59,53 @@ def _with_defaults(
     return positional, named
 
 
+def _is_empty(fake: torch.Tensor) -> bool:
+    return any(isinstance(size, int) and size == 0 for size in fake.shape)
+
+
 class _Operator(TorchDispatchMode):
     """Lowers one operator of the graph. As a mode, it sees what a decomposition calls."""
 
     def __init__(self, captured: Captured, origin: Origin, values: dict[int, Value]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.nodes: list[Node] = []
         self._symbols, self._origin, self._values = captured.symbols, origin, values
         self._alive: list[object] = []  # so that no id in `values` is used twice
+        self._private: set[int] = set()  # made by the decomposition, and never viewed
         self._depth = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         leaves = pytree.tree_leaves(result)
-        if any(isinstance(leaf, torch.Tensor) for leaf in leaves):
-            self._alive.append(result)
-            for fake, value in zip(leaves, self.lower(func, args, kwargs or {}, result), strict=True):
-                if value is not None:
-                    self._values[id(fake)] = value
+        if all(not isinstance(leaf, torch.Tensor) or _is_empty(leaf) for leaf in leaves):
+            return result
+        if func.is_view:
+            self._private.discard(id(args[0]))
+        elif func._schema.is_mutable:
+            func = self._functional(func, args[0])
+        else:
+            self._private.update(map(id, leaves))
+        self._alive.append(result)
+        for fake, value in zip(leaves, self.lower(func, args, kwargs or {}, result), strict=True):
+            if value is not None:
+                self._values[id(fake)] = value
         return result
+
+    def _functional(self, op: OpOverload, target: torch.Tensor) -> OpOverload:
+        """An update of a tensor that nothing else can see is just a new value for it."""
+        name = op.overloadpacket.__name__
+        pure = getattr(getattr(torch.ops.aten, name[:-1], None), op._overloadname, None)
+        if not (
+            name.endswith("_") and isinstance(pure, OpOverload) and id(target) in self._private
+        ):
+            raise UnsupportedError(f"it needs the in-place {name}")
+        return pure
 
     def _operand(self, fake: object) -> object:
         if isinstance(fake, torch.Tensor):
-            require(id(fake) in self._values and not fake.is_complex(), "an operand has no lowering")
+            require(
+                id(fake) in self._values and not fake.is_complex(), "an operand has no lowering"
+            )
             return self._values[id(fake)]
         require(not isinstance(fake, torch.SymFloat | torch.SymBool), "a float comes from a size")
         return self._symbols.index(fake) if isinstance(fake, torch.SymInt) else fake
@@ -73,12 +115,13 @@ class _Operator(TorchDispatchMode):
     ) -> list[Value | None]:
         """A value for each result. None stands for one that the rule cannot give."""
         name = op.overloadpacket.__name__
-        require(not op._schema.is_mutable, f"it needs the in-place {name}")
         require(name not in _KEPT_WHOLE and not is_random(op), "it has no lowering")
         results = [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, torch.Tensor)]
         require(not any(leaf.is_complex() for leaf in results), "it is on complex numbers")
 
-        refusal = UnsupportedError(f"{name} has no lowering" if self._depth else "it has no lowering")
+        refusal = UnsupportedError(
+            f"{name} has no lowering" if self._depth else "it has no lowering"
+        )
         if rule := RULES.get(str(op)) or RULES.get(str(op.overloadpacket)):
             positional, named = _with_defaults(op, args, kwargs)
             site = Site(self._origin, self._symbols, self.nodes, positional, result)
@@ -90,7 +133,9 @@ class _Operator(TorchDispatchMode):
             except UnsupportedError as error:
                 refusal = error
 
-        require(self._depth < MAX_DEPTH and len(self.nodes) < MAX_PARTS, "it is too long decomposed")
+        require(
+            self._depth < MAX_DEPTH and len(self.nodes) < MAX_PARTS, "it is too long decomposed"
+        )
         self._depth += 1
         try:
             with self:
@@ -112,7 +157,7 @@ class _Lowering:
         """The memory order that PyTorch gives this tensor."""
         steps = [self.captured.symbols.index(stride).example for stride in fake.stride()]
         moving = [d for d, size in enumerate(fake.shape) if self.captured.symbols.index(size) != 1]
-        if 0 in steps or all(steps[a] >= steps[b] for a, b in zip(moving, moving[1:], strict=False)):
+        if 0 in steps or all(steps[a] >= steps[b] for a, b in pairwise(moving)):
             return contiguous(fake.ndim)
         return tuple(sorted(range(fake.ndim), key=lambda d: -steps[d]))
 
@@ -175,7 +220,7 @@ class _Lowering:
         except UnsupportedError as refusal:
             return self.fall_back(node, origin, str(refusal))
         except (RuntimeError, AssertionError, TypeError, NotImplementedError) as error:
-            return self.fall_back(node, origin, f"decomposing it raised {type(error).__name__}")
+            return self.fall_back(node, origin, f"decomposing it raised {error!r:.120}")
         self.graph.nodes += lowering.nodes
         made = {value for new in lowering.nodes for value in new.writes}
         for position, name in self.wanted(node, origin).items():
@@ -189,7 +234,9 @@ class _Lowering:
 
         def leaf(argument: object) -> Tree:
             if not isinstance(argument, fx.Node):
-                raise UnsupportedError(f"an argument of type {type(argument).__name__} cannot be kept")
+                raise UnsupportedError(
+                    f"an argument of type {type(argument).__name__} cannot be kept"
+                )
             fake = argument.meta["val"]
             if not isinstance(fake, torch.Tensor):
                 return self.scalar(fake)
@@ -246,10 +293,14 @@ def lower(captured: Captured) -> tuple[Graph, Tree]:
                 lowering.visit(node)
             except UnsupportedError as error:
                 origin = captured.origins.get(node) or next(
-                    (captured.origins[user] for user in node.users if user in captured.origins), None
+                    (captured.origins[user] for user in node.users if user in captured.origins),
+                    None,
                 )
-                message = f"{getattr(node.target, '__name__', node.name)} cannot be stitched: {error}."
-                raise CaptureError(message, origin and origin.file, origin and origin.line) from None
+                message = (
+                    f"{getattr(node.target, '__name__', node.name)} cannot be stitched: {error}."
+                )
+                where = (origin.file, origin.line) if origin else (None, None)
+                raise CaptureError(message, *where) from None
     for update in captured.updates.values():
         lowering.output(update)
     return lowering.graph, trees.spell(captured.returns, lowering.output)

@@ -15,7 +15,9 @@ Ints = Sequence[int]
 def _check(*operands: Value) -> None:
     types = {operand.dtype for operand in operands}
     require(len(types) == 1, "its operands' types differ")
-    require(types <= {torch.float32, torch.float16, torch.bfloat16}, f"it is on {operands[0].dtype}")
+    require(
+        types <= {torch.float32, torch.float16, torch.bfloat16}, f"it is on {operands[0].dtype}"
+    )
     require(all(operand.numel != 0 for operand in operands), "an operand is empty")
 
 

@@ -74,6 +74,14 @@ def reciprocal(site: Site, a: Value) -> Value:
     return _map(site, lambda x: 1 / x, a)
 
 
+@lowers("aten.sign", "prims.sign")
+def sign(site: Site, a: Value) -> Value:
+    def beyond(x: Expr, name: str) -> Expr:
+        return Op(name, (x, expr.constant(0, x.dtype)), torch.bool).to(x.dtype)
+
+    return _map(site, lambda x: beyond(x, "gt") - beyond(x, "lt"), a)
+
+
 @lowers("aten.round.default", "prims.round")
 def round_to_even(site: Site, a: Value) -> Value:
     return _map(site, lambda x: apply("rint", x), a) if site.dtype.is_floating_point else a

@@ -1,4 +1,4 @@
-"""Reductions over whole dimensions, and BatchNorm. Softmax and the other norms decompose."""
+"""Reductions over whole dimensions, BatchNorm and GroupNorm. Softmax and the other norms decompose."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -91,15 +91,14 @@ def mean_of(site: Site, a: Value, dims: Sequence[int], dtype: torch.dtype) -> Va
 def _register(op: Reducer, *names: str) -> None:
     @lowers(*names)
     def rule(site: Site, a: Value, dims: Dims = None, *_: Any, **__: Any) -> Value:
-        require(site.dtype != torch.uint8 or a.dtype == torch.uint8, "it changes type")
         kept = reduce(site, op, a.__getitem__, a.shape, _normal(dims, a.rank), site.dtype)
         return reshaped(site, kept, site.shape)
 
 
-_register("sum", "aten.sum")
-_register("prod", "aten.prod")
-_register("max", "aten.amax", "aten.max.default")
-_register("min", "aten.amin", "aten.min.default")
+_register("sum", "aten.sum", "prims.sum")
+_register("prod", "aten.prod", "prims.prod")
+_register("max", "aten.amax", "prims.amax", "aten.max.default")
+_register("min", "aten.amin", "prims.amin", "aten.min.default")
 
 
 def _register_with_positions(op: Reducer) -> None:
@@ -118,29 +117,48 @@ def mean(site: Site, a: Value, dims: Dims = None, *_: Any, **__: Any) -> Value:
     return reshaped(site, mean_of(site, a, _normal(dims, a.rank), site.dtype), site.shape)
 
 
-@lowers("aten.var_mean.correction")
-def var_mean(
-    site: Site, a: Value, dims: Dims, correction: float | None, **_: Any
-) -> tuple[Value, Value]:
-    """In two passes: squares are taken about the mean, so that a large offset does not cancel."""
-    correction = 1 if correction is None else correction
-    require(correction == int(correction), "its correction is a fraction")
-    over, dtype = _normal(dims, a.rank), expr.wide(site.dtype)
-    centre = mean_of(site, a, over, dtype)
-    freedom = read(larger(product(a.shape[d] for d in over) - int(correction), 0), (), dtype)
+def _moments(site: Site, a: Value, dims: Sequence[int], correction: int) -> tuple[Value, Value]:
+    """The variance and the mean, in two passes, so that a large offset does not cancel."""
+    dtype = expr.wide(site.dtype)
+    centre = mean_of(site, a, dims, dtype)
+    freedom = read(larger(product(a.shape[d] for d in dims) - correction, 0), (), dtype)
 
     def square(at: Sequence[Index]) -> Expr:
         distance = a[at] - centre[at]
         return distance * distance
 
-    spread = reduce(site, "sum", square, a.shape, over, dtype, lambda total: total / freedom)
-    flat = [reshaped(site, value, site.shape) for value in (spread, centre)]
-    return site.compute(flat[0].__getitem__), site.compute(flat[1].__getitem__)
+    return reduce(site, "sum", square, a.shape, dims, dtype, lambda total: total / freedom), centre
 
 
-@lowers("aten.var.correction")
-def var(site: Site, a: Value, dims: Dims, **options: Any) -> Value:
-    return var_mean(site, a, dims, **options)[0]
+@lowers("aten.var_mean.correction")
+def var_mean(site: Site, a: Value, dims: Dims, correction: float | None, **_: Any) -> list[Value]:
+    correction = 1 if correction is None else correction
+    require(correction == int(correction), "its correction is a fraction")
+    moments = _moments(site, a, _normal(dims, a.rank), int(correction))
+    return [site.compute(reshaped(site, value, site.shape).__getitem__) for value in moments]
+
+
+@lowers("aten.var.correction", "prims.var")
+def var(site: Site, a: Value, dims: Dims, correction: float | None, **_: Any) -> Value:
+    return var_mean(site, a, dims, correction)[0]
+
+
+@lowers("aten.group_norm")
+def group_norm(
+    site: Site, a: Value, groups: int, weight: Value | None, bias: Value | None, eps: float, _: bool
+) -> Value:
+    """PyTorch's own decomposition of this one depends on the device and on strides."""
+    width = a.shape[1] // groups
+    grouped = reshaped(site, a, (a.shape[0], Index.of(groups), width, *a.shape[2:]))
+    variance, centre = _moments(site, grouped, range(2, grouped.rank), 0)
+
+    def element(at: Sequence[Index]) -> Expr:
+        group = [at[0], at[1] // width, *at[1:]]
+        value = (a[at] - centre[group]) * apply("rsqrt", variance[group] + eps)
+        value = value * weight[at[1:2]].to(value.dtype) if weight else value
+        return value + bias[at[1:2]].to(value.dtype) if bias else value
+
+    return site.compute(element)
 
 
 @lowers("aten._native_batch_norm_legit_no_training")

@@ -36,7 +36,9 @@ def _sliding(
     geometry = (per_axis(values, axes) for values in (kernel, stride or kernel, padding, gaps))
     return [
         Span(i * step - pad, size, count, gap)
-        for i, size, count, step, pad, gap in zip(at[-axes:], a.shape[-axes:], *geometry, strict=True)
+        for i, size, count, step, pad, gap in zip(
+            at[-axes:], a.shape[-axes:], *geometry, strict=True
+        )
     ]
 
 

@@ -34,12 +34,16 @@ def _generate(conv: Conv) -> list[Node]:
     def element(at: Sequence[Index]) -> Expr:
         batch, channel, *pixel = at
         source = loop("k", channels)
-        offsets = [loop(name, size) for name, size in zip("trs"[-len(window) :], window, strict=True)]
+        offsets = [
+            loop(name, size) for name, size in zip("trs"[-len(window) :], window, strict=True)
+        ]
         geometry = zip(pixel, offsets, conv.stride, conv.dilation, conv.padding, strict=True)
         inner = [i * step + offset * gap - pad for i, offset, step, gap, pad in geometry]
         tests = [test for i, n in zip(inner, x.shape[2:], strict=True) for test in within(i, n)]
         sample = x[[batch, channel // filters_per_group * channels + source, *inner]]
-        term = guard(tests, sample, neutral("sum", sample.dtype)) * taps[[source, *offsets, channel]]
+        term = (
+            guard(tests, sample, neutral("sum", sample.dtype)) * taps[[source, *offsets, channel]]
+        )
         value = fold("sum", [source, *offsets], term, window=True)
         if conv.bias:
             value += conv.bias[[channel]]

@@ -41,7 +41,9 @@ class _Absorption:
     def _per_channel(self, operand: Expr) -> bool:
         if isinstance(operand, Load):
             fixed = all(index.variables or index.constant is not None for index in operand.at)
-            return operand.value.is_constant and fixed and operand.variables <= self.channel.variables
+            return (
+                operand.value.is_constant and fixed and operand.variables <= self.channel.variables
+            )
         return isinstance(operand, Const)
 
     def _at(self, operand: Expr, channel: Index) -> Expr:
@@ -64,7 +66,9 @@ class _Absorption:
                 "bias", bias, lambda at: apply(name, bias[at], self._at(operand, at[0]))
             )
         elif name == "sub":
-            call.bias = self._prepare("bias", None, lambda at: apply("neg", self._at(operand, at[0])))
+            call.bias = self._prepare(
+                "bias", None, lambda at: apply("neg", self._at(operand, at[0]))
+            )
         elif (
             isinstance(operand, Load)
             and (operand.value.shape, operand.value.dtype) == ((channels,), call.out.dtype)
@@ -81,7 +85,9 @@ class _Absorption:
         if call.residual or not weight.is_constant or isinstance(operand, Const):
             return False
         call.b = self._prepare(
-            "weight", weight, lambda at: apply(name, weight[at], self._at(operand, at[call.filter_dim]))
+            "weight",
+            weight,
+            lambda at: apply(name, weight[at], self._at(operand, at[call.filter_dim])),
         )
         if bias:
             call.bias = self._prepare(

@@ -76,7 +76,9 @@ def _is_worthwhile(producer: Compute, kernel: Compute, fused: Compute) -> bool:
         new = set(expr.reductions(fused.body))
         return len(uses) == 1 and max(_count(r.variables) for r in new) <= size
     # A window is walked again for every turn of every loop around it.
-    around = [var for r in expr.reductions(kernel.body) if uses[0] in expr.loads(r) for var in r.over]
+    around = [
+        var for r in expr.reductions(kernel.body) if uses[0] in expr.loads(r) for var in r.over
+    ]
     return len(uses) == 1 and _count((*kernel.axes, *around)) <= size
 
 

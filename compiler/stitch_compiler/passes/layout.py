@@ -26,7 +26,9 @@ def _natural_order(node: Compute, users: Sequence[Node]) -> Order:
     rank = node.out.rank
     for user in users:
         match user:
-            case Compute(Value(role="output", order=order), at, Load(at=read)) if order and read == at:
+            case Compute(Value(role="output", order=order), at, Load(at=read)) if (
+                order and read == at
+            ):
                 return order
     if node.prefers_channels_last and rank > 2:
         return channels_last(rank)

@@ -1,0 +1,89 @@
+import pytest
+import torch
+from helpers import Function, kinds, planned
+from torch import nn
+
+from stitch_compiler.errors import CaptureError
+
+
+def test_the_batch_axis_is_open_even_if_the_example_has_one_sample():
+    made = planned(Function(lambda _, x, mask: x * mask), torch.randn(1, 5), torch.randn(5))
+    assert made.captured.axes == {("inputs[0]", 0): "batch"}
+    assert made.assumptions.limits == {"batch": (0, None)}
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gru = nn.GRU(4, 6, num_layers=2)
+
+    def forward(self, x, hidden):
+        self.gru.flatten_parameters()
+        return self.gru(x, hidden)[0].tanh()
+
+
+def test_the_batch_axis_of_a_sequence_first_model_is_its_second():
+    made = planned(Recurrent(), torch.randn(5, 3, 4), torch.randn(2, 3, 6))
+    assert made.captured.axes == {("x", 1): "batch", ("hidden", 1): "batch"}
+    assert kinds(made) == ["fallback", "kernel"]
+
+
+def test_a_model_that_fixes_its_batch_is_compiled_for_that_alone():
+    assert planned(Function(lambda _, x: x.view(4, 3) + 1), torch.randn(2, 6)).graph.sizes == []
+
+
+@pytest.mark.parametrize(
+    ("function", "limits", "conditions"),
+    [
+        (lambda _, x: x * 2 if x.shape[0] > 8 else x + 1, (0, 8), []),
+        (lambda _, x: x * 2 if x.shape[0] == 1 else x + 1, (2, None), []),
+        (lambda _, x: x.squeeze() + 1, (2, None), []),
+        (lambda _, x: x.sum(0), (1, None), []),
+        (lambda _, x: x * 2 if x.shape[0] % 3 else x + 1, (1, None), ["batch % 3 != 0"]),
+    ],
+)
+def test_what_tracing_assumed_of_the_batch_is_recorded(function, limits, conditions):
+    made = planned(Function(function), torch.randn(4, 5))
+    assert made.assumptions.limits == {"batch": limits}
+    found = made.captured.symbols.conditions()
+    for batch in range(2, 12):
+        given = [eval(text, {"batch": batch}) for text in found]
+        assert all(given) == all(eval(text, {"batch": batch}) for text in conditions)
+
+
+def branches(_, x):
+    if x.sum() > 0:
+        return x
+    return -x
+
+
+def test_a_branch_on_a_value_is_refused_on_its_line():
+    with pytest.raises(CaptureError, match="depends on a tensor's values") as refusal:
+        planned(Function(branches), torch.randn(4, 5))
+    assert (refusal.value.file, refusal.value.line) == (
+        __file__,
+        branches.__code__.co_firstlineno + 1,
+    )
+
+
+def counts(module, x):
+    module.calls += 1
+    return x * module.calls
+
+
+def rebinds(module, x):
+    module.hidden = x + 1
+    return module.hidden
+
+
+@pytest.mark.parametrize(("function", "name"), [(counts, "calls"), (rebinds, "hidden")])
+def test_state_outside_buffers_is_refused(function, name):
+    with pytest.raises(CaptureError, match=f"assigns self.{name}"):
+        planned(Function(function, calls=0, hidden=None), torch.randn(4, 5))
+
+
+def test_hooks_are_refused_since_a_program_would_skip_them():
+    module = Function(lambda m, x: m.fc(x), fc=nn.Linear(5, 5))
+    module.fc.register_forward_hook(lambda *_: None)
+    with pytest.raises(CaptureError, match="fc has forward hooks"):
+        planned(module, torch.randn(4, 5))

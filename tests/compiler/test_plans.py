@@ -1,0 +1,87 @@
+"""What fuses, what is shared, and what the generated text looks like."""
+
+import os
+import re
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import ROOT, Function, kinds, planned
+from torch import nn
+from torch.nn import functional as F
+
+from stitch_compiler.emit.pair import emit
+from stitch_compiler.emit.spelling import Names, comment, string
+from stitch_runtime.sources import import_file
+
+IMAGES = torch.randn(2, 8, 6, 8)
+
+
+def conv_block():
+    return {"conv": nn.Conv2d(8, 8, 3, padding=1), "norm": nn.BatchNorm2d(8), "fc": nn.Linear(8, 8)}
+
+
+@pytest.mark.parametrize(
+    ("function", "steps"),
+    [
+        (lambda m, x: (x.sin() * 2 + x).sigmoid(), "kernel"),
+        (lambda m, x: (x * 2).softmax(-1) + 1, "kernel"),
+        (lambda m, x: F.silu(F.group_norm(x + 1, 2)), "kernel"),
+        (lambda m, x: F.layer_norm(x + x.cos(), (8,)), "kernel"),
+        (lambda m, x: F.max_pool2d(m.norm(x).relu(), 2).flatten(1), "kernel"),
+        (lambda m, x: torch.cat([x.exp(), x[:, :2]], 1).transpose(1, 2) * 2, "kernel"),
+        (lambda m, x: (m.fc(x) + x).relu().flatten(1), "product"),
+        (lambda m, x: x @ x.transpose(2, 3), "product"),
+        (lambda m, x: F.gelu(m.fc(x)), "product kernel"),
+        (lambda m, x: F.relu6(m.norm(m.conv(x)) + x).mean((2, 3)), "kernel convolution kernel"),
+        (
+            lambda m, x: m.conv(m.conv(x).relu()).amax((2, 3)),
+            "kernel convolution convolution kernel",
+        ),
+        (lambda m, x: x.exp().cumsum(1).sin(), "kernel fallback kernel"),
+    ],
+)
+def test_steps(function, steps):
+    assert kinds(planned(Function(function, **conv_block()), IMAGES)) == steps.split()
+
+
+def test_work_on_weights_alone_moves_to_prepare():
+    made = planned(Function(lambda m, x: x * m.w.exp().softmax(0), w=torch.randn(8)), IMAGES)
+    assert [step.kind for step in made.steps] == ["prepare", "kernel"]
+
+
+def text_of(made, folder):
+    return emit(made, Path(__file__), "Function", folder / "case_cuda.py")
+
+
+def test_repeated_layers_share_one_kernel(tmp_path):
+    layers = nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8)) for _ in range(6)))
+    cuda = text_of(planned(Function(lambda m, x: m.net(x), net=layers), IMAGES), tmp_path).cuda
+    assert cuda.count("__global__") == 1
+    assert cuda.count(", launch_layer_norm,") == 6
+
+
+def test_names_from_user_code_stay_text():
+    assert string('a"b\\\né') == '"a\\042b\\134\\012\\303\\251"'
+    assert comment("x = 1 \\\n#error \\") == "x = 1 \\ #error"
+    names = Names()
+    wanted = ["0.weight", "int", "größe", "__init__", "a.b", "a_b", "层"]
+    assert [names.new(name) for name in wanted] == [
+        *("t0_weight", "int_2", "groe", "init", "a_b", "a_b_2", "t")
+    ]
+
+
+@pytest.mark.parametrize("name", ["gated_mlp", "unet"])
+def test_snapshot(name):
+    """Read the difference, and then run with UPDATE_SNAPSHOTS=1 to accept it."""
+    source = ROOT / "examples" / f"{name}.py"
+    example = import_file(source)
+    made = planned(example.Model(*example.get_init_inputs()), *example.get_inputs())
+    pair = emit(made, source, "Model", source.with_name(f"{name}_cuda.py"))
+    for suffix, text in ((".cu", pair.cuda), (".py", pair.module)):
+        stable = re.sub(r"stitch_[0-9a-f]{8}/", "stitch_VERSION/", text)
+        stable = re.sub(r'(?m)^    "generated": .*$', '    "generated": {},', stable)
+        snapshot = Path(__file__).with_name("snapshots") / f"{name}_cuda{suffix}"
+        if os.environ.get("UPDATE_SNAPSHOTS"):
+            snapshot.write_text(stable)
+        assert stable == snapshot.read_text()
