@@ -58,6 +58,7 @@ def test_repeated_layers_share_one_kernel(tmp_path):
     layers = nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8)) for _ in range(6)))
     cuda = text_of(planned(Function(lambda m, x: m.net(x), net=layers), IMAGES), tmp_path).cuda
     assert cuda.count("__global__") == 1
+    assert cuda.count("float sum") == 2, "one pass for the mean, and one for the variance"
     assert cuda.count(", launch_layer_norm,") == 6
 
 

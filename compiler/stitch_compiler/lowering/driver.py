@@ -72,6 +72,7 @@ class _Operator(TorchDispatchMode):
         self._symbols, self._origin, self._values = captured.symbols, origin, values
         self._alive: list[object] = []  # so that no id in `values` is used twice
         self._private: set[int] = set()  # made by the decomposition, and never viewed
+        self._memo: dict[object, Value] = {}
         self._depth = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -124,7 +125,7 @@ class _Operator(TorchDispatchMode):
         )
         if rule := RULES.get(str(op)) or RULES.get(str(op.overloadpacket)):
             positional, named = _with_defaults(op, args, kwargs)
-            site = Site(self._origin, self._symbols, self.nodes, positional, result)
+            site = Site(self._origin, self._symbols, self.nodes, self._memo, positional, result)
             positional, named = pytree.tree_map(self._operand, (positional, named))
             try:
                 with _disable_current_modes():
@@ -189,7 +190,7 @@ class _Lowering:
                 require(isinstance(node.target, OpOverload), "control flow is not supported")
                 require("as_strided" not in str(node.target), "it depends on memory layout")
                 self.results[node] = self.operator(node, origin)
-        elif node.target is torch.ops.aten._local_scalar_dense.default:
+        elif str(node.target) in ("aten.item.default", "aten._local_scalar_dense.default"):
             raise UnsupportedError("it turns a tensor into a Python number")
 
     def wanted(self, node: fx.Node, origin: Origin) -> dict[int, str]:

@@ -26,7 +26,9 @@ class Model(nn.Module):
     def __init__(self):
         super().__init__()
         self.layers = nn.ModuleList(Layer() for _ in range(32))
-        angles = torch.arange(LENGTH)[:, None] * torch.logspace(0, -4, WIDTH // HEADS // 2).repeat(2)
+        angles = torch.arange(LENGTH)[:, None] * torch.logspace(0, -4, WIDTH // HEADS // 2).repeat(
+            2
+        )
         self.register_buffer("cos", angles.cos())
         self.register_buffer("sin", angles.sin())
         self.register_buffer("mask", torch.full((LENGTH, LENGTH), -torch.inf).triu(1))

@@ -17,9 +17,9 @@ __global__ void conv2d_kernel(const float* __restrict__ x, const float* __restri
   if (thread >= batch * 4096) return;
   const int64_t n = thread / 4096;
   const int within = thread % 4096;
-  const int c4 = within / 1024;
-  const int h = within / 16 % 64;
-  const int w4 = within % 16;
+  const int h = within / 64;
+  const int w4 = within / 4 % 16;
+  const int c4 = within % 4;
   float sum[4][4] = {};
 #pragma unroll
   for (int k = 0; k < 3; ++k) {
@@ -36,20 +36,20 @@ __global__ void conv2d_kernel(const float* __restrict__ x, const float* __restri
         }
         const auto taps_v = load<4>(taps + k * 144 + r * 48 + s * 16 + c4 * 4);
 #pragma unroll
-        for (int dc = 0; dc < 4; ++dc) {
+        for (int dw = 0; dw < 4; ++dw) {
 #pragma unroll
-          for (int dw = 0; dw < 4; ++dw) sum[dc][dw] += x_v[dw] * taps_v[dc];
+          for (int dc = 0; dc < 4; ++dc) sum[dw][dc] += x_v[dw] * taps_v[dc];
         }
       }
     }
   }
   const auto bias_v = load<4>(bias + c4 * 4);
 #pragma unroll
-  for (int dc = 0; dc < 4; ++dc) {
+  for (int dw = 0; dw < 4; ++dw) {
     Vec<float, 4> result;
 #pragma unroll
-    for (int dw = 0; dw < 4; ++dw) result[dw] = sum[dc][dw] + bias_v[dc];
-    store(out + n * 65536 + c4 * 16384 + dc * 4096 + h * 64 + w4 * 4, result);
+    for (int dc = 0; dc < 4; ++dc) result[dc] = sum[dw][dc] + bias_v[dc];
+    store(out + n * 65536 + h * 1024 + w4 * 64 + dw * 16 + c4 * 4, result);
   }
 }
 
@@ -78,21 +78,58 @@ void launch_prepare_taps(const Launch& at, In<float> weight, Out<float> out) {
       weight.data, out.data, size0, size1, size2, size3);
 }
 
-// down.2
-__global__ void silu_kernel(const float* __restrict__ x, float* __restrict__ out, int64_t batch) {
-  const int64_t thread = thread_index();
-  if (thread >= batch * 16384) return;
-  const int64_t nchw4 = thread;
-  const auto x_v = load<4>(x + nchw4 * 4);
-  Vec<float, 4> result;
+// down.1, up.1
+__global__ void group_norm_silu_kernel(const float* __restrict__ x,
+                                       const float* __restrict__ weight,
+                                       const float* __restrict__ bias, float* __restrict__ out,
+                                       int64_t batch) {
+  using team = Team<256>;
+  // Spare teams redo the last row, since every thread must reach the barriers.
+  const int64_t row = minimum(team::index(), batch * 4 - 1);
+  const int64_t n = row / 4;
+  const int c = row % 4;
+  float sum = 0.0f;
+#pragma unroll 4
+  for (int rr = team::rank(); rr < 4096; rr += 256) {
+    const auto x_v = load<4>(x + n * 65536 + rr * 16 + c * 4);
 #pragma unroll
-  for (int dnchw = 0; dnchw < 4; ++dnchw) result[dnchw] = x_v[dnchw] * sigmoid(x_v[dnchw]);
-  store(out + nchw4 * 4, result);
+    for (int dr = 0; dr < 4; ++dr) sum += x_v[dr];
+  }
+  sum = team::reduce(sum, Sum());
+  const float mean = sum / 16384.0f;
+  float sum_2 = 0.0f;
+#pragma unroll 4
+  for (int rr_2 = team::rank(); rr_2 < 4096; rr_2 += 256) {
+    const auto x_v_2 = load<4>(x + n * 65536 + rr_2 * 16 + c * 4);
+#pragma unroll
+    for (int dr_2 = 0; dr_2 < 4; ++dr_2) {
+      const float t = x_v_2[dr_2] - mean;
+      sum_2 += t * t;
+    }
+  }
+  sum_2 = team::reduce(sum_2, Sum());
+  const float t_2 = rsqrt(sum_2 / 16384.0f + 1e-05f);
+  if (team::index() >= batch * 4) return;
+#pragma unroll 4
+  for (int hw = team::rank(); hw < 4096; hw += 256) {
+    const auto x_v_3 = load<4>(x + n * 65536 + hw * 16 + c * 4);
+    const auto weight_v = load<4>(weight + c * 4);
+    const auto bias_v = load<4>(bias + c * 4);
+    Vec<float, 4> result;
+#pragma unroll
+    for (int dc = 0; dc < 4; ++dc) {
+      const float t_3 = (x_v_3[dc] - mean) * t_2 * weight_v[dc] + bias_v[dc];
+      result[dc] = t_3 * sigmoid(t_3);
+    }
+    store(out + n * 65536 + hw * 16 + c * 4, result);
+  }
 }
 
-void launch_silu(const Launch& at, In<float> x, Out<float> out) {
+void launch_group_norm_silu(const Launch& at, In<float> x, In<float> weight, In<float> bias,
+                            Out<float> out) {
   const int64_t batch = out.size(0);
-  silu_kernel<<<blocks_for(batch * 16384), block_size, 0, at.stream>>>(x.data, out.data, batch);
+  group_norm_silu_kernel<<<blocks_for(batch * 4, block_size / 256), block_size, 0, at.stream>>>(
+      x.data, weight.data, bias.data, out.data, batch);
 }
 
 // avg_pool2d
@@ -100,26 +137,24 @@ __global__ void avg_pool2d_kernel(const float* __restrict__ x, float* __restrict
                                   int64_t batch) {
   const int64_t thread = thread_index();
   if (thread >= batch * 4096) return;
-  const int64_t n = thread / 4096;
-  const int within = thread % 4096;
-  const int h = within / 128;
-  const int w = within / 4 % 32;
+  const int64_t nh = thread / 128;
+  const int within = thread % 128;
+  const int w = within / 4;
   const int c4 = within % 4;
   float sum[4] = {};
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
 #pragma unroll
     for (int s = 0; s < 2; ++s) {
+      const auto x_v = load<4>(x + nh * 2048 + r * 1024 + w * 32 + s * 16 + c4 * 4);
 #pragma unroll
-      for (int dc = 0; dc < 4; ++dc) {
-        sum[dc] += x[n * 65536 + c4 * 16384 + dc * 4096 + h * 128 + r * 64 + w * 2 + s];
-      }
+      for (int dc = 0; dc < 4; ++dc) sum[dc] += x_v[dc];
     }
   }
   Vec<float, 4> result;
 #pragma unroll
   for (int dc = 0; dc < 4; ++dc) result[dc] = sum[dc] / 4.0f;
-  store(out + n * 16384 + h * 512 + w * 16 + c4 * 4, result);
+  store(out + nh * 512 + w * 16 + c4 * 4, result);
 }
 
 void launch_avg_pool2d(const Launch& at, In<float> x, Out<float> out) {
@@ -148,121 +183,103 @@ void launch_prepare_weight(const Launch& at, In<float> weight, Out<float> out) {
       weight.data, out.data, size0, size1, size2, size3);
 }
 
-// middle.0:copy
-__global__ void copy_kernel(const float* __restrict__ x, float* __restrict__ out, int64_t batch) {
-  const int64_t thread = thread_index();
-  if (thread >= batch * 4096) return;
-  const int64_t n = thread / 4096;
-  const int within = thread % 4096;
-  const int c_outer = within / 1024;
-  const int hw4 = within / 4 % 256;
-  const int c_inner = within % 4;
-  Vec<float, 4> x_v[4];
+// middle.1
+__global__ void group_norm_kernel(const float* __restrict__ x, float* __restrict__ out,
+                                  int64_t batch) {
+  using team = Team<256>;
+  // Spare teams redo the last row, since every thread must reach the barriers.
+  const int64_t row = minimum(team::index(), batch * 4 - 1);
+  const int64_t n = row / 4;
+  const int c = row % 4;
+  float sum = 0.0f;
+#pragma unroll 4
+  for (int turn = team::rank(); turn < 4096; turn += 256) {
+    const int rr = turn / 4;
+    const int r4 = turn % 4;
+    const auto x_v = load<4>(x + n * 65536 + rr * 64 + c * 16 + r4 * 4);
 #pragma unroll
-  for (int dhw = 0; dhw < 4; ++dhw) {
-    x_v[dhw] = load<4>(x + n * 65536 + hw4 * 256 + dhw * 64 + c_outer * 16 + c_inner * 4);
+    for (int dr = 0; dr < 4; ++dr) sum += x_v[dr];
   }
-#pragma unroll
-  for (int dc = 0; dc < 4; ++dc) {
-    Vec<float, 4> result;
-#pragma unroll
-    for (int dhw = 0; dhw < 4; ++dhw) result[dhw] = x_v[dhw][dc];
-    store(out + n * 65536 + c_outer * 16384 + c_inner * 4096 + dc * 1024 + hw4 * 4, result);
-  }
+  sum = team::reduce(sum, Sum());
+  const float mean = sum / 16384.0f;
+  if (team::index() >= batch * 4 || team::rank() != 0) return;
+  out[n * 4 + c] = mean;
 }
 
-void launch_copy(const Launch& at, In<float> x, Out<float> out) {
+void launch_group_norm(const Launch& at, In<float> x, Out<float> out) {
   const int64_t batch = out.size(0);
-  copy_kernel<<<blocks_for(batch * 4096), block_size, 0, at.stream>>>(x.data, out.data, batch);
+  group_norm_kernel<<<blocks_for(batch * 4, block_size / 256), block_size, 0, at.stream>>>(x.data,
+      out.data, batch);
 }
 
-// middle.2
-__global__ void silu_pixel_shuffle_cat_kernel(const float* __restrict__ x,
-    const float* __restrict__ y, float* __restrict__ out, int64_t batch) {
-  const int64_t thread = thread_index();
-  if (thread >= batch * 16384) return;
-  const int64_t n = thread / 16384;
-  const int within = thread % 16384;
-  const int h = within / 512;
-  const int h_2 = within / 256 % 2;
-  const int w = within / 8 % 32;
-  const int c4 = within % 8;
-  Vec<float, 2> x_v[4];
+// middle.1:2
+__global__ void group_norm_2_kernel(const float* __restrict__ x, const float* __restrict__ y,
+                                    float* __restrict__ out, int64_t batch) {
+  using team = Team<256>;
+  // Spare teams redo the last row, since every thread must reach the barriers.
+  const int64_t row = minimum(team::index(), batch * 4 - 1);
+  const int64_t n = row / 4;
+  const int c = row % 4;
+  float sum = 0.0f;
+#pragma unroll 4
+  for (int turn = team::rank(); turn < 4096; turn += 256) {
+    const int rr = turn / 4;
+    const int r4 = turn % 4;
+    const auto x_v = load<4>(x + n * 65536 + rr * 64 + c * 16 + r4 * 4);
+    const float y_v = y[n * 4 + c];
 #pragma unroll
-  for (int dc = 0; dc < 4; ++dc) {
-    x_v[dc] = load<2>(x + n * 65536 + (c4 < 4 ? c4 * 16384 + dc * 4096 + h * 128 + h_2 * 64 + w * 2 : 0));
-  }
-#pragma unroll
-  for (int dw = 0; dw < 2; ++dw) {
-    Vec<float, 4> result;
-#pragma unroll
-    for (int dc = 0; dc < 4; ++dc) {
-      const float y_v = (y + n * 65536)[c4 >= 4 ? c4 * 16384 + dc * 4096 + h_2 * 2048 + dw * 1024 + h * 32 + w - 65536 : 0];
-      result[dc] = c4 < 4 ? x_v[dc][dw] : y_v * sigmoid(y_v);
+    for (int dr = 0; dr < 4; ++dr) {
+      const float t = x_v[dr] - y_v;
+      sum += t * t;
     }
-    store(out + n * 131072 + h * 4096 + h_2 * 2048 + w * 64 + dw * 32 + c4 * 4, result);
   }
+  sum = team::reduce(sum, Sum());
+  const float mean = sum / 16384.0f;
+  if (team::index() >= batch * 4 || team::rank() != 0) return;
+  out[n * 4 + c] = mean;
 }
 
-void launch_silu_pixel_shuffle_cat(const Launch& at, In<float> x, In<float> y, Out<float> out) {
+void launch_group_norm_2(const Launch& at, In<float> x, In<float> y, Out<float> out) {
   const int64_t batch = out.size(0);
-  silu_pixel_shuffle_cat_kernel<<<blocks_for(batch * 16384), block_size, 0, at.stream>>>(x.data,
+  group_norm_2_kernel<<<blocks_for(batch * 4, block_size / 256), block_size, 0, at.stream>>>(x.data,
       y.data, out.data, batch);
 }
 
-// up.0:copy
-__global__ void copy_2_kernel(const float* __restrict__ x, float* __restrict__ out, int64_t batch) {
+// middle.1:3
+__global__ void group_norm_silu_pixel_shuffle_kernel(const float* __restrict__ x,
+    const float* __restrict__ y, const float* __restrict__ z, const float* __restrict__ x3,
+    const float* __restrict__ weight, const float* __restrict__ bias, float* __restrict__ out,
+    int64_t batch) {
   const int64_t thread = thread_index();
-  if (thread >= batch * 4096) return;
-  const int64_t n = thread / 4096;
-  const int within = thread % 4096;
-  const int hw4 = within / 4;
-  const int c_inner = within % 4;
-  Vec<float, 4> x_v[4];
-#pragma unroll
-  for (int dhw = 0; dhw < 4; ++dhw) {
-    x_v[dhw] = load<4>(x + n * 65536 + hw4 * 64 + dhw * 16 + c_inner * 4);
-  }
+  if (thread >= batch * 32768) return;
+  const int64_t n = thread / 32768;
+  const int within = thread % 32768;
+  const int h = within / 1024;
+  const int h_2 = within / 512 % 2;
+  const int w = within / 16 % 32;
+  const int w_2 = within / 8 % 2;
+  const int c = within % 8;
+  const auto x_v = load<4>(x + n * 65536 + (c < 4 ? h * 2048 + h_2 * 1024 + w * 32 + w_2 * 16 + c * 4 : 0));
+  const float z_v = (z + n * 4)[c >= 4 ? c - 4 : 0];
+  const float x3_v = (x3 + n * 4)[c >= 4 ? c - 4 : 0];
+  Vec<float, 4> result;
 #pragma unroll
   for (int dc = 0; dc < 4; ++dc) {
-    Vec<float, 4> result;
-#pragma unroll
-    for (int dhw = 0; dhw < 4; ++dhw) result[dhw] = x_v[dhw][dc];
-    store(out + n * 65536 + c_inner * 16384 + dc * 4096 + hw4 * 4, result);
+    const float y_v = (y + n * 65536)[c >= 4 ? h * 2048 + w * 64 + c * 16 + dc * 4 + h_2 * 2 + w_2 - 64 : 0];
+    const float weight_v = weight[c >= 4 ? c * 16 + dc * 4 + h_2 * 2 + w_2 - 64 : 0];
+    const float bias_v = bias[c >= 4 ? c * 16 + dc * 4 + h_2 * 2 + w_2 - 64 : 0];
+    const float t = (y_v - z_v) * rsqrt(x3_v + 1e-05f) * weight_v + bias_v;
+    result[dc] = c < 4 ? x_v[dc] : t * sigmoid(t);
   }
+  store(out + n * 131072 + h * 4096 + h_2 * 2048 + w * 64 + w_2 * 32 + c * 4, result);
 }
 
-void launch_copy_2(const Launch& at, In<float> x, Out<float> out) {
+void launch_group_norm_silu_pixel_shuffle(const Launch& at, In<float> x, In<float> y, In<float> z,
+                                          In<float> x3, In<float> weight, In<float> bias,
+                                          Out<float> out) {
   const int64_t batch = out.size(0);
-  copy_2_kernel<<<blocks_for(batch * 4096), block_size, 0, at.stream>>>(x.data, out.data, batch);
-}
-
-// up.2
-__global__ void silu_2_kernel(const float* __restrict__ x, float* __restrict__ out, int64_t batch) {
-  const int64_t thread = thread_index();
-  if (thread >= batch * 4096) return;
-  const int64_t n = thread / 4096;
-  const int within = thread % 4096;
-  const int hw_outer = within / 16;
-  const int c4 = within / 4 % 4;
-  const int hw_inner = within % 4;
-  Vec<float, 4> x_v[4];
-#pragma unroll
-  for (int dc = 0; dc < 4; ++dc) {
-    x_v[dc] = load<4>(x + n * 65536 + c4 * 16384 + dc * 4096 + hw_outer * 16 + hw_inner * 4);
-  }
-#pragma unroll
-  for (int dhw = 0; dhw < 4; ++dhw) {
-    Vec<float, 4> result;
-#pragma unroll
-    for (int dc = 0; dc < 4; ++dc) result[dc] = x_v[dc][dhw] * sigmoid(x_v[dc][dhw]);
-    store(out + n * 65536 + hw_outer * 256 + hw_inner * 64 + dhw * 16 + c4 * 4, result);
-  }
-}
-
-void launch_silu_2(const Launch& at, In<float> x, Out<float> out) {
-  const int64_t batch = out.size(0);
-  silu_2_kernel<<<blocks_for(batch * 4096), block_size, 0, at.stream>>>(x.data, out.data, batch);
+  group_norm_silu_pixel_shuffle_kernel<<<blocks_for(batch * 32768), block_size, 0, at.stream>>>(
+      x.data, y.data, z.data, x3.data, weight.data, bias.data, out.data, batch);
 }
 
 // log_softmax
@@ -302,18 +319,15 @@ void stitch::define(Program& p) {
   auto down_0_taps = p.prepared<float>("down.0:taps", {3, 3, 3, 16});
   p.prepare("down.0:taps", "unet.py:21", launch_prepare_taps, down_0_weight, down_0_taps);
   auto down_0_bias = p.weight<float>("down.0.bias", {16});
-  auto down_0 = p.temp<float>("down.0", {batch, 16, 64, 64});
+  auto down_0 = p.temp<float>("down.0", {batch, 16, 64, 64}, channels_last);
   p.step("down.0", "unet.py:21", launch_conv2d, images, down_0_taps, down_0_bias, down_0);
 
   // unet.py:21  fine = self.down(images)
   auto down_1_weight = p.weight<float>("down.1.weight", {16});
   auto down_1_bias = p.weight<float>("down.1.bias", {16});
-  auto down_1 = p.temp<float>("down.1", {batch, 16, 64, 64});
-  p.external("down.1", "unet.py:21", {down_0, down_1_weight, down_1_bias}, {down_1});
-
-  // unet.py:21  fine = self.down(images)
-  auto down_2 = p.temp<float>("down.2", {batch, 16, 64, 64});
-  p.step("down.2", "unet.py:21", launch_silu, down_1, down_2);
+  auto down_2 = p.temp<float>("down.2", {batch, 16, 64, 64}, channels_last);
+  p.step("down.1", "unet.py:21", launch_group_norm_silu, down_0, down_1_weight, down_1_bias,
+         down_2);
 
   // unet.py:22  coarse = self.middle(nn.functional.avg_pool2d(fine, 2))
   auto avg_pool2d = p.temp<float>("avg_pool2d", {batch, 16, 32, 32}, channels_last);
@@ -330,21 +344,21 @@ void stitch::define(Program& p) {
   p.step("middle.0", "unet.py:22", Conv{.padding = {1, 1}}, avg_pool2d, middle_0_weight_reordered,
          middle_0, {.bias = middle_0_bias});
 
-  // unet.py:22  coarse = self.middle(nn.functional.avg_pool2d(fine, 2))  (a change of layout)
-  auto middle_0_reordered = p.temp<float>("middle.0@reordered", {batch, 64, 32, 32});
-  p.step("middle.0:copy", "unet.py:22", launch_copy, middle_0, middle_0_reordered);
+  // unet.py:22  coarse = self.middle(nn.functional.avg_pool2d(fine, 2))
+  auto middle_1_sum = p.temp<float>("middle.1:sum", {batch, 4, 1, 1, 1});
+  p.step("middle.1", "unet.py:22", launch_group_norm, middle_0, middle_1_sum);
 
   // unet.py:22  coarse = self.middle(nn.functional.avg_pool2d(fine, 2))
-  auto middle_1_weight = p.weight<float>("middle.1.weight", {64});
-  auto middle_1_bias = p.weight<float>("middle.1.bias", {64});
-  auto middle_1 = p.temp<float>("middle.1", {batch, 64, 32, 32});
-  p.external("middle.1", "unet.py:22", {middle_0_reordered, middle_1_weight, middle_1_bias},
-             {middle_1});
+  auto middle_1_sum_2 = p.temp<float>("middle.1:sum@2", {batch, 4, 1, 1, 1});
+  p.step("middle.1:2", "unet.py:22", launch_group_norm_2, middle_0, middle_1_sum, middle_1_sum_2);
 
   // unet.py:22  coarse = self.middle(nn.functional.avg_pool2d(fine, 2))
   // unet.py:23  joined = torch.cat([fine, nn.functional.pixel_shuffle(coarse, 2)], dim=1)
+  auto middle_1_weight = p.weight<float>("middle.1.weight", {64});
+  auto middle_1_bias = p.weight<float>("middle.1.bias", {64});
   auto cat = p.temp<float>("cat", {batch, 32, 64, 64}, channels_last);
-  p.step("middle.2", "unet.py:22", launch_silu_pixel_shuffle_cat, down_2, middle_1, cat);
+  p.step("middle.1:3", "unet.py:22", launch_group_norm_silu_pixel_shuffle, down_2, middle_0,
+         middle_1_sum, middle_1_sum_2, middle_1_weight, middle_1_bias, cat);
 
   // unet.py:24  return self.head(self.up(joined)).log_softmax(dim=1)
   auto up_0_weight = p.weight<float>("up.0.weight", {16, 32, 3, 3});
@@ -357,19 +371,11 @@ void stitch::define(Program& p) {
   p.step("up.0", "unet.py:24", Conv{.padding = {1, 1}}, cat, up_0_weight_reordered, up_0,
          {.bias = up_0_bias});
 
-  // unet.py:24  return self.head(self.up(joined)).log_softmax(dim=1)  (a change of layout)
-  auto up_0_reordered = p.temp<float>("up.0@reordered", {batch, 16, 64, 64});
-  p.step("up.0:copy", "unet.py:24", launch_copy_2, up_0, up_0_reordered);
-
   // unet.py:24  return self.head(self.up(joined)).log_softmax(dim=1)
   auto up_1_weight = p.weight<float>("up.1.weight", {16});
   auto up_1_bias = p.weight<float>("up.1.bias", {16});
-  auto up_1 = p.temp<float>("up.1", {batch, 16, 64, 64});
-  p.external("up.1", "unet.py:24", {up_0_reordered, up_1_weight, up_1_bias}, {up_1});
-
-  // unet.py:24  return self.head(self.up(joined)).log_softmax(dim=1)
   auto up_2 = p.temp<float>("up.2", {batch, 16, 64, 64}, channels_last);
-  p.step("up.2", "unet.py:24", launch_silu_2, up_1, up_2);
+  p.step("up.1", "unet.py:24", launch_group_norm_silu, up_0, up_1_weight, up_1_bias, up_2);
 
   // unet.py:24  return self.head(self.up(joined)).log_softmax(dim=1)
   auto head_weight = p.weight<float>("head.weight", {4, 16, 1, 1});

@@ -41,47 +41,6 @@ RECORD = {
             ["head"],
         ),
     ],
-    "fallbacks": {
-        "down.1": {
-            "operator": "aten.group_norm.default",
-            "args": (
-                {"tensor": "down.0"},
-                4,
-                {"tensor": "down.1.weight"},
-                {"tensor": "down.1.bias"},
-                1e-05,
-                False,
-            ),
-            "kwargs": {"dict": {}},
-            "results": ["down.1"],
-        },
-        "middle.1": {
-            "operator": "aten.group_norm.default",
-            "args": (
-                {"tensor": "middle.0@reordered"},
-                4,
-                {"tensor": "middle.1.weight"},
-                {"tensor": "middle.1.bias"},
-                1e-05,
-                False,
-            ),
-            "kwargs": {"dict": {}},
-            "results": ["middle.1"],
-        },
-        "up.1": {
-            "operator": "aten.group_norm.default",
-            "args": (
-                {"tensor": "up.0@reordered"},
-                4,
-                {"tensor": "up.1.weight"},
-                {"tensor": "up.1.bias"},
-                1e-05,
-                False,
-            ),
-            "kwargs": {"dict": {}},
-            "results": ["up.1"],
-        },
-    },
 }
 
 

@@ -1,0 +1,228 @@
+"""The life of a pair: stitched, edited, verified, moved and stitched again."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import ROOT, SMALL_MODEL, codes, edit, job, line_with, write
+
+from stitch_agents.jobs import Settings, Status, Target
+
+
+@pytest.mark.parametrize("example", ["gated_mlp", "residual_net", "unet"])
+def test_the_examples_stitch_whole(pool, tmp_path, example):
+    result = job(pool, "run", ROOT / "examples" / f"{example}.py", out=str(tmp_path / "new folder"))
+    assert (result.correct, result.coverage) == (True, 1), result.findings
+    assert {finding.severity for finding in result.findings} <= {"info"}
+    assert (result.timing is None) == (result.device == "host")
+
+
+@pytest.fixture(scope="module")
+def stitched(pool, tmp_path_factory):
+    source = write(tmp_path_factory.mktemp("pair") / "model.py", SMALL_MODEL)
+    assert job(pool, "run", source).correct
+    return source.parent
+
+
+@pytest.fixture
+def source(stitched, tmp_path):
+    """In a copy of the project, so every test also shows that a pair can be moved."""
+    return Path(shutil.copytree(stitched, tmp_path / "moved à")) / "model.py"
+
+
+def call_it(source, **environment):
+    script = (
+        "import torch, model, model_cuda\n"
+        "device = 'cuda' if torch.cuda.is_available() else 'cpu'\n"
+        "a, b = model.Model().to(device).eval(), model_cuda.Model().to(device).eval()\n"
+        "b.load_state_dict(a.state_dict()); x = torch.rand(3, 16, device=device)\n"
+        "with torch.no_grad(): print(isinstance(b, model.Model), round((b(x) / a(x)).median().item(), 2))"
+    )
+    return subprocess.run(
+        [sys.executable, "-c", script],
+        cwd=source.parent,
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+    )
+
+
+def test_what_the_user_edits_is_what_runs_and_what_is_checked(pool, source):
+    cuda = source.with_name("model_cuda.cu")
+    assert (
+        str(source.parent.parent.parent)
+        not in cuda.read_text() + cuda.with_suffix(".py").read_text()
+    )
+    edit(cuda, "* 2.0f", "* 3.0f")
+    assert call_it(source, STITCH_STRICT="1").stdout == "True 1.5\n"
+    result = job(pool, "verify", source)
+    assert result.status == Status.WRONG and result.error == pytest.approx(0.5, rel=1e-3)
+    assert (result.findings[0].file, result.findings[0].line) == (
+        str(cuda),
+        line_with(cuda, 'step("norm"'),
+    )
+
+
+def test_a_build_error_keeps_its_line(pool, source):
+    cuda = source.with_name("model_cuda.cu")
+    edit(cuda, "* 2.0f", "* two")
+    result = job(pool, "verify", source)
+    (finding,) = result.findings
+    assert (result.status, finding.code) == (Status.WRONG, "build-error")
+    assert (finding.file, finding.line) == (str(cuda), line_with(cuda, "* two"))
+
+
+def test_a_failed_launch_names_its_step(pool, source):
+    edit(source.with_name("model_cuda.cu"), ", block_size, 0, at.stream", ", 4096, 0, at.stream")
+    result = job(pool, "verify", source)
+    assert result.correct is False and "step norm: launch: invalid" in result.findings[0].message
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="only without a GPU")
+def test_code_that_the_shim_cannot_run_is_built_and_undecided(pool, source):
+    edit(source.with_name("model_cuda.cu"), "  using team", "  __nanosleep(1);\n  using team")
+    result = job(pool, "verify", source)
+    assert (result.status, codes(result)) == (Status.UNDECIDED, ["needs-gpu"])
+
+
+@pytest.mark.gpu
+def test_a_launch_on_the_default_stream_is_caught(pool, tmp_path):
+    source = write(tmp_path / "model.py", SMALL_MODEL.replace("* 2", "@ self.fc.weight"))
+    edit(source, "self.fc(x))", "self.fc(x.sin()))")
+    assert job(pool, "run", source).correct
+    cuda = source.with_name("model_cuda.cu")
+    before, _, after = cuda.read_text().rpartition("at.stream")
+    cuda.write_text(f"{before}0{after}")
+    assert job(pool, "verify", source).correct is False
+
+
+def test_hand_edits_are_never_replaced_without_force_and_a_copy(pool, source):
+    cuda = source.with_name("model_cuda.cu")
+    generated = cuda.read_text()
+    cuda.write_bytes(b"\xef\xbb\xbf" + generated.replace("\n", "\r\n").encode())
+    assert codes(job(pool, "run", source)) == [], "line endings are no edit"
+    cuda.write_text(edited := f"{generated}// mine\n")
+    result = job(pool, "run", source)
+    assert (result.status, codes(result), cuda.read_text()) == (
+        Status.BAD_INPUT,
+        ["hand-edited"],
+        edited,
+    )
+    assert job(pool, "run", source, force=True).correct
+    assert (cuda.read_text(), source.with_name("model_cuda.cu.1.bak").read_text()) == (
+        generated,
+        edited,
+    )
+
+
+def test_a_pair_whose_original_changed_is_wrong_and_falls_back(pool, source):
+    edit(source, "class Model", "# A comment changes nothing.\nclass Model")
+    assert codes(job(pool, "verify", source)) == []
+    edit(source, "* 2", "* 4")
+    result = job(pool, "verify", source)
+    assert result.correct is False and "stale-pair" in codes(result)
+    called = call_it(source)
+    assert (
+        called.stdout == "True 1.0\n" and "model.py changed after it was stitched" in called.stderr
+    )
+
+
+def test_a_newer_format_is_refused(pool, source):
+    edit(source.with_name("model_cuda.py"), '"format": 1', '"format": 99')
+    result = job(pool, "verify", source)
+    assert result.status == Status.BAD_INPUT and "Upgrade" in result.findings[0].message
+    assert "format 99" in call_it(source).stderr
+
+
+def test_a_pair_of_format_1_still_works(pool, tmp_path):
+    stored = shutil.copytree(Path(__file__).with_name("format_1"), tmp_path / "stored")
+    result = job(pool, "verify", Path(stored) / "model.py")
+    assert (result.correct, codes(result)) == (True, ["fallback"])
+
+
+def test_a_fallback_is_named_on_its_line_and_lowers_coverage(pool, tmp_path):
+    source = write(
+        tmp_path / "model.py", SMALL_MODEL.replace("relu(self.fc(x))", "cumsum(self.fc(x), 1)")
+    )
+    result = job(pool, "run", source)
+    (finding,) = result.findings
+    assert (result.correct, result.coverage) == (True, 0.8)
+    assert (finding.code, finding.line) == ("fallback", line_with(source, "cumsum"))
+    assert "aten.cumsum" in finding.message
+
+
+def test_a_class_in_a_package_with_an_inputs_function(pool, tmp_path):
+    write(tmp_path / "pkg" / "__init__.py", "")
+    write(tmp_path / "pkg" / "ops.py", "def twice(x):\n    return x + x\n")
+    source = write(
+        tmp_path / "pkg" / "net.py",
+        """
+        from torch import nn
+        from .ops import twice
+
+        class Net(nn.Module):
+            def __init__(self, width):
+                super().__init__()
+                self.fc = nn.Linear(width, width)
+
+            def forward(self, pair, *, gain):
+                return {"sum": twice(self.fc(pair[0]) + pair[1]) * gain, "gain": gain}
+        """,
+    )
+    inputs = write(
+        tmp_path / "inputs.py",
+        """
+        import torch
+        from pkg.net import Net
+
+        def make():
+            return Net(8), ((torch.randn(3, 8), torch.randn(3, 8)),), {"gain": 3}
+        """,
+    )
+    result = job(pool, "run", source, settings=Settings(inputs=Target(str(inputs), "make")))
+    assert result.correct, result.findings
+    assert result.files == {
+        kind: str(source.with_name(f"net_Net_cuda{suffix}"))
+        for kind, suffix in (("module", ".py"), ("cuda", ".cu"))
+    }
+
+
+def test_a_stateful_module_with_a_random_draw(pool, tmp_path):
+    result = job(pool, "run", Path(__file__).with_name("corpus") / "decoder.py", out=str(tmp_path))
+    assert result.correct and result.steps_checked, result.findings
+
+
+BAD = {
+    "syntax error": (("def get_inputs():", "def get_inputs(:"), "SyntaxError", "def get_inputs"),
+    "missing import": (("import torch\n", "import torch, absent\n"), "No module named", "absent"),
+    "exits": (("def get_inputs", "raise SystemExit(3)\ndef get_inputs"), "SystemExit", "SystemExit"),
+    "dies": (("def get_inputs", "import os; os._exit(0)\ndef get_inputs"), "exited with status 0", "import torch"),
+    "hangs": (("def get_inputs", "while True: pass\ndef get_inputs"), "time limit", "import torch"),
+    "no module": (("Model(nn.Module)", "Model"), "no subclass of torch.nn.Module", "import torch"),
+    "several": (("class Model", "class A(nn.Module): pass\nclass B"), "several module classes (A, B)", "import torch"),
+    "no inputs": (("get_inputs", "other"), "no example inputs", "class Model"),
+    "wrong inputs": (("rand(4, 16)", "rand(4, 17)"), "17", "self.fc(x)"),
+    "too many inputs": (("rand(4, 16)", "rand(4, 16), 1"), "do not fit", "def forward"),
+    "branch": (("y = torch", "if x.sum() > 0: x = -x\n        y = torch"), "tensor's values", "x.sum()"),
+    "item": (("* 2", "* x.max().item()"), "Python number", "item()"),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("kind", BAD)
+def test_bad_input_gets_one_finding_on_its_line(pool, tmp_path, kind):
+    change, words, line = BAD[kind]
+    source = write(tmp_path / "model.py", SMALL_MODEL.replace(*change))
+    result = job(pool, "run", source, settings=Settings(timeout=1 if kind == "hangs" else 120))
+    (finding,) = result.findings
+    assert result.status == Status.BAD_INPUT and words in finding.message
+    assert (finding.file, finding.line) == (str(source), line_with(source, line))
+    assert list(tmp_path.iterdir()) == [source]
+
+
+def test_a_folder_that_cannot_be_written_is_named(pool, tmp_path):
+    source = write(tmp_path / "model.py", SMALL_MODEL)
+    assert codes(job(pool, "run", source, out=str(source / "inside"))) == ["cannot-write"]
