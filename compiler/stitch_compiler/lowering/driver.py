@@ -72,7 +72,6 @@ class _Operator(TorchDispatchMode):
         self._symbols, self._origin, self._values = captured.symbols, origin, values
         self._alive: list[object] = []  # so that no id in `values` is used twice
         self._private: set[int] = set()  # made by the decomposition, and never viewed
-        self._memo: dict[object, Value] = {}
         self._depth = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -125,7 +124,7 @@ class _Operator(TorchDispatchMode):
         )
         if rule := RULES.get(str(op)) or RULES.get(str(op.overloadpacket)):
             positional, named = _with_defaults(op, args, kwargs)
-            site = Site(self._origin, self._symbols, self.nodes, self._memo, positional, result)
+            site = Site(self._origin, self._symbols, self.nodes, positional, result)
             positional, named = pytree.tree_map(self._operand, (positional, named))
             try:
                 with _disable_current_modes():
@@ -140,7 +139,10 @@ class _Operator(TorchDispatchMode):
         self._depth += 1
         try:
             with self:
-                parts = decomposition_table.get(op, op.decompose)(*args, **kwargs)
+                # A composite first: its parts are nearer to our rules than the table's are.
+                parts = op.decompose(*args, **kwargs)
+                if parts is NotImplemented and op in decomposition_table:
+                    parts = decomposition_table[op](*args, **kwargs)
         finally:
             self._depth -= 1
         if parts is NotImplemented:

@@ -84,14 +84,8 @@ def reduce(
 
 
 def mean_of(site: Site, a: Value, dims: Sequence[int], dtype: torch.dtype) -> Value:
-    """A norm's decomposition asks twice, once by itself and once for the variance."""
-    key = ("mean", a, tuple(dims), dtype)
-    if key not in site.memo:
-        count = read(product(a.shape[d] for d in dims), (), dtype)
-        site.memo[key] = reduce(
-            site, "sum", a.__getitem__, a.shape, dims, dtype, lambda x: x / count
-        )
-    return site.memo[key]
+    count = read(product(a.shape[d] for d in dims), (), dtype)
+    return reduce(site, "sum", a.__getitem__, a.shape, dims, dtype, lambda total: total / count)
 
 
 def _register(op: Reducer, *names: str) -> None:

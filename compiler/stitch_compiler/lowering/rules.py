@@ -49,8 +49,6 @@ class Site:
     origin: Origin
     symbols: Symbols
     nodes: list[Node]
-    memo: dict[object, Value]
-    """Shared by all the rules that one operator of the graph decomposes into."""
     fake_args: Sequence[Any]
     fake_result: Any
 

@@ -33,4 +33,4 @@ async def showing_progress(
         yield report
     finally:
         progress.end(token, types.WorkDoneProgressEnd())
-        del progress.tokens[token]
+        progress.tokens.pop(token, None)
