@@ -56,8 +56,8 @@ def _steps(graph: Graph, captured: Captured) -> list[Step]:
     for node in graph.nodes:
         origins = tuple(sorted(node.origins, key=ranks.__getitem__))
         working = [origin for origin in origins if not origin.moves_only]
-        name = working[0].name if working else ""
-        anchor = working[0] if working else None
+        anchor = (isinstance(node, Compute) and node.lead) or next(iter(working), None)
+        name = anchor.name if anchor else ""
         if isinstance(node, Compute) and (node.out.is_constant or not working):
             original = node.out.name.partition("@")[0]
             name = node.out.name if node.out.is_constant else f"{original}:copy"

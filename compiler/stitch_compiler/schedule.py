@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from stitch_compiler.ir import expr
-from stitch_compiler.ir.expr import Expr, Guard, Load, Reduce
+from stitch_compiler.ir.expr import Const, Expr, Guard, Load, Reduce
 from stitch_compiler.ir.graph import Compute, Value
 from stitch_compiler.ir.index import ONE, ZERO, Index, Size, Var, product
 
@@ -121,6 +121,15 @@ def _with_offsets(root: Expr) -> Expr:
         if isinstance(node, Load):
             safe = all(i.is_below(size) for i, size in zip(node.at, node.value.shape, strict=True))
             new: Expr = replace(node, at=(node.value.offset(node.at),), mask=() if safe else mask)
+        elif (
+            isinstance(node, Guard)
+            and isinstance(node.inside, Load)
+            and isinstance(node.outside, Const)
+        ):
+            offset = node.inside.value.offset(node.inside.at)
+            new = replace(
+                node.inside, at=(offset,), mask=mask + node.tests, fill=node.outside.value
+            )
         elif isinstance(node, Guard):
             opposite = (-1 - node.tests[0],) if len(node.tests) == 1 else ()
             inside, outside = (

@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from stitch_runtime import abi, baked, build, trees
 from stitch_runtime.arguments import Arguments
-from stitch_runtime.engine import Engine, Observer
+from stitch_runtime.engine import Engine, Frame, Observer
 from stitch_runtime.errors import NotCompiledError
 from stitch_runtime.guards import Snapshot
 from stitch_runtime.record import Record
@@ -109,9 +109,13 @@ class Binding:
         record = self.pair.record
         inputs, sizes = self.pair.arguments.check(args, kwargs)
         with self._lock:
-            engine = self._ready(module, inputs)
+            device = self._check_context(module, inputs)
+            early = None if observer else self._run_early(device, inputs, sizes)
+            engine, was_current = self._ready(module, device)
             inputs.update(self._state)
-            frame = engine.run(inputs, sizes, observer)
+            for name in record.updates:
+                _check_unshared(name, inputs)
+            frame = early if early and was_current else engine.run(inputs, sizes, observer)
             for name, update in record.updates.items():
                 inputs[name].copy_(frame.tensor(update))
         return trees.build(record.returns, frame.tensor, sizes, engine.device)
@@ -121,25 +125,41 @@ class Binding:
     ) -> None:
         inputs, sizes = self.pair.arguments.check(args, kwargs)
         with self._lock, torch.no_grad():
-            self._ready(module, inputs).tune(sizes)
+            self._ready(module, self._check_context(module, inputs))[0].tune(sizes)
 
-    def _ready(self, module: torch.nn.Module, inputs: Mapping[str, torch.Tensor]) -> Engine:
-        """The engine, with current weights. Raises if this call is not what was compiled."""
-        device = self._check_context(module, inputs)
+    def _run_early(
+        self, device: torch.device, inputs: Mapping[str, torch.Tensor], sizes: Mapping[str, int]
+    ) -> Frame | None:
+        """Launch before the module is checked, so that checking overlaps with the GPU's work.
+
+        The result is dropped if the module has changed. That is safe where the program only writes
+        fresh outputs, and its weights are still where they were.
+        """
+        engine, snapshot, record = self._engine, self._snapshot, self.pair.record
+        if (
+            not (engine and snapshot)
+            or record.updates
+            or record.fallbacks
+            or engine.device != device
+        ):
+            return None
+        if torch.is_grad_enabled() or engine.capturing() or not engine.owns_weights():
+            return None
+        return engine.run(inputs, sizes)
+
+    def _ready(self, module: torch.nn.Module, device: torch.device) -> tuple[Engine, bool]:
+        """The engine with current weights, and whether it had them already.
+
+        Raises if the module is not what was compiled.
+        """
         flags = precision_flags()
         engine, snapshot = self._engine, self._snapshot
-        if not (
-            engine
-            and snapshot
-            and (engine.device, engine.flags) == (device, flags)
-            and snapshot.holds(module)
-        ):
-            engine, snapshot = self._bind(module, device, flags)
-        if torch.is_grad_enabled() and snapshot.wants_gradients():
-            raise NotCompiledError(_GRADIENTS)
-        for name in self.pair.record.updates:
-            _check_unshared(name, {**inputs, **self._state})
-        return engine
+        if engine and snapshot and (engine.device, engine.flags) == (device, flags):
+            if torch.is_grad_enabled() and snapshot.wants_gradients():
+                raise NotCompiledError(_GRADIENTS)
+            if snapshot.holds(module):
+                return engine, True
+        return self._bind(module, device, flags), False
 
     def _check_context(
         self, module: torch.nn.Module, inputs: Mapping[str, torch.Tensor]
@@ -160,9 +180,7 @@ class Binding:
             raise NotCompiledError(_GRADIENTS)
         return device
 
-    def _bind(
-        self, module: torch.nn.Module, device: torch.device, flags: int
-    ) -> tuple[Engine, Snapshot]:
+    def _bind(self, module: torch.nn.Module, device: torch.device, flags: int) -> Engine:
         record = self.pair.record
         self._snapshot = None
         snapshot = Snapshot(module, record)
@@ -183,10 +201,12 @@ class Binding:
         state = (info for info in engine.example.declared("input") if info.name in record.state)
         self._state = {info.name: read(info) for info in state}
         snapshot.seal(module, weights, list(self._state.values()))
+        if torch.is_grad_enabled() and snapshot.wants_gradients():
+            raise NotCompiledError(_GRADIENTS)
         engine.prepare(weights)
         # Under the caller's graph capture, preparation was recorded and has not run.
         self._snapshot = None if engine.capturing() else snapshot
-        return engine, snapshot
+        return engine
 
 
 _GRADIENTS = "gradients are wanted: call it under torch.no_grad() or torch.inference_mode()"

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import reduce
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -16,6 +16,7 @@ from stitch_runtime.record import Record
 
 MAX_SHAPES = 64
 MAX_STREAMS = 8
+_storage_address = cast(Any, torch._C.StorageBase).data_ptr
 
 
 @dataclass(frozen=True)
@@ -101,6 +102,8 @@ class Engine:
         self._layouts: dict[tuple[int, ...], Layout] = {}
         self._workspaces: dict[int, torch.Tensor] = {}
         self._weights: list[torch.Tensor] = []
+        self._storages: list[torch.UntypedStorage] = []
+        self._storage_addresses: list[int] = []
         self._prepared = self._bytes(self.example.prepared_bytes)
 
     def _bytes(self, count: int) -> torch.Tensor:
@@ -109,7 +112,7 @@ class Engine:
             return torch.empty(max(count, 256), dtype=torch.uint8, device=self.device)
 
     def _stream(self) -> int:
-        return torch.cuda.current_stream(self.device).cuda_stream if self._on_gpu else 0
+        return torch._C._cuda_getCurrentRawStream(self.device.index) if self._on_gpu else 0
 
     def capturing(self) -> bool:
         return self._on_gpu and torch.cuda.is_current_stream_capturing()
@@ -122,12 +125,18 @@ class Engine:
         # Holding the memory means that a weight which moves cannot land on its old address.
         pairs = zip(weights, self.example.declared("weight"), strict=True)
         self._weights = [_conform(weight.detach().to(self.device), info) for weight, info in pairs]
+        self._storages = [weight.untyped_storage() for weight in self._weights]
+        self._storage_addresses = list(map(_storage_address, self._storages))
         if os.environ.get("STITCH_POISON") == "1":
             _poison(self._prepared)
         addresses = [weight.data_ptr() for weight in self._weights]
         self._context.prepare(addresses, self._prepared.data_ptr(), self._stream())
         if wait:
             torch.cuda.synchronize(self.device)
+
+    def owns_weights(self) -> bool:
+        """False if a weight's storage was resized under it, as sharding does."""
+        return list(map(_storage_address, self._storages)) == self._storage_addresses
 
     def _layout(self, sizes: Mapping[str, int]) -> Layout:
         key = tuple(sizes[name] for name in self.example.sizes)

@@ -1,11 +1,11 @@
-"""Every candidate in corpus/ gets the verdict that it declares. `--seeds N` repeats each N times."""
+"""Every candidate in corpus/ gets the verdict that it declares. `--seeds N` repeats each."""
 
 import sys
 from pathlib import Path
 
 import pytest
-from helpers import codes, job
 
+from helpers import codes, job
 from stitch_agents.jobs import Settings, Status
 from stitch_runtime.sources import import_file
 

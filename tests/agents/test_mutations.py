@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import SMALL_MODEL, assert_matches, codes, edit, job, line_with, randomised, write
 
+from helpers import SMALL_MODEL, assert_matches, codes, edit, job, line_with, randomised, write
 from stitch_agents.jobs import Status
 from stitch_runtime.sources import import_file
 
@@ -128,12 +128,12 @@ def test_one_layer_faults_in_mobilenet(pool, tmp_path):
     cuda = stitched(pool, tmp_path, source) / "mobilenet_cuda.cu"
     good, line = cuda.read_text(), "y = self.project("
 
-    fault_one_step(cuda, "blocks.12.depthwise.0", r"6\.0f", "INFINITY")
+    fault_one_step(cuda, "blocks.12.depthwise.0", r"(result.*)6\.0f", r"\1INFINITY")
     assert_blames(job(pool, "verify", source), source, "blocks.12.depthwise.0", line)
 
-    step = re.search(r'p\.step\("blocks\.15\.expand\.0"[^;]*;', good)[0]
+    step = re.search(r'p\.step\("last\.0"[^;]*;', good)[0]
     cuda.write_text(good.replace(step, step.replace("ReLU6", "ReLU")))
-    assert_blames(job(pool, "verify", source), source, "blocks.15.expand.0", line)
+    assert_blames(job(pool, "verify", source), source, "last.0", "return self.head(")
 
 
 def test_one_layer_without_its_rotary_embedding_in_a_deep_bfloat16_decoder(pool, tmp_path):

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, SMALL_MODEL, codes, edit, job, line_with, write
 
+from helpers import ROOT, SMALL_MODEL, codes, edit, job, line_with, write
 from stitch_agents.jobs import Settings, Status, Target
 
 
@@ -40,7 +40,8 @@ def call_it(source, **environment):
         "device = 'cuda' if torch.cuda.is_available() else 'cpu'\n"
         "a, b = model.Model().to(device).eval(), model_cuda.Model().to(device).eval()\n"
         "b.load_state_dict(a.state_dict()); x = torch.rand(3, 16, device=device)\n"
-        "with torch.no_grad(): print(isinstance(b, model.Model), round((b(x) / a(x)).median().item(), 2))"
+        "torch.set_grad_enabled(False)\n"
+        "print(isinstance(b, model.Model), round((b(x) / a(x)).median().item(), 2))"
     )
     return subprocess.run(
         [sys.executable, "-c", script],
@@ -199,17 +200,33 @@ def test_a_stateful_module_with_a_random_draw(pool, tmp_path):
 BAD = {
     "syntax error": (("def get_inputs():", "def get_inputs(:"), "SyntaxError", "def get_inputs"),
     "missing import": (("import torch\n", "import torch, absent\n"), "No module named", "absent"),
-    "exits": (("def get_inputs", "raise SystemExit(3)\ndef get_inputs"), "SystemExit", "SystemExit"),
-    "dies": (("def get_inputs", "import os; os._exit(0)\ndef get_inputs"), "exited with status 0", "import torch"),
+    "exits": (
+        ("def get_inputs", "raise SystemExit(3)\ndef get_inputs"),
+        "SystemExit",
+        "SystemExit",
+    ),
+    "dies": (
+        ("def get_inputs", "import os; os._exit(0)\ndef get_inputs"),
+        "exited with status 0",
+        "import torch",
+    ),
     "hangs": (("def get_inputs", "while True: pass\ndef get_inputs"), "time limit", "import torch"),
     "no module": (("Model(nn.Module)", "Model"), "no subclass of torch.nn.Module", "import torch"),
-    "several": (("class Model", "class A(nn.Module): pass\nclass B"), "several module classes (A, B)", "import torch"),
+    "several": (
+        ("class Model", "class A(nn.Module): pass\nclass B"),
+        "several module classes (A, B)",
+        "import torch",
+    ),
     "no inputs": (("get_inputs", "other"), "no example inputs", "class Model"),
     "wrong inputs": (("rand(4, 16)", "rand(4, 17)"), "17", "self.fc(x)"),
     "too many inputs": (("rand(4, 16)", "rand(4, 16), 1"), "do not fit", "def forward"),
-    "branch": (("y = torch", "if x.sum() > 0: x = -x\n        y = torch"), "tensor's values", "x.sum()"),
+    "branch": (
+        ("y = torch", "if x.sum() > 0: x = -x\n        y = torch"),
+        "tensor's values",
+        "x.sum()",
+    ),
     "item": (("* 2", "* x.max().item()"), "Python number", "item()"),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("kind", BAD)

@@ -1,6 +1,6 @@
 import pytest
-from helpers import write
 
+from helpers import write
 from stitch_agents.jobs import JobError, Settings, Target
 from stitch_agents.settings import read_settings
 
@@ -19,7 +19,8 @@ def read(tmp_path):
 
 def test_values_are_read_through_a_bom_and_crlf(read, tmp_path, monkeypatch):
     monkeypatch.setenv("MODEL_DIR", "/models")
-    text = '\ufeff[tool.stitch]\r\ntimeout = 5\r\ninputs = "inputs.py:make"\r\nenvironment = ["MODEL_DIR"]'
+    text = '\ufeff[tool.stitch]\r\ntimeout = 5\r\ninputs = "inputs.py:make"\r\n'
+    text += 'environment = ["MODEL_DIR"]'
     assert read(text) == Settings(
         Target(str(tmp_path / "inputs.py"), "make"), 5, None, {"MODEL_DIR": "/models"}
     )

@@ -4,8 +4,8 @@ import re
 import socket
 
 import pytest
-from helpers import SMALL_MODEL, codes, edit, job, line_with, write
 
+from helpers import SMALL_MODEL, codes, edit, job, line_with, write
 from stitch_agents.jobs import Status
 from stitch_agents.sandbox import find_sandbox
 from stitch_agents.verifier.compiler_output import compiler_findings
@@ -93,7 +93,8 @@ def test_a_reference_that_cannot_be_judged_gives_no_verdict(verify, body, reason
 
 
 def test_a_bound_too_loose_to_prove_anything_gives_no_verdict(verify):
-    deep = "nn.Sequential(*(m for _ in range(8) for m in (nn.Linear(32, 32), nn.LayerNorm(32)))).bfloat16()"
+    layers = "m for _ in range(8) for m in (nn.Linear(32, 32), nn.LayerNorm(32))"
+    deep = f"nn.Sequential(*({layers})).bfloat16()"
     result = verify("return self.fc(x)", inputs="torch.randn(4, 32).bfloat16()", parts=deep)
     assert (result.correct, codes(result)[0]) == (None, "loose-bound")
 
@@ -114,7 +115,8 @@ def test_casts_inside_forward_and_a_limited_domain_raise_no_alarm(verify):
 def test_masks_and_indices_stay_in_their_domain(verify):
     inputs = "torch.randint(9, (4, 6)), torch.full((6, 6), -torch.inf).triu(1)"
     reference = "e = self.fc(x); return (e @ e.mT / 4 + y).softmax(-1) @ e"
-    causal = "e = self.fc(x)[:, None]; return nn.functional.scaled_dot_product_attention(e, e, e, is_causal=True)[:, 0]"
+    causal = "e = self.fc(x)[:, None]; "
+    causal += "return nn.functional.scaled_dot_product_attention(e, e, e, is_causal=True)[:, 0]"
     assert verify(reference, causal, inputs=inputs, parts="nn.Embedding(9, 16)").correct
 
 
@@ -125,7 +127,8 @@ def test_a_reference_that_cannot_be_captured_is_still_a_reference(verify):
 
 
 def test_state_in_plain_attributes_is_followed_over_calls(verify):
-    growing = "self.past = torch.cat([getattr(self, 'past', x[:0]), self.fc(x)]); return self.past.mean(0)"
+    growing = "self.past = torch.cat([getattr(self, 'past', x[:0]), self.fc(x)]); "
+    growing += "return self.past.mean(0)"
     assert verify(growing).correct
     assert verify(growing, "self.past = self.fc(x); return self.past.mean(0)").correct is False
 

@@ -1,8 +1,8 @@
 import pytest
 import torch
-from helpers import Function, kinds, planned
 from torch import nn
 
+from helpers import Function, kinds, planned
 from stitch_compiler.errors import CaptureError
 
 

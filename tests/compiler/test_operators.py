@@ -4,10 +4,10 @@ import math
 
 import pytest
 import torch
-from helpers import Function, assert_matches, kinds, randomised, stitch
 from torch import nn
 from torch.nn import functional as F
 
+from helpers import Function, assert_matches, kinds, randomised, stitch
 from stitch_runtime import build
 
 pytestmark = pytest.mark.usefixtures("strict")
@@ -240,6 +240,7 @@ def test_thin_convolutions(check, batch):
             "pooled": F.max_pool2d(F.relu(m.odd(x)), 2),
             "joined": torch.cat([F.relu(m.first(x)), m.pointwise(x)], 1),
             "line": m.line(x.flatten(2)),
+            "clamped first": m.depthwise(F.relu6(y * 5 + y.flip(1)).flip(2).clamp(0.2, 1)),
         }
 
     pair = check(

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, Function, kinds, planned
 from torch import nn
 from torch.nn import functional as F
 
+from helpers import ROOT, Function, kinds, planned
 from stitch_compiler.emit.pair import emit
 from stitch_compiler.emit.spelling import Names, comment, string
 from stitch_runtime.sources import import_file
@@ -43,6 +43,13 @@ def conv_block():
 )
 def test_steps(function, steps):
     assert kinds(planned(Function(function, **conv_block()), IMAGES)) == steps.split()
+
+
+def test_a_relu6_goes_to_the_depthwise_kernel_after_it():
+    layers = [nn.Conv2d(8, 16, 1), nn.ReLU6(), nn.Conv2d(16, 16, 3, padding=1, groups=16)]
+    made = planned(Function(lambda m, x: m.net(x), net=nn.Sequential(*layers)), IMAGES)
+    assert kinds(made) == ["kernel", "convolution", "kernel"]
+    assert (made.steps[-1].id, len(made.steps[-1].origins)) == ("net.2", 2)
 
 
 def test_work_on_weights_alone_moves_to_prepare():

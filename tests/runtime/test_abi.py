@@ -5,9 +5,9 @@ import subprocess
 
 import pytest
 import torch
-from helpers import Function, stitch, write
 from torch import nn
 
+from helpers import Function, stitch, write
 from stitch_runtime import StitchError, abi, build, support, toolchain
 
 

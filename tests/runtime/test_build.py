@@ -5,8 +5,8 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from helpers import edit, write
 
+from helpers import edit, write
 from stitch_runtime import build, cache, toolchain
 from stitch_runtime.errors import BuildError, MissingToolError, StitchError
 

@@ -11,10 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from helpers import Function, assert_matches, randomised, stitch
 from torch import nn
 
 import stitch_runtime
+from helpers import Function, assert_matches, randomised, stitch
 from stitch_runtime import FallbackWarning, StitchError
 
 GAIN = 2.0

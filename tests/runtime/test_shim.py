@@ -4,8 +4,8 @@ import ctypes
 
 import pytest
 import torch
-from helpers import write
 
+from helpers import write
 from stitch_runtime import build
 from stitch_runtime.binding import target_of
 from stitch_runtime.hostify import hostify

@@ -3,8 +3,8 @@ import subprocess
 import sys
 
 import pytest
-from helpers import SMALL_MODEL, edit, write
 
+from helpers import SMALL_MODEL, edit, write
 from stitch_runtime import toolchain
 from stitch_server import cli, doctor
 

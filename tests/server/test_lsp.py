@@ -3,15 +3,28 @@ import os
 import sys
 
 import pytest
-from helpers import SMALL_MODEL, edit, line_with, write
 from lsprotocol import types
+
+from helpers import SMALL_MODEL, edit, line_with, write
 
 pytest_lsp = pytest.importorskip("pytest_lsp")
 
 from stitch_server.lsp.classes import module_classes  # noqa: E402
 
+
+def make_client():
+    """lsprotocol's own hook takes every code action that has a command for a bare command."""
+    client = pytest_lsp.make_test_lsp_client()
+    converter = client.protocol._converter
+    converter.register_structure_hook(
+        types.Command | types.CodeAction,
+        lambda data, _: converter.structure(data, types.CodeAction),
+    )
+    return client
+
+
 SERVER = pytest_lsp.ClientServerConfig(
-    server_command=[sys.executable, "-m", "stitch_server", "serve"]
+    server_command=[sys.executable, "-m", "stitch_server", "serve"], client_factory=make_client
 )
 
 
@@ -120,7 +133,7 @@ async def test_cancelling_ends_the_worker_and_the_next_job_runs(client, tmp_path
         ("import torch\nclass A(torch.nn.Module): pass\nclass B(A): pass\nclass C: pass", "A B"),
         ("from torch.nn import Module\nclass A(Module): pass", "A"),
         (
-            "from lib import Base\nclass A(Base):\n    def forward(self): pass\nclass B(Base): pass",
+            "from lib import X\nclass A(X):\n    def forward(self): pass\nclass B(X): pass",
             "A",
         ),
         ("import torch\nclass A(torch.autograd.Function):\n    def forward(ctx): pass", ""),

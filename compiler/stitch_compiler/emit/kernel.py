@@ -1,5 +1,6 @@
 """Writes the body of a scheduled kernel."""
 
+import itertools
 from collections import ChainMap, Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -7,7 +8,6 @@ from contextlib import ExitStack, contextmanager
 from stitch_compiler.emit.spelling import (
     AND,
     C_TYPES,
-    CHOICE,
     PRODUCT,
     UNARY,
     Code,
@@ -40,6 +40,7 @@ class KernelWriter:
         self._variables: dict[Var | Size, str] = dict(sizes.items())
         self._indices = Indices(self._variables)
         self._known: ChainMap[object, str] = ChainMap()
+        self._all_lanes = list(plan.lanes)
         self._lines: list[str] = []
         self._depth = 1
 
@@ -146,7 +147,7 @@ class KernelWriter:
     # Values that live in registers: one for each lane that they depend on.
 
     def _lanes(self, variables: frozenset[Var]) -> list[Var]:
-        return [lane for lane in reversed(self._plan.lanes) if lane in variables]
+        return [lane for lane in reversed(self._all_lanes) if lane in variables]
 
     def _subscripts(self, lanes: Sequence[Var]) -> str:
         return "".join(f"[{self._name(lane)}]" for lane in lanes)
@@ -236,9 +237,30 @@ class KernelWriter:
         with ExitStack() as stack:
             for position, var in enumerate(loops):
                 terms = product(v.extent for v in (*loops[position:], *nested, *lanes)).example
+                if var is loops[-1] and terms <= MAX_UNROLLED:
+                    self._hold_strips(node.body, var, lanes)
                 self._line("#pragma unroll" if terms <= MAX_UNROLLED else "#pragma unroll 1")
                 stack.enter_context(self._block(self._for(var)))
             yield
+
+    def _hold_strips(self, body: Expr, tap: Var, lanes: Sequence[Var]) -> None:
+        """Neighbouring lanes' windows overlap, so the row that they cover is read once for all."""
+        for lane, stride in itertools.product(lanes, range(1, tap.extent.example)):
+            slid = Index.of(lane) * stride + Index.of(tap)
+
+            def slides(node: Expr, lane: Var = lane, slid: Index = slid) -> bool:
+                uses_both = {lane, tap} <= node.variables and not expr.reductions(node)
+                return uses_both and expr.substitute(node, {lane: ZERO, tap: slid}) is node
+
+            for node in filter(slides, expr.nodes(body, lambda node: not slides(node))):
+                place = Var("u", (lane.extent - 1) * stride + tap.extent)
+                self._all_lanes.append(place)
+                strip = expr.substitute(node, {lane: ZERO, tap: Index.of(place)})
+                self._hold(strip)
+                for var in (lane, tap):
+                    self._name(var)
+                at = f"[{self._indices.code(slid).text}]"
+                self._known[node] = self._known[strip].replace(self._subscripts([place]), at)
 
     def _evaluate(self, root: Expr, lanes: Sequence[Var], statement: Callable[[Code], str]) -> None:
         self._prepare(root, lanes)
@@ -249,7 +271,7 @@ class KernelWriter:
 
     def _vector_lane(self, value: Value, offset: Index, mask: Sequence[Index] = ()) -> Var | None:
         """The lane along which this access is one aligned vector, if there is one."""
-        for lane in self._lanes(offset.variables):
+        for lane in self._lanes(offset.variables)[::-1]:
             size = lane.extent.example * value.dtype.itemsize
             start = (value.start + offset.substitute({lane: ZERO})) * value.dtype.itemsize
             is_whole = offset.step(lane) == 1 and all(lane not in test.variables for test in mask)
@@ -270,24 +292,12 @@ class KernelWriter:
             self._line(f"const bool {self._known[tests]} = {text};")
         return self._known[tests]
 
-    def _address(self, load: Load, offset: Index) -> tuple[Code, Code]:
-        """A pointer and an offset. A masked load reads a safe address, and so needs no branch."""
-        base = self._parameters[load.value]
+    def _masked(self, load: Load, access: str, fill: str = "{}") -> Code:
+        """`fill` wraps the value for where the mask fails."""
         if not load.mask:
-            return Code(base), self._indices.code(offset)
-        wide, narrow = self._indices.split(offset)
-        tested = {var for test in load.mask for var in test.variables}
-        in_range = all(
-            f > 0 and isinstance(atoms[0], Var) for atoms, f in wide.terms.items() if atoms
-        )
-        if not in_range or () in wide.terms or tested & wide.variables:
-            wide, narrow = ZERO, offset
-        pointer = (
-            function("add", [Code(base), self._indices.code(wide)]) if wide != 0 else Code(base)
-        )
-        return pointer, Code(
-            f"{self._test(load.mask)} ? {self._indices.code(narrow).text} : 0", CHOICE
-        )
+            return Code(access)
+        other = Code(fill.format(literal(load.fill, load.dtype).text))
+        return function("where", [Code(self._test(load.mask), AND), Code(access), other])
 
     def _load_vectors(self, load: Load) -> None:
         lane = self._vector_lane(load.value, load.at[0], load.mask)
@@ -297,9 +307,11 @@ class KernelWriter:
         if others:
             self._line(f"Vec<{C_TYPES[load.dtype]}, {width}> {name}{self._extents(others)};")
         with self._lane_loops(others):
-            pointer, offset = self._address(load, load.at[0].substitute({lane: ZERO}))
+            offset = self._indices.code(load.at[0].substitute({lane: ZERO}))
+            access = f"load<{width}>({_plus(self._parameters[load.value], offset)})"
+            value = self._masked(load, access, f"splat<{width}>({{}})")
             target = name + self._subscripts(others) if others else f"const auto {name}"
-            self._line(f"{target} = load<{width}>({_plus(pointer, offset)});")
+            self._line(f"{target} = {value.text};")
         self._known[load] = name + self._subscripts([*others, lane])
 
     def _store(self) -> None:
@@ -318,7 +330,7 @@ class KernelWriter:
             with self._lane_loops([lane]):
                 self._line(f"result[{self._name(lane)}] = {self._scalar(plan.body).text};")
             offset = self._indices.code(plan.offset.substitute({lane: ZERO}))
-            self._line(f"store({_plus(Code(out), offset)}, result);")
+            self._line(f"store({_plus(out, offset)}, result);")
 
     # Arithmetic.
 
@@ -347,9 +359,10 @@ class KernelWriter:
         if isinstance(node, IndexValue):
             return function(kind, [self._indices.code(node.index)])
         if isinstance(node, Load):
-            pointer, offset = self._address(node, node.at[0])
-            element = Code(f"{pointer.at(UNARY + 1)}[{offset.text}]")
-            return element if node.value.dtype == node.dtype else function(kind, [element])
+            element = f"{self._parameters[node.value]}[{self._indices.code(node.at[0]).text}]"
+            return self._masked(
+                node, element if node.value.dtype == node.dtype else f"{kind}({element})"
+            )
         if isinstance(node, Guard):
             return function("where", [Code(self._test(node.tests), AND), *args])
         assert isinstance(node, Op)
@@ -372,9 +385,8 @@ _PROMOTING = {
 }
 
 
-def _plus(pointer: Code, offset: Code) -> str:
+def _plus(pointer: str, offset: Code) -> str:
     if offset.text == "0":
-        return pointer.text
+        return pointer
     # The sum may stand unbracketed only if no part of it can step outside the tensor.
-    plain = offset.precedence > CHOICE and " - " not in offset.text and offset.text[0] != "-"
-    return f"{pointer.text} + {offset.text if plain else offset.at(PRODUCT)}"
+    return f"{pointer} + {offset.at(PRODUCT) if '-' in offset.text else offset.text}"

@@ -11,7 +11,7 @@ from stitch_compiler.ir.graph import Compute, Value
 from stitch_compiler.ir.index import Index, Size
 from stitch_compiler.schedule import Schedule, schedule
 
-_KERNEL_WORDS = ("thread", "row", "team", "result", "load", "store", "thread_index")
+_KERNEL_WORDS = ("thread", "row", "team", "result", "load", "store", "splat", "thread_index")
 
 
 @dataclass

@@ -105,12 +105,13 @@ class IndexValue(Expr):
 
 @dataclass(frozen=True, eq=False)
 class Load(Expr):
-    """One element. After scheduling, `at` is one offset, which is valid only where `mask` holds."""
+    """One element. Once scheduled, `at` is one offset, and `fill` stands in where `mask` fails."""
 
     value: Value
     at: tuple[Index, ...]
     dtype: torch.dtype
     mask: tuple[Index, ...] = ()
+    fill: Number = 0
 
     @property
     def indices(self) -> tuple[Index, ...]:

@@ -158,6 +158,8 @@ class Compute:
     whole: bool = False
     """It keeps a kernel of its own: it is neither fused into its users nor replaced by strides."""
     prefers_channels_last: bool = False
+    lead: Origin | None = None
+    """The operator whose reduction it holds, if it holds any."""
 
     @staticmethod
     def define(
@@ -165,7 +167,9 @@ class Compute:
     ) -> Compute:
         names = _AXIS_NAMES.get(out.rank, "ijklmnopqr")
         at = tuple(loop(name, size) for name, size in zip(names, out.shape, strict=False))
-        return Compute(out, at, element(at), tuple(origins))
+        node = Compute(out, at, element(at), tuple(origins))
+        node.lead = node.origins[0] if node.origins and expr.reductions(node.body) else None
+        return node
 
     @property
     def axes(self) -> tuple[Var, ...]:

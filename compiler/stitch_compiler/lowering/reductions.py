@@ -1,4 +1,4 @@
-"""Reductions over whole dimensions, BatchNorm and GroupNorm. Softmax and the other norms decompose."""
+"""Reductions over whole dimensions, BatchNorm and GroupNorm. Softmax and other norms decompose."""
 
 import math
 from collections.abc import Callable, Sequence

@@ -6,6 +6,7 @@ with their neighbours.
 
 import math
 from collections.abc import Sequence
+from typing import TypeGuard
 
 from stitch_compiler.ir.expr import Expr, apply, guard, within
 from stitch_compiler.ir.graph import Compute, Conv, Graph, Node, Value, contiguous, loop
@@ -56,14 +57,14 @@ def _generate(conv: Conv) -> list[Node]:
     return [reorder, node]
 
 
-def _is_thin(conv: Conv) -> bool:
+def is_thin(conv: Node) -> TypeGuard[Conv]:
+    if not isinstance(conv, Conv):
+        return False
     channels, depth = conv.b.shape[1].example, conv.b.numel.example // conv.b.shape[0].example
     return channels <= MAX_CHANNELS and depth <= MAX_TAPS
 
 
 def generate_thin_convolutions(graph: Graph) -> None:
     graph.nodes = [
-        new
-        for node in graph.nodes
-        for new in (_generate(node) if isinstance(node, Conv) and _is_thin(node) else [node])
+        new for node in graph.nodes for new in (_generate(node) if is_thin(node) else [node])
     ]

@@ -4,12 +4,13 @@ It matches arithmetic and not operators, so BatchNorm, a bias and a learned scal
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from stitch_compiler.ir import expr
 from stitch_compiler.ir.expr import Const, Expr, Load, Op, apply
 from stitch_compiler.ir.graph import Compute, Graph, LibraryCall, Node, Value
 from stitch_compiler.ir.index import Index
+from stitch_compiler.passes.direct_conv import is_thin
 
 
 class _Absorption:
@@ -121,6 +122,13 @@ class _Absorption:
         return self.call.clamp is not None
 
 
+def _is_better_left(call: LibraryCall, user: Compute, later: Sequence[Node]) -> bool:
+    """The libraries' fast kernels fuse ReLU and no other clamp. A generated one takes any."""
+    is_clamp = isinstance(user.body, Op) and user.body.name == "clamp"
+    feeds_window = len(later) == 1 and is_thin(later[0]) and later[0].a is user.out
+    return is_clamp and feeds_window and not is_thin(call)
+
+
 def absorb_epilogues(graph: Graph) -> None:
     users = graph.users()
     # A call takes the place of the last node that it absorbed, where all its operands are ready.
@@ -135,6 +143,8 @@ def absorb_epilogues(graph: Graph) -> None:
             if not isinstance(user, Compute) or user in replaced or user.out.role != "temp":
                 break
             if (user.out.shape, user.out.dtype) != (call.out.shape, call.out.dtype):
+                break
+            if _is_better_left(call, user, users[user.out]):
                 break
             absorption = _Absorption(call, user)
             if not absorption.attempt():

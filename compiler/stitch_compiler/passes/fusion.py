@@ -8,7 +8,7 @@ from collections import defaultdict
 from dataclasses import replace
 
 from stitch_compiler.ir import expr
-from stitch_compiler.ir.expr import Expr, Guard, Load, Reduce
+from stitch_compiler.ir.expr import Const, Expr, Guard, Load, Op, Reduce
 from stitch_compiler.ir.graph import Compute, Graph, Node, Value, loop
 from stitch_compiler.ir.index import Binary, Var, product
 
@@ -16,6 +16,8 @@ MAX_NODES = 400
 MAX_TENSORS = 32
 MAX_REPEATS = 4
 """How many times over a kernel may redo element-wise work, rather than store and load it."""
+_FREE = ("relu", "clamp")
+"""So cheap beside the load that they follow that they may be redone any number of times."""
 
 
 def split_axes(kernel: Compute) -> None:
@@ -70,6 +72,11 @@ def _is_worthwhile(producer: Compute, kernel: Compute, fused: Compute) -> bool:
     uses = [load for load in expr.loads(kernel.body) if load.value is producer.out]
     size = producer.out.numel.example
     reductions = expr.reductions(producer.body)
+    match producer.body:
+        case Op(name, (Load(), *limits)) if name in _FREE and all(
+            isinstance(x, Const) for x in limits
+        ):
+            return True
     if not reductions:
         return sum(_count(use.variables) for use in uses) <= MAX_REPEATS * size
     if not reductions[0].window:
@@ -117,6 +124,7 @@ def fuse(graph: Graph) -> None:
             for kernel, fused in fusions:
                 kernel.at, kernel.body = fused.at, fused.body
                 kernel.origins = tuple(dict.fromkeys(node.origins + kernel.origins))
+                kernel.lead = node.lead or kernel.lead
                 kernel.prefers_channels_last |= node.prefers_channels_last
                 readers.append(kernel)
         for reader in readers:

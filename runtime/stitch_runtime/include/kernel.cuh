@@ -45,6 +45,14 @@ __device__ void store(T* to, const Vec<Wide<T>, N>& values) {
   *reinterpret_cast<Vec<T, N>*>(to) = stored;
 }
 
+template <int N, class T>
+__device__ Vec<T, N> splat(T value) {
+  Vec<T, N> values;
+#pragma unroll
+  for (int i = 0; i < N; ++i) values[i] = value;
+  return values;
+}
+
 template <class T>
 __host__ __device__ T relu(T x) { return x < T(0) ? T(0) : x; }
 

@@ -33,4 +33,3 @@ async def showing_progress(
         yield report
     finally:
         progress.end(token, types.WorkDoneProgressEnd())
-        progress.tokens.pop(token, None)

@@ -9,7 +9,7 @@
 
 using namespace stitch;
 
-// pow
+// mean
 __global__ void pow_mean_add_kernel(const float* __restrict__ x, const float* __restrict__ gain,
                                     float* __restrict__ out, int64_t batch) {
   using team = Team<32>;
@@ -70,7 +70,7 @@ void stitch::define(Program& p) {
   // gated_mlp.py:16  normed = x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6) * self.gain
   auto gain = p.weight<float>("gain", {256});
   auto mul_2 = p.temp<float>("mul_2", {batch, 64, 256});
-  p.step("pow", "gated_mlp.py:16", launch_pow_mean_add, x, gain, mul_2);
+  p.step("mean", "gated_mlp.py:16", launch_pow_mean_add, x, gain, mul_2);
 
   // gated_mlp.py:17  return x + self.down(nn.functional.silu(self.gate(normed)) * self.up(normed))
   auto gate_weight = p.weight<float>("gate.weight", {704, 256});

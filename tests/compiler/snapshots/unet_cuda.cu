@@ -25,20 +25,19 @@ __global__ void conv2d_kernel(const float* __restrict__ x, const float* __restri
   for (int k = 0; k < 3; ++k) {
 #pragma unroll
     for (int r = 0; r < 3; ++r) {
+      float x_v[6];
+#pragma unroll
+      for (int u = 0; u < 6; ++u) {
+        const bool inside = h + r >= 1 && h + r < 65 && w4 * 4 + u >= 1 && w4 * 4 + u < 65;
+        x_v[u] = inside ? x[n * 12288 + k * 4096 + h * 64 + r * 64 + w4 * 4 + u - 65] : 0.0f;
+      }
 #pragma unroll
       for (int s = 0; s < 3; ++s) {
-        float x_v[4];
-#pragma unroll
-        for (int dw = 0; dw < 4; ++dw) {
-          const bool inside = h + r >= 1 && h + r < 65 && w4 * 4 + s + dw >= 1 && w4 * 4 + s + dw < 65;
-          const float x_v_2 = (x + n * 12288)[inside ? k * 4096 + h * 64 + r * 64 + w4 * 4 + s + dw - 65 : 0];
-          x_v[dw] = inside ? x_v_2 : 0.0f;
-        }
         const auto taps_v = load<4>(taps + k * 144 + r * 48 + s * 16 + c4 * 4);
 #pragma unroll
         for (int dw = 0; dw < 4; ++dw) {
 #pragma unroll
-          for (int dc = 0; dc < 4; ++dc) sum[dw][dc] += x_v[dw] * taps_v[dc];
+          for (int dc = 0; dc < 4; ++dc) sum[dw][dc] += x_v[s + dw] * taps_v[dc];
         }
       }
     }
@@ -259,15 +258,15 @@ __global__ void group_norm_silu_pixel_shuffle_kernel(const float* __restrict__ x
   const int w = within / 16 % 32;
   const int w_2 = within / 8 % 2;
   const int c = within % 8;
-  const auto x_v = load<4>(x + n * 65536 + (c < 4 ? h * 2048 + h_2 * 1024 + w * 32 + w_2 * 16 + c * 4 : 0));
-  const float z_v = (z + n * 4)[c >= 4 ? c - 4 : 0];
-  const float x3_v = (x3 + n * 4)[c >= 4 ? c - 4 : 0];
+  const auto x_v = c < 4 ? load<4>(x + n * 65536 + h * 2048 + h_2 * 1024 + w * 32 + w_2 * 16 + c * 4) : splat<4>(0.0f);
+  const float z_v = c >= 4 ? z[n * 4 + c - 4] : 0.0f;
+  const float x3_v = c >= 4 ? x3[n * 4 + c - 4] : 0.0f;
   Vec<float, 4> result;
 #pragma unroll
   for (int dc = 0; dc < 4; ++dc) {
-    const float y_v = (y + n * 65536)[c >= 4 ? h * 2048 + w * 64 + c * 16 + dc * 4 + h_2 * 2 + w_2 - 64 : 0];
-    const float weight_v = weight[c >= 4 ? c * 16 + dc * 4 + h_2 * 2 + w_2 - 64 : 0];
-    const float bias_v = bias[c >= 4 ? c * 16 + dc * 4 + h_2 * 2 + w_2 - 64 : 0];
+    const float y_v = c >= 4 ? y[n * 65536 + h * 2048 + w * 64 + c * 16 + dc * 4 + h_2 * 2 + w_2 - 64] : 0.0f;
+    const float weight_v = c >= 4 ? weight[c * 16 + dc * 4 + h_2 * 2 + w_2 - 64] : 0.0f;
+    const float bias_v = c >= 4 ? bias[c * 16 + dc * 4 + h_2 * 2 + w_2 - 64] : 0.0f;
     const float t = (y_v - z_v) * rsqrt(x3_v + 1e-05f) * weight_v + bias_v;
     result[dc] = c < 4 ? x_v[dc] : t * sigmoid(t);
   }
