@@ -15,6 +15,7 @@ from stitch_compiler.ir.graph import Compute, Value
 from stitch_compiler.ir.index import ONE, ZERO, Index, Size, Var, product
 
 BLOCK = 256
+MAX_TILE = 64
 ENOUGH_THREADS = 1 << 15
 """A few warps for each multiprocessor of a large card. Tiles grow only while this many remain."""
 
@@ -175,6 +176,14 @@ def _tile_windows(plan: Schedule, along: Var | None, others: list[Var]) -> None:
             return
 
 
+def _tile_pooling(plan: Schedule) -> None:
+    """The pixels that one pooling window takes from a fused convolution share its weights too."""
+    for window in expr.reductions(plan.body):
+        tile = product(var.extent for var in (*plan.lanes, *window.over))
+        if expr.reductions(window.body) and tile.example <= MAX_TILE:
+            plan.lanes += (var for var in window.over if var not in plan.lanes)
+
+
 def _tile_transpose(plan: Schedule, others: list[Var]) -> None:
     """Where loads run across the stores, a warp takes a patch that is wide in both directions."""
     source = _largest_load(plan.body)
@@ -197,6 +206,7 @@ def _schedule_elementwise(plan: Schedule) -> None:
     plan.tile(last, min(width, 4) if has_windows else width)
     if has_windows:
         _tile_windows(plan, plan.lanes[0] if plan.lanes else last, others)
+        _tile_pooling(plan)
     else:
         _tile_transpose(plan, others)
 

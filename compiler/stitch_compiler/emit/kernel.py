@@ -253,6 +253,8 @@ class KernelWriter:
                 return uses_both and expr.substitute(node, {lane: ZERO, tap: slid}) is node
 
             for node in filter(slides, expr.nodes(body, lambda node: not slides(node))):
+                if node in self._known:
+                    continue
                 place = Var("u", (lane.extent - 1) * stride + tap.extent)
                 self._all_lanes.append(place)
                 strip = expr.substitute(node, {lane: ZERO, tap: Index.of(place)})
