@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import reduce
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 
@@ -16,7 +16,7 @@ from stitch_runtime.record import Record
 
 MAX_SHAPES = 64
 MAX_STREAMS = 8
-_storage_address = cast(Any, torch._C.StorageBase).data_ptr
+_storage_address = torch.UntypedStorage.data_ptr
 
 
 @dataclass(frozen=True)
@@ -125,7 +125,9 @@ class Engine:
         # Holding the memory means that a weight which moves cannot land on its old address.
         pairs = zip(weights, self.example.declared("weight"), strict=True)
         self._weights = [_conform(weight.detach().to(self.device), info) for weight, info in pairs]
-        self._storages = [weight.untyped_storage() for weight in self._weights]
+        read = (self.example.tensors[index] for step in self.example.steps for index in step.reads)
+        slots = {info.slot for info in read if info.role == "weight"}
+        self._storages = [self._weights[slot].untyped_storage() for slot in slots]
         self._storage_addresses = list(map(_storage_address, self._storages))
         if os.environ.get("STITCH_POISON") == "1":
             _poison(self._prepared)
@@ -135,7 +137,7 @@ class Engine:
             torch.cuda.synchronize(self.device)
 
     def owns_weights(self) -> bool:
-        """False if a weight's storage was resized under it, as sharding does."""
+        """False if a weight that the steps read has had its storage resized, as sharding does."""
         return list(map(_storage_address, self._storages)) == self._storage_addresses
 
     def _layout(self, sizes: Mapping[str, int]) -> Layout:

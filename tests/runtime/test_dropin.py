@@ -125,6 +125,18 @@ def test_folded_weights_and_graphs_never_go_stale(modules, change):
         assert_matches(drop_in(x), original(x))
 
 
+def test_a_weight_whose_storage_is_freed_and_made_again(modules):
+    original, drop_in, x = modules
+    weight = drop_in.head.weight
+    storage, size = weight.untyped_storage(), weight.untyped_storage().nbytes()
+    storage.resize_(0)
+    squatter = torch.full_like(original.head.weight, math.nan)
+    storage.resize_(size)
+    weight.copy_(original.head.weight)
+    assert_matches(drop_in(x), original(x))
+    assert squatter.isnan().all()
+
+
 def test_weights_in_another_memory_format(modules):
     original, drop_in, x = modules
     assert_matches(drop_in.to(memory_format=torch.channels_last)(x), original(x))
