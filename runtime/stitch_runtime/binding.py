@@ -193,7 +193,7 @@ class Binding:
         def read(info: abi.TensorInfo) -> torch.Tensor:
             if info.name in record.constants:
                 values = trees.build(record.constants[info.name], _no_tensor, {}, device)
-                literal = torch.tensor(values, dtype=getattr(torch, info.dtype), device=device)
+                literal = torch.tensor(values, dtype=getattr(torch, info.dtype), device="cpu")
                 return literal.reshape(info.shape)
             return _checked(snapshot.follow(module, module, info.name), info, device)
 

@@ -66,8 +66,8 @@ def _allocate(info: abi.TensorInfo, device: torch.device) -> torch.Tensor:
     return torch.empty_strided(info.shape, info.strides, dtype=dtype, device=device)
 
 
-def _conform(tensor: torch.Tensor, info: abi.TensorInfo) -> torch.Tensor:
-    """The tensor itself if its strides and alignment are the program's, or else a copy."""
+def _fits(tensor: torch.Tensor, info: abi.TensorInfo) -> bool:
+    """Whether the tensor's strides and alignment are the program's."""
     if list(tensor.shape) != info.shape or tensor.dtype is not getattr(torch, info.dtype):
         raise StitchError(
             f"{info.name} is {tensor.dtype} {list(tensor.shape)}, "
@@ -75,9 +75,11 @@ def _conform(tensor: torch.Tensor, info: abi.TensorInfo) -> torch.Tensor:
         )
     strides = zip(info.shape, tensor.stride(), info.strides, strict=True)
     fits = all(size == 1 or given == wanted for size, given, wanted in strides)
-    if fits and tensor.data_ptr() % 16 == 0 and not (tensor.is_neg() or tensor.is_conj()):
-        return tensor
-    return _allocate(info, tensor.device).copy_(tensor)
+    return fits and tensor.data_ptr() % 16 == 0 and not (tensor.is_neg() or tensor.is_conj())
+
+
+def _conform(tensor: torch.Tensor, info: abi.TensorInfo) -> torch.Tensor:
+    return tensor if _fits(tensor, info) else _allocate(info, tensor.device).copy_(tensor)
 
 
 def _poison(tensor: torch.Tensor) -> None:
@@ -102,6 +104,7 @@ class Engine:
         self._layouts: dict[tuple[int, ...], Layout] = {}
         self._workspaces: dict[int, torch.Tensor] = {}
         self._weights: list[torch.Tensor] = []
+        self._copies: dict[int, torch.Tensor] = {}
         self._storages: list[torch.UntypedStorage] = []
         self._storage_addresses: list[int] = []
         self._prepared = self._bytes(self.example.prepared_bytes)
@@ -122,9 +125,8 @@ class Engine:
         wait = self._on_gpu and not self.capturing()
         if wait:
             torch.cuda.synchronize(self.device)
-        # Holding the memory means that a weight which moves cannot land on its old address.
         pairs = zip(weights, self.example.declared("weight"), strict=True)
-        self._weights = [_conform(weight.detach().to(self.device), info) for weight, info in pairs]
+        self._weights = [self._hold(weight.detach(), info) for weight, info in pairs]
         read = (self.example.tensors[index] for step in self.example.steps for index in step.reads)
         slots = {info.slot for info in read if info.role == "weight"}
         self._storages = [self._weights[slot].untyped_storage() for slot in slots]
@@ -135,6 +137,19 @@ class Engine:
         self._context.prepare(addresses, self._prepared.data_ptr(), self._stream())
         if wait:
             torch.cuda.synchronize(self.device)
+
+    def _hold(self, weight: torch.Tensor, info: abi.TensorInfo) -> torch.Tensor:
+        """The weight itself, or a copy at an address that a graph of the caller's can rely on.
+
+        Holding the memory also means that a weight which moves cannot land on its old address.
+        """
+        if weight.device == self.device and _fits(weight, info):
+            self._copies.pop(info.slot, None)
+            return weight
+        if info.slot not in self._copies:
+            with torch.inference_mode(False):
+                self._copies[info.slot] = _allocate(info, self.device)
+        return self._copies[info.slot].copy_(weight)
 
     def owns_weights(self) -> bool:
         """False if a weight that the steps read has had its storage resized, as sharding does."""

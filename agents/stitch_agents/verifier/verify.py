@@ -45,7 +45,7 @@ class _Verification:
             self._adopt(self.pair)
         self.candidate = self.start()
 
-        state.report("Running the original", user_code=True)
+        state.report("Constructing the original", user_code=True)
         self.reference = reference = Reference(state, subject, captured)
         draws = [reference.example, subject.draw(reference.module, state.seed + 1)]
         if any(
@@ -95,7 +95,10 @@ class _Verification:
 
     def _survey(self) -> None:
         inputs, reference = self.inputs, self.reference
+        if self.state.on_gpu:  # a wait for another job must not count against the module's time
+            self.state.report("Waiting for the GPU")
         with gpu_lock.using(self.state.device):
+            self.state.report("Running the original", user_code=True)
             try:
                 reference.take_survey(inputs.make(EXAMPLE))
             except JobError:

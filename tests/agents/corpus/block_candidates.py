@@ -402,10 +402,11 @@ class Hangs(Rewrite):
 
 
 class EatsMemory(Rewrite):
-    verdict, undecided, settings = "out-of-memory", True, (("memory_limit_gb", 4),)
+    limit = 12 if torch.cuda.is_available() else 2  # CUDA's libraries count too
+    verdict, undecided, settings = "out-of-memory", True, (("memory_limit_gb", limit),)
 
     def forward(self, x):
-        hoard = [b"x" * 2**28 for _ in range(18)]
+        hoard = [b"x" * 2**28 for _ in range(4 * self.limit + 2)]
         time.sleep(600)
         return hoard
 

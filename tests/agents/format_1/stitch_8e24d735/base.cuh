@@ -1,0 +1,124 @@
+// Errors, element types and tensor views: what every other header shares.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_runtime.h>
+
+#include <cmath>
+#include <cstdint>
+#include <memory>
+#include <stdexcept>
+#include <string>
+#include <type_traits>
+#include <vector>
+
+namespace stitch {
+
+using Error = std::runtime_error;
+
+inline void check(cudaError_t status, const char* call) {
+  if (status != cudaSuccess) throw Error(std::string(call) + ": " + cudaGetErrorString(status));
+}
+
+#define STITCH_CHECK(call) ::stitch::check((call), #call)
+
+// Owns an opaque CUDA or library handle, which `destroy` releases.
+template <class Handle>
+using Owned = std::shared_ptr<std::remove_pointer_t<Handle>>;
+
+template <class Object, class Destroy>
+std::shared_ptr<Object> own(Object* handle, Destroy destroy) {
+  return {handle, destroy};
+}
+
+using float16 = __half;
+using bfloat16 = __nv_bfloat16;
+struct complex64 { float re, im; };
+struct complex128 { double re, im; };
+
+// An element type, under its PyTorch name.
+struct DType {
+  const char* name = "";
+  int bytes = 0;
+  bool operator==(const DType& other) const { return std::string(name) == other.name; }
+};
+
+template <class T> constexpr DType dtype_of();
+#define STITCH_DTYPE(T, name) \
+  template <> constexpr DType dtype_of<T>() { return {name, sizeof(T)}; }
+STITCH_DTYPE(float, "float32")
+STITCH_DTYPE(double, "float64")
+STITCH_DTYPE(float16, "float16")
+STITCH_DTYPE(bfloat16, "bfloat16")
+STITCH_DTYPE(int64_t, "int64")
+STITCH_DTYPE(int32_t, "int32")
+STITCH_DTYPE(int16_t, "int16")
+STITCH_DTYPE(int8_t, "int8")
+STITCH_DTYPE(uint8_t, "uint8")
+STITCH_DTYPE(bool, "bool")
+STITCH_DTYPE(complex64, "complex64")
+STITCH_DTYPE(complex128, "complex128")
+#undef STITCH_DTYPE
+
+constexpr int max_rank = 10;
+
+// Sizes in PyTorch's order, whatever the order in memory. Strides count elements.
+struct Shape {
+  int rank = 0;
+  int64_t sizes[max_rank] = {};
+  int64_t strides[max_rank] = {};
+
+  __host__ __device__ int64_t size(int d) const { return sizes[d < 0 ? d + rank : d]; }
+  __host__ __device__ int64_t stride(int d) const { return strides[d < 0 ? d + rank : d]; }
+
+  __host__ __device__ int64_t numel() const {
+    int64_t count = 1;
+    for (int d = 0; d < rank; ++d) count *= sizes[d];
+    return count;
+  }
+
+  // Elements from the first to the last, gaps included.
+  int64_t span() const {
+    if (numel() == 0) return 0;
+    int64_t last = 0;
+    for (int d = 0; d < rank; ++d) last += (sizes[d] - 1) * strides[d];
+    return last + 1;
+  }
+};
+
+struct View : Shape {
+  DType type;
+  int alignment = 16;    // bytes, known before `data` is
+  void* data = nullptr;
+
+  bool present() const { return type.bytes != 0; }
+};
+
+// A launcher's parameters. Their types declare what the step reads and writes, which is all that
+// the memory planner and graph replay know of it.
+template <class T> struct In : Shape { const T* data; };
+template <class T> struct Out : Shape { T* data; };
+
+// Python's // and %, which round down.
+template <class A, class B>
+__host__ __device__ constexpr auto floor_div(A a, B b) {
+  return a / b - (a % b != 0 && (a < 0) != (b < 0));
+}
+
+template <class A, class B>
+__host__ __device__ constexpr auto floor_mod(A a, B b) {
+  return a - floor_div(a, b) * b;
+}
+
+template <class A, class B>
+__host__ __device__ constexpr std::common_type_t<A, B> minimum(A a, B b) {
+  return a < b || a != a ? a : b;  // unlike fminf, keeps a NaN from either side
+}
+
+template <class A, class B>
+__host__ __device__ constexpr std::common_type_t<A, B> maximum(A a, B b) {
+  return a > b || a != a ? a : b;
+}
+
+}  // namespace stitch

@@ -1,0 +1,68 @@
+// Places temporaries in one workspace, so that those never alive together share memory.
+#pragma once
+
+#include <algorithm>
+
+#include "../program.cuh"
+
+namespace stitch {
+
+struct MemoryPlan {
+  size_t workspace_bytes = 0;  // library scratch first, then the temporaries
+  size_t prepared_bytes = 0;
+};
+
+inline size_t padded_bytes(const View& view) {
+  return (size_t(view.span()) * view.type.bytes + 255) / 256 * 256;
+}
+
+// Sets every tensor's offset. Largest first, each into the lowest gap that is free all its life.
+inline MemoryPlan plan_memory(Program& program, size_t scratch) {
+  struct Block { int first = -1, last = -1; size_t bytes = 0, offset = 0; };
+  auto& tensors = program.tensors;
+  std::vector<Block> blocks(tensors.size());
+  MemoryPlan plan;
+
+  size_t floor = 0;
+  for (int s = 0; s < int(program.steps.size()); ++s) {
+    if (program.steps[s].library) floor = scratch;
+    for (const TensorId id : program.steps[s].tensors) {
+      if (id.index < 0) continue;
+      Block& block = blocks[tensors[id.index].base];
+      if (block.first < 0) block.first = s;
+      block.last = s;
+    }
+  }
+
+  std::vector<Block*> waiting, placed;
+  for (int t = 0; t < int(tensors.size()); ++t) {
+    if (tensors[t].base != t) continue;
+    blocks[t].bytes = padded_bytes(tensors[t].view);
+    if (tensors[t].role == Role::temp && blocks[t].first >= 0) waiting.push_back(&blocks[t]);
+    if (tensors[t].role == Role::prepared) {
+      blocks[t].offset = plan.prepared_bytes;
+      plan.prepared_bytes += blocks[t].bytes;
+    }
+  }
+  std::sort(waiting.begin(), waiting.end(),
+            [](Block* a, Block* b) { return a->bytes != b->bytes ? a->bytes > b->bytes : a < b; });
+
+  plan.workspace_bytes = floor;
+  for (Block* block : waiting) {
+    block->offset = floor;
+    for (const Block* other : placed) {  // in order of offset
+      if (other->last < block->first || other->first > block->last) continue;
+      if (other->offset >= block->offset + block->bytes) break;
+      block->offset = maximum(block->offset, other->offset + other->bytes);
+    }
+    auto at = placed.begin();
+    while (at != placed.end() && (*at)->offset < block->offset) ++at;
+    placed.insert(at, block);
+    plan.workspace_bytes = maximum(plan.workspace_bytes, block->offset + block->bytes);
+  }
+
+  for (TensorInfo& tensor : tensors) tensor.offset += blocks[tensor.base].offset;
+  return plan;
+}
+
+}  // namespace stitch

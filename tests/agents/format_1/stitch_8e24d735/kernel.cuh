@@ -1,0 +1,107 @@
+// What kernels are written with: vector accesses, NaN-preserving activations, team reductions.
+#pragma once
+
+#include "base.cuh"
+
+namespace stitch {
+
+constexpr int block_size = 256;
+
+// Blocks that give each of `count` items a thread. Never zero, which would not launch.
+inline unsigned blocks_for(int64_t count, int per_block = block_size) {
+  const int64_t blocks = maximum((count + per_block - 1) / per_block, 1);
+  if (blocks > INT32_MAX) throw Error("the tensor needs more blocks than a grid can hold");
+  return unsigned(blocks);
+}
+
+__device__ inline int64_t thread_index() { return int64_t(blockIdx.x) * blockDim.x + threadIdx.x; }
+
+// 16-bit floats are stored as such and computed as float.
+template <class T>
+using Wide = std::conditional_t<std::is_same_v<T, float16> || std::is_same_v<T, bfloat16>, float, T>;
+
+template <class T, int N>
+struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vec {
+  T lanes[N];
+  __device__ T& operator[](int i) { return lanes[i]; }
+  __device__ const T& operator[](int i) const { return lanes[i]; }
+};
+
+// N neighbours in as few accesses as possible. `from` and `to` are aligned as Vec<T, N> is.
+template <int N, class T>
+__device__ Vec<Wide<T>, N> load(const T* from) {
+  const Vec<T, N> stored = *reinterpret_cast<const Vec<T, N>*>(from);
+  Vec<Wide<T>, N> values;
+#pragma unroll
+  for (int i = 0; i < N; ++i) values[i] = Wide<T>(stored[i]);
+  return values;
+}
+
+template <int N, class T>
+__device__ void store(T* to, const Vec<Wide<T>, N>& values) {
+  Vec<T, N> stored;
+#pragma unroll
+  for (int i = 0; i < N; ++i) stored[i] = T(values[i]);
+  *reinterpret_cast<Vec<T, N>*>(to) = stored;
+}
+
+template <int N, class T>
+__device__ Vec<T, N> splat(T value) {
+  Vec<T, N> values;
+#pragma unroll
+  for (int i = 0; i < N; ++i) values[i] = value;
+  return values;
+}
+
+template <class T>
+__host__ __device__ T relu(T x) { return x < T(0) ? T(0) : x; }
+
+template <class T>
+__host__ __device__ T clamp(T x, T low, T high) { return minimum(maximum(x, low), high); }
+
+template <class T>
+__device__ T sigmoid(T x) { return T(1) / (T(1) + exp(-x)); }
+
+struct Sum { template <class T> __device__ T operator()(T a, T b) const { return a + b; } };
+struct Prod { template <class T> __device__ T operator()(T a, T b) const { return a * b; } };
+struct Max { template <class T> __device__ T operator()(T a, T b) const { return maximum(a, b); } };
+struct Min { template <class T> __device__ T operator()(T a, T b) const { return minimum(a, b); } };
+
+// `Size` threads of a block, `Stride` apart, that share one row of a reduction. Neighbours
+// (Stride 1) suit a row that is contiguous in memory; otherwise neighbouring threads take
+// neighbouring rows. Both are powers of two.
+template <int Size, int Stride = 1>
+struct Team {
+  static constexpr int width = Size * Stride;
+  static constexpr int per_block = block_size / Size;
+  static_assert(block_size % width == 0, "teams must tile the block");
+
+  __device__ static int rank() { return threadIdx.x / Stride % Size; }
+
+  __device__ static int64_t index() {
+    return int64_t(blockIdx.x) * per_block + threadIdx.x / width * Stride + threadIdx.x % Stride;
+  }
+
+  // Gives every member the team's result. The whole block must call it.
+  template <class T, class Combine>
+  __device__ static T reduce(T value, Combine combine) {
+#pragma unroll
+    for (int distance = Stride; distance < width && distance < 32; distance *= 2)
+      value = combine(value, T(__shfl_xor_sync(0xffffffff, value, distance)));
+
+    constexpr int step = Stride > 32 ? Stride : 32;
+    if constexpr (width > step) {
+      __shared__ T partial[block_size];
+      partial[threadIdx.x] = value;
+      __syncthreads();
+      const int first = threadIdx.x / width * width + threadIdx.x % step;
+      value = partial[first];
+#pragma unroll
+      for (int i = step; i < width; i += step) value = combine(value, partial[first + i]);
+      __syncthreads();
+    }
+    return value;
+  }
+};
+
+}  // namespace stitch

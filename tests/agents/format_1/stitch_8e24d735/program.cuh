@@ -1,0 +1,157 @@
+// How a .cu file states its forward pass: run-time sizes, tensors, and steps in launch order.
+#pragma once
+
+#include <functional>
+#include <utility>
+
+#include "base.cuh"
+
+namespace stitch {
+
+using Sizes = std::vector<std::pair<std::string, int64_t>>;
+
+// What a launcher gets besides its tensors.
+struct Launch {
+  cudaStream_t stream;
+  const Sizes* sizes;
+  void* scratch;  // `scratch_bytes` for library steps, free again after each
+
+  int64_t size(const std::string& name) const {
+    for (const auto& [known, value] : *sizes)
+      if (known == name) return value;
+    throw Error("no run-time size is named " + name);
+  }
+};
+
+constexpr size_t scratch_bytes = size_t(32) << 20;
+
+using Runner = std::function<void(const Launch&, const View*)>;
+
+struct LibraryCall;
+
+enum class Role { input, output, weight, prepared, temp };
+
+struct TensorId { int index = -1; };
+template <class T> struct Tensor : TensorId {};
+
+// A clamp, which covers ReLU, ReLU6 and hardtanh. The default changes nothing.
+struct Activation {
+  float low = -INFINITY, high = INFINITY;
+
+  bool present() const { return low != -INFINITY || high != INFINITY; }
+  bool is_relu() const { return low == 0 && high == INFINITY; }
+};
+
+constexpr Activation ReLU{0, INFINITY}, ReLU6{0, 6};
+
+// What follows a library call: activation(result + bias + residual). Both tensors have the output's
+// type. `bias` holds one value per channel, the output's innermost dimension in memory, and
+// `residual` has the output's layout.
+struct Epilogue {
+  TensorId bias, residual;
+  Activation activation;
+};
+
+struct TensorInfo {
+  std::string name;
+  Role role;
+  View view;
+  int base;           // the tensor that owns the memory: this one, unless it is a view
+  int slot = -1;      // inputs, outputs and weights: which of the caller's pointers
+  size_t offset = 0;  // bytes from that pointer, or into the workspace or the prepared buffer
+};
+
+struct Step {
+  std::string id, source;
+  std::vector<TensorId> tensors;
+  std::vector<bool> written;
+  Runner run;
+  std::shared_ptr<LibraryCall> library;
+  bool external = false;
+};
+
+// The order of dimensions in memory, outermost first. Empty means PyTorch's contiguous order.
+using Order = std::initializer_list<int>;
+using Dims = std::initializer_list<int64_t>;
+inline const Order channels_last = {0, 2, 3, 1};
+
+class Program {
+ public:
+  explicit Program(const int64_t* given) : given_(given) {}
+
+  int64_t size(const char* name, int64_t example);
+
+#define STITCH_DECLARE(role)                                             \
+  template <class T>                                                     \
+  Tensor<T> role(const char* name, Dims dims, Order order = {}) {        \
+    return {add(name, Role::role, dtype_of<T>(), dims, order)};          \
+  }
+  STITCH_DECLARE(input)
+  STITCH_DECLARE(output)
+  STITCH_DECLARE(weight)    // named by its path in the module
+  STITCH_DECLARE(prepared)  // written by a prepare step, from weights
+  STITCH_DECLARE(temp)      // lives in the workspace, from its first use to its last
+#undef STITCH_DECLARE
+
+  // Another shape over the memory of `of`, starting `offset` elements in.
+  template <class T>
+  Tensor<T> view(const char* name, Tensor<T> of, Dims dims, Dims strides, int64_t offset = 0) {
+    return {add_view(name, of, dims, strides, offset)};
+  }
+
+  // A step of the forward pass. `source` is the Python line that it stands for.
+  template <class... Params, class... Ts>
+  void step(const char* id, const char* source, void (*launcher)(const Launch&, Params...),
+            Tensor<Ts>... args) {
+    add_step(steps, id, source, {args...}, {writes((Params*)nullptr, args)...}).run =
+        bind(launcher, std::index_sequence_for<Params...>{});
+  }
+
+  // A step that runs once, and again whenever the weights change.
+  template <class... Params, class... Ts>
+  void prepare(const char* id, const char* source, void (*launcher)(const Launch&, Params...),
+               Tensor<Ts>... args) {
+    add_step(preparations, id, source, {args...}, {writes((Params*)nullptr, args)...}).run =
+        bind(launcher, std::index_sequence_for<Params...>{});
+  }
+
+  // A library step: out = epilogue(op(a, b)). See matmul.cuh and conv.cuh.
+  template <class Op>
+  void step(const char* id, const char* source, const Op& op, TensorId a, TensorId b, TensorId out,
+            const Epilogue& epilogue = {}) {
+    add_step(steps, id, source, {a, b, epilogue.bias, epilogue.residual, out},
+             {false, false, false, false, true}).library = library_call(op, epilogue.activation);
+  }
+
+  // An operator that the caller runs, between two segments.
+  void external(const char* id, const char* source, std::initializer_list<TensorId> reads,
+                std::initializer_list<TensorId> results);
+
+  Sizes sizes;
+  std::vector<TensorInfo> tensors;
+  std::vector<Step> preparations, steps;
+  int argument_slots = 0, weight_slots = 0;
+
+ private:
+  template <class T> static bool writes(In<T>*, Tensor<T>) { return false; }
+  template <class T> static bool writes(Out<T>*, Tensor<T>) { return true; }
+
+  template <class... Params, size_t... I>
+  static Runner bind(void (*launcher)(const Launch&, Params...), std::index_sequence<I...>) {
+    return [launcher](const Launch& at, const View* views) {
+      launcher(at, Params{views[I], static_cast<decltype(Params::data)>(views[I].data)}...);
+    };
+  }
+
+  TensorId add(const char* name, Role, DType, Dims dims, Order order);
+  TensorId add_view(const char* name, TensorId of, Dims dims, Dims strides, int64_t offset);
+  static Step& add_step(std::vector<Step>& to, const char* id, const char* source,
+                        std::initializer_list<TensorId> tensors, std::initializer_list<bool> written);
+
+  const int64_t* given_;
+};
+
+// The .cu file defines this. It is called once for each set of sizes, and launches nothing.
+void define(Program& p);
+
+}  // namespace stitch
