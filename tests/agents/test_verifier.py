@@ -8,7 +8,7 @@ import pytest
 from helpers import SMALL_MODEL, codes, edit, job, line_with, write
 from stitch_agents.jobs import Status
 from stitch_agents.sandbox import find_sandbox
-from stitch_agents.verifier.compiler_output import compiler_findings
+from stitch_agents.verifier.compiler_output import compiler_findings, sanitizer_findings
 from stitch_agents.verifier.timing import compare_times
 
 
@@ -180,6 +180,20 @@ def test_an_error_inside_a_header_lands_on_the_line_that_led_there(tmp_path):
     )
     found = compiler_findings(log, tmp_path / "a.cu")
     assert [(f.file, f.line) for f in found] == [(f"{tmp_path}/a.cu", 17), (f"{tmp_path}/a.cu", 20)]
+
+
+def test_a_fault_in_an_inlined_helper_lands_once_on_the_kernels_line(tmp_path):
+    report = """\
+========= Invalid __global__ write of size 16 bytes
+=========     at void stitch::store<(int)4, float>(T2 *)+0xba0 in kernel.cuh:45
+=========     by thread ({},0,0) in block (0,0,0)
+=========     Access to 0x7f871c801e00 is out of bounds
+=========         Device Frame: norm_kernel(float *, long)+0xb80 in a.cu:53
+=========
+"""
+    sources = [tmp_path / "a.cu", tmp_path / "kernel.cuh"]
+    (found,) = sanitizer_findings(report.format(0) + report.format(1), "memcheck", sources, ("", 1))
+    assert (found.file, found.line) == (str(sources[0]), 53) and "out of bounds" in found.message
 
 
 @pytest.mark.gpu

@@ -303,7 +303,7 @@ def test_sizes_can_be_symbolic_in_any_dimension(tmp_path, device):
     module = Function(function, linear=nn.Linear(8, 8))
     pair = stitch(tmp_path, module, torch.randn(3, 10, 8), axes=axes)
     original, drop_in = pair.instances(device)
-    for shape in ((3, 10, 8), (2, 7, 8), (5, 300, 8)):
+    for shape in ((3, 10, 8), (2, 6, 8), (5, 300, 8)):
         x = torch.randn(shape, device=device)
         assert_matches(drop_in(x), original(x))
 

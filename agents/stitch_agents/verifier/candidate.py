@@ -53,13 +53,13 @@ class Candidate:
         )
         self._worker = Worker(state.template, request)
 
-    def stop(self, grace: float = 0, tail: int = 4000) -> Ending:
-        return self._worker.stop(grace, tail)
+    def stop(self, grace: float = 0) -> Ending:
+        return self._worker.stop(grace)
 
-    def finish(self, tail: int) -> Ending:
+    def finish(self) -> Ending:
         """Let it end by itself, so that a tool around it can report."""
         self._worker.channel.socket.close()
-        return self.stop(grace=30, tail=tail)
+        return self.stop(grace=30)
 
     def error(self, status: Status, code: str, message: str) -> JobError:
         return JobError.of(status, code, message, *self.where)

@@ -29,15 +29,8 @@ def sanitize(start: Start, judge: Judge, first: Candidate) -> list[Finding]:
     main = Path(where[0])
     sources = [*read_sources(main), *sorted(main.parent.glob("*.cu"))]
     for tool, options in (("memcheck", ["--padding", "256"]), ("racecheck", [])):
-        command = [
-            str(tool_path),
-            "--tool",
-            tool,
-            "--print-limit",
-            "50",
-            "--show-backtrace",
-            "device",
-        ]
+        command = [str(tool_path), "--tool", tool, "--print-limit", "50"]
+        command += ["--show-backtrace", "device"]
         candidate = start([*command, *options], _ENVIRONMENT)
         candidate.allowance *= 5
         with suppress(JobError):
@@ -45,11 +38,11 @@ def sanitize(start: Start, judge: Judge, first: Candidate) -> list[Finding]:
             judge.construct(candidate)
             judge.send_weights(candidate)
             candidate.ask("call", "", inputs, seed=0, layout=trial.layout, watch="none", state=[])
-        log = candidate.finish(tail=1 << 20).output
+        log = candidate.finish().output
         if found := sanitizer_findings(log, tool, sources, where):
             return found
-        if "SUMMARY" not in log or "Device not supported" in log:
+        if "SUMMARY: 0 " not in log or "Device not supported" in log:
             said = next((line for line in log.splitlines() if "Error" in line), "it gave no report")
-            message = f"compute-sanitizer could not run here: {said.strip('= ')}"
+            message = f"compute-sanitizer did not finish cleanly: {said.strip('= ')}"
             return [Finding("not-sanitized", "warning", message, *where)]
     return [Finding("sanitized", "info", "memcheck and racecheck found nothing.", *where)]

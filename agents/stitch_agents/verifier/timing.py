@@ -75,7 +75,11 @@ def _check_samples(candidate: Candidate, theirs: Tensors, ours: Tensors, allowed
         given = theirs.get(name)
         fits = given is not None and given.shape == wanted.shape
         limit = allowed if wanted.is_floating_point() or wanted.is_complex() else 0.1
-        if given is None or not fits or measure(given, wanted, wanted).error > limit:
+        if (
+            given is None
+            or not fits
+            or measure(given.to(wanted.device), wanted, wanted).error > limit
+        ):
             message = f"The candidate's {name} is right in the trials, and wrong {WHEN}."
             raise candidate.error(Status.WRONG, "wrong-when-timed", message)
 

@@ -279,6 +279,7 @@ class _Verification:
         if self.state.job.sanitize:
             found = self._sanitize()
             if found[0].severity == "error":
+                self.state.evidence.timing = None
                 raise JobError(Status.WRONG, *found)
             self.state.evidence.findings += found
 

@@ -22,6 +22,7 @@ from typing import NoReturn
 from stitch_agents.workers.channel import Channel, ChannelError
 
 MAX_OUTPUT = 64 << 20
+KEPT_OUTPUT = 1 << 20
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 
 
@@ -72,7 +73,7 @@ class Worker:
     def has_flooded(self) -> bool:
         return os.fstat(self._log.fileno()).st_size > MAX_OUTPUT
 
-    def stop(self, grace: float = 0, tail: int = 4000) -> Ending:
+    def stop(self, grace: float = 0) -> Ending:
         """End it and all that it started, unless it ends by itself within `grace` seconds."""
         if self._ending is None:
             select.select([self._status], [], [], grace)
@@ -82,7 +83,7 @@ class Worker:
             except ChannelError:
                 report = {"reason": "stopped", "code": 0}
             size = os.fstat(self._log.fileno()).st_size
-            output = os.pread(self._log.fileno(), tail, max(size - tail, 0)).decode(
+            output = os.pread(self._log.fileno(), KEPT_OUTPUT, max(size - KEPT_OUTPUT, 0)).decode(
                 errors="replace"
             )
             reason = "output" if self.has_flooded() else report["reason"]
