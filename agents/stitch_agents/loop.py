@@ -14,6 +14,7 @@ from stitch_agents.state import Evidence, State
 from stitch_agents.subject import Subject
 from stitch_agents.verifier.pair import StitchedPair
 from stitch_agents.verifier.verify import verify_candidate, verify_swapped
+from stitch_agents.verifier.warming import start_warming
 from stitch_compiler.capture.export import Captured
 from stitch_compiler.options import Options
 from stitch_compiler.plan import Plan
@@ -24,6 +25,7 @@ _IMPRECISE = {"wrong-result", "step-diverges"}
 
 
 def _load(state: State) -> Subject:
+    start_warming(state.device)
     state.report(f"Importing {state.job.target.path.name}", user_code=True)
     return subject_for(state.job)
 
@@ -42,7 +44,9 @@ def _options(state: State) -> Options:
 def _write(state: State, subject: Subject, captured: Captured, options: Options) -> Plan:
     with subject.serving(state.device):
         plan = planner.make_plan(state, subject, captured, options)
-    coder.write_pair(state, subject, plan, coder.wrapper_path(state, subject))
+    coder.write_pair(state, subject, plan, wrapper := coder.wrapper_path(state, subject))
+    if pair := StitchedPair.at(wrapper):
+        pair.start_building(state)
     return plan
 
 

@@ -3,14 +3,15 @@
 import json
 import os
 import statistics
-from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch._inductor.config
+from torch._dynamo.callback import CallbackArgs, CallbackTrigger, callback_handler
 from torch.utils import _pytree as pytree
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -36,6 +37,29 @@ def _as_graph(call: Call) -> Call:
     with torch.cuda.graph(graph, stream=stream):
         call()
     return graph.replay
+
+
+@contextmanager
+def _using_unless_compiling(device: torch.device) -> Iterator[None]:
+    """A compiler works for minutes on the CPU, and other problems can be timed meanwhile."""
+    with ExitStack() as held:
+
+        def take(_: object = None) -> None:
+            held.close()
+            held.enter_context(gpu_lock.using(device))
+
+        def let_go(event: CallbackArgs) -> None:
+            if event.callback_trigger == CallbackTrigger.DYNAMO:
+                held.close()
+
+        take()
+        callback_handler.register_start_callback(let_go)
+        callback_handler.register_end_callback(take)
+        try:
+            yield
+        finally:
+            callback_handler.remove_start_callback(let_go)
+            callback_handler.remove_end_callback(take)
 
 
 def _peak_mb(call: Call) -> float:
@@ -132,7 +156,7 @@ def main(state: State) -> None:
         for name in ("stitch", *state.job.options["peers"]):
             state.report(f"Preparing {name}")
             try:
-                with gpu_lock.using(state.device), bench.setting(name):
+                with _using_unless_compiling(state.device), bench.setting(name):
                     call = bench.make(name)
                     for _ in range(WARM_UP):
                         call()

@@ -135,7 +135,7 @@ class Suite:
             out=str(self.out / target.path.parent.name),
             precision=self.precision,
             force=True,
-            options={"survey": False, "timed": self.peers != "none"},
+            options={"survey": False, "timed": False, "tuned": self.peers != "none"},
         )
         keys, old = self._keys(job), self._rows.get(_name(target))
         if old and self._is_done(old, keys[0]):
@@ -146,7 +146,8 @@ class Suite:
         figures = (result.error, result.bound, result.coverage)
         findings = [asdict(finding) for finding in result.findings]
         row = Row(_name(target), *keys, result.correct, *figures, seconds, result.gpu, findings)
-        return self._measure(job, result, row) if result.correct and result.timing else row
+        is_timed = result.correct and result.gpu and self.peers != "none"
+        return self._measure(job, result, row) if is_timed else row
 
     def run(self, targets: Sequence[Target]) -> dict[str, Any]:
         """The report, as JSON. It is also on disk after each problem."""

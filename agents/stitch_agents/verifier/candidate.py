@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -52,6 +53,10 @@ class Candidate:
             list(under),
         )
         self._worker = Worker(state.template, request)
+        self._is_warming = state.on_gpu
+        if self._is_warming:  # it starts CUDA while the reference does, and `ask` takes the reply
+            with suppress(ChannelError):
+                wire.send(self._worker.channel, {"request": "warm", "device": str(state.device)})
 
     def stop(self, grace: float = 0) -> Ending:
         return self._worker.stop(grace)
@@ -98,6 +103,9 @@ class Candidate:
         seconds = self.allowance * (1 if is_call else IMPORT_FACTOR)
         channel.allow(seconds)
         try:
+            if self._is_warming:
+                self._is_warming = False
+                wire.receive(channel, device)
             wire.send(channel, {"request": request, **fields}, tensors)
             reply, results = wire.receive(channel, device)
             while exchange and "step" in reply:

@@ -13,8 +13,10 @@ from torch import nn
 
 from stitch_agents.verifier.observation import held_tensors
 
-LEVELS = ("calibrated", "perturbed")
+LEVELS = ("calibrated", "perturbed", "centred")
 """Tried in order, until the controls are rejected."""
+_GAINS = {"calibrated": 1.5, "centred": 0.12}
+"""Of norms: wide enough to reach a ReLU6's ceiling, or so narrow that a softmax is near linear."""
 
 
 def _noise(like: torch.Tensor, generator: torch.Generator) -> torch.Tensor:
@@ -56,7 +58,23 @@ def _statistics(norm: Any) -> tuple[torch.Tensor, torch.Tensor]:
     return norm.running_mean, norm.running_var
 
 
-def _calibrate(module: nn.Module, run: Callable[[], object], generator: torch.Generator) -> None:
+def _is_linear(part: Any) -> bool:
+    kinds = nn.Linear | nn.modules.conv._ConvNd
+    return isinstance(part, kinds) and part._parameters.get("weight") is not None
+
+
+def _centre(layer: Any) -> None:
+    """Make it blind to what all its inputs share, which can drown what they do not."""
+    axis = 0 if getattr(layer, "transposed", False) else 1
+    if layer.weight.shape[axis] > 2:
+        layer.weight.sub_(layer.weight.mean(axis, keepdim=True))
+    if layer._parameters.get("bias") is not None:
+        layer.bias.mul_(1e-3)
+
+
+def _calibrate(
+    module: nn.Module, run: Callable[[], object], generator: torch.Generator, gain: float
+) -> None:
     """In one pass, scale each layer to unit output and fit each norm to what reaches it."""
     done: set[int] = set()
 
@@ -73,8 +91,8 @@ def _calibrate(module: nn.Module, run: Callable[[], object], generator: torch.Ge
         variance.copy_(spread)
         weight, bias = norm._parameters.get("weight"), norm._parameters.get("bias")
         if weight is not None and bias is not None:
-            # Wide enough to reach a ReLU6's ceiling, and shifted so that depth brings no chaos.
-            weight.copy_(1.5 * _noise(weight, generator).mul_(0.3).exp_())
+            # Shifted, so that depth brings no chaos.
+            weight.copy_(gain * _noise(weight, generator).mul_(0.3).exp_())
             bias.copy_(weight * (0.7 + 0.3 * _noise(bias, generator)))
 
     def rescale(layer: Any, _: object, output: object) -> object:
@@ -91,10 +109,7 @@ def _calibrate(module: nn.Module, run: Callable[[], object], generator: torch.Ge
         for part in module.modules():
             if _keeps_statistics(part):
                 hooks.enter_context(part.register_forward_pre_hook(fit))
-            elif (
-                isinstance(part, nn.Linear | nn.modules.conv._ConvNd)
-                and part._parameters.get("weight") is not None
-            ):
+            elif _is_linear(part):
                 hooks.enter_context(part.register_forward_hook(rescale))
         run()
 
@@ -106,9 +121,11 @@ def condition(
     device = next((tensor.device for tensor in module.state_dict().values()), torch.device("cpu"))
     generator = torch.Generator(device).manual_seed(seed)
     _perturb(module, state, generator)
-    if level == "calibrated":
+    for layer in filter(_is_linear, module.modules()) if level == "centred" else ():
+        _centre(layer)
+    if level in _GAINS:
         kept = {path: tensor.clone() for path, tensor in held_tensors(module, state).items()}
-        _calibrate(module, run, generator)
+        _calibrate(module, run, generator, _GAINS[level])
         for path, tensor in held_tensors(module, kept).items():
             if tensor.shape == kept[path].shape:
                 tensor.copy_(kept[path])

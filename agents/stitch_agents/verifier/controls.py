@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 import torch
 
 from stitch_agents.verifier.compare import measure
+from stitch_agents.verifier.inputs import Inputs
 from stitch_agents.verifier.judge import Expectation, Judge
 from stitch_agents.verifier.reference import Reference
-from stitch_agents.verifier.trials import EXAMPLE, MIXED_SIGNS, Inputs
+from stitch_agents.verifier.trials import EXAMPLE, MIXED_SIGNS
 from stitch_agents.workers.tensors import Tensors
 
 UNCHANGED = 1e-12

@@ -20,12 +20,26 @@ def holding(name: str, *, alone: bool) -> Iterator[None]:
         yield
 
 
+def _name(device: torch.device) -> str:
+    return f"gpu-{torch.cuda.get_device_properties(device).uuid}"
+
+
 @contextmanager
 def using(device: torch.device, *, alone: bool = False) -> Iterator[None]:
     """Not to be nested."""
     if device.type != "cuda":
         yield
         return
-    with holding(f"gpu-{torch.cuda.get_device_properties(device).uuid}", alone=alone):
+    with holding(_name(device), alone=alone):
         yield
         torch.cuda.synchronize(device)
+
+
+@contextmanager
+def filling(device: torch.device) -> Iterator[None]:
+    """Jobs that each need much of the card's memory take turns. It goes outside `using`."""
+    with holding(f"{_name(device)}-memory", alone=True):
+        try:
+            yield
+        finally:
+            torch.cuda.empty_cache()

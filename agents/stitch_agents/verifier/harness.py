@@ -71,6 +71,10 @@ class Harness:
         self._instruments = _instruments()
         self._orders = itertools.cycle(["forward", "reverse"])
 
+    def warm(self, _: Tensors, device: str) -> Reply:
+        torch.empty(1, device=device).fill_(0)
+        return {}, {}
+
     def load(
         self,
         _: Tensors,
@@ -158,8 +162,11 @@ class Harness:
         devices = {name: output.device.type for name, output in outputs.items() if output.ndim}
         return {"operators": max(counts, default=0), "devices": devices}, seen
 
-    def tune(self, tensors: Tensors) -> Reply:
-        args, kwargs = self._bound(tensors)
+    def tune(self, tensors: Tensors, shapes: dict[str, list[int]]) -> Reply:
+        """The tuner has tensors of its own, and takes only the sizes of these."""
+        args, kwargs = self._bound(
+            {k: t.new_empty(()).expand(shapes[k]) for k, t in tensors.items()}
+        )
         with self._subject.serving(self.device):
             dropin.tune(self._module, *args, **kwargs)
         return {}, {}

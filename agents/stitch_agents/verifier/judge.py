@@ -17,10 +17,11 @@ from stitch_agents.verifier.compare import (
     measure,
     overflowed,
 )
+from stitch_agents.verifier.inputs import Inputs
 from stitch_agents.verifier.observation import sample
 from stitch_agents.verifier.reference import Reference
 from stitch_agents.verifier.steps import StepCheck, StepReport
-from stitch_agents.verifier.trials import SEQUENCE, Inputs, Trial
+from stitch_agents.verifier.trials import SEQUENCE, Trial
 from stitch_agents.workers.tensors import Tensors
 
 UNSTABLE = 0.1

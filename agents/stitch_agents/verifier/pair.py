@@ -17,6 +17,7 @@ from stitch_runtime.record import Record, read_record
 
 WITHOUT_GPU = "sm_80"
 """What nvcc builds for where there is no card to ask."""
+_LIBRARY_HEADERS = ("conv.cuh", "matmul.cuh")
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,11 @@ class StitchedPair:
     @property
     def cuda(self) -> Path:
         return self.wrapper.parent / self.record.cuda
+
+    @property
+    def calls_libraries(self) -> bool:
+        """Whether there can be algorithms to choose among."""
+        return any(path.name in _LIBRARY_HEADERS for path in build.read_sources(self.cuda))
 
     def line_of(self, step: str) -> int:
         """The line that adds this step to the program."""

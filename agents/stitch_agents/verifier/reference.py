@@ -25,7 +25,8 @@ from stitch_agents.workers.tensors import Tensors
 from stitch_compiler.capture.export import Call, Captured
 from stitch_compiler.capture.sizes import Axes, batch_guesses
 from stitch_compiler.capture.tensors import tensor_paths
-from stitch_runtime import baked, trees
+from stitch_runtime import abi, baked, trees
+from stitch_runtime.demands import precision_flags
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,8 @@ class Reference:
         self.subject, self.captured = subject, captured
         self.device, self.precision, self._seed = state.device, state.precision, state.seed
         self.module = self._build()
-        self.example: Call = captured.example if captured else subject.draw(self.module, state.seed)
+        example = captured.example if captured else subject.draw(self.module, state.seed)
+        self.example: Call = example.lightened()
         guesses = batch_guesses(self.module, self.example.tensors)
         self.axes: Axes = captured.axes if captured else next(guesses, {})
         self.simulates_tf32 = False
@@ -67,6 +69,9 @@ class Reference:
     def _build(self) -> torch.nn.Module:
         return self.subject.build(self._seed).to(self.device)
 
+    def draw(self, seed: int) -> list[Tensors]:
+        return [call.tensors for call in self.subject.examples(self.module, seed)]
+
     def autocast(self) -> AbstractContextManager[Any]:
         """What stock PyTorch runs under, at this precision."""
         if self.precision == "fast" and not self.subject.mode.autocast:
@@ -74,9 +79,11 @@ class Reference:
         return self.subject.serving(self.device)
 
     @contextmanager
-    def as_stock(self) -> Iterator[None]:
-        """For PyTorch's own error."""
-        with self.autocast(), RoundingToTf32() if self.simulates_tf32 else nullcontext():
+    def as_stock(self, *, at_worst: bool = False) -> Iterator[None]:
+        """For PyTorch's own error. `at_worst`, convolutions use TF32 wherever they may."""
+        may_round = self.device.type == "cuda" and precision_flags() & abi.TF32_CONV
+        rounds = self.simulates_tf32 or (at_worst and may_round)
+        with self.autocast(), RoundingToTf32() if rounds else nullcontext():
             yield
 
     def call(self, tensors: Tensors, module: torch.nn.Module | None = None) -> Any:

@@ -3,7 +3,6 @@
 In a deep or 16-bit model, PyTorch's own error can hide a wrong layer from any end-to-end bound.
 """
 
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,13 +12,11 @@ from stitch_agents.jobs import Finding
 from stitch_agents.subject import seed_everything
 from stitch_agents.verifier.candidate import Candidate
 from stitch_agents.verifier.compare import Bound, explain, measure, overflowed
-from stitch_agents.verifier.interpreter import Interpreter, RoundingToTf32
+from stitch_agents.verifier.interpreter import Interpreter
 from stitch_agents.verifier.pair import StitchedPair
 from stitch_agents.verifier.reference import Reference
 from stitch_agents.workers.tensors import Tensors
 from stitch_compiler.capture.export import Captured
-from stitch_runtime import abi
-from stitch_runtime.demands import precision_flags
 
 MAX_ELEMENTS = 1 << 29
 """Of all the steps' results together, which are held in float64."""
@@ -68,14 +65,13 @@ class StepCheck:
             return truth[name].to(kinds[name]).to(value.dtype)
 
         where = (self._captured, reference.module, reference.device)
-        tf32 = reference.device.type == "cuda" and bool(precision_flags() & abi.TF32_CONV)
         try:
             seed_everything(seed)
             Interpreter(*where, exact=True, checkpoint=keep_truth).call(inputs)
         except OverflowError:
             return None
         seed_everything(seed)
-        with reference.as_stock(), RoundingToTf32() if tf32 else nullcontext():
+        with reference.as_stock(at_worst=True):
             Interpreter(*where, exact=False, checkpoint=keep_own).call(inputs)
         return truth, own
 

@@ -15,19 +15,20 @@ from stitch_agents.subject import Subject, definition_line
 from stitch_agents.verifier import controls, gpu_lock, trials
 from stitch_agents.verifier.candidate import Candidate
 from stitch_agents.verifier.conditioning import LEVELS
+from stitch_agents.verifier.inputs import Inputs
 from stitch_agents.verifier.judge import Expectation, Judge
 from stitch_agents.verifier.pair import StitchedPair
 from stitch_agents.verifier.reference import Reference
 from stitch_agents.verifier.sanitizer import sanitize
 from stitch_agents.verifier.steps import StepCheck
 from stitch_agents.verifier.timing import time_calls
-from stitch_agents.verifier.trials import EXAMPLE, Inputs, Trial
+from stitch_agents.verifier.trials import EXAMPLE, Trial
 from stitch_compiler.capture.export import Captured
 
 HOST_WORK = 5e9
 """The most arithmetic that one call on the host is given, where there is a choice."""
 LARGE_BYTES = 4e9
-"""What one call of the original takes, from which its float64 run wants the card alone."""
+"""What one call of the original takes, from which its float64 run wants the card's memory."""
 LOOSE = 1e-2
 """A `match` bound above this proves too little, unless each step is checked too."""
 
@@ -43,7 +44,8 @@ class _Verification:
     ) -> None:
         self.state, self.subject, self.target, self.stack = state, subject, target, stack
         self.is_timed = state.on_gpu and state.job.options.get("timed", True)
-        self.is_swapped = "swapped" in state.job.options
+        self.is_tuned = state.on_gpu and state.job.options.get("tuned", self.is_timed)
+        self.is_swapped, self.is_large = "swapped" in state.job.options, False
         stitched = StitchedPair.at(target.path)
         self.pair = None if self.is_swapped else stitched
         if self.pair:
@@ -55,12 +57,9 @@ class _Verification:
         reference.simulates_tf32 = bool(
             stitched and "tf32" in stitched.record.needs and not state.on_gpu
         )
-        again, *others = subject.examples(reference.module, state.seed + 1)
-        draws = [reference.example.tensors, again.tensors]
-        if [t.shape for t in draws[0].values()] != [t.shape for t in draws[1].values()]:
-            draws[1] = draws[0]
-        more = [call.tensors for call in others if call.tensors.keys() == draws[0].keys()]
-        self.inputs = Inputs(draws, reference.axes, state.seed, state.device, more)
+        example = reference.example.tensors
+        self.inputs = Inputs(example, reference.draw, reference.axes, state.seed, state.device)
+        torch.cuda.empty_cache()
         self.judge = Judge(state, reference, self.inputs)
         if self.pair and captured:
             self.judge.step_check = StepCheck(reference, captured, self.candidate, self.pair)
@@ -81,8 +80,6 @@ class _Verification:
                 f"{pair.wrapper.name} runs the original. Stitch it again."
             )
             self.note("stale-pair", "warning", message, self.source)
-        if self.state.job.command != "verify":  # which has started already
-            pair.start_building(self.state)
 
     def start(
         self, under: Sequence[str] = (), environment: dict[str, str] | None = None
@@ -150,18 +147,25 @@ class _Verification:
             self.note("weights-not-varied", "warning", message, candidate.where)
         judge.send_weights(candidate)
 
+    def _make_room(self, batch: int | None) -> None:
+        """From its first large call to its end, a job has the card's memory to itself."""
+        scale = (batch or self.inputs.batch or 1) / (self.inputs.batch or 1)
+        if self.peak_bytes * scale > LARGE_BYTES and not self.is_large:
+            self.state.report("Waiting for the GPU's memory")
+            torch.cuda.empty_cache()
+            self.stack.enter_context(gpu_lock.filling(self.state.device))
+            self.stack.callback(self.candidate.stop)
+            self.is_large = True
+
     def _try(self, trial: Trial) -> Expectation | None:
         """The trial's expectation, if it could be held and the candidate passed it."""
+        self._make_room(trial.batch)
         self.state.report(f"Checking: {trial.name}")
-        # Jobs that each need much of the card's memory take turns.
-        scale = (trial.batch or self.inputs.batch or 1) / (self.inputs.batch or 1)
-        is_large = self.state.on_gpu and self.peak_bytes * scale > LARGE_BYTES
-        with gpu_lock.using(self.state.device, alone=is_large):
+        with gpu_lock.using(self.state.device):
             expected = self.judge.expect(trial)
-            has_passed = expected and self.judge.run(self.candidate, expected)
-            if is_large:
-                torch.cuda.empty_cache()
-        return expected if has_passed else None
+            if self.is_large:
+                torch.cuda.empty_cache()  # for the candidate's process
+            return expected if expected and self.judge.run(self.candidate, expected) else None
 
     def _await_build(self, pair: StitchedPair) -> None:
         """Meanwhile, the kernels that the float64 reference needs are loaded onto the card."""
@@ -171,11 +175,12 @@ class _Verification:
         pair.build(self.state)
 
     def _tune(self) -> None:
-        if self.pair and self.is_timed:
+        if self.pair and self.is_tuned and self.pair.calls_libraries:
             self.state.report("Choosing library algorithms")
-            example = self.inputs.make(replace(EXAMPLE, batch=self.inputs.full_batch))
+            shapes = {name: list(t.shape) for name, t in self.reference.example.tensors.items()}
+            example = self.inputs.make(EXAMPLE)
             with gpu_lock.using(self.state.device, alone=True):
-                self.candidate.ask("tune", "while choosing algorithms", example)
+                self.candidate.ask("tune", "while choosing algorithms", example, shapes=shapes)
 
     def _first_trial(self) -> None:
         """With the module's own weights. It also settles the batch size of the other trials."""

@@ -29,6 +29,8 @@ from stitch_runtime import arguments, trees
 from stitch_runtime.record import Tree
 
 MAX_NODES = 20_000
+LARGE_EXAMPLE = 1 << 28
+"""Bytes of example inputs from which a capture keeps their form alone."""
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,13 @@ class Call:
         swaps = {id(old): new.get(name, old) for name, old in self.tensors.items()}
         parts = (self.args, self.kwargs, self.named)
         return Call(*pytree.tree_map_only(torch.Tensor, lambda old: swaps[id(old)], parts))
+
+    def lightened(self) -> "Call":
+        """Without the values, if those are large."""
+        tensors = self.tensors
+        if sum(tensor.nbytes for tensor in tensors.values()) <= LARGE_EXAMPLE:
+            return self
+        return self.with_tensors({name: tensor.to("meta") for name, tensor in tensors.items()})
 
     def resized(self, axes: Axes, sizes: Mapping[str, int], module: torch.nn.Module) -> "Call":
         """With uninitialised tensors of other sizes, in the same memory order, for this module."""
@@ -217,7 +226,7 @@ def capture(module: torch.nn.Module, example: Call, axes: Axes | None = None) ->
                 "Remove them while stitching.",
                 *class_location(module),
             )
-    wanted = dict(axes or {})
+    example, wanted = example.lightened(), dict(axes or {})
     batches = [] if "batch" in wanted.values() else batch_guesses(module, example.tensors, wanted)
     guesses = [*(wanted | dict(batch) for batch in batches), wanted]
     with quietly():

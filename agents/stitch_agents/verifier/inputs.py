@@ -1,0 +1,123 @@
+"""Makes the tensors of each trial from draws of the example."""
+
+import zlib
+from collections.abc import Callable, Sequence
+
+import torch
+
+from stitch_agents.verifier.trials import EXAMPLE, Change, Trial, like_example
+from stitch_agents.workers.tensors import Tensors
+from stitch_compiler.capture.export import LARGE_EXAMPLE
+from stitch_compiler.capture.sizes import Axes
+
+KEPT_SAMPLES = 4
+"""Of each draw of a large example. It is drawn again for a trial that needs more."""
+
+
+def _is_mask(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """A float tensor with a structure that other values would break."""
+    flat = first.flatten()[: 1 << 16]
+    is_fixed = torch.equal(flat, second.flatten()[: 1 << 16])
+    return not flat.isfinite().all() or flat.unique().numel() <= (
+        2 if is_fixed or len(flat) > 8 else 0
+    )
+
+
+def _family(size: str) -> str:
+    """Sizes that were one guess, such as `batch` and `batch_2`, change together."""
+    return size.partition("_")[0]
+
+
+class Inputs:
+    """Only free floats are replaced. Integers and masks stay in their domain."""
+
+    def __init__(
+        self,
+        example: Tensors,
+        draw: Callable[[int], Sequence[Tensors]],
+        axes: Axes,
+        seed: int,
+        device: torch.device,
+    ) -> None:
+        """`draw` gives the example calls for a seed. `example` is the first one for this seed."""
+        self._draw, self._axes, self._seed, self._device = draw, axes, seed, device
+        self._sizes = {_family(size): example[name].shape[d] for (name, d), size in axes.items()}
+        self.full_batch = self._sizes.pop("batch", None)
+        self.batch = self.full_batch and min(self.full_batch, 2)
+        self._is_large = sum(tensor.nbytes for tensor in example.values()) > LARGE_EXAMPLE
+        has_values = not any(tensor.is_meta for tensor in example.values())
+        first = self._kept(example if has_values else draw(seed)[0])
+        second, *others = map(self._kept, draw(seed + 1))
+        is_alike = [t.shape for t in first.values()] == [t.shape for t in second.values()]
+        self._draws = draws = [first, second if is_alike else first]
+        self._seeds = [seed, seed + is_alike]
+        self._others = [call for call in others if call.keys() == first.keys()]
+        floats = [name for name, tensor in draws[0].items() if tensor.is_floating_point()]
+        masks = [name for name in floats if _is_mask(draws[0][name], draws[1][name])]
+        # An example of all ones is no mask if it is the only input.
+        self.free = [name for name in floats if name not in masks or len(draws[0]) == 1]
+
+    def _kept(self, draw: Tensors) -> Tensors:
+        kept = dict(draw)
+        for (name, axis), size in self._axes.items() if self._is_large else ():
+            if _family(size) == "batch" and name in kept and kept[name].shape[axis] > KEPT_SAMPLES:
+                kept[name] = kept[name].narrow(axis, 0, KEPT_SAMPLES).clone()
+        return kept
+
+    def other_sizes(self, change: Change) -> list[Trial]:
+        """Trials at the other examples' sizes, and at fewer and more of each size but the batch."""
+        found = [
+            Trial(f"example call {n + 2}", change, checks_steps=True, example=n + 1)
+            for n in range(len(self._others))
+        ]
+        for name, usual in self._sizes.items():
+            # Repeating positions or masks to make more of them could leave their domain.
+            grows = all(
+                k in self.free for (k, _), size in self._axes.items() if _family(size) == name
+            )
+            for size in sorted({1, usual // 2 + 1, usual + grows} - {usual}):
+                found.append(
+                    Trial(f"{name} {size}", change, may_refuse=True, sizes=((name, size),))
+                )
+        return found
+
+    def seed_of(self, trial: Trial) -> int:
+        return zlib.crc32(f"{self._seed} {trial.name}".encode())
+
+    def make(self, trial: Trial, number: int = 0) -> Tensors:
+        """The inputs of a trial's call. Each `number` gives others."""
+        seed = self.seed_of(trial) + number
+        generator = torch.Generator(self._device).manual_seed(seed)
+        tensors = {}
+        draws = [self._others[trial.example - 1]] if trial.example else self._draws
+        sizes = {"batch": trial.batch or self.batch or 1, **dict(trial.sizes)}
+        turn = (number + (trial.name != EXAMPLE.name)) % len(draws)
+        is_short = self._is_large and sizes["batch"] > KEPT_SAMPLES and not trial.example
+        for name, example in (
+            self._draw(self._seeds[turn])[0] if is_short else draws[turn]
+        ).items():
+            tensor = example
+            for (owner, axis), family in self._axes.items():
+                wanted = sizes.get(_family(family))
+                if owner == name and wanted and wanted != example.shape[axis]:
+                    start = number // len(draws) * wanted * (_family(family) == "batch")
+                    rows = (torch.arange(wanted, device=example.device) + start) % example.shape[
+                        axis
+                    ]
+                    tensor = tensor.index_select(axis, rows)
+            tensor = tensor.to(self._device)
+            if name in self.free and trial.change is not like_example:
+                noise = torch.randn(tensor.shape, generator=generator, device=self._device)
+                tensor = trial.change(tensor, noise, generator).to(example.dtype)
+            tensors[name] = tensor
+        return tensors
+
+    def jittered(self, tensors: Tensors, seed: int) -> Tensors:
+        """Each free element moved by about one unit in its last place."""
+        generator = torch.Generator(self._device).manual_seed(seed)
+
+        def jitter(tensor: torch.Tensor) -> torch.Tensor:
+            steps = torch.randint(-1, 2, tensor.shape, generator=generator, device=self._device)
+            return (tensor * (1 + steps * torch.finfo(tensor.dtype).eps)).to(tensor.dtype)
+
+        return {name: jitter(t) if name in self.free else t for name, t in tensors.items()}
