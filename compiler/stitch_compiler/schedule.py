@@ -35,9 +35,11 @@ class Schedule:
     team_stride: int = 1
     scan: Reducer | None = None
     """The stores are running results along the one column."""
+    inside: tuple[Index, ...] = ()
+    """As in `Compute`. None of these depends on a lane."""
 
     def indices(self) -> Iterator[Index]:
-        yield self.offset
+        yield from (self.offset, *self.inside)
         for node in expr.nodes(self.body):
             yield from node.indices
 
@@ -51,6 +53,7 @@ class Schedule:
             return replace(node, over=tuple(swap(node.over))) if isinstance(node, Reduce) else node
 
         self.offset = self.offset.substitute(values)
+        self.inside = tuple(test.substitute(values) for test in self.inside)
         self.body = expr.rewrite(self.body, rule, lambda index: index.substitute(values))
         self.rows, self.columns = swap(self.rows), swap(self.columns)
 
@@ -120,6 +123,8 @@ def with_offsets(root: Expr) -> Expr:
     done: dict[tuple[Expr, tuple[Index, ...]], Expr] = {}
 
     def visit(node: Expr, mask: tuple[Index, ...]) -> Expr:
+        if isinstance(node, Reduce) and not node.window:  # a team works it out once, for all uses
+            mask = ()
         if (node, mask) in done:
             return done[node, mask]
         if isinstance(node, Load):
@@ -268,7 +273,10 @@ def _schedule_teams(plan: Schedule) -> None:
         plan.tile(plan.rows[-1], min(4, vector_width(plan.rows[-1], source.value, source.at[0])))
         length, rows = product(var.extent for var in first.over).example, plan.row_count.example
         most = BLOCK // min(8, power_of_two(2 * rows - 1))
-        plan.team_size = power_of_two(min(most, length // 2, 4 * ENOUGH_THREADS // rows))
+        # What is read twice must still be in cache, so a block then takes few rows.
+        rereads = len(expr.reductions(plan.body)) > 1 or bool(plan.columns)
+        wanted = max(4 * ENOUGH_THREADS // rows, length // 8 * rereads)
+        plan.team_size = power_of_two(min(most, length // 2, wanted))
         plan.team_stride = BLOCK // plan.team_size if plan.team_size > 1 else 1
         return
 

@@ -1,6 +1,7 @@
 import select
 import subprocess
 import sys
+import threading
 
 import pytest
 import torch
@@ -40,6 +41,21 @@ def test_a_timing_waits_for_other_processes_and_a_killed_one_blocks_nobody(tmp_p
         timer.kill()
     with gpu_lock.holding("card", alone=True):
         pass
+
+
+def test_memory_is_dealt_out_in_shares(tmp_path, monkeypatch):
+    monkeypatch.setenv("STITCH_CACHE_DIR", str(tmp_path))
+    served = threading.Event()
+
+    def ask_for_all():
+        with gpu_lock.sharing("memory", 2 * gpu_lock.SHARES):
+            served.set()
+
+    with gpu_lock.sharing("memory", 1):
+        with gpu_lock.sharing("memory", gpu_lock.SHARES - 1):
+            threading.Thread(target=ask_for_all, daemon=True).start()
+        assert not served.wait(0.3)
+    assert served.wait(60)
 
 
 @pytest.mark.gpu

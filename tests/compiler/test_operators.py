@@ -112,6 +112,26 @@ def test_long_rows_use_the_whole_block_and_several_blocks(check):
     assert "sum:partial" in pair.cuda.read_text()
 
 
+def test_long_rows_are_read_once_for_all_their_statistics(check):
+    def function(m, x):
+        images = (x + 100, x.transpose(1, 3).contiguous().transpose(1, 3))
+        row = x.flatten(1)
+        masked = row.masked_fill(torch.arange(row.shape[1], device=x.device) < 5000, -math.inf)
+        return (
+            [(m.norm(y), y.var((0, 2, 3)), y.sum((1, 2, 3))) for y in images],
+            (masked.softmax(1), row.log_softmax(1), row.std(1)),
+        )
+
+    x, norm = torch.randn(2, 4, 45, 47), nn.GroupNorm(2, 4)
+    pair = check(function, x, batches=(1,), tolerance=1e-4, norm=norm)
+    assert pair.cuda.read_text().count('"norm:partial') == 1
+
+
+def test_a_row_of_equal_values_has_just_that_for_its_mean(check):
+    x = (torch.rand(3, 1) * 100).expand(3, 300).contiguous()
+    check(lambda m, x: m.norm(x), x, tolerance=1e-6, norm=nn.LayerNorm(300))
+
+
 def test_softmax_and_norms(check):
     def function(m, x):
         poisoned = x.masked_fill(x > 3.5, math.nan)

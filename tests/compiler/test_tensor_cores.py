@@ -79,6 +79,7 @@ def test_transposed_convolutions(check, tensor_cores):
         "unit": nn.ConvTranspose2d(8, 4, 3, padding=3, dilation=2, bias=False),
         "gaps": nn.ConvTranspose2d(8, 4, (3, 2), (2, 4), (1, 2), (0, 3), dilation=(2, 6)),
         "thin": nn.ConvTranspose2d(8, 8, 4, 2, 1, groups=8),
+        "late": nn.ConvTranspose2d(8, 1, 4, 2, 1),
     }
 
     def function(m, x):
@@ -86,6 +87,17 @@ def test_transposed_convolutions(check, tensor_cores):
 
     options, solid = {"tensor_cores": tensor_cores}, nn.ConvTranspose3d(8, 2, 3, 2)
     check(function, torch.randn(2, 8, 5, 6), options=options, batches=(1,), solid=solid, **parts)
+
+
+def test_a_transposed_convolution_writes_any_size_in_place(check):
+    def function(m, x):
+        skip = F.interpolate(x, (10, 11))
+        return (m.up(x) + skip).tanh()
+
+    up = nn.ConvTranspose2d(8, 8, (4, 3), 2, 1)
+    pair = check(function, torch.randn(2, 8, 5, 6), options=ALWAYS, up=up)
+    assert kinds(pair.plan) == ["kernel"]
+    assert "{1, batch * 36, 32, 32}" in pair.cuda.read_text(), "four taps, for four places"
 
 
 def heads(x, count):

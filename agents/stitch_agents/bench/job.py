@@ -18,8 +18,9 @@ from torch.utils.flop_counter import FlopCounterMode
 from stitch_agents.bench.records import Measured
 from stitch_agents.parts import subject_for
 from stitch_agents.state import State
-from stitch_agents.subject import load_file, summarise
+from stitch_agents.subject import is_out_of_memory, load_file, summarise
 from stitch_agents.verifier import gpu_lock
+from stitch_agents.verifier.observation import peak_memory
 from stitch_agents.verifier.stopwatch import FLUSH_BYTES
 from stitch_profiles import cards
 from stitch_runtime import dropin
@@ -63,11 +64,10 @@ def _using_unless_compiling(device: torch.device) -> Iterator[None]:
 
 
 def _peak_mb(call: Call) -> float:
-    """Beyond what is allocated already."""
-    before = torch.cuda.memory_allocated()
-    torch.cuda.reset_peak_memory_stats()
-    call()
-    return (torch.cuda.max_memory_allocated() - before) / 1e6
+    peaks = list[int]()
+    with peak_memory(torch.device("cuda"), peaks):
+        call()
+    return peaks[0] / 1e6
 
 
 def _bytes(tree: object) -> int:
@@ -153,6 +153,7 @@ def main(state: State) -> None:
         with gpu_lock.using(state.device):
             bench = _Bench(state)
             peaks, floor = bench.peaks(), bench.floor_ms()
+            torch.cuda.empty_cache()
         for name in ("stitch", *state.job.options["peers"]):
             state.report(f"Preparing {name}")
             try:
@@ -160,8 +161,11 @@ def main(state: State) -> None:
                     call = bench.make(name)
                     for _ in range(WARM_UP):
                         call()
+                    torch.cuda.empty_cache()  # other problems share the card
                 calls[name] = call
             except Exception as error:
+                if is_out_of_memory(error):  # no fault of the peer's, which would flatter Stitch
+                    raise
                 failures[name] = summarise(error).partition("\n")[0][:300]
         state.report("Timing")
         with gpu_lock.using(state.device, alone=True):

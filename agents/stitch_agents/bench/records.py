@@ -49,6 +49,9 @@ class Row:
             min((ms[p] for p in PEERS if p in ms), default=None) if peer == BEST else ms.get(peer)
         )
 
+    def has_tried(self, peers: Sequence[str]) -> bool:
+        return all(peer in self.measured.ms or peer in self.measured.failures for peer in peers)
+
     def speedup(self, peer: str) -> float | None:
         ours, theirs = self.measured.ms.get("stitch"), self.peer_ms(peer)
         return theirs / ours if self.correct and ours and theirs else None

@@ -66,6 +66,7 @@ class Suite:
     precision: Precision = "match"
     peers: Peers = "time"
     on_row: Callable[[Row], None] = lambda _: None
+    against: Sequence[str] = PEERS
 
     def __post_init__(self) -> None:
         self.file = self.out / "results.json"
@@ -108,9 +109,12 @@ class Suite:
         old = self._rows.get(row.problem)
         is_same = old is not None and (old.peers_key, old.gpu) == (row.peers_key, row.gpu)
         known = old.measured.ms if old and is_same and self.peers == "reuse" else {}
-        kept = {peer: ms for peer, ms in known.items() if peer in PEERS}
+        kept = {peer: ms for peer, ms in known.items() if peer in self.against}
         wrapper = Path(result.files["module"])
-        options = {"peers": [] if kept else PEERS, "write": f"{wrapper.stem}.json"}
+        options = {
+            "peers": [peer for peer in self.against if peer not in kept],
+            "write": f"{wrapper.stem}.json",
+        }
         timing = replace(job, command="bench", candidate=Target(str(wrapper)), options=options)
         timed = self.runner.run(timing, cancelled=self._cancelled)
         if not timed.files:
@@ -123,7 +127,7 @@ class Suite:
     def _is_done(self, row: Row | None, key: str) -> bool:
         if row is None or row.key != key or row.correct is None:
             return False
-        has_peers = row.side_by_side or (self.peers == "reuse" and len(row.measured.ms) > 2)
+        has_peers = row.has_tried(self.against) and (row.side_by_side or self.peers == "reuse")
         return has_peers or self.peers == "none" or not (row.correct and row.gpu)
 
     def _row(self, target: Target) -> Row:

@@ -25,8 +25,6 @@ class Contention:
 
     def probe(self) -> None:
         """Takes about 10 ms, during which none of our own processes may use the card."""
-        if self._device.type != "cuda":
-            return
         events = [torch.cuda.Event(enable_timing=True) for _ in range(KERNELS)]
         torch.cuda._sleep(20 * CYCLES)  # the host gets ahead, so that no gap is its own
         for event in events:

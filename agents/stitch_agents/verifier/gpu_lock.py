@@ -1,12 +1,18 @@
 """Lets many jobs check on a GPU at once, and one at a time measure on it, across all processes."""
 
 import fcntl
+import math
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
 
 from stitch_runtime import cache
+
+SHARES = 24
+RESERVED = 0.75
+"""The part of a card's memory that is dealt out in shares. Small jobs use the rest."""
 
 
 @contextmanager
@@ -36,9 +42,28 @@ def using(device: torch.device, *, alone: bool = False) -> Iterator[None]:
 
 
 @contextmanager
-def filling(device: torch.device) -> Iterator[None]:
-    """Jobs that each need much of the card's memory take turns. It goes outside `using`."""
-    with holding(f"{_name(device)}-memory", alone=True):
+def sharing(name: str, count: int) -> Iterator[None]:
+    """Holds `count` of `SHARES`. Those who ask are served in turn."""
+    with ExitStack() as stack:
+        files = [cache.folder("locks") / f"{name}.{number}" for number in range(SHARES)]
+        free = [stack.enter_context(file.open("a")) for file in files]
+        with holding(name, alone=True):
+            while len(free) > max(SHARES - count, 0):
+                try:
+                    fcntl.flock(free[0], fcntl.LOCK_EX | fcntl.LOCK_NB)
+                    del free[0]
+                except BlockingIOError:
+                    free.append(free.pop(0))
+                    time.sleep(0.005)
+        yield
+
+
+@contextmanager
+def reserving(device: torch.device, needed_bytes: float) -> Iterator[None]:
+    """Waits until other jobs leave that much of the card's memory. It goes outside `using`."""
+    share = RESERVED * torch.cuda.get_device_properties(device).total_memory / SHARES
+    torch.cuda.empty_cache()
+    with sharing(f"{_name(device)}-memory", math.ceil(needed_bytes / share)):
         try:
             yield
         finally:

@@ -193,9 +193,9 @@ class Harness:
             dropin.binding_of(self._module).call(self._module, args, kwargs, exchange)
         return {}, {}
 
-    def start_timing(self, tensors: Tensors, free: list[str]) -> Reply:
+    def start_timing(self, tensors: Tensors, free: list[str], is_timed: bool) -> Reply:
         self._buffers, self._kept = {}, {}
-        self._stopwatch = Stopwatch(self._forward, tensors, free, self.device)
+        self._stopwatch = Stopwatch(self._forward, tensors, free, is_timed)
         return {}, {}
 
     def time(self, _: Tensors, seeds: list[int]) -> Reply:

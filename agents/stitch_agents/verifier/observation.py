@@ -100,6 +100,18 @@ def counting_operators(counts: list[int]) -> Iterator[None]:
     counts.append(sum(_count(event) for event in trace.events() or () if event.cpu_parent is None))
 
 
+@contextmanager
+def peak_memory(device: torch.device, peaks: list[int]) -> Iterator[None]:
+    """On a GPU, append the most bytes that PyTorch held beyond those that it held before."""
+    if device.type != "cuda":
+        yield
+        return
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_allocated(device)
+    yield
+    peaks.append(torch.cuda.max_memory_allocated(device) - before)
+
+
 def shares_memory(tensor: torch.Tensor, others: Mapping[str, torch.Tensor]) -> bool:
     memory = tensor.untyped_storage().data_ptr()
     return any(other.untyped_storage().data_ptr() == memory for other in others.values())

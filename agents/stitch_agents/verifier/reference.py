@@ -19,6 +19,7 @@ from stitch_agents.verifier.observation import (
     held_tensors,
     laid_out,
     outputs_of,
+    peak_memory,
     shares_memory,
 )
 from stitch_agents.workers.tensors import Tensors
@@ -45,6 +46,8 @@ class Survey:
     is_stateful: bool
     returns_views: bool
     """Whether a result shares memory with an argument or with the module."""
+    trial_bytes: int = 0
+    """A rough guess at the GPU memory that a trial takes, in both processes together."""
 
 
 def _paths(module: torch.nn.Module) -> list[str]:
@@ -98,7 +101,7 @@ class Reference:
         watched = held_tensors(self.module, (p for p in _paths(self.module) if p not in parameters))
         before = {path: tensor.clone() for path, tensor in watched.items()}
         given = {name: tensor.clone() for name, tensor in tensors.items()}
-        counts: list[int] = []
+        counts, peaks = list[int](), list[int]()
         doing = "Calling the module on its example inputs"
         with blaming_input(doing, self.subject.target.file), self.subject.serving(self.device):
             seed_everything(self._seed)
@@ -108,7 +111,7 @@ class Reference:
             first = {name: output.clone() for name, output in outputs.items()}
             held = held_tensors(self.module, _paths(self.module))
             seed_everything(self._seed)
-            with FlopCounterMode(display=False) as flops:
+            with FlopCounterMode(display=False) as flops, peak_memory(self.device, peaks):
                 second = outputs_of(self.call({name: t.clone() for name, t in tensors.items()}))
         state = [
             path
@@ -130,6 +133,7 @@ class Reference:
         changed = [
             name for name, tensor in given.items() if not is_identical(tensor, tensors[name])
         ]
+        exchanged = sum(t.nbytes for t in (*first.values(), *given.values()))
         self.survey = Survey(
             counts[0],
             flops.get_total_flops()
@@ -140,6 +144,8 @@ class Reference:
             state,
             is_stateful=bool(state) or drifts,
             returns_views=any(shares_memory(out, given | held) for out in outputs.values()),
+            # The peak twice in float64 and once in the candidate, and copies of what they exchange.
+            trial_bytes=sum(3 * peak + 4 * exchanged for peak in peaks),
         )
         if self.survey.is_stateful:
             self.rebuild()

@@ -23,12 +23,14 @@ class Stopwatch:
         call: Callable[[Tensors], object],
         inputs: Tensors,
         free: Sequence[str],
-        device: torch.device,
+        is_timed: bool,
     ) -> None:
-        self._call, self._inputs, self._free, self._device = call, inputs, free, device
+        """Unless `is_timed`, which needs a GPU, it only makes the calls and takes the samples."""
+        self._call, self._inputs, self._free = call, inputs, free
         self._buffers = {name: tensor.contiguous().clone() for name, tensor in inputs.items()}
-        on_gpu = device.type == "cuda"
-        self._flush = torch.empty(FLUSH_BYTES * on_gpu, dtype=torch.uint8, device=device)
+        self._flush = (
+            torch.empty(FLUSH_BYTES, dtype=torch.uint8, device="cuda") if is_timed else None
+        )
 
     def _refill(self, seed: int) -> None:
         """The same values in other places, at the same addresses."""
@@ -40,7 +42,7 @@ class Stopwatch:
         def sampled(returned: object) -> Tensors:
             return {name: sample(out, seed, 4096) for name, out in outputs_of(returned).items()}
 
-        if self._device.type != "cuda":
+        if self._flush is None:
             return 0, sampled(self._call(self._buffers))
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         stream = torch.cuda.current_stream()
@@ -57,7 +59,7 @@ class Stopwatch:
         return start.elapsed_time(end) + (stray if stray > STRAY_WORK_MS else 0), samples
 
     def run(self, seeds: Sequence[int]) -> tuple[list[float], Tensors]:
-        """Milliseconds for each call, which are 0 on the host, and the samples of all calls."""
+        """Milliseconds for each call, which are 0 if untimed, and the samples of all calls."""
         times, samples = [], []
         for seed in seeds:
             self._refill(seed)

@@ -86,9 +86,14 @@ def _check_samples(candidate: Candidate, theirs: Tensors, ours: Tensors, allowed
 
 
 def time_calls(
-    state: State, reference: Reference, candidate: Candidate, expected: Expectation, free: list[str]
+    state: State,
+    reference: Reference,
+    candidate: Candidate,
+    expected: Expectation,
+    free: list[str],
+    is_timed: bool,
 ) -> Timing | None:
-    """On the host the same calls are made and checked, and give no timing."""
+    """Unless `is_timed`, the calls are only made and checked."""
 
     def stock(tensors: Tensors) -> object:
         with reference.autocast():
@@ -99,8 +104,8 @@ def time_calls(
         return [float(ms) for ms in reply["times"]], samples
 
     inputs, generator = expected.calls[0], random.Random(state.seed)
-    candidate.ask("start_timing", WHEN, inputs, free=free)
-    ours, theirs = _Side(Stopwatch(stock, inputs, free, state.device).run), _Side(ask)
+    candidate.ask("start_timing", WHEN, inputs, free=free, is_timed=is_timed)
+    ours, theirs = _Side(Stopwatch(stock, inputs, free, is_timed).run), _Side(ask)
     count, contention = WARM_UP, Contention(state.device)
     for number in range(ROUNDS + 1):
         seeds = [generator.randrange(1, 2**31) for _ in range(count)]
@@ -112,12 +117,15 @@ def time_calls(
             return None  # its cache is full
         # Both results are within the bound of the truth, and the samples are few.
         _check_samples(candidate, theirs.block(seeds), wanted, MARGIN * expected.loosest)
-        contention.probe()
+        if is_timed:
+            contention.probe()
         if number == 0:
             slower = max(ours.times[-1], theirs.times[-1])
-            count = min(max(int(BLOCK_MS / slower), 4), 25) if state.on_gpu and slower > 0 else 8
+            count = (
+                min(max(int(BLOCK_MS / slower), 4), 25) if slower > 0 else 4 if state.on_gpu else 8
+            )
             ours, theirs = _Side(ours.run), _Side(theirs.run)
-    if not (state.on_gpu and state.job.options.get("timed", True)):
+    if not is_timed:
         return None
 
     written = sum(t.nbytes for name, t in expected.pytorch[0].items() if name.startswith("output"))

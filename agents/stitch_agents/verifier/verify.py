@@ -28,7 +28,7 @@ from stitch_compiler.capture.export import Captured
 HOST_WORK = 5e9
 """The most arithmetic that one call on the host is given, where there is a choice."""
 LARGE_BYTES = 4e9
-"""What one call of the original takes, from which its float64 run wants the card's memory."""
+"""The GPU memory for one trial from which a job waits its turn for it."""
 LOOSE = 1e-2
 """A `match` bound above this proves too little, unless each step is checked too."""
 
@@ -101,11 +101,8 @@ class _Verification:
 
     def _survey(self) -> None:
         inputs, reference = self.inputs, self.reference
-        held = 0
         if self.state.on_gpu:  # a wait for another job must not count against the module's time
             self.state.report("Waiting for the GPU")
-            torch.cuda.reset_peak_memory_stats()
-            held = torch.cuda.memory_allocated()
         with gpu_lock.using(self.state.device):
             self.state.report("Running the original", user_code=True)
             try:
@@ -116,7 +113,7 @@ class _Verification:
                 inputs.batch = inputs.full_batch  # the reference takes no smaller batch
                 reference.rebuild()
                 reference.take_survey(inputs.make(EXAMPLE))
-        self.peak_bytes = torch.cuda.max_memory_allocated() - held if self.state.on_gpu else 0
+        self.bytes_per_sample = reference.survey.trial_bytes / (inputs.batch or 1)
         self.work_per_sample = reference.survey.work / (inputs.batch or 1)
         if not self.state.on_gpu:
             self.candidate.allowance += reference.survey.work / 1e8
@@ -148,12 +145,12 @@ class _Verification:
         judge.send_weights(candidate)
 
     def _make_room(self, batch: int | None) -> None:
-        """From its first large call to its end, a job has the card's memory to itself."""
-        scale = (batch or self.inputs.batch or 1) / (self.inputs.batch or 1)
-        if self.peak_bytes * scale > LARGE_BYTES and not self.is_large:
+        """From its first large call to its end, a job holds the memory for its full size."""
+        needed = self.bytes_per_sample * (batch or self.inputs.batch or 1)
+        if needed > LARGE_BYTES and not self.is_large:
             self.state.report("Waiting for the GPU's memory")
-            torch.cuda.empty_cache()
-            self.stack.enter_context(gpu_lock.filling(self.state.device))
+            needed = max(needed, self.bytes_per_sample * (self.inputs.full_batch or 1))
+            self.stack.enter_context(gpu_lock.reserving(self.state.device, needed))
             self.stack.callback(self.candidate.stop)
             self.is_large = True
 
@@ -248,7 +245,12 @@ class _Verification:
             with gpu_lock.using(self.state.device, alone=self.is_timed):
                 self.judge.restart(self.candidate)
                 timing = time_calls(
-                    self.state, self.reference, self.candidate, expected, self.inputs.free
+                    self.state,
+                    self.reference,
+                    self.candidate,
+                    expected,
+                    self.inputs.free,
+                    self.is_timed,
                 )
             self.state.evidence.timing = timing
 

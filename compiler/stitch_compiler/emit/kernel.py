@@ -21,7 +21,7 @@ from stitch_compiler.ir import expr
 from stitch_compiler.ir.expr import Const, Expr, Guard, IndexValue, Load, Op, Reduce
 from stitch_compiler.ir.graph import Value
 from stitch_compiler.ir.index import ZERO, Index, Size, Var, product
-from stitch_compiler.lowering.reductions import neutral
+from stitch_compiler.lowering.rows import neutral
 from stitch_compiler.schedule import Schedule
 
 MAX_UNROLLED = 600

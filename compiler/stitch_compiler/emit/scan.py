@@ -3,7 +3,7 @@
 from stitch_compiler.emit.kernel import COMBINERS, KernelWriter, plus
 from stitch_compiler.emit.spelling import C_TYPES, Code
 from stitch_compiler.ir.index import ZERO, product
-from stitch_compiler.lowering.reductions import neutral
+from stitch_compiler.lowering.rows import neutral
 
 
 class ScanWriter(KernelWriter):

@@ -52,7 +52,7 @@ class _Function(KernelWriter):
         """It stores its results if the schedule has an offset, and else returns them."""
         plan = self._plan
         with self._block(f"const auto {name} = [&]({parameters})", joins=False):
-            used = plan.body.variables | plan.offset.variables
+            used = plan.body.variables.union(*(i.variables for i in (plan.offset, *plan.inside)))
             for counter, loops in counters.items():
                 if len(loops) == 1:
                     self._variables[loops[0]] = counter
@@ -61,6 +61,8 @@ class _Function(KernelWriter):
             for load in expr.loads(plan.body):
                 if load.value is given:
                     self._known[load] = f"sums{self._subscripts(plan.lanes) or '[0]'}"
+            if plan.inside:
+                self._line(f"if (!({' && '.join(map(self._indices.test, plan.inside))})) return;")
             if name == "write":
                 self._store()
             elif name == "reach":
@@ -105,8 +107,9 @@ class TiledWriter:
         given: Value | None = None,
     ) -> None:
         """The last counter runs over vectors of `width`."""
-        offset = self._node.out.offset(self._node.at) if name == "write" else ZERO
-        plan = Schedule(self._node.out, offset, with_offsets(body), [])
+        node = self._node
+        offset, inside = (node.out.offset(node.at), node.inside) if name == "write" else (ZERO, ())
+        plan = Schedule(node.out, offset, with_offsets(body), [], inside=inside)
         merged = {}
         for position, (counter, loops) in enumerate(counters.items(), 1):
             plan.rows = list(loops)
@@ -140,7 +143,8 @@ class TiledWriter:
     def _write(self, dot: Dot, counters: Counters) -> int:
         columns = _loops(dot.position[2], dot.extent[2])
         body, given = self._handed(self._node.body, dot)
-        width = _width(columns)
+        is_ragged = any(var in test.variables for test in self._node.inside for var in columns[-1:])
+        width = 1 if is_ragged else _width(columns)
         parameters = f"int64_t group, int64_t row, int column, Vec<float, {width}> sums"
         self._function("write", parameters, body, {**counters, "column": columns}, width, given)
         return width

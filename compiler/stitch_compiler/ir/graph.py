@@ -178,6 +178,8 @@ class Compute:
     """The operator whose reduction it holds, if it holds any."""
     scan: tuple[Reducer, int] | None = None
     """It stores the running result of `body` along this dimension."""
+    inside: tuple[Index, ...] = ()
+    """For a product whose loops overhang `out`: it does nothing where one of these is negative."""
     softmax: Softmax | None = None
     """What it is the last part of, if that is a softmax."""
 

@@ -7,11 +7,13 @@ import torch
 from stitch_compiler.ir.expr import Expr
 from stitch_compiler.ir.graph import Compute, Conv, Matmul, Value, loop
 from stitch_compiler.ir.index import ONE, Index
-from stitch_compiler.lowering.reductions import fold
+from stitch_compiler.lowering.rows import fold
 from stitch_compiler.lowering.rules import Operand, Site, lowers, per_axis, read, require
 from stitch_compiler.lowering.views import reshaped
 
 Ints = Sequence[int]
+MAX_THIN = 7
+"""Channels per group that are too few to fill a tensor core."""
 _LIBRARY_TYPES = {torch.float32, torch.float16, torch.bfloat16}
 
 

@@ -10,20 +10,30 @@ from stitch_compiler.ir import expr
 from stitch_compiler.ir.expr import Expr, apply, compare, where
 from stitch_compiler.ir.graph import Softmax, Value
 from stitch_compiler.ir.index import Index
-from stitch_compiler.lowering.reductions import listed_dims, moments_of, reduce
+from stitch_compiler.lowering.reductions import listed_dims
+from stitch_compiler.lowering.rows import Chunks, reduce
 from stitch_compiler.lowering.rules import Site, lowers, require
+from stitch_compiler.lowering.statistics import moments, peak_and_total
 from stitch_compiler.lowering.views import reshaped
 
 
 def softmax_of(site: Site, a: Value, dim: int, dtype: torch.dtype, *, is_safe: bool) -> Value:
     dims, wide = listed_dims(dim, a.rank), expr.wide(dtype)
-    peak = reduce(site, "max", a.__getitem__, a.shape, dims, wide)
-    powers = site.compute(lambda at: apply("exp", a[at].to(wide) - peak[at]), a.shape, wide, "exp")
-    total = reduce(site, "sum", powers.__getitem__, a.shape, dims, wide)
+
+    def power(at: Sequence[Index]) -> Expr:
+        return apply("exp", a[at].to(wide) - peak[at])
+
+    if chunks := Chunks.of(a.shape, dims, rereads=True):
+        peak, total = peak_and_total(site, a, dims, chunks, wide)
+        powers, empty = site.compute(power, a.shape, wide, "exp"), (total, 0.0)
+    else:
+        peak = reduce(site, "max", a.__getitem__, a.shape, dims, wide)
+        powers, empty = site.compute(power, a.shape, wide, "exp"), (peak, -math.inf)
+        total = reduce(site, "sum", powers.__getitem__, a.shape, dims, wide)
 
     def element(at: Sequence[Index]) -> Expr:
         share = powers[at] * (1 / total[at])
-        return where(compare("eq", peak[at], -math.inf), 0, share) if is_safe else share
+        return where(compare("eq", empty[0][at], empty[1]), 0, share) if is_safe else share
 
     out = site.compute(element, a.shape, dtype)
     site.last.softmax = Softmax(a, dims[0], is_safe) if dims else None
@@ -36,6 +46,17 @@ def softmax(site: Site, a: Value, dim: int, _: Any) -> Value:
     return softmax_of(site, a, dim, site.dtype, is_safe=False)
 
 
+@lowers("aten.log_softmax.int", "aten._log_softmax")
+def log_softmax(site: Site, a: Value, dim: int, _: Any) -> Value:
+    dims, wide = listed_dims(dim, a.rank), expr.wide(site.dtype)
+    chunks = Chunks.of(a.shape, dims, rereads=True)
+    require(a.dtype.itemsize <= site.dtype.itemsize, "it rounds its input first")
+    require(chunks, "its decomposition does as well")
+    assert chunks
+    peak, total = peak_and_total(site, a, dims, chunks, wide)
+    return site.compute(lambda at: a[at].to(wide) - peak[at] - apply("log", total[at]))
+
+
 @lowers("aten.group_norm")
 def group_norm(
     site: Site, a: Value, groups: int, weight: Value | None, bias: Value | None, eps: float, _: bool
@@ -43,7 +64,7 @@ def group_norm(
     """PyTorch's own decomposition of this one depends on the device and on strides."""
     width = a.shape[1] // groups
     grouped = reshaped(site, a, (a.shape[0], Index.of(groups), width, *a.shape[2:]))
-    variance, centre = moments_of(site, grouped, range(2, grouped.rank), 0)
+    variance, centre = moments(site, grouped, range(2, grouped.rank), 0, first_pixel=3)
 
     def element(at: Sequence[Index]) -> Expr:
         group = [at[0], at[1] // width, *at[1:]]

@@ -1,7 +1,6 @@
 """Reductions over whole dimensions, to values or to positions."""
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,41 +9,21 @@ from stitch_compiler.ir import expr
 from stitch_compiler.ir.expr import (
     Expr,
     Op,
-    Reduce,
     Reducer,
     apply,
     compare,
-    constant,
-    guard,
     where,
 )
-from stitch_compiler.ir.graph import Shape, Value, loop, variables
-from stitch_compiler.ir.index import ONE, Index, flatten, larger, product, unflatten
-from stitch_compiler.lowering.rules import Element, Site, lowers, read, require
+from stitch_compiler.ir.graph import Value
+from stitch_compiler.ir.index import Index, flatten, product
+from stitch_compiler.lowering.rows import reduce
+from stitch_compiler.lowering.rules import Site, lowers, read, require
+from stitch_compiler.lowering.statistics import moments
 from stitch_compiler.lowering.views import reshaped
 
 Dims = Sequence[int] | int | None
 
 LAST = 2**31 - 1
-FEW_ROWS = 256
-CHUNK = 8192
-"""With fewer rows than blocks that fill a card, each long row is first reduced in chunks."""
-
-
-def neutral(op: Reducer, dtype: torch.dtype) -> Expr:
-    if op in ("sum", "prod"):
-        return constant(op == "prod", dtype)
-    if dtype.is_floating_point:
-        return constant(math.inf if op == "min" else -math.inf, dtype)
-    if dtype == torch.bool:
-        return constant(op == "min", dtype)
-    return constant(torch.iinfo(dtype).min if op == "max" else torch.iinfo(dtype).max, dtype)
-
-
-def fold(op: Reducer, over: Sequence[Index], body: Expr, *, window: bool = False) -> Expr:
-    """`body` combined over the loops that `over` holds."""
-    loops = variables(over)
-    return Reduce(op, loops, body, window, body.dtype) if loops else body
 
 
 def listed_dims(dims: Dims, rank: int) -> list[int]:
@@ -52,56 +31,9 @@ def listed_dims(dims: Dims, rank: int) -> list[int]:
     return sorted({dim % rank for dim in listed}) if rank else []
 
 
-def reduce(
-    site: Site,
-    op: Reducer,
-    element: Element,
-    shape: Shape,
-    dims: Sequence[int],
-    dtype: torch.dtype,
-    finish: Callable[[Expr], Expr] = lambda total: total,
-    chunking: tuple[int, int] = (FEW_ROWS, CHUNK),
-) -> Value:
-    """`finish` of the elements of `shape` combined over `dims`, which are kept with size 1."""
-    kept = tuple(ONE if d in dims else size for d, size in enumerate(shape))
-    lengths = tuple(shape[d] for d in dims)
-    length = product(lengths)
-
-    def term(at: Sequence[Index], inner: Sequence[Index]) -> Expr:
-        chosen = dict(zip(dims, inner, strict=True))
-        return element([chosen.get(d, i) for d, i in enumerate(at)]).to(dtype)
-
-    def whole(at: Sequence[Index]) -> Expr:
-        inner = [loop("r", size) for size in lengths]
-        return finish(fold(op, inner, term(at, inner)))
-
-    few_rows, chunk_length = chunking
-    if product(kept).example >= few_rows or length.example < 4 * chunk_length:
-        return site.compute(whole, kept, dtype, op)
-
-    def chunk(at: Sequence[Index]) -> Expr:
-        inner = loop("r", chunk_length)
-        flat = at[-1] * chunk_length + inner
-        value = term(at[:-1], unflatten(flat, lengths))
-        return fold(op, [inner], guard([length - 1 - flat], value, neutral(op, dtype)))
-
-    chunks = (length + chunk_length - 1) // chunk_length
-    partial = site.compute(chunk, (*kept, chunks), expr.wide(dtype), "partial")
-    site.last.whole = True
-
-    def rest(at: Sequence[Index]) -> Expr:
-        inner = loop("r", chunks)
-        return finish(fold(op, [inner], partial[[*at, inner]]))
-
-    return site.compute(rest, kept, dtype, op)
-
-
 def mean_of(site: Site, a: Value, dims: Sequence[int], dtype: torch.dtype) -> Value:
     count = read(product(a.shape[d] for d in dims), (), dtype)
-    # An image's channels are often neighbours in memory, and a block then takes 32 of them.
-    over_pixels = a.rank > 3 and list(dims) == list(range(2, a.rank))
-    chunking = (8 * FEW_ROWS, CHUNK // 16) if over_pixels else (FEW_ROWS, CHUNK)
-    return reduce(site, "sum", a.__getitem__, a.shape, dims, dtype, lambda s: s / count, chunking)
+    return reduce(site, "sum", a.__getitem__, a.shape, dims, dtype, lambda total, _: total / count)
 
 
 def _register(op: Reducer, *names: str) -> None:
@@ -142,7 +74,7 @@ def first_extreme(site: Site, op: Reducer, a: Value, dims: Sequence[int]) -> Val
             a.shape,
             dims,
             torch.int64,
-            position_of,
+            lambda rank, _: position_of(rank),
         )
     stored = site.compute(a.__getitem__, a.shape, a.dtype)  # so that both passes see the same bits
     site.last.whole = True
@@ -188,25 +120,12 @@ def mean(site: Site, a: Value, dims: Dims = None, *_: Any, **__: Any) -> Value:
     return reshaped(site, mean_of(site, a, listed_dims(dims, a.rank), site.dtype), site.shape)
 
 
-def moments_of(site: Site, a: Value, dims: Sequence[int], correction: int) -> tuple[Value, Value]:
-    """The variance and the mean, in two passes, so that a large offset does not cancel."""
-    dtype = expr.wide(site.dtype)
-    centre = mean_of(site, a, dims, dtype)
-    freedom = read(larger(product(a.shape[d] for d in dims) - correction, 0), (), dtype)
-
-    def square(at: Sequence[Index]) -> Expr:
-        distance = a[at] - centre[at]
-        return distance * distance
-
-    return reduce(site, "sum", square, a.shape, dims, dtype, lambda total: total / freedom), centre
-
-
 @lowers("aten.var_mean.correction")
 def var_mean(site: Site, a: Value, dims: Dims, correction: float | None, **_: Any) -> list[Value]:
     correction = 1 if correction is None else correction
     require(correction == int(correction), "its correction is a fraction")
-    moments = moments_of(site, a, listed_dims(dims, a.rank), int(correction))
-    return [site.compute(reshaped(site, value, site.shape).__getitem__) for value in moments]
+    both = moments(site, a, listed_dims(dims, a.rank), int(correction))
+    return [site.compute(reshaped(site, value, site.shape).__getitem__) for value in both]
 
 
 @lowers("aten.var.correction", "prims.var")

@@ -6,12 +6,12 @@ of one convolution, and index arithmetic then deals those channels out.
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from stitch_compiler.ir.expr import Expr, constant, guard, within
 from stitch_compiler.ir.graph import Value
 from stitch_compiler.ir.index import Index, flatten, product, unflatten
-from stitch_compiler.lowering.library import Ints, batched, biased, conv, convolve
+from stitch_compiler.lowering.library import MAX_THIN, Ints, batched, biased, conv, convolve
 from stitch_compiler.lowering.rules import Site, lowers, per_axis, require
 
 
@@ -23,6 +23,13 @@ class _Axis:
     stride: int
     dilation: int
     padding: int
+    lead: int = 0
+    """Results that are made before the first real one, and `padding` is that much less."""
+
+    def aligned(self) -> "_Axis":
+        """With strides that start where their places share the most inputs."""
+        options = (replace(self, padding=self.padding - n, lead=n) for n in range(self.stride))
+        return min(options, key=lambda axis: len(axis.shifts))
 
     @property
     def spacing(self) -> int:
@@ -77,7 +84,7 @@ def _transposed(site: Site, a: Value, weight: Value, axes: list[_Axis], groups: 
         a,
         _filters(site, weight, axes, groups),
         [
-            (size + axis.stride - 1) // axis.stride
+            (size + axis.lead + axis.stride - 1) // axis.stride
             for axis, size in zip(axes, shape[2:], strict=True)
         ],
         (1,) * len(axes),
@@ -87,7 +94,7 @@ def _transposed(site: Site, a: Value, weight: Value, axes: list[_Axis], groups: 
     parts = [Index.of(groups), *(Index.of(axis.phases) for axis in axes), weight.shape[1]]
 
     def element(at: Sequence[Index]) -> Expr:
-        placed = list(zip(axes, at[2:], strict=True))
+        placed = [(axis, i + axis.lead) for axis, i in zip(axes, at[2:], strict=True)]
         phases = [i % axis.stride // axis.spacing for axis, i in placed]
         pixel = [i // axis.stride for axis, i in placed]
         channel = flatten([at[1] // parts[-1], *phases, at[1] % parts[-1]], parts)
@@ -117,6 +124,8 @@ def convolution(
     count = weight.rank - 2
     geometry = (per_axis(values, count) for values in (stride, dilation, padding))
     axes = [_Axis(n.example, *rest) for n, *rest in zip(weight.shape[2:], *geometry, strict=True)]
+    if weight.shape[0].example // groups > MAX_THIN:  # a plain kernel's tiles need whole strides
+        axes = [axis.aligned() for axis in axes]
     return biased(site, _transposed(site, batched(site, a, weight), weight, axes, groups), bias)
 
 

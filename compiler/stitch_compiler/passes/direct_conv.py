@@ -20,9 +20,9 @@ from stitch_compiler.ir.graph import (
     loop,
 )
 from stitch_compiler.ir.index import Index
-from stitch_compiler.lowering.reductions import fold
+from stitch_compiler.lowering.library import MAX_THIN
+from stitch_compiler.lowering.rows import fold
 
-MAX_CHANNELS = 7
 MAX_TAPS = 512
 
 
@@ -64,7 +64,7 @@ def is_thin(conv: Node) -> TypeGuard[Conv]:
     if not isinstance(conv, Conv):
         return False
     channels, depth = conv.b.shape[1].example, conv.b.numel.example // conv.b.shape[0].example
-    return channels <= MAX_CHANNELS and depth <= MAX_TAPS
+    return channels <= MAX_THIN and depth <= MAX_TAPS
 
 
 def generate_thin_convolutions(graph: Graph) -> None:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from stitch_compiler.ir import expr
 from stitch_compiler.ir.expr import Const, Dot, Expr, Guard, Load, Op, Pack, Reduce
 from stitch_compiler.ir.graph import Compute, Graph, Node, Value, loop
-from stitch_compiler.ir.index import Binary, Var, digits, product
+from stitch_compiler.ir.index import Binary, Index, Var, digits, product
 
 MAX_NODES = 400
 MAX_TENSORS = 32
@@ -33,9 +33,28 @@ def split_axes(kernel: Compute) -> None:
                 outer, inner = loop(var.name, var.extent // atom.right), loop(var.name, atom.right)
                 values = {var: outer * atom.right + inner}
                 kernel.at = tuple(index.substitute(values) for index in kernel.at)
+                kernel.inside = tuple(test.substitute(values) for test in kernel.inside)
                 kernel.body = expr.substitute(kernel.body, values)
                 return split_axes(kernel)
     return None
+
+
+def _overhang(kernel: Compute, dot: Dot) -> None:
+    """Split each loop that the product divides by a stride, even if strides stick out at its ends.
+
+    A transposed convolution then writes its result in place, whatever the size of that.
+    """
+    for atom in dict.fromkeys(dot.row.atoms()):
+        if isinstance(atom, Binary) and atom.op == "div" and atom.right.constant:
+            var = next(iter(atom.left.variables), None)
+            lead = (atom.left - Index.of(var)).constant if var else None
+            if var in kernel.axes and var and lead is not None and lead >= 0:
+                strides = (var.extent + lead + atom.right - 1) // atom.right
+                place = loop(var.name, strides) * atom.right + loop(var.name, atom.right) - lead
+                tests = expr.within(place, var.extent)
+                kernel.inside += tuple(test for test in tests if not test.is_nonnegative)
+                kernel.at = tuple(index.substitute({var: place}) for index in kernel.at)
+                kernel.body = expr.substitute(kernel.body, {var: place})
 
 
 def _inlined(producer: Compute, kernel: Compute) -> Compute:
@@ -46,6 +65,10 @@ def _inlined(producer: Compute, kernel: Compute) -> Compute:
 
     fused = replace(kernel, body=expr.rewrite(kernel.body, rule))
     split_axes(fused)
+    if expr.dots(producer.body) and not expr.reductions(kernel.body):
+        for dot in expr.dots(fused.body)[-1:]:
+            _overhang(fused, dot)
+        split_axes(fused)
     return fused
 
 
@@ -193,7 +216,7 @@ def fuse(graph: Graph) -> None:
             assert isinstance(node, Compute)
             readers = []
             for kernel, fused in fusions:
-                kernel.at, kernel.body = fused.at, fused.body
+                kernel.at, kernel.body, kernel.inside = fused.at, fused.body, fused.inside
                 kernel.origins = tuple(dict.fromkeys(node.origins + kernel.origins))
                 kernel.lead = node.lead or kernel.lead
                 kernel.prefers_channels_last |= node.prefers_channels_last

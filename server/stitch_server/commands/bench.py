@@ -29,6 +29,13 @@ class PeersChoice(StrEnum):
     none = "none"
 
 
+class Setting(StrEnum):
+    eager = "eager"
+    eager_graph = "eager_graph"
+    compile = "compile"
+    compile_frozen_graph = "compile_frozen_graph"
+
+
 @contextmanager
 def _runner(ray: str | None, jobs: int) -> Iterator["Runner"]:
     from stitch_agents.runners import open_runner
@@ -104,6 +111,8 @@ def _show(report: dict[str, Any], rows: list[Row], out: Path) -> None:
                 f"Against {peer}, on {against['compared']}: {shown}, least {against['least']:.2f}x"
                 f"; faster on {against['faster']:.0%} of all."
             )
+    if not all(row.has_tried(PEERS) for row in rows if row.measured.ms):
+        lines.append("The best is that of the settings that were timed, which are not all four.")
     if not totals["side_by_side"]:
         lines.append("Not every peer was timed side by side with Stitch.")
     lines.append(f"Wrote {short(str(out))}/results.json and chart.svg.")
@@ -121,6 +130,9 @@ def bench(
     peers: Annotated[
         PeersChoice, typer.Option(help="Time them all, reuse their earlier times, or only verify.")
     ] = PeersChoice.time,
+    against: Annotated[
+        list[Setting] | None, typer.Option(help="Only this stock setting. Repeatable.")
+    ] = None,
     jobs: Annotated[int, typer.Option(min=1, help="Problems under way on each GPU.")] = 4,
     ray: RayOption = None,
     as_json: JsonOption = False,
@@ -137,7 +149,10 @@ def bench(
         console.print(plain(line), soft_wrap=True)
 
     with _runner(ray, jobs) as runner:
-        suite = Suite(runner, folder, (precision or Mode.match).value, peers.value, announce)
+        chosen = [peer for peer in PEERS if peer in (against or PEERS)]
+        suite = Suite(
+            runner, folder, (precision or Mode.match).value, peers.value, announce, chosen
+        )
         report = suite.run(targets)
     rows = [Row.from_json(row) for row in report["rows"]]
     verdicts = {row.correct for row in rows}
