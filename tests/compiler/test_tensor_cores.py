@@ -23,6 +23,12 @@ def test_products_take_in_what_comes_before_and_after(check):
     assert kinds(pair.plan) == ["kernel"] * 5  # one for each product, and one that packs y
 
 
+def test_a_long_sum_with_few_results_is_cut_into_slices(check):
+    linear = nn.Linear(4096, 24)
+    pair = check(lambda m, x: m.fc(x).tanh(), torch.randn(3, 2, 4096), options=ALWAYS, fc=linear)
+    assert "{4, batch * 2, 24, 1024}" in pair.cuda.read_text()
+
+
 def test_split_products_keep_float32s_accuracy_over_its_range(tmp_path, device, strict):
     module = Function(lambda m, x: m.linear(x), linear=nn.Linear(256, 32, bias=False))
     module.linear.weight *= torch.logspace(-10, 4, 32)[:, None]

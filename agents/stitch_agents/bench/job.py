@@ -144,32 +144,40 @@ class _Bench:
         return {name: statistics.median(taken) for name, taken in times.items()}
 
 
+def _prepare(state: State, bench: _Bench) -> tuple[dict[str, Call], dict[str, str]]:
+    """Each setting warmed up, or why it failed."""
+    calls, failures = {}, {}
+    for name in ("stitch", *state.job.options["peers"]):
+        state.report(f"Preparing {name}")
+        try:
+            with _using_unless_compiling(state.device), bench.setting(name):
+                call = bench.make(name)
+                for _ in range(WARM_UP):
+                    call()
+                torch.cuda.empty_cache()  # other problems share the card
+            calls[name] = call
+        except Exception as error:
+            if is_out_of_memory(error):  # no fault of the peer's, and it would flatter Stitch
+                raise
+            failures[name] = summarise(error).partition("\n")[0][:300]
+    return calls, failures
+
+
+@torch.no_grad()
 def main(state: State) -> None:
     """`options` has the "peers" to time, and the file to "write" to."""
     os.environ["STITCH_STRICT"] = "1"
-    calls, failures = {}, {}
-    with torch.no_grad():
-        state.report("Constructing the modules")
-        with gpu_lock.using(state.device):
-            bench = _Bench(state)
-            peaks, floor = bench.peaks(), bench.floor_ms()
-            torch.cuda.empty_cache()
-        for name in ("stitch", *state.job.options["peers"]):
-            state.report(f"Preparing {name}")
-            try:
-                with _using_unless_compiling(state.device), bench.setting(name):
-                    call = bench.make(name)
-                    for _ in range(WARM_UP):
-                        call()
-                    torch.cuda.empty_cache()  # other problems share the card
-                calls[name] = call
-            except Exception as error:
-                if is_out_of_memory(error):  # no fault of the peer's, which would flatter Stitch
-                    raise
-                failures[name] = summarise(error).partition("\n")[0][:300]
+    state.report("Constructing the modules")
+    with gpu_lock.using(state.device):
+        bench = _Bench(state)
+        peaks, floor = bench.peaks(), bench.floor_ms()
+    graphs = sum("graph" in name for name in state.job.options["peers"])  # each keeps its memory
+    with gpu_lock.reserving(state.device, 1e6 * (peaks["stitch"] + peaks["eager"] * graphs)):
+        calls, failures = _prepare(state, bench)
         state.report("Timing")
         with gpu_lock.using(state.device, alone=True):
             measured = Measured(bench.time(calls), failures, peaks, floor, str(torch.__version__))
+            torch.cuda.empty_cache()
     out = Path(state.job.out or state.job.folder, state.job.options["write"])
     out.write_text(json.dumps(asdict(measured)))
     state.files = {"measured": str(out)}

@@ -38,6 +38,8 @@ class Row:
     measured: Measured = field(default_factory=Measured)
     side_by_side: bool = False
     """The peers were timed in the same process as Stitch, and not taken from an earlier run."""
+    pair: str | None = None
+    """The wrapper's path, from the folder of the results."""
 
     @staticmethod
     def from_json(data: dict[str, Any]) -> "Row":

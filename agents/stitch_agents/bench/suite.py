@@ -1,6 +1,7 @@
 """Runs the problems, and keeps their rows in a file so that a run can resume. Free of torch."""
 
 import json
+import os
 import re
 import threading
 import time
@@ -14,7 +15,7 @@ from typing import Any, Literal
 
 from stitch_agents.bench.chart import chart
 from stitch_agents.bench.records import PEERS, Measured, Row, totals
-from stitch_agents.jobs import Job, JobError, Precision, Result, Status, Target
+from stitch_agents.jobs import Job, JobError, Precision, Status, Target
 from stitch_agents.runners.base import Runner
 from stitch_agents.settings import read_settings
 from stitch_runtime.cache import digest
@@ -97,41 +98,8 @@ class Suite:
             raise JobError.of(Status.BAD_INPUT, "cannot-write", message) from error
         return report | {"rows": [asdict(row) for row in rows]}
 
-    def _keys(self, job: Job) -> tuple[str, str]:
-        settings = json.dumps(asdict(job.settings))
-        peers = digest(
-            job.target.path.read_bytes(), settings, self.precision, metadata.version("torch")
-        )
-        return digest(peers, _own_code())[:16], peers[:16]
-
-    def _measure(self, job: Job, result: Result, row: Row) -> Row:
-        assert result.files is not None
-        old = self._rows.get(row.problem)
-        is_same = old is not None and (old.peers_key, old.gpu) == (row.peers_key, row.gpu)
-        known = old.measured.ms if old and is_same and self.peers == "reuse" else {}
-        kept = {peer: ms for peer, ms in known.items() if peer in self.against}
-        wrapper = Path(result.files["module"])
-        options = {
-            "peers": [peer for peer in self.against if peer not in kept],
-            "write": f"{wrapper.stem}.json",
-        }
-        timing = replace(job, command="bench", candidate=Target(str(wrapper)), options=options)
-        timed = self.runner.run(timing, cancelled=self._cancelled)
-        if not timed.files:
-            return replace(row, findings=[*row.findings, *map(asdict, timed.findings)])
-        measured = Measured(**json.loads(Path(timed.files["measured"]).read_bytes()))
-        return replace(
-            row, measured=replace(measured, ms=kept | measured.ms), side_by_side=not kept
-        )
-
-    def _is_done(self, row: Row | None, key: str) -> bool:
-        if row is None or row.key != key or row.correct is None:
-            return False
-        has_peers = row.has_tried(self.against) and (row.side_by_side or self.peers == "reuse")
-        return has_peers or self.peers == "none" or not (row.correct and row.gpu)
-
-    def _row(self, target: Target) -> Row:
-        job = Job(
+    def _job(self, target: Target) -> Job:
+        return Job(
             "run",
             target,
             str(Path.cwd()),
@@ -141,34 +109,82 @@ class Suite:
             force=True,
             options={"survey": False, "timed": False, "tuned": self.peers != "none"},
         )
-        keys, old = self._keys(job), self._rows.get(_name(target))
-        if old and self._is_done(old, keys[0]):
+
+    def _keys(self, job: Job) -> tuple[str, str]:
+        settings = json.dumps(asdict(job.settings))
+        peers = digest(
+            job.target.path.read_bytes(), settings, self.precision, metadata.version("torch")
+        )
+        return digest(peers, _own_code(), json.dumps(job.options))[:16], peers[:16]
+
+    def _verified(self, target: Target) -> Row:
+        job, old = self._job(target), self._rows.get(_name(target))
+        key, peers_key = self._keys(job)
+        if old and old.key == key and old.correct is not None and self._has_pair(old):
             return old
         started: list[float] = []
         result = self.runner.run(job, lambda _: started.append(time.monotonic()), self._cancelled)
         seconds = time.monotonic() - min(started, default=time.monotonic())
-        figures = (result.error, result.bound, result.coverage)
+        figures = (result.error, result.bound, result.coverage, seconds, result.gpu)
         findings = [asdict(finding) for finding in result.findings]
-        row = Row(_name(target), *keys, result.correct, *figures, seconds, result.gpu, findings)
-        is_timed = result.correct and result.gpu and self.peers != "none"
-        return self._measure(job, result, row) if is_timed else row
+        pair = result.files and os.path.relpath(result.files["module"], self.out)
+        row = Row(
+            _name(target), key, peers_key, result.correct, *figures, findings, pair=pair or None
+        )
+        if old and (old.peers_key, old.gpu) == (peers_key, row.gpu):
+            known = {peer: ms for peer, ms in old.measured.ms.items() if peer in PEERS}
+            row = replace(row, measured=Measured(known))
+        return row
+
+    def _has_pair(self, row: Row) -> bool:
+        return row.pair is None or (self.out / row.pair).is_file()
+
+    def _wants_timing(self, row: Row) -> bool:
+        is_timed = "stitch" in row.measured.ms and row.has_tried(self.against)
+        is_done = is_timed and (row.side_by_side or self.peers == "reuse")
+        return bool(row.correct and row.gpu and self.peers != "none" and not is_done)
+
+    def _timed(self, target: Target) -> Row:
+        row = self._rows[_name(target)]
+        assert row.pair is not None
+        known = row.measured.ms if self.peers == "reuse" else {}
+        kept = {peer: ms for peer, ms in known.items() if peer in self.against}
+        wrapper, wanted = self.out / row.pair, [peer for peer in self.against if peer not in kept]
+        job = replace(
+            self._job(target),
+            command="bench",
+            candidate=Target(str(wrapper)),
+            options={"peers": wanted, "write": f"{wrapper.stem}.json"},
+        )
+        timed = self.runner.run(job, cancelled=self._cancelled)
+        if not timed.files:
+            return replace(row, findings=[*row.findings, *map(asdict, timed.findings)])
+        measured = Measured(**json.loads(Path(timed.files["measured"]).read_bytes()))
+        return replace(
+            row, measured=replace(measured, ms=kept | measured.ms), side_by_side=not kept
+        )
+
+    def _rows_of(self, targets: Sequence[Target]) -> list[Row]:
+        return [self._rows[name] for name in map(_name, targets) if name in self._rows]
 
     def run(self, targets: Sequence[Target]) -> dict[str, Any]:
-        """The report, as JSON. It is also on disk after each problem."""
-        done: list[Row] = []
+        """The report, as JSON. It is also on disk after each problem.
 
-        def one(target: Target) -> Row:
-            row = self._row(target)
+        All are verified before any is timed, since a timing waits until the card is idle.
+        """
+
+        def keep(row: Row) -> None:
             with self._lock:
                 if not self._cancelled.is_set():
                     self._rows[row.problem] = row
-                    done.append(row)
-                    self._write(done)
+                    self._write(self._rows_of(targets))
                     self.on_row(row)
-            return row
 
         with ThreadPoolExecutor(self.runner.slots) as threads:
             try:
-                return self._write(list(threads.map(one, targets)))
+                list(threads.map(lambda target: keep(self._verified(target)), targets))
+                waiting = [t for t in targets if any(map(self._wants_timing, self._rows_of([t])))]
+                list(threads.map(lambda target: keep(self._timed(target)), waiting))
+                return self._write(self._rows_of(targets))
             finally:
                 self._cancelled.set()

@@ -35,7 +35,6 @@ from stitch_runtime import abi, baked, dropin, trees
 from stitch_runtime.engine import Frame
 
 Reply = tuple[dict[str, Any], Tensors]
-KEPT_ELEMENTS = 1 << 24
 
 
 class _Poisoning(TorchDispatchMode):
@@ -129,7 +128,7 @@ class Harness:
             if layout == "dense" and old is not None and old.shape == tensor.shape:
                 placed[name] = old.copy_(tensor)
             else:
-                placed[name] = observation.laid_out(tensor, layout)
+                placed[name] = tensor if layout == "dense" else observation.laid_out(tensor, layout)
         self._buffers = placed if layout == "dense" else self._buffers
         return placed
 
@@ -158,7 +157,9 @@ class Harness:
         seen |= {f"the argument {name}": tensor for name, tensor in given.items()}
         seen |= {f"self.{k}": v for k, v in observation.held_tensors(self._module, state).items()}
         seen |= {f"the earlier {name}": tensor for name, tensor in self._kept.items()}
-        self._kept = {name: out for name, out in outputs.items() if out.numel() <= KEPT_ELEMENTS}
+        self._kept = {
+            name: out for name, out in outputs.items() if out.numel() <= observation.KEPT_ELEMENTS
+        }
         devices = {name: output.device.type for name, output in outputs.items() if output.ndim}
         return {"operators": max(counts, default=0), "devices": devices}, seen
 

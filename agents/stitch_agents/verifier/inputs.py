@@ -11,7 +11,7 @@ from stitch_compiler.capture.export import LARGE_EXAMPLE
 from stitch_compiler.capture.sizes import Axes
 
 KEPT_SAMPLES = 4
-"""Of each draw of a large example. It is drawn again for a trial that needs more."""
+"""Of each draw of a large example. It is drawn again for a trial that needs many more."""
 
 
 def _is_mask(first: torch.Tensor, second: torch.Tensor) -> bool:
@@ -92,7 +92,7 @@ class Inputs:
         draws = [self._others[trial.example - 1]] if trial.example else self._draws
         sizes = {"batch": trial.batch or self.batch or 1, **dict(trial.sizes)}
         turn = (number + (trial.name != EXAMPLE.name)) % len(draws)
-        is_short = self._is_large and sizes["batch"] > KEPT_SAMPLES and not trial.example
+        is_short = self._is_large and sizes["batch"] > 2 * KEPT_SAMPLES and not trial.example
         for name, example in (
             self._draw(self._seeds[turn])[0] if is_short else draws[turn]
         ).items():

@@ -18,7 +18,7 @@ from stitch_agents.verifier.compare import (
     overflowed,
 )
 from stitch_agents.verifier.inputs import Inputs
-from stitch_agents.verifier.observation import sample
+from stitch_agents.verifier.observation import KEPT_ELEMENTS, sample
 from stitch_agents.verifier.reference import Reference
 from stitch_agents.verifier.steps import StepCheck, StepReport
 from stitch_agents.verifier.trials import SEQUENCE, Trial
@@ -231,7 +231,7 @@ class Judge:
                     "overwrites-result", f"A later call overwrites the {name} that its caller kept,"
                 )
         outputs = {name: tensor for name, tensor in seen.items() if name.startswith("output")}
-        self._earlier = outputs
+        self._earlier = {name: out for name, out in outputs.items() if out.numel() <= KEPT_ELEMENTS}
 
         wanted = [name for name in expected.truth[number] if name.startswith("output")]
         if sorted(outputs) != sorted(wanted):

@@ -13,6 +13,8 @@ from stitch_compiler.capture.origins import is_random, moves_only
 from stitch_runtime import baked
 
 SAMPLE = 1 << 14
+KEPT_ELEMENTS = 1 << 24
+"""Of a result that is kept, to see whether the next call overwrites it."""
 _ALLOCATIONS = ("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "resize_")
 _BOOKKEEPING = (*_ALLOCATIONS, "dropout", "dropout_", "flatten", "unflatten", "zero_", "fill_")
 

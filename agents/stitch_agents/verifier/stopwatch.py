@@ -36,7 +36,9 @@ class Stopwatch:
         """The same values in other places, at the same addresses."""
         for name, tensor in self._inputs.items():
             shift = seed % max(tensor.numel(), 1) if name in self._free else 0
-            self._buffers[name].copy_(tensor.roll(shift) if shift else tensor)
+            source, target = tensor.reshape(-1), self._buffers[name].view(-1)
+            target[shift:].copy_(source[: len(source) - shift])
+            target[:shift].copy_(source[len(source) - shift :])
 
     def _time(self, seed: int) -> tuple[float, Tensors]:
         def sampled(returned: object) -> Tensors:

@@ -12,7 +12,7 @@ from stitch_compiler.ir.graph import Shape, Value, loop, variables
 from stitch_compiler.ir.index import ONE, ZERO, Index, product, smaller, unflatten
 from stitch_compiler.lowering.rules import Element, Site, put
 
-FEW_BLOCKS = 256
+FEW_BLOCKS = 400
 ABREAST = 32
 """The rows that a block takes, where they are neighbours in memory."""
 CACHED = 1 << 15

@@ -150,6 +150,15 @@ def _suits_operand(producer: Compute, kernel: Compute, head: Compute | None) -> 
     return is_light and not head and dot.extent[2].example <= 512
 
 
+def _is_better_written(producer: Compute, kernel: Compute, head: Compute | None) -> bool:
+    """A product can deal out its results as it writes them, and spare a reduction the divisions."""
+    if not (head and producer.is_load and expr.dots(head.body) and producer.reads == [head.out]):
+        return False
+    is_dealt = any(isinstance(a, Binary) for i in producer.body.indices for a in i.atoms())
+    is_image = head.prefers_channels_last and producer.out.rank == head.out.rank
+    return is_dealt and is_image and bool(expr.reductions(kernel.body))
+
+
 def _is_worthwhile(producer: Compute, kernel: Compute, fused: Compute) -> bool:
     uses = [load for load in expr.loads(kernel.body) if load.value is producer.out]
     size = producer.out.numel.example
@@ -192,6 +201,8 @@ def _fusions(
     if len(kernels) != 1 and not is_free:
         return None
     if len(kernels) == 1 and producer.reads and not _suits_operand(producer, kernels[0], head):
+        return None
+    if any(_is_better_written(producer, kernel, head) for kernel in kernels):
         return None
     fused = [(kernel, _inlined(producer, kernel)) for kernel in kernels]
     if not all(_can_schedule(new) for _, new in fused):

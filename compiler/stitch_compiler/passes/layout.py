@@ -18,7 +18,7 @@ from stitch_compiler.ir.graph import (
     contiguous,
     same_strides,
 )
-from stitch_compiler.ir.index import ONE, ZERO, Index, total
+from stitch_compiler.ir.index import ONE, ZERO, Index, product, total
 
 
 def _summed_last(value: Value, users: Sequence[Node], *, only_for_taps: bool) -> Order | None:
@@ -33,6 +33,17 @@ def _summed_last(value: Value, users: Sequence[Node], *, only_for_taps: bool) ->
     return None
 
 
+def _kept_by_users(value: Value, users: Sequence[Node]) -> Order | None:
+    """The order of a norm's result. A product writes any at little cost, and spares it a change."""
+    for user in users:
+        if isinstance(user, Compute) and user.out.order and not expr.dots(user.body):
+            is_alike = value.shape == user.out.shape and value[user.at] in expr.loads(user.body)
+            has_vectors = product(value.shape[2:]).is_multiple_of(4)
+            if is_alike and (has_vectors or expr.reductions(user.body)):
+                return user.out.order
+    return None
+
+
 def _natural_order(node: Compute, value: Value, users: Sequence[Node]) -> Order:
     """The order of the output that it is copied to, that a product wants, or that it reads in."""
     rank = node.out.rank
@@ -42,6 +53,8 @@ def _natural_order(node: Compute, value: Value, users: Sequence[Node]) -> Order:
                 order and read == at
             ):
                 return order
+    if expr.dots(node.body) and (wanted := _kept_by_users(value, users)):
+        return wanted
     is_window = any(r.window and not isinstance(r, Dot) for r in expr.reductions(node.body))
     if wanted := _summed_last(value, users, only_for_taps=is_window):
         return wanted

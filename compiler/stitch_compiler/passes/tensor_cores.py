@@ -10,9 +10,21 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from stitch_compiler.ir import expr
-from stitch_compiler.ir.expr import Expr
-from stitch_compiler.ir.graph import Compute, Conv, Graph, Matmul, Node, Order, Value, channels_last
+from stitch_compiler.ir.expr import Expr, Terms
+from stitch_compiler.ir.graph import (
+    Compute,
+    Conv,
+    Graph,
+    Matmul,
+    Node,
+    Order,
+    Value,
+    channels_last,
+    contiguous,
+    loop,
+)
 from stitch_compiler.ir.index import Index, product
+from stitch_compiler.lowering.rows import fold
 from stitch_compiler.options import Options
 from stitch_compiler.passes.direct_conv import finished, is_thin
 from stitch_compiler.passes.fusion import is_pointwise
@@ -25,6 +37,9 @@ WIDE = 3840
 """Columns that give every multiprocessor a tile, however few the rows."""
 MIN_SECONDS = 15e-6
 MIN_TILES = 100
+MIN_THIN = 2e8
+"""Multiplications, from which a first layer is faster on tensor cores than as a plain window."""
+MIN_SLICE = 1024
 _MULTIPLICATIONS_PER_SECOND, _BYTES_PER_SECOND = 1.5e14, 3.5e12
 
 
@@ -50,13 +65,55 @@ def _suits_product(call: Matmul, options: Options) -> bool:
     )
 
 
+def _slices(call: Matmul) -> int:
+    """Into how many parts to cut a long sum, where its results alone would not fill the card."""
+    depth, columns = call.a.shape[-1].constant, call.out.shape[-1].example
+    if call.b.rank > 2 or depth is None or depth < 4 * MIN_SLICE:
+        return 1
+    tiles = -(-call.out.numel.example // columns // 128) * -(-columns // 128)
+    most = min(depth // MIN_SLICE, 132 // tiles)
+    return next((n for n in range(most, 1, -1) if depth % (64 * n) == 0), 1)
+
+
+def _sliced_product(call: Matmul, terms: Terms, count: int) -> list[Node]:
+    """Each slice is a group of one product, and a second kernel adds them up."""
+    shape, length = call.out.shape, call.a.shape[-1] // count
+    right = Packed.of(
+        call.origins[0],
+        "packed",
+        terms,
+        [Index.of(count)],
+        shape[-1],
+        [("k", length)],
+        lambda group, n, k: call.right((), group[0] * length + k[0], n),
+    )
+
+    def part(at: Position) -> Expr:
+        row = at[1:-1]
+        return right.dot(
+            at[:1], row, shape[:-1], at[-1], lambda k: call.a[[*row, at[0] * length + k[0]]]
+        )
+
+    def element(at: Position) -> Expr:
+        turn = loop("s", count)
+        return finished(call, fold("sum", [turn], parts[[turn, *at]], window=True), at)
+
+    parts = Value(f"{call.origins[0].name}:slices", (Index.of(count), *shape), torch.float32)
+    parts.order = contiguous(parts.rank)
+    product_node = Compute.define(parts, part, call.origins[:1])
+    return [right.node, product_node, Compute.define(call.out, element, call.origins)]
+
+
 def _product(call: Matmul, options: Options) -> list[Node]:
+    terms = terms_for(call.a.dtype, is_fast=options.precision == "fast", allows_tf32=False)
+    if (count := _slices(call)) > 1:
+        return _sliced_product(call, terms, count)
     split, is_turned = call.out.rank - 2 if call.b.rank > 2 else 0, _is_turned(call)
     shape = call.out.shape
     right = Packed.of(
         call.origins[0],
         "packed",
-        terms_for(call.a.dtype, is_fast=options.precision == "fast", allows_tf32=False),
+        terms,
         shape[:split],
         shape[-1 - is_turned],
         [("k", call.a.shape[-1])],
@@ -90,6 +147,16 @@ class _Neighbours:
             return not source.is_view and len(self._users[call.a]) == 1
         return call.a.order not in (None, channels_last(call.a.rank))
 
+    def is_pooled(self, call: Conv) -> bool:
+        """Whether pooling follows that a plain window would take in, and so never store."""
+        value = call.out
+        while len(users := self._users[value]) == 1 and isinstance(user := users[0], Compute):
+            if found := expr.reductions(user.body):
+                reads = user.out.numel * product(var.extent for var in found[0].over)
+                return found[0].window and reads.example <= value.numel.example
+            value = user.out
+        return False
+
     def has_epilogue(self, call: Conv) -> bool:
         """Whether it would need one after it, which no reduction would do in passing."""
         value, works = call.out, False
@@ -111,13 +178,16 @@ def _suits_convolution(call: Conv, neighbours: _Neighbours) -> bool:
     tiles = rows // 128 * -(-columns // 256) * call.groups.example
     if call.groups != 1 and not is_thin(call):
         return True  # channels-last, cuDNN launches a slow kernel for each group
+    if is_thin(call) and not neighbours.is_pooled(call):
+        return depth >= 24 and columns >= 16 and rows * filters * depth >= MIN_THIN
     if seconds < MIN_SECONDS or tiles < MIN_TILES or columns < 8:
         return False
     if is_thin(call):
         return depth >= 48 and columns >= 16
     if depth == call.b.shape[1].example:
         return neighbours.has_prologue(call) or neighbours.has_epilogue(call)
-    return not 48 < columns < 256 or neighbours.has_epilogue(call)
+    suits_cudnn = 48 < columns < 256 and call.b.shape[1].example >= 32 and call.a.rank < 5
+    return not suits_cudnn or neighbours.has_epilogue(call)
 
 
 def _widened(value: Value, order: Order | None) -> Compute:

@@ -141,11 +141,15 @@ def bench(
     from stitch_agents.bench.suite import Suite, problems_in
 
     targets, console, folder = problems_in(paths), Console(stderr=True), out.resolve()
-    counter = iter(range(1, len(targets) + 1))
+    verified, timed = set[str](), set[str]()
 
     def announce(row: Row) -> None:
         ratio = f", {speedup:.2f}x" if (speedup := row.speedup(BEST)) else ""
-        line = f"[{next(counter)}/{len(targets)}] {row.problem}: {_VERDICTS[row.correct]}{ratio}"
+        done, stage = (timed, "timed") if row.problem in verified else (verified, "verified")
+        done.add(row.problem)
+        line = (
+            f"[{stage} {len(done)}/{len(targets)}] {row.problem}: {_VERDICTS[row.correct]}{ratio}"
+        )
         console.print(plain(line), soft_wrap=True)
 
     with _runner(ray, jobs) as runner:

@@ -85,20 +85,41 @@ __global__ void group_norm_kernel(const float* __restrict__ x, float* __restrict
   const int64_t row = minimum(team::index(), batch * 32 - 1);
   const int64_t i = row / 32;
   const int within = row % 32;
-  const int n = within / 4;
-  const int jn4 = within % 4;
+  const int l = within / 4;
+  const int jk4 = within % 4;
+  const auto x_v = load<4>(x + i * 65536 + l * 8192 + jk4 * 4);
   float sum[4] = {};
 #pragma unroll 4
   for (int r = team::rank(); r < 512; r += 32) {
-    const auto x_v = load<4>(x + i * 65536 + n * 8192 + r * 16 + jn4 * 4);
+    const auto x_v_2 = load<4>(x + i * 65536 + l * 8192 + r * 16 + jk4 * 4);
 #pragma unroll
-    for (int djn = 0; djn < 4; ++djn) sum[djn] += x_v[djn];
+    for (int djk = 0; djk < 4; ++djk) sum[djk] += x_v_2[djk] - x_v[djk];
   }
 #pragma unroll
-  for (int djn = 0; djn < 4; ++djn) sum[djn] = team::reduce(sum[djn], Sum());
-  if (team::index() >= batch * 32 || team::rank() != 0) return;
+  for (int djk = 0; djk < 4; ++djk) sum[djk] = team::reduce(sum[djk], Sum());
+  float t[4];
 #pragma unroll
-  for (int djn = 0; djn < 4; ++djn) out[i * 128 + jn4 * 32 + djn * 8 + n] = sum[djn];
+  for (int djk = 0; djk < 4; ++djk) t[djk] = x_v[djk] + sum[djk] / 512.0f;
+  float sum_2[4] = {};
+#pragma unroll 4
+  for (int r_2 = team::rank(); r_2 < 512; r_2 += 32) {
+    const auto x_v_3 = load<4>(x + i * 65536 + l * 8192 + r_2 * 16 + jk4 * 4);
+#pragma unroll
+    for (int djk = 0; djk < 4; ++djk) {
+      const float t_2 = x_v_3[djk] - t[djk];
+      sum_2[djk] += t_2 * t_2;
+    }
+  }
+#pragma unroll
+  for (int djk = 0; djk < 4; ++djk) sum_2[djk] = team::reduce(sum_2[djk], Sum());
+  if (team::index() >= batch * 32) return;
+#pragma unroll 4
+  for (int n = team::rank(); n < 2; n += 32) {
+#pragma unroll
+    for (int djk = 0; djk < 4; ++djk) {
+      out[i * 256 + jk4 * 64 + djk * 16 + l * 2 + n] = int64_t(n) == int64_t(0) ? t[djk] : sum_2[djk];
+    }
+  }
 }
 
 void launch_group_norm(const Launch& at, In<float> x, Out<float> out) {
@@ -108,57 +129,83 @@ void launch_group_norm(const Launch& at, In<float> x, Out<float> out) {
 }
 
 // down.1:2, up.1:2
-__global__ void group_norm_silu_kernel(const float* __restrict__ x, const float* __restrict__ y,
-                                       const float* __restrict__ weight,
-                                       const float* __restrict__ bias, float* __restrict__ out,
-                                       int64_t batch) {
-  using team = Team<4>;
+__global__ void group_norm_2_kernel(const float* __restrict__ x, float* __restrict__ out,
+                                    int64_t batch) {
+  using team = Team<16>;
   // Spare teams redo the last row, since every thread must reach the barriers.
   const int64_t row = minimum(team::index(), batch * 4 - 1);
-  const int64_t n = row / 4;
-  const int c = row % 4;
+  const int64_t nc = row;
   float sum = 0.0f;
 #pragma unroll 4
-  for (int r4 = team::rank(); r4 < 8; r4 += 4) {
-    const auto y_v = load<4>(y + n * 128 + c * 32 + r4 * 4);
-#pragma unroll
-    for (int dr = 0; dr < 4; ++dr) sum += y_v[dr];
+  for (int rr = team::rank(); rr < 32; rr += 16) sum += (x[nc * 64 + rr * 2] - x[nc * 64]) * 512.0f;
+  sum = team::reduce(sum, Sum());
+  const float t = x[nc * 64] + sum / 16384.0f;
+  if (team::index() >= batch * 4 || team::rank() != 0) return;
+  out[nc] = t;
+}
+
+void launch_group_norm_2(const Launch& at, In<float> x, Out<float> out) {
+  const int64_t batch = out.size(0);
+  group_norm_2_kernel<<<blocks_for(batch * 4, block_size / 16), block_size, 0, at.stream>>>(x.data,
+      out.data, batch);
+}
+
+// down.1:3, up.1:3
+__global__ void group_norm_3_kernel(const float* __restrict__ x, const float* __restrict__ y,
+                                    float* __restrict__ out, int64_t batch) {
+  using team = Team<16>;
+  // Spare teams redo the last row, since every thread must reach the barriers.
+  const int64_t row = minimum(team::index(), batch * 4 - 1);
+  const int64_t nc = row;
+  float sum = 0.0f;
+#pragma unroll 4
+  for (int rr = team::rank(); rr < 32; rr += 16) {
+    const float t = x[nc * 64 + rr * 2] - y[nc];
+    sum += t * t * 512.0f + x[nc * 64 + rr * 2 + 1];
   }
   sum = team::reduce(sum, Sum());
   const float mean = sum / 16384.0f;
-  float sum_2 = 0.0f;
-#pragma unroll 4
-  for (int rr = team::rank(); rr < 4096; rr += 4) {
-    const auto x_v = load<4>(x + n * 65536 + rr * 16 + c * 4);
-#pragma unroll
-    for (int dr_2 = 0; dr_2 < 4; ++dr_2) {
-      const float t = x_v[dr_2] - mean;
-      sum_2 += t * t;
-    }
-  }
-  sum_2 = team::reduce(sum_2, Sum());
-  const float t_2 = rsqrt(sum_2 / 16384.0f + 1e-05f);
-  if (team::index() >= batch * 4) return;
-#pragma unroll 4
-  for (int hw = team::rank(); hw < 4096; hw += 4) {
-    const auto x_v_2 = load<4>(x + n * 65536 + hw * 16 + c * 4);
-    const auto weight_v = load<4>(weight + c * 4);
-    const auto bias_v = load<4>(bias + c * 4);
-    Vec<float, 4> result;
-#pragma unroll
-    for (int dc = 0; dc < 4; ++dc) {
-      const float t_3 = (x_v_2[dc] - mean) * t_2 * weight_v[dc] + bias_v[dc];
-      result[dc] = t_3 * sigmoid(t_3);
-    }
-    store(out + n * 65536 + hw * 16 + c * 4, result);
-  }
+  if (team::index() >= batch * 4 || team::rank() != 0) return;
+  out[nc] = mean;
 }
 
-void launch_group_norm_silu(const Launch& at, In<float> x, In<float> y, In<float> weight,
-                            In<float> bias, Out<float> out) {
+void launch_group_norm_3(const Launch& at, In<float> x, In<float> y, Out<float> out) {
   const int64_t batch = out.size(0);
-  group_norm_silu_kernel<<<blocks_for(batch * 4, block_size / 4), block_size, 0, at.stream>>>(
-      x.data, y.data, weight.data, bias.data, out.data, batch);
+  group_norm_3_kernel<<<blocks_for(batch * 4, block_size / 16), block_size, 0, at.stream>>>(x.data,
+      y.data, out.data, batch);
+}
+
+// down.1:4, up.1:4
+__global__ void group_norm_silu_kernel(const float* __restrict__ x, const float* __restrict__ y,
+                                       const float* __restrict__ z,
+                                       const float* __restrict__ weight,
+                                       const float* __restrict__ bias, float* __restrict__ out,
+                                       int64_t batch) {
+  const int64_t thread = thread_index();
+  if (thread >= batch * 16384) return;
+  const int64_t n = thread / 16384;
+  const int within = thread % 16384;
+  const int hw = within / 4;
+  const int c = within % 4;
+  const auto x_v = load<4>(x + n * 65536 + hw * 16 + c * 4);
+  const float y_v = y[n * 4 + c];
+  const float z_v = z[n * 4 + c];
+  const auto weight_v = load<4>(weight + c * 4);
+  const auto bias_v = load<4>(bias + c * 4);
+  Vec<float, 4> result;
+#pragma unroll
+  for (int dc = 0; dc < 4; ++dc) {
+    const float t = (x_v[dc] - y_v) * rsqrt(z_v + 1e-05f) * weight_v[dc] + bias_v[dc];
+    result[dc] = t * sigmoid(t);
+  }
+  store(out + n * 65536 + hw * 16 + c * 4, result);
+}
+
+void launch_group_norm_silu(const Launch& at, In<float> x, In<float> y, In<float> z,
+                            In<float> weight, In<float> bias, Out<float> out) {
+  const int64_t batch = out.size(0);
+  group_norm_silu_kernel<<<blocks_for(batch * 16384), block_size, 0, at.stream>>>(x.data, y.data,
+      z.data, weight.data, bias.data, out.data, batch);
 }
 
 // avg_pool2d
@@ -213,33 +260,87 @@ void launch_prepare_weight(const Launch& at, In<float> weight, Out<float> out) {
 }
 
 // middle.1
-__global__ void group_norm_2_kernel(const float* __restrict__ x, float* __restrict__ out,
+__global__ void group_norm_4_kernel(const float* __restrict__ x, float* __restrict__ out,
                                     int64_t batch) {
-  using team = Team<32, 8>;
+  using team = Team<256>;
   // Spare teams redo the last row, since every thread must reach the barriers.
   const int64_t row = minimum(team::index(), batch * 32 - 1);
   const int64_t i = row / 32;
-  const int within = row % 32;
-  const int n = within / 16;
-  const int jn4 = within % 16;
-  float sum[4] = {};
+  const int jk = row % 32;
+  float sum = 0.0f;
 #pragma unroll 4
-  for (int r = team::rank(); r < 512; r += 32) {
-    const auto x_v = load<4>(x + i * 65536 + n * 32768 + r * 64 + jn4 * 4);
-#pragma unroll
-    for (int djn = 0; djn < 4; ++djn) sum[djn] += x_v[djn];
+  for (int r = team::rank(); r < 2048; r += 256) {
+    const float x_v = x[i * 65536 + r * 64 + jk * 2 - r / 1024 * 65535];
+    sum += x_v - x[i * 65536 + jk * 2];
   }
-#pragma unroll
-  for (int djn = 0; djn < 4; ++djn) sum[djn] = team::reduce(sum[djn], Sum());
+  sum = team::reduce(sum, Sum());
+  const float t = x[i * 65536 + jk * 2] + sum / 2048.0f;
+  float sum_2 = 0.0f;
+#pragma unroll 4
+  for (int r_2 = team::rank(); r_2 < 2048; r_2 += 256) {
+    const float x_v_2 = x[i * 65536 + r_2 * 64 + jk * 2 - r_2 / 1024 * 65535];
+    const float t_2 = x_v_2 - t;
+    sum_2 += t_2 * t_2;
+  }
+  sum_2 = team::reduce(sum_2, Sum());
   if (team::index() >= batch * 32 || team::rank() != 0) return;
+  Vec<float, 2> result;
 #pragma unroll
-  for (int djn = 0; djn < 4; ++djn) out[i * 128 + jn4 * 8 + djn * 2 + n] = sum[djn];
+  for (int dn = 0; dn < 2; ++dn) result[dn] = int64_t(dn) == int64_t(0) ? t : sum_2;
+  store(out + i * 64 + jk * 2, result);
 }
 
-void launch_group_norm_2(const Launch& at, In<float> x, Out<float> out) {
+void launch_group_norm_4(const Launch& at, In<float> x, Out<float> out) {
   const int64_t batch = out.size(0);
-  group_norm_2_kernel<<<blocks_for(batch * 32, block_size / 32), block_size, 0, at.stream>>>(x.data,
+  group_norm_4_kernel<<<blocks_for(batch * 32, block_size / 256), block_size, 0, at.stream>>>(
+      x.data, out.data, batch);
+}
+
+// middle.1:2
+__global__ void group_norm_5_kernel(const float* __restrict__ x, float* __restrict__ out,
+                                    int64_t batch) {
+  using team = Team<4>;
+  // Spare teams redo the last row, since every thread must reach the barriers.
+  const int64_t row = minimum(team::index(), batch * 4 - 1);
+  const int64_t nc = row;
+  float sum = 0.0f;
+#pragma unroll 4
+  for (int r = team::rank(); r < 8; r += 4) sum += (x[nc * 16 + r * 2] - x[nc * 16]) * 2048.0f;
+  sum = team::reduce(sum, Sum());
+  const float t = x[nc * 16] + sum / 16384.0f;
+  if (team::index() >= batch * 4 || team::rank() != 0) return;
+  out[nc] = t;
+}
+
+void launch_group_norm_5(const Launch& at, In<float> x, Out<float> out) {
+  const int64_t batch = out.size(0);
+  group_norm_5_kernel<<<blocks_for(batch * 4, block_size / 4), block_size, 0, at.stream>>>(x.data,
       out.data, batch);
+}
+
+// middle.1:3
+__global__ void group_norm_6_kernel(const float* __restrict__ x, const float* __restrict__ y,
+                                    float* __restrict__ out, int64_t batch) {
+  using team = Team<4>;
+  // Spare teams redo the last row, since every thread must reach the barriers.
+  const int64_t row = minimum(team::index(), batch * 4 - 1);
+  const int64_t nc = row;
+  float sum = 0.0f;
+#pragma unroll 4
+  for (int r = team::rank(); r < 8; r += 4) {
+    const float t = x[nc * 16 + r * 2] - y[nc];
+    sum += t * t * 2048.0f + x[nc * 16 + r * 2 + 1];
+  }
+  sum = team::reduce(sum, Sum());
+  const float mean = sum / 16384.0f;
+  if (team::index() >= batch * 4 || team::rank() != 0) return;
+  out[nc] = mean;
+}
+
+void launch_group_norm_6(const Launch& at, In<float> x, In<float> y, Out<float> out) {
+  const int64_t batch = out.size(0);
+  group_norm_6_kernel<<<blocks_for(batch * 4, block_size / 4), block_size, 0, at.stream>>>(x.data,
+      y.data, out.data, batch);
 }
 
 // cat
@@ -257,64 +358,38 @@ void launch_cat(const Launch& at, In<float> x, Out<float> out) {
   cat_kernel<<<blocks_for(batch * 16384), block_size, 0, at.stream>>>(x.data, out.data, batch);
 }
 
-// middle.1:2
+// middle.1:4
 __global__ void group_norm_silu_pixel_shuffle_kernel(const float* __restrict__ x,
-    const float* __restrict__ y, const float* __restrict__ weight, const float* __restrict__ bias,
-    float* __restrict__ out, int64_t batch) {
-  using team = Team<4>;
-  // Spare teams redo the last row, since every thread must reach the barriers.
-  const int64_t row = minimum(team::index(), batch * 4 - 1);
-  const int64_t n = row / 4;
-  const int c = row % 4;
-  float sum = 0.0f;
-#pragma unroll 4
-  for (int r4 = team::rank(); r4 < 8; r4 += 4) {
-    const auto y_v = load<4>(y + n * 128 + c * 32 + r4 * 4);
+    const float* __restrict__ y, const float* __restrict__ z, const float* __restrict__ weight,
+    const float* __restrict__ bias, float* __restrict__ out, int64_t batch) {
+  const int64_t thread = thread_index();
+  if (thread >= batch * 16384) return;
+  const int64_t n = thread / 16384;
+  const int within = thread % 16384;
+  const int h = within / 512;
+  const int h_2 = within / 256 % 2;
+  const int w = within / 8 % 32;
+  const int w_2 = within / 4 % 2;
+  const int c = within % 4;
+  const float y_v = y[n * 4 + c];
+  const float z_v = z[n * 4 + c];
+  Vec<float, 4> result;
 #pragma unroll
-    for (int dr = 0; dr < 4; ++dr) sum += y_v[dr];
+  for (int dc = 0; dc < 4; ++dc) {
+    const float x_v = x[n * 65536 + h * 2048 + w * 64 + c * 16 + dc * 4 + h_2 * 2 + w_2];
+    const float weight_v = weight[c * 16 + dc * 4 + h_2 * 2 + w_2];
+    const float bias_v = bias[c * 16 + dc * 4 + h_2 * 2 + w_2];
+    const float t = (x_v - y_v) * rsqrt(z_v + 1e-05f) * weight_v + bias_v;
+    result[dc] = t * sigmoid(t);
   }
-  sum = team::reduce(sum, Sum());
-  const float mean = sum / 16384.0f;
-  float sum_2 = 0.0f;
-#pragma unroll 4
-  for (int turn = team::rank(); turn < 4096; turn += 4) {
-    const int rr = turn / 4;
-    const int r4_2 = turn % 4;
-    const auto x_v = load<4>(x + n * 65536 + rr * 64 + c * 16 + r4_2 * 4);
-#pragma unroll
-    for (int dr_2 = 0; dr_2 < 4; ++dr_2) {
-      const float t = x_v[dr_2] - mean;
-      sum_2 += t * t;
-    }
-  }
-  sum_2 = team::reduce(sum_2, Sum());
-  const float t_2 = rsqrt(sum_2 / 16384.0f + 1e-05f);
-  if (team::index() >= batch * 4) return;
-#pragma unroll 4
-  for (int turn_2 = team::rank(); turn_2 < 4096; turn_2 += 4) {
-    const int h = turn_2 / 128;
-    const int within = turn_2 % 128;
-    const int h_2 = within / 64;
-    const int w = within / 2 % 32;
-    const int w_2 = within % 2;
-    Vec<float, 4> result;
-#pragma unroll
-    for (int dc = 0; dc < 4; ++dc) {
-      const float x_v_2 = x[n * 65536 + h * 2048 + w * 64 + c * 16 + dc * 4 + h_2 * 2 + w_2];
-      const float weight_v = weight[c * 16 + dc * 4 + h_2 * 2 + w_2];
-      const float bias_v = bias[c * 16 + dc * 4 + h_2 * 2 + w_2];
-      const float t_3 = (x_v_2 - mean) * t_2 * weight_v + bias_v;
-      result[dc] = t_3 * sigmoid(t_3);
-    }
-    store(out + n * 131072 + h * 4096 + h_2 * 2048 + w * 64 + w_2 * 32 + c * 4, result);
-  }
+  store(out + n * 131072 + h * 4096 + h_2 * 2048 + w * 64 + w_2 * 32 + c * 4, result);
 }
 
-void launch_group_norm_silu_pixel_shuffle(const Launch& at, In<float> x, In<float> y,
+void launch_group_norm_silu_pixel_shuffle(const Launch& at, In<float> x, In<float> y, In<float> z,
                                           In<float> weight, In<float> bias, Out<float> out) {
   const int64_t batch = out.size(0);
-  group_norm_silu_pixel_shuffle_kernel<<<blocks_for(batch * 4, block_size / 4), block_size, 0, at.stream>>>(
-      x.data, y.data, weight.data, bias.data, out.data, batch);
+  group_norm_silu_pixel_shuffle_kernel<<<blocks_for(batch * 16384), block_size, 0, at.stream>>>(
+      x.data, y.data, z.data, weight.data, bias.data, out.data, batch);
 }
 
 // log_softmax
@@ -358,15 +433,23 @@ void stitch::define(Program& p) {
   p.step("down.0", "unet.py:21", launch_conv2d, images, down_0_taps, down_0_bias, down_0);
 
   // unet.py:21  fine = self.down(images)
-  auto down_1_partial = p.temp<float>("down.1:partial", {batch, 4, 1, 1, 1, 32});
+  auto down_1_partial = p.temp<float>("down.1:partial", {batch, 4, 4, 8, 1, 2});
   p.step("down.1", "unet.py:21", launch_group_norm, down_0, down_1_partial);
+
+  // unet.py:21  fine = self.down(images)
+  auto down_1_sum = p.temp<float>("down.1:sum", {batch, 4, 1, 1, 1});
+  p.step("down.1:2", "unet.py:21", launch_group_norm_2, down_1_partial, down_1_sum);
+
+  // unet.py:21  fine = self.down(images)
+  auto down_1_sum_2 = p.temp<float>("down.1:sum@2", {batch, 4, 1, 1, 1});
+  p.step("down.1:3", "unet.py:21", launch_group_norm_3, down_1_partial, down_1_sum, down_1_sum_2);
 
   // unet.py:21  fine = self.down(images)
   auto down_1_weight = p.weight<float>("down.1.weight", {16});
   auto down_1_bias = p.weight<float>("down.1.bias", {16});
   auto down_2 = p.temp<float>("down.2", {batch, 16, 64, 64}, channels_last);
-  p.step("down.1:2", "unet.py:21", launch_group_norm_silu, down_0, down_1_partial, down_1_weight,
-         down_1_bias, down_2);
+  p.step("down.1:4", "unet.py:21", launch_group_norm_silu, down_0, down_1_sum, down_1_sum_2,
+         down_1_weight, down_1_bias, down_2);
 
   // unet.py:22  coarse = self.middle(nn.functional.avg_pool2d(fine, 2))
   auto avg_pool2d = p.temp<float>("avg_pool2d", {batch, 16, 32, 32}, channels_last);
@@ -384,8 +467,17 @@ void stitch::define(Program& p) {
          middle_0, {.bias = middle_0_bias});
 
   // unet.py:22  coarse = self.middle(nn.functional.avg_pool2d(fine, 2))
-  auto middle_1_partial = p.temp<float>("middle.1:partial", {batch, 4, 1, 1, 1, 32});
-  p.step("middle.1", "unet.py:22", launch_group_norm_2, middle_0, middle_1_partial);
+  auto middle_1_partial = p.temp<float>("middle.1:partial", {batch, 4, 8, 1, 1, 2});
+  p.step("middle.1", "unet.py:22", launch_group_norm_4, middle_0, middle_1_partial);
+
+  // unet.py:22  coarse = self.middle(nn.functional.avg_pool2d(fine, 2))
+  auto middle_1_sum = p.temp<float>("middle.1:sum", {batch, 4, 1, 1, 1});
+  p.step("middle.1:2", "unet.py:22", launch_group_norm_5, middle_1_partial, middle_1_sum);
+
+  // unet.py:22  coarse = self.middle(nn.functional.avg_pool2d(fine, 2))
+  auto middle_1_sum_2 = p.temp<float>("middle.1:sum@2", {batch, 4, 1, 1, 1});
+  p.step("middle.1:3", "unet.py:22", launch_group_norm_6, middle_1_partial, middle_1_sum,
+         middle_1_sum_2);
 
   // unet.py:23  joined = torch.cat([fine, nn.functional.pixel_shuffle(coarse, 2)], dim=1)
   auto cat = p.temp<float>("cat", {batch, 32, 64, 64}, channels_last);
@@ -397,8 +489,8 @@ void stitch::define(Program& p) {
   auto middle_1_weight = p.weight<float>("middle.1.weight", {64});
   auto middle_1_bias = p.weight<float>("middle.1.bias", {64});
   auto pixel_shuffle = p.view("pixel_shuffle", cat, {batch, 16, 64, 64}, {131072, 1, 2048, 32}, 16);
-  p.step("middle.1:2", "unet.py:22", launch_group_norm_silu_pixel_shuffle, middle_0,
-         middle_1_partial, middle_1_weight, middle_1_bias, pixel_shuffle);
+  p.step("middle.1:4", "unet.py:22", launch_group_norm_silu_pixel_shuffle, middle_0, middle_1_sum,
+         middle_1_sum_2, middle_1_weight, middle_1_bias, pixel_shuffle);
 
   // unet.py:24  return self.head(self.up(joined)).log_softmax(dim=1)
   auto up_0_weight = p.weight<float>("up.0.weight", {16, 32, 3, 3});
@@ -412,15 +504,23 @@ void stitch::define(Program& p) {
          {.bias = up_0_bias});
 
   // unet.py:24  return self.head(self.up(joined)).log_softmax(dim=1)
-  auto up_1_partial = p.temp<float>("up.1:partial", {batch, 4, 1, 1, 1, 32});
+  auto up_1_partial = p.temp<float>("up.1:partial", {batch, 4, 4, 8, 1, 2});
   p.step("up.1", "unet.py:24", launch_group_norm, up_0, up_1_partial);
+
+  // unet.py:24  return self.head(self.up(joined)).log_softmax(dim=1)
+  auto up_1_sum = p.temp<float>("up.1:sum", {batch, 4, 1, 1, 1});
+  p.step("up.1:2", "unet.py:24", launch_group_norm_2, up_1_partial, up_1_sum);
+
+  // unet.py:24  return self.head(self.up(joined)).log_softmax(dim=1)
+  auto up_1_sum_2 = p.temp<float>("up.1:sum@2", {batch, 4, 1, 1, 1});
+  p.step("up.1:3", "unet.py:24", launch_group_norm_3, up_1_partial, up_1_sum, up_1_sum_2);
 
   // unet.py:24  return self.head(self.up(joined)).log_softmax(dim=1)
   auto up_1_weight = p.weight<float>("up.1.weight", {16});
   auto up_1_bias = p.weight<float>("up.1.bias", {16});
   auto up_2 = p.temp<float>("up.2", {batch, 16, 64, 64}, channels_last);
-  p.step("up.1:2", "unet.py:24", launch_group_norm_silu, up_0, up_1_partial, up_1_weight, up_1_bias,
-         up_2);
+  p.step("up.1:4", "unet.py:24", launch_group_norm_silu, up_0, up_1_sum, up_1_sum_2, up_1_weight,
+         up_1_bias, up_2);
 
   // unet.py:24  return self.head(self.up(joined)).log_softmax(dim=1)
   auto head_weight = p.weight<float>("head.weight", {4, 16, 1, 1});

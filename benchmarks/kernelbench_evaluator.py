@@ -1,0 +1,56 @@
+"""Exports problems for KernelBench, and has KernelBench's own evaluator judge the files.
+
+PYTHONPATH=KernelBench/src python benchmarks/kernelbench_evaluator.py KernelBench/*/level3/9_*.py
+"""
+
+import importlib
+import multiprocessing
+import os
+import sys
+import tempfile
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from stitch_agents.jobs import Job, Target
+from stitch_agents.workers.pool import Pool
+
+TOLERANCES = (1e-2, 1e-4)
+TRIALS = 5
+
+
+def evaluate(problem: Path, exported: Path) -> str:
+    """A call that would run the original raises instead."""
+    os.environ["STITCH_STRICT"] = "1"
+    evaluator: Any = importlib.import_module("kernelbench.eval")
+    verdicts = []
+    for tolerance in TOLERANCES:
+        evaluator.get_tolerance_for_precision = lambda _, tolerance=tolerance: tolerance
+        result = evaluator.eval_kernel_against_ref(
+            problem.read_text(), exported.read_text(), num_correct_trials=TRIALS
+        )
+        cause = result.metadata.get("runtime_error") or result.metadata.get("max_difference")
+        verdicts.append(
+            f"at {tolerance:g} {'accepted' if result.correctness else f'refused {cause}'}"
+        )
+    return ", ".join(verdicts)
+
+
+def judge(pool: Pool, problem: Path, out: str) -> None:
+    options = {"kernelbench": True, "training": True, "survey": False, "timed": False}
+    result = pool.start(Job("run", Target(str(problem)), out, out=out, options=options)).wait()
+    verdict = "; ".join(finding.message for finding in result.findings)
+    if exported := (result.files or {}).get("kernelbench"):
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+            verdict = process.submit(evaluate, problem, Path(exported)).result()
+    print(f"{problem.stem}: correct {result.correct}, {verdict}", flush=True)
+
+
+def main() -> None:
+    problems = [Path(argument).resolve() for argument in sys.argv[1:]]
+    with tempfile.TemporaryDirectory() as out, Pool() as pool, ThreadPoolExecutor(10) as threads:
+        list(threads.map(lambda problem: judge(pool, problem, out), problems))
+
+
+if __name__ == "__main__":
+    main()
