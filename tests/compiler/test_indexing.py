@@ -93,7 +93,10 @@ def test_padding_and_interpolation(check):
         results = {m: F.pad(x, (2, 1, 0, 3), m) for m in ("reflect", "replicate", "circular")}
         for mode in ("nearest", "nearest-exact", "bilinear", "bicubic", "area"):
             results[mode] = [F.interpolate(x, size, mode=mode) for size in ((10, 12), (7, 4))]
+        for mode, size in (("bilinear", (2, 11)), ("bicubic", (3, 4))):
+            results[f"smooth {mode}"] = F.interpolate(x, size, mode=mode, antialias=True)
         return results | {
+            "by a factor": F.interpolate(x, scale_factor=0.7, mode="bilinear", antialias=True),
             "corners": F.interpolate(x, scale_factor=1.5, mode="bilinear", align_corners=True),
             "line": F.interpolate(x[:, 0], scale_factor=2, mode="linear"),
             "volume": F.interpolate(x[:, None], scale_factor=2, mode="trilinear"),

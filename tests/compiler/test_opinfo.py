@@ -1,5 +1,7 @@
 """Operators on the samples of PyTorch's own OpInfo database, many to a program, on the host."""
 
+import math
+
 import pytest
 import torch
 from torch import nn
@@ -20,7 +22,7 @@ FAMILIES = {
         nn.hardtanh nn.leaky_relu nn.logsigmoid nn.mish nn.prelu nn.relu6 nn.selu nn.silu
         nn.softmin nn.softplus nn.softshrink nn.threshold log_softmax softmax""",
     "reductions": """all amax aminmax any argmax argmin count_nonzero linalg.vector_norm logsumexp
-        max mean min nansum prod std sum var_mean trace""",
+        max mean min nansum prod std sum var_mean trace cdist""",
     "scans and norms": """cummax cummin cumprod cumsum logcumsumexp diff nn.batch_norm nn.group_norm
         nn.instance_norm nn.layer_norm nn.local_response_norm nn.normalize nn.rms_norm""",
     "views": """broadcast_to cat chunk diag diag_embed diagonal expand flatten flip movedim
@@ -66,8 +68,10 @@ class Slot:
 
 
 def is_ordinary(info, sample):
-    """Leaves out empty tensors, dropout, writes to arguments, and two forms that fall back."""
+    """Leaves out empty tensors, dropout, writes to arguments, and the forms that fall back."""
     if info.name == "scatter" and "reduce" in sample.kwargs:
+        return False
+    if info.name == "cdist" and sample.args[1] not in (1, 2, math.inf):
         return False
     if sample.kwargs.get("dropout_p") or sample.kwargs.get("max_norm") is not None:
         return False

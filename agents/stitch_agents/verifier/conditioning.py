@@ -63,13 +63,13 @@ def _is_linear(part: Any) -> bool:
     return isinstance(part, kinds) and part._parameters.get("weight") is not None
 
 
-def _centre(layer: Any) -> None:
-    """Make it blind to what all its inputs share, which can drown what they do not."""
-    axis = 0 if getattr(layer, "transposed", False) else 1
-    if layer.weight.shape[axis] > 2:
-        layer.weight.sub_(layer.weight.mean(axis, keepdim=True))
-    if layer._parameters.get("bias") is not None:
-        layer.bias.mul_(1e-3)
+def _centre(part: Any) -> None:
+    """Take away what all inputs share, which can drown what they do not, or saturate a clamp."""
+    axis = 0 if getattr(part, "transposed", False) else 1
+    if _is_linear(part) and part.weight.shape[axis] > 2:
+        part.weight.sub_(part.weight.mean(axis, keepdim=True))
+    if part._parameters.get("bias") is not None:
+        part.bias.mul_(1e-3)
 
 
 def _calibrate(
@@ -121,8 +121,8 @@ def condition(
     device = next((tensor.device for tensor in module.state_dict().values()), torch.device("cpu"))
     generator = torch.Generator(device).manual_seed(seed)
     _perturb(module, state, generator)
-    for layer in filter(_is_linear, module.modules()) if level == "centred" else ():
-        _centre(layer)
+    if level == "centred":
+        module.apply(_centre)
     if level in _GAINS:
         kept = {path: tensor.clone() for path, tensor in held_tensors(module, state).items()}
         _calibrate(module, run, generator, _GAINS[level])

@@ -8,7 +8,7 @@ from stitch_agents.verifier.compare import measure
 from stitch_agents.verifier.inputs import Inputs
 from stitch_agents.verifier.judge import Expectation, Judge
 from stitch_agents.verifier.reference import Reference
-from stitch_agents.verifier.trials import EXAMPLE, MIXED_SIGNS
+from stitch_agents.verifier.trials import EXAMPLE, LARGE, MIXED_SIGNS
 from stitch_agents.workers.tensors import Tensors
 
 UNCHANGED = 1e-12
@@ -71,7 +71,7 @@ def assess(
     """`other_weights` is the answer to the example trial under other weights, if there are any."""
     reason = "PyTorch itself is unstable or not finite on them"
     deaf: list[Expectation] = []  # trials whose output does not change at all with the input
-    for trial in (EXAMPLE, MIXED_SIGNS):
+    for trial in (EXAMPLE, MIXED_SIGNS, LARGE):  # after a wide average, only the last may show
         expected = judge.expect(trial)
         if expected is None:
             continue
@@ -88,6 +88,6 @@ def assess(
             reason = "the answer to another input would pass"
             deaf += [judged] * _same(reference.exact(others, seed), judged.truth)
     # Where the output ignores the input altogether, the control changes weights instead.
-    if len(deaf) == 2 and (other_weights is None or not deaf[0].admits(other_weights)):
+    if len(deaf) >= 2 and (other_weights is None or not deaf[0].admits(other_weights)):
         return Power(deaf[0], list(inputs.free))
     return Power(None, [], reason)

@@ -52,12 +52,13 @@ class Trial:
 
 EXAMPLE = Trial("example inputs", checks_steps=True)
 MIXED_SIGNS = Trial("mixed signs", _normal(), checks_steps=True)
+LARGE = Trial("scale 30", _normal(30), checks_steps=True)
 VARIED = (
     MIXED_SIGNS,
     Trial("new values at the same addresses", _normal()),
     Trial("scale 1e-8", _normal(1e-8)),
     Trial("scale 1e-3", _normal(1e-3)),
-    Trial("scale 30", _normal(30), checks_steps=True),
+    LARGE,
     Trial("scale 1e5", _normal(1e5)),
     Trial("offset +10", _normal(offset=10)),
     Trial("offset -10", _normal(offset=-10)),

@@ -14,7 +14,7 @@ from stitch_compiler.lowering.rules import Operand, Site, lowers, read, require
 _FLOAT_FUNCTIONS = (
     *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "erf", "erfc"),
     *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "sinh", "cosh", "tanh"),
-    *("asinh", "acosh", "atanh", "sigmoid", "floor", "ceil", "trunc"),
+    *("asinh", "acosh", "atanh", "sigmoid", "mish", "floor", "ceil", "trunc"),
     *("lgamma", "hypot", "copysign"),
 )
 _ANY_FUNCTIONS = ("mul", "neg", "abs", "relu", "maximum", "minimum")

@@ -1,5 +1,6 @@
 """Reductions over whole dimensions, to values or to positions."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -118,6 +119,25 @@ _register_logical("all", "min")
 @lowers("aten.mean")
 def mean(site: Site, a: Value, dims: Dims = None, *_: Any, **__: Any) -> Value:
     return reshaped(site, mean_of(site, a, listed_dims(dims, a.rank), site.dtype), site.shape)
+
+
+@lowers("aten._cdist_forward")
+def distances(site: Site, a: Value, b: Value, p: float, _: int | None) -> Value:
+    require(p in (1, 2, math.inf), "its norm is unusual")
+
+    def term(at: Sequence[Index]) -> Expr:
+        *stack, i, j, k = at
+        gap = apply("abs", a.broadcast([*stack, i, k]) - b.broadcast([*stack, j, k]))
+        return gap * gap if p == 2 else gap
+
+    def finish(total: Expr, _: object) -> Expr:
+        return apply("sqrt", total) if p == 2 else total
+
+    op: Reducer = "max" if p == math.inf else "sum"
+    shape = (*site.shape, a.shape[-1])
+    return reshaped(
+        site, reduce(site, op, term, shape, [len(site.shape)], site.dtype, finish), site.shape
+    )
 
 
 @lowers("aten.var_mean.correction")

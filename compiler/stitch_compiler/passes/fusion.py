@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from stitch_compiler.ir import expr
 from stitch_compiler.ir.expr import Const, Dot, Expr, Guard, Load, Op, Pack, Reduce
-from stitch_compiler.ir.graph import Compute, Graph, Node, Value, loop
+from stitch_compiler.ir.graph import Compute, Graph, Node, Value, loop, variables
 from stitch_compiler.ir.index import Binary, Index, Var, digits, product
 
 MAX_NODES = 400
@@ -21,17 +21,32 @@ _FREE = ("relu", "clamp")
 _LIGHT = (*_FREE, "add", "sub", "mul", "cast")
 
 
+def _over_parts(body: Expr, var: Var, parts: tuple[Var, ...]) -> Expr:
+    def rule(node: Expr) -> Expr:
+        if isinstance(node, Reduce) and var in node.over:
+            place = node.over.index(var)
+            return replace(node, over=(*node.over[:place], *parts, *node.over[place + 1 :]))
+        return node
+
+    return expr.rewrite(body, rule)
+
+
 def split_axes(kernel: Compute) -> None:
     """Split each loop that is divided by a factor of its length, which removes the division."""
     if kernel.scan:
         return None
+    loops = [
+        *kernel.axes,
+        *(v for r in expr.reductions(kernel.body) if not r.window for v in r.over),
+    ]
     indices = (index for node in expr.nodes(kernel.body) for index in node.indices)
     for atom in (atom for index in indices for atom in index.atoms()):
         if isinstance(atom, Binary) and atom.op in ("div", "mod") and not atom.right.variables:
             var = atom.left.atom
-            if isinstance(var, Var) and var in kernel.axes and var.extent % atom.right == 0:
+            if isinstance(var, Var) and var in loops and var.extent % atom.right == 0:
                 outer, inner = loop(var.name, var.extent // atom.right), loop(var.name, atom.right)
                 values = {var: outer * atom.right + inner}
+                kernel.body = _over_parts(kernel.body, var, variables([outer, inner]))
                 kernel.at = tuple(index.substitute(values) for index in kernel.at)
                 kernel.inside = tuple(test.substitute(values) for test in kernel.inside)
                 kernel.body = expr.substitute(kernel.body, values)

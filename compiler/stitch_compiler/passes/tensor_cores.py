@@ -170,7 +170,12 @@ class _Neighbours:
         return works and not any(map(is_thin, users))
 
 
-def _suits_convolution(call: Conv, neighbours: _Neighbours) -> bool:
+def _terms(call: Conv, options: Options) -> Terms:
+    is_fast = options.precision == "fast"
+    return terms_for(call.a.dtype, is_fast=is_fast, allows_tf32=options.tf32_convolutions)
+
+
+def _suits_convolution(call: Conv, neighbours: _Neighbours, options: Options) -> bool:
     filters, depth = call.b.shape[0].example, (call.b.numel // call.b.shape[0]).example
     columns, rows = filters // call.groups.example, call.out.numel.example // filters
     moved = (call.a.numel + call.out.numel).example * call.a.dtype.itemsize
@@ -180,6 +185,8 @@ def _suits_convolution(call: Conv, neighbours: _Neighbours) -> bool:
         return True  # channels-last, cuDNN launches a slow kernel for each group
     if is_thin(call) and not neighbours.is_pooled(call):
         return depth >= 24 and columns >= 16 and rows * filters * depth >= MIN_THIN
+    if _terms(call, options) == "split" and not is_thin(call):  # cuDNN would use no tensor cores
+        return columns >= 16 and rows * filters * depth >= MIN_PRODUCT and rows >= 256
     if seconds < MIN_SECONDS or tiles < MIN_TILES or columns < 8:
         return False
     if is_thin(call):
@@ -223,9 +230,7 @@ def _convolution(call: Conv, options: Options, copies: dict[Value, Value]) -> li
     right = Packed.of(
         call.origins[0],
         "packed",
-        terms_for(
-            call.a.dtype, is_fast=options.precision == "fast", allows_tf32=options.tf32_convolutions
-        ),
+        _terms(call, options),
         [call.groups],
         columns,
         [("k", channels // inner), *taps, ("k", Index.of(inner))],
@@ -257,6 +262,6 @@ def use_tensor_cores(graph: Graph, options: Options) -> None:
     for node in graph.nodes:
         if isinstance(node, Matmul) and (always or _suits_product(node, options)):
             new[node] = _product(node, options)
-        elif isinstance(node, Conv) and (always or _suits_convolution(node, neighbours)):
+        elif isinstance(node, Conv) and (always or _suits_convolution(node, neighbours, options)):
             new[node] = _convolution(node, options, copies)
     graph.replace(new)

@@ -63,6 +63,16 @@ __host__ __device__ T clamp(T x, T low, T high) { return minimum(maximum(x, low)
 template <class T>
 __device__ T sigmoid(T x) { return T(1) / (T(1) + exp(-x)); }
 
+// Within a few units in the last place, and half the instructions of an exact division.
+__device__ inline float sigmoid(float x) { return __fdividef(1, 1 + expf(-x)); }
+
+// x * tanh(log(1 + exp(x))), with one exponential.
+template <class T>
+__device__ T mish(T x) {
+  const T power = exp(minimum(x, T(20))), n = power * (power + 2);
+  return x * (n / (n + 2));
+}
+
 // A position read from a tensor. One that is out of range ends the launch, as it does in PyTorch.
 __device__ inline int64_t checked(int64_t position, int64_t size) {
   if (uint64_t(position) < uint64_t(size)) return position;
