@@ -72,6 +72,19 @@ def test_where_the_output_ignores_the_input_the_control_changes_weights(verify):
     assert verify(deaf, remembers).correct is False
 
 
+def test_a_signal_that_an_average_washes_out_shows_in_large_inputs(verify):
+    faint = "return self.fc(x).mean(1) * 2e-4 + 1"
+    assert verify(faint).correct
+    assert verify(faint, faint.replace("self.fc(x)", "self.fc(x.flip(1))")).correct is False
+
+
+def test_a_bias_that_saturates_the_output_is_taken_away(verify):
+    parts = "nn.Linear(32, 32); self.bias = nn.Parameter(torch.full([1], 900.0))"
+    clamped = "return (self.fc(x).tanh() + self.bias).clamp(-9, 9)"
+    result = verify(clamped, clamped.replace("tanh", "sin"), parts=parts)
+    assert result.correct is False and "centred weights" in result.findings[0].message
+
+
 def test_a_signal_that_dies_out_is_revived_by_conditioning(verify):
     deep = "nn.Sequential(*(m for _ in range(30) for m in (nn.Linear(32, 32), nn.ReLU())))"
     assert verify("return self.fc(x)", parts=deep).correct

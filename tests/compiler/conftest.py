@@ -18,6 +18,7 @@ def check(tmp_path, device, monkeypatch, strict):
         whole=True,
         options=None,
         axes=None,
+        precision="match",
         **parts,
     ):
         tf32 = (options or {}).get("tf32_convolutions", False)
@@ -28,6 +29,7 @@ def check(tmp_path, device, monkeypatch, strict):
             module,
             *inputs,
             axes=axes,
+            precision=precision,
             options={"tf32_convolutions": False, **(options or {})},
         )
         if whole:

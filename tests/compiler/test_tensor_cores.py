@@ -67,6 +67,19 @@ def test_convolutions(check, tf32):
     assert pair.plan.needs == ["sm_80", "tf32"][: 1 + tf32]
 
 
+def test_fast_convolutions_keep_their_images_in_bfloat16(check):
+    def function(m, x):
+        first = m.first(x).relu()
+        joined = torch.cat([first, m.depthwise(first)], 1)
+        return m.last(F.max_pool2d(joined, 3, 1)).relu()
+
+    parts = {"first": nn.Conv2d(8, 16, 3), "last": nn.Conv2d(32, 8, 3)}
+    parts["depthwise"] = nn.Conv2d(16, 16, 3, padding=1, groups=16)
+    x = torch.randn(2, 8, 9, 10)
+    pair = check(function, x, batches=(), tolerance=2e-2, precision="fast", options=ALWAYS, **parts)
+    assert "p.temp<float>" not in pair.cuda.read_text()
+
+
 def test_a_pair_that_relies_on_tf32_refuses_once_that_is_off(tmp_path, strict, monkeypatch):
     module = Function(lambda m, x: m.conv(x), conv=nn.Conv2d(8, 8, 1))
     x = torch.randn(2, 8, 4, 4)

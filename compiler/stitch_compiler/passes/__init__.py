@@ -14,7 +14,7 @@ from stitch_compiler.passes.fusion import fuse
 from stitch_compiler.passes.layout import choose_layouts
 from stitch_compiler.passes.loops import roll_loops
 from stitch_compiler.passes.operands import pad_evenly, pin_operands
-from stitch_compiler.passes.precision import set_precision
+from stitch_compiler.passes.precision import narrow_images, set_precision
 from stitch_compiler.passes.tensor_cores import use_tensor_cores
 
 Pass = Callable[[Graph], None]
@@ -49,7 +49,8 @@ def pipeline(options: Options) -> list[tuple[str, Pass]]:
         ("pin operands", pin_operands),
         ("concatenate in place", concatenate_in_place),
         ("fuse", fuse),
-        # After fusion, when it is known which tensors remain and what their kernels read.
+        # These two after fusion, when it is known which tensors remain and what reads them.
+        ("narrow images", lambda graph: narrow_images(graph, options)),
         ("choose layouts", choose_layouts),
         ("name tensors", name_tensors),
     ]

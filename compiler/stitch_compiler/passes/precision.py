@@ -1,7 +1,8 @@
-"""Sets the types that library calls compute in."""
+"""Sets the types that library calls compute in, and that `fast` stores images in."""
 
 import torch
 
+from stitch_compiler.ir import expr
 from stitch_compiler.ir.graph import Compute, Conv, Graph, LibraryCall, Node, Value
 from stitch_compiler.options import Options
 
@@ -38,3 +39,35 @@ def _narrow(graph: Graph) -> None:
         wide.name += "@float32"
         nodes += [node, Compute.copy(node.out, wide)]
     graph.nodes = nodes
+
+
+def _convolves(node: Node) -> bool:
+    return isinstance(node, Compute) and any(o.operator.startswith("conv") for o in node.origins)
+
+
+def _is_convolved(value: Value, user: Node) -> bool:
+    if not (isinstance(user, Compute) and _convolves(user)):
+        return False
+    return any(x.value is value for r in expr.reductions(user.body) for x in expr.loads(r))
+
+
+def _takes_any_type(user: Node) -> bool:
+    """A result that is just this tensor would need a copy."""
+    return isinstance(user, Compute) and not (user.is_view and user.out.role == "output")
+
+
+def narrow_images(graph: Graph, options: Options) -> None:
+    """What generated convolutions read and write is stored in bfloat16 too, as under autocast."""
+    if options.precision != "fast":
+        return
+    users = graph.users()
+    writers: dict[Value, list[Compute]] = {}
+    for node in graph.nodes:
+        if isinstance(node, Compute) and not isinstance(node.body, expr.Pack):
+            writers.setdefault(node.into[0] if node.into else node.out, []).append(node)
+    for value, nodes in writers.items():
+        is_free = value.role == "temp" and all(map(_takes_any_type, users[value]))
+        is_image = any(map(_convolves, nodes)) or all(_is_convolved(value, u) for u in users[value])
+        if is_free and is_image and value.dtype == torch.float32 and value.rank > 2:
+            for part in (value, *(node.out for node in nodes)):
+                part.dtype = torch.bfloat16
