@@ -1,13 +1,18 @@
+import gc
 import os
+import shutil
+from contextlib import nullcontext
 
 import pytest
 import torch
 
+from helpers import SMALL_MODEL, job, write
 from stitch_agents.workers.pool import Pool
 
 # Tests run side by side, and so do the workers that they start.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(1)
+gc.set_threshold(50_000)  # tracing makes millions of objects, and few cycles
 
 
 def pytest_addoption(parser):
@@ -20,6 +25,9 @@ def pytest_generate_tests(metafunc):
 
 
 def pytest_collection_modifyitems(items):
+    # Quick files last, so that no core waits for another at the end.
+    items.sort(key=lambda item: item.path.stem in ("test_client", "test_fuzz", "test_syntax"))
+    gc.freeze()  # what the test files imported is no garbage
     if not torch.cuda.is_available():
         for item in items:
             if item.get_closest_marker("gpu"):
@@ -44,3 +52,24 @@ def strict(monkeypatch):
 def pool():
     with Pool() as warm:
         yield warm
+
+
+@pytest.fixture
+def warm_commands(pool, monkeypatch):
+    """Commands that are invoked in this process use the warm pool, and start none of their own."""
+    for command in ("agents.runners", "server.commands.bench", "server.commands.common"):
+        monkeypatch.setattr(f"stitch_{command}.Pool", lambda: nullcontext(pool))
+
+
+@pytest.fixture(scope="session")
+def small_project(pool, tmp_path_factory):
+    """A folder with `SMALL_MODEL` and its verified pair, which no test may change."""
+    source = write(tmp_path_factory.mktemp("pair") / "model.py", SMALL_MODEL)
+    assert job(pool, "run", source).correct
+    return source.parent
+
+
+@pytest.fixture
+def moved(small_project, tmp_path):
+    """The source in a copy of that, so that each test also shows that a pair can be moved."""
+    return shutil.copytree(small_project, tmp_path / "moved à") / "model.py"

@@ -20,14 +20,13 @@ from stitch_agents.verifier.pair import WITHOUT_GPU, StitchedPair
 from stitch_runtime import toolchain
 from stitch_runtime.binding import target_of
 from stitch_runtime.build import read_sources
+from stitch_runtime.compilers import check_nvcc_arguments
 from stitch_runtime.errors import MissingToolError, StitchError
 
 _SAFE_FLAG = re.compile(
     r"-[DU]\w+(=[\w.+-]*)?|--?std=c\+\+\d\d|--?maxrregcount=\d+|--?use_fast_math"
     r"|--?(expt-relaxed-constexpr|(expt-)?extended-lambda)|--?arch=sm_\d+[af]?|-rdc=true"
 )
-_SHELL_CHARACTERS = re.compile(r"[$`\"\\\n]")
-"""nvcc hands its arguments to a shell, within double quotes."""
 
 
 def _recorded_flags(source: Path) -> list[str]:
@@ -66,8 +65,7 @@ def _compile(state: State, source: Path) -> None:
     flags += [f"-{k}={v}" for k, v in (("arch", arch), ("std", "c++17")) if k not in given]
     flags += ["--expt-relaxed-constexpr", "--extended-lambda", "-DTORCH_EXTENSION_NAME=extension"]
     flags += [*_include_flags(source, Path(state.job.folder)), "-Xptxas=-v", "-c", str(source)]
-    if odd := next(filter(_SHELL_CHARACTERS.search, [str(source), *flags]), None):
-        raise StitchError(f"nvcc cannot take a path with a quote, $, ` or \\ in it: {odd}")
+    check_nvcc_arguments(flags)
     nvcc, host = toolchain.find_nvcc(), toolchain.find_host_compiler()
     with tempfile.TemporaryDirectory(prefix="stitch-") as scratch:
         done = subprocess.run(

@@ -10,6 +10,7 @@ from pathlib import Path
 from stitch_runtime.cache import digest
 from stitch_runtime.errors import StitchError
 from stitch_runtime.record import read_record, text_hash
+from stitch_runtime.support import write_atomically
 
 MAX_ENTRIES = 200_000
 """Where a search ends, since a project may hold a data set of millions of files."""
@@ -40,7 +41,10 @@ def edited_files(wrapper: Path) -> list[Path]:
 
 def keep_copy(path: Path) -> Path:
     names = (path.with_name(f"{path.name}.{number}.bak") for number in itertools.count(1))
-    return Path(shutil.copy2(path, next(name for name in names if not name.exists())))
+    copy = next(name for name in names if not os.path.lexists(name))
+    write_atomically({copy: path.read_bytes()})
+    shutil.copystat(path, copy)
+    return copy
 
 
 def project_files(root: Path, wanted: Callable[[str], bool]) -> Iterator[Path]:

@@ -8,7 +8,7 @@ from stitch_agents.jobs import JobError, Status
 from stitch_agents.state import State
 from stitch_agents.subject import Subject
 from stitch_compiler.emit.templating import render
-from stitch_runtime.build import read_sources
+from stitch_runtime.build import units_of
 from stitch_runtime.record import read_record
 
 
@@ -18,17 +18,21 @@ def _literal(text: str) -> str:
     return f"r'''{text}'''" if is_plain else repr(text)
 
 
+def _text(path: Path) -> str:
+    """Bytes that are not UTF-8, as in a Latin-1 file, stay bytes: `unpack` writes them back."""
+    return path.read_text("utf-8-sig", "surrogateescape")
+
+
 def write_model_new(state: State, subject: Subject, wrapper: Path) -> None:
     """The harness runs the file's text from no folder, so it holds all that the pair needs."""
     record = read_record(wrapper)
     assert record is not None
     cuda = wrapper.with_suffix(".cu")
-    units = {*read_sources(cuda), *(header.with_suffix(".cu") for header in read_sources(cuda))}
-    support = {file for unit in filter(Path.is_file, units) for file in read_sources(unit)}
-    sources = [(wrapper.parent / name).resolve() for name in record.sources]
+    support = {file for texts in units_of(cuda).values() for file in texts}
+    sources = [Path(os.path.normpath(wrapper.parent.resolve() / name)) for name in record.sources]
     paths = list(dict.fromkeys([cuda.resolve(), wrapper.resolve(), *sources, *sorted(support)]))
     root = Path(os.path.commonpath([path.parent for path in paths]))
-    files = [(p.relative_to(root).as_posix(), _literal(p.read_text("utf-8-sig"))) for p in paths]
+    files = [(path.relative_to(root).as_posix(), _literal(_text(path))) for path in paths]
     text = render("model_new.py.jinja", name=subject.name, files=files, wrapper=files[1][0])
     out = wrapper.with_name(f"{wrapper.stem.removesuffix('_cuda')}_kernelbench.py")
     try:

@@ -11,5 +11,6 @@ from stitch_runtime.support import write_atomically
 def unpack(files: Mapping[str, str], wrapper: str, name: str) -> Any:
     """The generated class `name` of the file `wrapper`, which is among `files`."""
     folder = cache.folder("bundles") / cache.digest(*files, *files.values())
-    write_atomically({folder / path: text.encode() for path, text in files.items()})
+    data = {folder / path: text.encode(errors="surrogateescape") for path, text in files.items()}
+    write_atomically({path: content for path, content in data.items() if not path.exists()})
     return getattr(import_file(folder / wrapper), name)

@@ -1,21 +1,59 @@
 """A bounded folder of files that can be made again: builds and tuning choices."""
 
+import atexit
 import hashlib
 import os
 import shutil
+import tempfile
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 from platformdirs import user_cache_path
 
+from stitch_runtime.errors import StitchError
+
 MAX_BYTES = 2 << 30
+_LEAST_FREE = 1 << 20
+
+
+@cache
+def _temporary_root() -> Path:
+    """For this process and its children. Containers often have no home that can be written."""
+    path, owner = tempfile.mkdtemp(prefix="stitch-cache-"), os.getpid()
+    atexit.register(lambda: shutil.rmtree(path, True) if owner == os.getpid() else None)
+    os.environ["STITCH_CACHE_DIR"] = path
+    return Path(path)
+
+
+def root() -> Path:
+    if chosen := os.environ.get("STITCH_CACHE_DIR"):
+        return Path(chosen).absolute()
+    usual = user_cache_path("stitch")
+    with suppress(OSError):
+        usual.mkdir(parents=True, exist_ok=True)
+    return usual if os.access(usual, os.W_OK) else _temporary_root()
+
+
+def unusable(cause: str | None) -> StitchError:
+    return StitchError(
+        f"The cache in {root()} cannot be written: {cause}. STITCH_CACHE_DIR can name another."
+    )
+
+
+def is_full() -> bool:
+    """Not every compiler says so when it runs out of room."""
+    return shutil.disk_usage(root()).free < _LEAST_FREE
 
 
 def folder(kind: str) -> Path:
-    path = Path(os.environ.get("STITCH_CACHE_DIR") or user_cache_path("stitch")) / kind
-    path.mkdir(parents=True, exist_ok=True)
+    path = root() / kind
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise unusable(error.strerror) from error
     return path
 
 
@@ -39,21 +77,27 @@ def fetch(key: str, suffix: str, make: Callable[[Path], None]) -> Path:
     `make` must not call `fetch`. It may leave other files beside the path that it is given.
     """
     entry = folder("builds") / f"{key}{suffix}"
-    with _lock(entry):
-        if entry.exists():
-            with suppress(OSError):  # a sandbox sees it read-only
-                entry.touch()
-            return entry
-        scratch = entry.with_suffix(".partial")
-        shutil.rmtree(scratch, ignore_errors=True)
-        scratch.mkdir()
-        try:
-            make(scratch / entry.name)
-            (scratch / entry.name).replace(entry)
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
+    with suppress(OSError):  # it is absent, or the cache is read-only
+        os.utime(entry)
+    if entry.exists():
+        return entry
+    try:
+        with _lock(entry):
+            if not entry.exists():
+                _make(entry, make)
+    except OSError as error:
+        raise unusable(error.strerror) from error
     _trim(keep=entry)
     return entry
+
+
+def _make(entry: Path, make: Callable[[Path], None]) -> None:
+    # The folder is new each time, since the compiler of a killed build may still be writing.
+    for left in entry.parent.glob(f"{entry.stem}.*.partial"):
+        shutil.rmtree(left, ignore_errors=True)
+    with tempfile.TemporaryDirectory(".partial", f"{entry.stem}.", entry.parent) as scratch:
+        make(draft := Path(scratch, entry.name))
+        draft.replace(entry)
 
 
 def _trim(keep: Path) -> None:

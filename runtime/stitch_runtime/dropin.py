@@ -17,6 +17,7 @@ from stitch_runtime.errors import FallbackWarning, NotCompiledError, StitchError
 from stitch_runtime.guards import differences
 from stitch_runtime.record import Record
 from stitch_runtime.sources import import_file
+from stitch_runtime.support import finish_writes
 
 MAX_CAUSES = 64
 
@@ -24,6 +25,7 @@ MAX_CAUSES = 64
 def load(wrapper: str | os.PathLike[str], record: dict[str, Any]) -> Any:
     """A subclass of the original module, whose `forward` runs the CUDA program beside `wrapper`."""
     path, parsed = Path(wrapper).resolve(), Record.parse(record)
+    finish_writes(path.parent)
     file, name = parsed.original
     if (path.parent / file).is_file():
         source = import_file(path.parent / file)

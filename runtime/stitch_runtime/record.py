@@ -2,14 +2,16 @@
 
 import ast
 import re
+import sys
 from dataclasses import MISSING, dataclass, field, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, get_origin
 
 from stitch_runtime.cache import digest
 from stitch_runtime.errors import StitchError
 
 FORMAT = 1
+_NOTHING = object()
 
 Tree = Any
 """Nested arguments or results, as `stitch_runtime.trees` spells them."""
@@ -64,9 +66,16 @@ class Record:
                 "Upgrade stitch-ls."
             )
         try:
-            return Record(**data)
+            record = Record(**data)
+            for each in fields(Record):
+                kind = get_origin(each.type) or each.type
+                if kind in (int, str, list, dict) and type(getattr(record, each.name)) is not kind:
+                    raise TypeError(f"{each.name} has another type")
+            if not all(isinstance(name, str) for name in (*record.original, *record.sources)):
+                raise TypeError("a file's name is no string")
         except TypeError as error:
             raise StitchError(f"The pair's RECORD is damaged ({error}). Stitch again.") from error
+        return record
 
     def as_dict(self) -> dict[str, Any]:
         """The fields, without those that are optional and empty."""
@@ -89,7 +98,16 @@ class Record:
 
     def changed_sources(self, folder: Path) -> list[str]:
         """The captured files whose code differs now."""
-        return [name for name, was in self.sources.items() if source_hash(folder / name) != was]
+        return [name for name, was in self.sources.items() if not _holds(folder / name, was)]
+
+
+def _holds(path: Path, hashed: str) -> bool:
+    """A file from outside the project does not move with it, and may be imported elsewhere."""
+    if path.exists():
+        return source_hash(path) == hashed
+    files = (getattr(module, "__dict__", {}).get("__file__") for module in [*sys.modules.values()])
+    namesakes = (Path(f) for f in files if isinstance(f, str) and f.endswith(f"/{path.name}"))
+    return hashed in map(source_hash, namesakes)
 
 
 def read_record(wrapper: Path) -> Record | None:
@@ -100,7 +118,7 @@ def read_record(wrapper: Path) -> Record | None:
                 case ast.Assign([ast.Name("RECORD")], ast.Dict() as value):
                     data = ast.literal_eval(value)
                     return Record.parse(data) if "format" in data and "cuda" in data else None
-    except (OSError, SyntaxError, ValueError):
+    except (OSError, SyntaxError, ValueError, TypeError, RecursionError):
         pass
     return None
 
@@ -111,14 +129,27 @@ def text_hash(text: str) -> str:
     return digest(re.sub(r'(?m)^    "generated": .*$', "", text))[:16]
 
 
-def _spell(node: object) -> str:
-    """Like `ast.dump`, but the same in every Python, which adds fields that stay empty."""
-    if isinstance(node, list):
-        return f"[{','.join(map(_spell, filter(_affects_forward, node)))}]"
-    if not isinstance(node, ast.AST):
-        return repr(node)
-    parts = [f"{k}={_spell(v)}" for k, v in ast.iter_fields(node) if v is not None and v != []]
-    return f"{type(node).__name__}({','.join(parts)})"
+def _spell(tree: ast.AST) -> str:
+    """Like `ast.dump`, but the same in every Python, which adds fields that stay empty.
+
+    It does not recurse, since a long sum or chain of `elif` is a very deep tree.
+    """
+    said: list[str] = []
+    waiting: list[tuple[str, object]] = [("", tree)]
+    while waiting:
+        before, node = waiting.pop()
+        if isinstance(node, list):
+            opening, closing, parts = "[", "]", [("", n) for n in node if _affects_forward(n)]
+        elif isinstance(node, ast.AST):
+            opening, closing = f"{type(node).__name__}(", ")"
+            parts = [(f"{k}=", v) for k, v in ast.iter_fields(node) if v is not None and v != []]
+        else:
+            said.append(before if node is _NOTHING else before + repr(node))
+            continue
+        said.append(before + opening)
+        waiting.append((closing, _NOTHING))
+        waiting += [("," * (n > 0) + key, part) for n, (key, part) in enumerate(parts)][::-1]
+    return "".join(said)
 
 
 def _affects_forward(node: object) -> bool:

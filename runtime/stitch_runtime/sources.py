@@ -2,9 +2,10 @@
 
 import importlib
 import importlib.util
+import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from types import CodeType, ModuleType
@@ -41,24 +42,57 @@ def _importable(name: str, path: Path) -> bool:
     return spec is not None and spec.origin is not None and Path(spec.origin).resolve() == path
 
 
+def _reach(path: Path) -> int:
+    """How many packages the file's relative imports need above it."""
+    levels = re.findall(rb"(?m)^(?:\xef\xbb\xbf)?from[ \t]+(\.+)", path.read_bytes())
+    return max(map(len, levels), default=0)
+
+
+def _is_package(folder: Path) -> bool:
+    """Whether `import NAME` means this folder, which may have no `__init__.py`."""
+    if (first := folder / "__init__.py").is_file():
+        return _importable(folder.name, first)
+    if folder.name in sys.modules:
+        places = getattr(sys.modules[folder.name], "__path__", None)
+    else:
+        places = getattr(importlib.util.find_spec(folder.name), "submodule_search_locations", None)
+    return folder in [Path(place).resolve() for place in places or ()]
+
+
 def import_file(path: Path) -> ModuleType:
     path = path.resolve()
     for module in list(sys.modules.values()):
         if _is_from(module, path):
             return module
-    root, package = path.parent, list[str]()
-    while (root / "__init__.py").is_file() and root.name.isidentifier():
+    root, package, reach = path.parent, list[str](), _reach(path)
+    while ((root / "__init__.py").is_file() or len(package) < reach) and root.name.isidentifier():
         package.insert(0, root.name)
         root = root.parent
     with _searching(root):
-        if package and _importable(package[0], root / package[0] / "__init__.py"):
+        if package and _is_package(root / package[0]):
             parent = importlib.import_module(".".join(package))
             name = parent.__name__ + ("" if path.stem == "__init__" else f".{path.stem}")
         elif not package and _importable(path.stem, path):
             name = path.stem
         else:
             name = f"_stitch_source_{digest(str(path))[:12]}"
-        return sys.modules.get(name) or _execute(name, path)
+        module = sys.modules.get(name) or _execute(name, path)
+    if not package:
+        _add_dotted_names(module, path)
+    return module
+
+
+def _add_dotted_names(module: ModuleType, path: Path) -> None:
+    """`nets/encoder.py` is also `nets.encoder` to a program above it, with no `__init__.py`."""
+    for entry in {Path(entry).resolve() for entry in sys.path} & {*path.parents[1:]}:
+        parts = path.relative_to(entry).with_suffix("").parts
+        folders = path.parents[: len(parts) - 1]
+        if any((folder / "__init__.py").exists() for folder in folders):
+            continue
+        if all(map(str.isidentifier, parts)) and _is_package(folders[-1]):
+            with suppress(ImportError):
+                parent = importlib.import_module(".".join(parts[:-1]))
+                setattr(parent, parts[-1], sys.modules.setdefault(".".join(parts), module))
 
 
 def _execute(name: str, path: Path) -> ModuleType:

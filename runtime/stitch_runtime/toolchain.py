@@ -84,8 +84,10 @@ def find_nvcc() -> Compiler:
         if found:
             rejected = f" ({path} is {found[2]})"
     major, minor = wanted or DEFAULT_CUDA
+    # So that one command is enough. A CUDA build of torch has brought both libraries already.
+    parts, more = ("", []) if wanted else (",cublas", [f"nvidia-cudnn-cu{major}==9.*"])
     mend = (
-        pip_command(f"cuda-toolkit[nvcc,cccl,cudart]=={major}.{minor}.*")
+        pip_command(f"cuda-toolkit[nvcc,cccl,cudart{parts}]=={major}.{minor}.*", *more)
         if major >= 13  # the CUDA 12 wheels hold no nvcc
         else f"conda install -c conda-forge cuda-nvcc={major}.{minor}"
     )

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -18,7 +18,7 @@ _COLOURS = {"error": "bold red", "warning": "yellow", "info": "cyan"}
 
 
 def plain(text: str, style: str = "") -> Text:
-    return Text(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", text), style)
+    return Text(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "", text), style)
 
 
 def short(path: str) -> str:
@@ -74,9 +74,17 @@ def show_result(result: Result) -> None:
         ("Verdict", [wording.verdict(result)], colour),
     ]
     for label, lines, style in rows:
-        for position, line in enumerate(filter(None, lines)):
-            head = plain(f"{'' if position else label:<10}", "bold")
-            console.print(head + plain(line, style), soft_wrap=True)
+        _show_row(console, label, lines, style)
+
+
+def _show_row(console: Console, label: str, lines: Iterable[str | None], style: str = "") -> None:
+    for position, line in enumerate(filter(None, lines)):
+        head = plain(f"{'' if position else label:<10}", "bold")
+        console.print(head + plain(line, style), soft_wrap=True)
+
+
+def show_written(paths: Iterable[str]) -> None:
+    _show_row(Console(), "Wrote", map(short, paths))
 
 
 def show_checks(checks: Sequence[Check]) -> None:

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from helpers import edit, write
-from stitch_runtime import build, cache, toolchain
+from stitch_runtime import build, cache, compilers, toolchain
 from stitch_runtime.errors import BuildError, MissingToolError, StitchError
 
 
@@ -74,14 +74,14 @@ def test_the_cache_drops_what_was_used_longest_ago(monkeypatch):
 
 
 def test_a_file_saved_during_its_build_is_not_cached_under_the_old_text(source, monkeypatch):
-    compile_it = build._Host.compile
+    compile_it = compilers.Host.compile
 
     def save_first(self, path, out):
         edit(source, "return VALUE", "return VALUE + 1")
         compile_it(self, path, out)
 
     with monkeypatch.context() as patch:
-        patch.setattr(build._Host, "compile", save_first)
+        patch.setattr(compilers.Host, "compile", save_first)
         with pytest.raises(StitchError, match="changed while it was being built"):
             build.build(source, build.HOST)
     edit(source, "VALUE + 1", "VALUE")

@@ -1,0 +1,76 @@
+"""`stitch build`. It only compiles, so it needs neither a worker nor torch."""
+
+import json
+import re
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from stitch_agents.jobs import Finding, JobError, Result, Status, Target
+from stitch_agents.verifier.compiler_output import compiler_findings
+from stitch_runtime.build import build_ahead
+from stitch_runtime.errors import BuildError, MissingToolError, StitchError
+from stitch_runtime.record import read_record
+from stitch_runtime.support import finish_writes
+from stitch_server import terminal
+from stitch_server.commands.common import JsonOption
+
+
+def _program(given: Path) -> Path:
+    """The `.cu` file of the pair that `given` is either half of."""
+    finish_writes(given.parent)
+    if given.suffix == ".cu":
+        return given
+    try:
+        record = read_record(given)
+    except StitchError as error:
+        raise JobError.of(Status.BAD_INPUT, "bad-pair", str(error), given) from error
+    if record is None or not (cuda := given.parent / record.cuda).is_file():
+        message = f"{given.name} is not half of a pair. Name the NAME_cuda.py that `run` wrote."
+        raise JobError.of(Status.BAD_INPUT, "no-pair", message, given)
+    return cuda
+
+
+def _build(cuda: Path, arch: str) -> Path:
+    try:
+        return build_ahead(cuda, arch)
+    except BuildError as error:
+        if "Unsupported gpu architecture" in error.log:
+            raise JobError.of(Status.BAD_INPUT, "usage", f"This nvcc has no {arch}.") from error
+        whole = Finding("build-error", "error", str(error).strip()[-2000:], str(cuda), 1)
+        raise JobError(Status.WRONG, *(compiler_findings(error.log, cuda) or [whole])) from error
+    except StitchError as error:
+        code = "missing-tool" if isinstance(error, MissingToolError) else "not-built"
+        raise JobError.of(Status.UNDECIDED, code, str(error), cuda) from error
+    except OSError as error:
+        message = f"The library cannot be written to {cuda.parent}: {error.strerror}."
+        raise JobError.of(Status.BAD_INPUT, "cannot-write", message, cuda) from error
+
+
+def build(
+    pair: Annotated[str, typer.Argument(metavar="PAIR", help="NAME_cuda.py or NAME_cuda.cu.")],
+    arch: Annotated[
+        list[str],
+        typer.Option(metavar="sm_NN", help="The card to build for, such as sm_90. Repeatable."),
+    ],
+    as_json: JsonOption = False,
+) -> int:
+    """Build a pair ahead of time, so that it runs on a machine without nvcc."""
+    for odd in (name for name in arch if not re.fullmatch(r"sm_\d{2,3}|host", name)):
+        message = f"--arch takes a name such as sm_90, or host, and not {odd!r}."
+        raise JobError.of(Status.BAD_INPUT, "usage", message)
+    cuda, files = _program(Target.parse(pair).path), {}
+    with terminal.showing_progress() as progress:
+        for name in arch:
+            progress(f"Building for {name}")
+            files[name] = str(_build(cuda, name))
+    if as_json:
+        print(json.dumps(Result(Status.CORRECT, files=files).to_json() | {"correct": None}))
+    else:
+        terminal.show_written(files.values())
+    return Status.CORRECT
+
+
+def register(app: typer.Typer) -> None:
+    app.command()(build)
