@@ -9,6 +9,7 @@ from stitch_agents.state import State
 from stitch_agents.subject import Subject
 from stitch_compiler.capture.assumptions import assumptions
 from stitch_compiler.capture.export import Call, Captured, capture
+from stitch_compiler.capture.origins import is_torch_file
 from stitch_compiler.capture.sizes import Axes, varying_axes
 from stitch_compiler.errors import CaptureError
 from stitch_runtime.dropin import matching
@@ -80,7 +81,8 @@ def refusal(state: State, subject: Subject, error: CaptureError) -> JobError:
                 message += (
                     f" These can be stitched as they are, with --submodule: {', '.join(patterns)}."
                 )
-    where = (error.file, error.line) if error.file else (subject.target.file, subject.line)
+    is_placed = error.file and not is_torch_file(error.file)
+    where = (error.file, error.line) if is_placed else (subject.target.file, subject.line)
     return JobError.of(Status.BAD_INPUT, "cannot-capture", message, *where)
 
 

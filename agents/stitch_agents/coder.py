@@ -1,5 +1,6 @@
 """The built-in Coder: has the compiler write the pair, and saves it without losing anything."""
 
+from contextlib import suppress
 from pathlib import Path
 
 from stitch_agents.files import edited_files, fingerprint, keep_copy
@@ -32,8 +33,20 @@ def check_unchanged(state: State, *paths: Path) -> None:
 def write_unless_changed(state: State, files: dict[Path, bytes]) -> None:
     """All of them or none. The job's own writes do not count as changes."""
     check_unchanged(state)
+    before = {path: path.read_bytes() if path.is_file() else None for path in files}
     support.write_atomically(files)
+    state.replaced = before | state.replaced
     state.job.seen.update({str(path.resolve()): fingerprint(data) for path, data in files.items()})
+
+
+def take_back(state: State) -> None:
+    """Put back what the job replaced, unless someone has changed its files since."""
+    with suppress(JobError, OSError):
+        check_unchanged(state)
+        support.write_atomically({p: was for p, was in state.replaced.items() if was is not None})
+        for path in (path for path, was in state.replaced.items() if was is None):
+            path.unlink()
+        state.files = None
 
 
 def check_may_write(state: State, wrapper: Path) -> None:

@@ -1,5 +1,9 @@
 """Jobs, findings and results: what crosses between the fronts and the workers. Free of torch."""
 
+import errno
+import os
+import stat
+import traceback
 from dataclasses import asdict, dataclass, field
 from enum import IntEnum
 from pathlib import Path
@@ -8,6 +12,13 @@ from typing import Any, Literal
 Command = Literal["run", "verify", "build", "profile", "optimize", "bench"]
 Precision = Literal["match", "fast"]
 Severity = Literal["error", "warning", "info"]
+
+MAX_SOURCE_BYTES = 10**7
+_CANNOT_WRITE = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES)
+_NOT_SOURCES = {
+    ".ipynb": "a notebook",
+    **dict.fromkeys((".pt", ".pth", ".ckpt", ".safetensors", ".onnx"), "a saved model"),
+}
 
 
 class Status(IntEnum):
@@ -46,6 +57,42 @@ class JobError(Exception):
         where = (str(file), line or 1) if file else (None, None)
         return JobError(status, Finding(code, severity, message, *where))
 
+    @staticmethod
+    def unforeseen(error: BaseException, file: object = None) -> "JobError":
+        """What to say of an exception that nothing was written for, in place of a traceback."""
+        if isinstance(error, OSError) and error.errno in _CANNOT_WRITE:
+            message = f"{error.filename or 'A file'} cannot be used: {error.strerror}."
+            return JobError.of(Status.UNDECIDED, "cannot-write", message, file)
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        summary = str(error).strip().partition("\n")[0]
+        message = (
+            f"Stitch itself failed, in {place.name} ({place.filename}:{place.lineno}): "
+            f"{type(error).__name__}: {summary}"
+        )
+        return JobError.of(Status.UNDECIDED, "internal-error", message, file)
+
+
+def _unfit(path: Path) -> str | None:
+    """Why this cannot be a source file."""
+    try:
+        facts = path.stat()
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return (
+            "is a link to a file that does not exist" if os.path.islink(path) else "does not exist"
+        )
+    except OSError as error:
+        return f"cannot be read: {error.strerror}"
+    if not stat.S_ISREG(facts.st_mode):
+        return f"is {'a folder' if path.is_dir() else 'a device or a pipe'}, not a Python file"
+    if path.suffix in _NOT_SOURCES:
+        return f"is {_NOT_SOURCES[path.suffix]}. Stitch needs a .py file that defines the module"
+    if facts.st_size > MAX_SOURCE_BYTES:
+        return (
+            f"has {facts.st_size / 1e6:.1f} MB, and a source file may have "
+            f"{MAX_SOURCE_BYTES / 1e6:.0f}. Keep data in files that it loads"
+        )
+    return None
+
 
 @dataclass(frozen=True)
 class Target:
@@ -58,11 +105,10 @@ class Target:
     def parse(text: str, base: Path | None = None) -> "Target":
         file, colon, name = text.rpartition(":")
         base = base or Path.cwd()
-        if not (colon and name.isidentifier()) or (base / text).exists():
+        if not (colon and name.isidentifier()) or os.path.exists(base / text):
             file, name = text, ""
         path = (base / file).absolute()
-        if not path.is_file():
-            problem = "is a folder, not a Python file" if path.is_dir() else "does not exist"
+        if problem := _unfit(path):
             raise JobError.of(Status.BAD_INPUT, "no-such-file", f"{file} {problem}.")
         return Target(str(path.parent.resolve() / path.name), name or None)
 

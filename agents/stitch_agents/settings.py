@@ -16,13 +16,15 @@ from stitch_agents.workers.environment import is_secret
 
 INPUTS_PREFIX = "get_inputs_for_"
 """Followed by a class's name, it names that class's inputs function in its own file."""
+_KEYS = [field.name.replace("_", "-") for field in fields(Settings)]
 _PAIR_KEYS = ("reference", "candidate", "inputs", "sources", "build")
 
 
 def _line(path: Path, key: str) -> int:
     lines = path.read_text("utf-8-sig", "replace").split("\n")
-    start = next((n for n, line in enumerate(lines) if "tool.stitch" in line), 0)
-    return next((n for n in range(start, len(lines)) if key in lines[n]), start) + 1
+    code = ["" if line.lstrip().startswith("#") else line for line in lines]
+    start = next((n for n, line in enumerate(code) if "tool.stitch" in line), 0)
+    return next((n for n in [*range(start, len(code)), *range(start)] if key in code[n]), start) + 1
 
 
 def _invalid(path: Path, key: str, message: str) -> JobError:
@@ -37,19 +39,35 @@ def _check_keys(path: Path, owner: str, given: Iterable[str], known: Iterable[st
 
 def _table(path: Path) -> Any:
     try:
-        return tomllib.loads(path.read_text("utf-8-sig")).get("tool", {}).get("stitch")
+        tools = tomllib.loads(path.read_text("utf-8-sig")).get("tool")
+    except UnicodeDecodeError as error:
+        message = f"{path.name} is not UTF-8, as TOML must be. Save it as UTF-8."
+        number = error.object.count(b"\n", 0, error.start) + 1
+        raise JobError.of(Status.BAD_INPUT, "bad-setting", message, path, number) from error
     except (OSError, ValueError) as error:
         line = re.search(r"at line (\d+)", str(error))
         message = f"{path.name} cannot be read: {error}."
         raise JobError.of(
             Status.BAD_INPUT, "bad-setting", message, path, int(line[1]) if line else 1
         ) from error
+    if not isinstance(tools, dict):
+        return None
+    for name in tools.keys() - {"stitch"}:
+        is_near = difflib.get_close_matches(name.lower(), ["stitch", "stitch-ls"], cutoff=0.8)
+        if is_near and isinstance(tools[name], dict) and tools[name].keys() & _KEYS:
+            raise _invalid(path, name, f"Stitch reads no [tool.{name}]. Did you mean 'stitch'?")
+    return tools.get("stitch")
 
 
 def _inputs(path: Path, given: object, target: Target) -> Target | None:
     if isinstance(given, dict):
         name = Path(os.path.relpath(target.path, path.parent)).as_posix()
+        given = {os.path.normpath(key.replace("\\", "/")): value for key, value in given.items()}
         of_file = [value for key, value in given.items() if key.rpartition(":")[0] == name]
+        gone = [key for key in given if not (path.parent / key.partition(":")[0]).exists()]
+        for key in () if of_file or name in given else gone:
+            if difflib.get_close_matches(key.partition(":")[0], [name], cutoff=0.8):
+                raise _invalid(path, key, f"No file is named in {key!r}. Did you mean {name!r}?")
         only = of_file[0] if len(of_file) == 1 and target.name is None else None
         given = given.get(f"{name}:{target.name}", given.get(name, only))
     if given is None:
@@ -133,8 +151,7 @@ def declared_pairs(path: Path) -> tuple[list[DeclaredPair], list[Finding]]:
 def _parse(path: Path, table: object, target: Target) -> Settings:
     if not isinstance(table, dict):
         raise _invalid(path, "stitch", "tool.stitch must be a table.")
-    known = [field.name.replace("_", "-") for field in fields(Settings)]
-    _check_keys(path, "[tool.stitch]", table, known)
+    _check_keys(path, "[tool.stitch]", table, _KEYS)
     numbers = {key: table[key] for key in ("timeout", "memory-limit-gb") if key in table}
     for key, value in numbers.items():
         if type(value) not in (int, float) or not 0 < value < 1e6:

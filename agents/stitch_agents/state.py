@@ -4,6 +4,7 @@ import math
 import secrets
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -37,6 +38,8 @@ class State:
         self.device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
         self.precision: Precision = job.precision or "match"
         self.files: dict[str, str] | None = None
+        self.replaced: dict[Path, bytes | None] = {}
+        """What the files that the job wrote held before, if they existed."""
         self.plan: tuple[str, ...] = ()
         self.profile: dict[str, Any] | None = None
         self.survey: Survey | None = None

@@ -5,7 +5,7 @@ import inspect
 import random
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,7 +33,10 @@ class Mode:
 
 
 def seed_everything(seed: int) -> None:
-    torch.manual_seed(seed)
+    # torch.manual_seed also keeps a stack trace for each kind of device that is absent.
+    torch.default_generator.manual_seed(seed)
+    if torch.backends.cuda.is_built():
+        torch.cuda.manual_seed_all(seed)
     random.seed(seed)
     if numpy := sys.modules.get("numpy"):
         numpy.random.seed(seed % 2**32)
@@ -55,12 +58,14 @@ def locate(error: BaseException) -> tuple[str, int] | None:
 
 def summarise(error: BaseException) -> str:
     text = error.msg if isinstance(error, SyntaxError) else str(error).strip()
+    if "cannot contain null bytes" in text:
+        text += ". If the file is UTF-16, save it as UTF-8"
     return f"{type(error).__name__}: {text}".rstrip(": ")
 
 
 @contextmanager
-def blaming_input(doing: str, file: str) -> Iterator[None]:
-    """Turn a failure of the user's code into one finding, on their line."""
+def blaming_input(doing: str, file: str, line: int = 1) -> Iterator[None]:
+    """Turn a failure of the user's code into one finding, on their line or else on this one."""
     try:
         yield
     except JobError:
@@ -69,7 +74,7 @@ def blaming_input(doing: str, file: str) -> Iterator[None]:
         if is_out_of_memory(error):
             raise
         message = f"{doing} failed: {summarise(error)[:1000]}"
-        where = locate(error) or (file, 1)
+        where = locate(error) or (file, line)
         raise JobError.of(Status.BAD_INPUT, "bad-module", message, *where) from error
 
 
@@ -140,6 +145,31 @@ def _as_made(item: object) -> Made | None:
     return None
 
 
+def _place_of(function: Any) -> tuple[str, int] | None:
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    return (code.co_filename, code.co_firstlineno) if code else None
+
+
+def _arguments(given: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """From what `get_inputs` or `get_init_inputs` returned."""
+    if isinstance(given, Mapping):
+        return (), dict(given)
+    if not isinstance(given, Iterable):
+        raise TypeError(f"it must return a list of arguments, and not {given!r}")
+    return (given,) if isinstance(given, torch.Tensor) else tuple(given), {}
+
+
+def _unusable(call: Call) -> str | None:
+    for name, tensor in call.tensors.items():
+        if tensor.layout != torch.strided or tensor.is_nested:
+            return f"{name} is sparse or nested, and only dense tensors are supported"
+        if tensor.is_meta and torch.get_default_device().type != "meta":
+            return f"{name} is on the meta device, and the checks need its values"
+    if call.tensors and not any(tensor.numel() for tensor in call.tensors.values()):
+        return "they are empty, and the checks need values"
+    return None
+
+
 class Subject:
     def __init__(self, target: Target, inputs: Target | None, mode: Mode = Mode()) -> None:
         self.target, self.mode = target, mode
@@ -185,7 +215,8 @@ class Subject:
     def _all_made(self, seed: int) -> list[Made]:
         assert self._make is not None
         seed_everything(seed)
-        with blaming_input("The inputs function", self.target.file), drawing_on_gpu():
+        where = _place_of(self._make) or (self.target.file, 1)
+        with blaming_input("The inputs function", *where), drawing_on_gpu():
             made = self._make()
             items = [made] if _as_made(made) or not isinstance(made, Iterable) else list(made)
         if items and all(map(_as_made, items)):
@@ -194,8 +225,6 @@ class Subject:
             "The inputs function must return (module, args) or (module, args, kwargs), "
             "or a list of those."
         )
-        code = getattr(inspect.unwrap(self._make), "__code__", None)
-        where = (code.co_filename, code.co_firstlineno) if code else (self.target.file, 1)
         raise JobError.of(Status.BAD_INPUT, "no-inputs", message, *where)
 
     def build(self, seed: int, kind: ModuleClass | None = None) -> torch.nn.Module:
@@ -203,14 +232,28 @@ class Subject:
         if self._make:
             return self._build_by_maker(seed, kind).train(self.mode.training)
         seed_everything(seed)
-        with blaming_input("get_init_inputs()", self.target.file):
-            arguments: Any = getattr(self._source, "get_init_inputs", list)()
+        with self._calling("get_init_inputs"):
+            args, kwargs = _arguments(getattr(self._source, "get_init_inputs", list)())
         seed_everything(seed)
-        blame = (
-            nullcontext() if kind else blaming_input(f"Constructing {self.name}", self.target.file)
-        )
-        with blame, drawing_on_gpu():
-            return (kind or self.kind)(*arguments).train(self.mode.training)
+        if kind is None:
+            self._check_constructor(args, kwargs)
+        blame = blaming_input(f"Constructing {self.name}", self.target.file, self.line)
+        with nullcontext() if kind else blame, drawing_on_gpu():
+            return (kind or self.kind)(*args, **kwargs).train(self.mode.training)
+
+    def _check_constructor(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        try:
+            inspect.signature(self.kind.__init__, follow_wrapped=False).bind(None, *args, **kwargs)
+        except TypeError as error:
+            message = f"get_init_inputs() must return the arguments of {self.name}(): {error}."
+            line = definition_line(self.target.path, self.kind.__name__, "__init__")
+            raise JobError.of(
+                Status.BAD_INPUT, "no-inputs", message, self.target.file, line
+            ) from None
+
+    def _calling(self, function: str) -> AbstractContextManager[None]:
+        file, line = _place_of(getattr(self._source, function, None)) or (self.target.file, 1)
+        return blaming_input(f"{function}()", file, line)
 
     def _build_by_maker(self, seed: int, kind: ModuleClass | None) -> torch.nn.Module:
         constructor = self.kind.__init__
@@ -245,7 +288,7 @@ class Subject:
         """Example arguments for `module`."""
         return self.examples(module, seed)[0]
 
-    def _drawn(self, seed: int) -> tuple[Any, ...]:
+    def _drawn(self, seed: int) -> Any:
         """Straight on the GPU where that works, since inputs can be many gigabytes."""
         drawn = None
         if torch.cuda.is_available():
@@ -255,20 +298,25 @@ class Subject:
         if drawn is None:
             seed_everything(seed)
             drawn = self._source.get_inputs()
-        return (drawn,) if isinstance(drawn, torch.Tensor) else tuple(drawn)
+        return drawn
 
     def examples(self, module: torch.nn.Module, seed: int) -> list[Call]:
         """All the example calls. Most modules have one."""
         if self._make:
             calls = [made[1:] for made in self._all_made(seed)]
         else:
-            with blaming_input("get_inputs()", self.target.file):
-                calls = [(self._drawn(seed), {})]
+            with self._calling("get_inputs"):
+                calls = [_arguments(self._drawn(seed))]
         try:
-            return [Call.of(module, args, kwargs) for args, kwargs in calls]
+            examples = [Call.of(module, args, kwargs) for args, kwargs in calls]
         except TypeError as error:
             message = f"The example inputs do not fit {self.name}.forward: {error}."
             line = definition_line(self.target.path, self.kind.__name__, "forward")
             raise JobError.of(
                 Status.BAD_INPUT, "no-inputs", message, self.target.file, line
             ) from None
+        if why := _unusable(examples[0]):
+            where = _place_of(self._make or self._source.get_inputs) or (self.target.file, 1)
+            message = f"The example inputs cannot be used: {why}."
+            raise JobError.of(Status.BAD_INPUT, "no-inputs", message, *where)
+        return examples

@@ -178,6 +178,9 @@ def invoke(arguments: Sequence[str]) -> int:
     except typer.TyperException as error:
         finding = Finding("usage", "error", f"{error.format_message()} See: stitch --help")
         return finish(Result(Status.BAD_INPUT, (finding,)), "--json" in arguments)
+    except Exception as error:
+        failure = JobError.unforeseen(error)
+        return finish(Result(failure.status, failure.findings), "--json" in arguments)
 
 
 def main() -> None:

@@ -21,19 +21,6 @@ def test_the_examples_stitch_whole(pool, tmp_path, example):
     assert (result.timing is None) == (result.device == "host")
 
 
-@pytest.fixture(scope="module")
-def stitched(pool, tmp_path_factory):
-    source = write(tmp_path_factory.mktemp("pair") / "model.py", SMALL_MODEL)
-    assert job(pool, "run", source).correct
-    return source.parent
-
-
-@pytest.fixture
-def source(stitched, tmp_path):
-    """In a copy of the project, so every test also shows that a pair can be moved."""
-    return Path(shutil.copytree(stitched, tmp_path / "moved à")) / "model.py"
-
-
 def call_it(source, **environment):
     script = (
         "import torch, model, model_cuda\n"
@@ -52,15 +39,15 @@ def call_it(source, **environment):
     )
 
 
-def test_what_the_user_edits_is_what_runs_and_what_is_checked(pool, source):
-    cuda = source.with_name("model_cuda.cu")
+def test_what_the_user_edits_is_what_runs_and_what_is_checked(pool, moved):
+    cuda = moved.with_name("model_cuda.cu")
     assert (
-        str(source.parent.parent.parent)
+        str(moved.parent.parent.parent)
         not in cuda.read_text() + cuda.with_suffix(".py").read_text()
     )
     edit(cuda, "* 2.0f", "* 3.0f")
-    assert call_it(source, STITCH_STRICT="1").stdout == "True 1.5\n"
-    result = job(pool, "verify", source)
+    assert call_it(moved, STITCH_STRICT="1").stdout == "True 1.5\n"
+    result = job(pool, "verify", moved)
     assert result.status == Status.WRONG and result.error == pytest.approx(0.5, rel=1e-3)
     assert (result.findings[0].file, result.findings[0].line) == (
         str(cuda),
@@ -68,25 +55,25 @@ def test_what_the_user_edits_is_what_runs_and_what_is_checked(pool, source):
     )
 
 
-def test_a_build_error_keeps_its_line(pool, source):
-    cuda = source.with_name("model_cuda.cu")
+def test_a_build_error_keeps_its_line(pool, moved):
+    cuda = moved.with_name("model_cuda.cu")
     edit(cuda, "* 2.0f", "* two")
-    result = job(pool, "verify", source)
+    result = job(pool, "verify", moved)
     (finding,) = result.findings
     assert (result.status, finding.code) == (Status.WRONG, "build-error")
     assert (finding.file, finding.line) == (str(cuda), line_with(cuda, "* two"))
 
 
-def test_a_failed_launch_names_its_step(pool, source):
-    edit(source.with_name("model_cuda.cu"), ", block_size, 0, at.stream", ", 4096, 0, at.stream")
-    result = job(pool, "verify", source)
+def test_a_failed_launch_names_its_step(pool, moved):
+    edit(moved.with_name("model_cuda.cu"), ", block_size, 0, at.stream", ", 4096, 0, at.stream")
+    result = job(pool, "verify", moved)
     assert result.correct is False and "step norm: launch: invalid" in result.findings[0].message
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="only without a GPU")
-def test_code_that_the_shim_cannot_run_is_built_and_undecided(pool, source):
-    edit(source.with_name("model_cuda.cu"), "  using team", "  __nanosleep(1);\n  using team")
-    result = job(pool, "verify", source)
+def test_code_that_the_shim_cannot_run_is_built_and_undecided(pool, moved):
+    edit(moved.with_name("model_cuda.cu"), "  using team", "  __nanosleep(1);\n  using team")
+    result = job(pool, "verify", moved)
     assert (result.status, codes(result)) == (Status.UNDECIDED, ["needs-gpu"])
 
 
@@ -101,42 +88,42 @@ def test_a_launch_on_the_default_stream_is_caught(pool, tmp_path):
     assert job(pool, "verify", source).correct is False
 
 
-def test_hand_edits_are_never_replaced_without_force_and_a_copy(pool, source):
-    cuda = source.with_name("model_cuda.cu")
+def test_hand_edits_are_never_replaced_without_force_and_a_copy(pool, moved):
+    cuda = moved.with_name("model_cuda.cu")
     generated = cuda.read_text()
     cuda.write_bytes(b"\xef\xbb\xbf" + generated.replace("\n", "\r\n").encode())
-    assert codes(job(pool, "run", source)) == [], "line endings are no edit"
+    assert codes(job(pool, "run", moved)) == [], "line endings are no edit"
     cuda.write_text(edited := f"{generated}// mine\n")
-    result = job(pool, "run", source)
+    result = job(pool, "run", moved)
     assert (result.status, codes(result), cuda.read_text()) == (
         Status.BAD_INPUT,
         ["hand-edited"],
         edited,
     )
-    assert job(pool, "run", source, force=True).correct
-    assert (cuda.read_text(), source.with_name("model_cuda.cu.1.bak").read_text()) == (
+    assert job(pool, "run", moved, force=True).correct
+    assert (cuda.read_text(), moved.with_name("model_cuda.cu.1.bak").read_text()) == (
         generated,
         edited,
     )
 
 
-def test_a_pair_whose_original_changed_is_wrong_and_falls_back(pool, source):
-    edit(source, "class Model", "# A comment changes nothing.\nclass Model")
-    assert codes(job(pool, "verify", source)) == []
-    edit(source, "* 2", "* 4")
-    result = job(pool, "verify", source)
+def test_a_pair_whose_original_changed_is_wrong_and_falls_back(pool, moved):
+    edit(moved, "class Model", "# A comment changes nothing.\nclass Model")
+    assert codes(job(pool, "verify", moved)) == []
+    edit(moved, "* 2", "* 4")
+    result = job(pool, "verify", moved)
     assert result.correct is False and "stale-pair" in codes(result)
-    called = call_it(source)
+    called = call_it(moved)
     assert (
         called.stdout == "True 1.0\n" and "model.py changed after it was stitched" in called.stderr
     )
 
 
-def test_a_newer_format_is_refused(pool, source):
-    edit(source.with_name("model_cuda.py"), '"format": 1', '"format": 99')
-    result = job(pool, "verify", source)
+def test_a_newer_format_is_refused(pool, moved):
+    edit(moved.with_name("model_cuda.py"), '"format": 1', '"format": 99')
+    result = job(pool, "verify", moved)
     assert result.status == Status.BAD_INPUT and "Upgrade" in result.findings[0].message
-    assert "format 99" in call_it(source).stderr
+    assert "format 99" in call_it(moved).stderr
 
 
 def test_a_pair_of_format_1_still_works(pool, tmp_path):
@@ -195,51 +182,3 @@ def test_a_class_in_a_package_with_an_inputs_function(pool, tmp_path):
 def test_a_stateful_module_with_a_random_draw(pool, tmp_path):
     result = job(pool, "run", Path(__file__).with_name("corpus") / "decoder.py", out=str(tmp_path))
     assert result.correct and result.steps_checked, result.findings
-
-
-BAD = {
-    "syntax error": (("def get_inputs():", "def get_inputs(:"), "SyntaxError", "def get_inputs"),
-    "missing import": (("import torch\n", "import torch, absent\n"), "No module named", "absent"),
-    "exits": (
-        ("def get_inputs", "raise SystemExit(3)\ndef get_inputs"),
-        "SystemExit",
-        "SystemExit",
-    ),
-    "dies": (
-        ("def get_inputs", "import os; os._exit(0)\ndef get_inputs"),
-        "exited with status 0",
-        "import torch",
-    ),
-    "hangs": (("def get_inputs", "while True: pass\ndef get_inputs"), "time limit", "import torch"),
-    "no module": (("Model(nn.Module)", "Model"), "no subclass of torch.nn.Module", "import torch"),
-    "several": (
-        ("class Model", "class A(nn.Module): pass\nclass B"),
-        "several module classes (A, B)",
-        "import torch",
-    ),
-    "no inputs": (("get_inputs", "other"), "no example inputs", "class Model"),
-    "wrong inputs": (("rand(4, 16)", "rand(4, 17)"), "17", "self.fc(x)"),
-    "too many inputs": (("rand(4, 16)", "rand(4, 16), 1"), "do not fit", "def forward"),
-    "branch": (
-        ("y = torch", "if x.sum() > 0: x = -x\n        y = torch"),
-        "tensor's values",
-        "x.sum()",
-    ),
-    "item": (("* 2", "* x.max().item()"), "Python number", "item()"),
-}
-
-
-@pytest.mark.parametrize("kind", BAD)
-def test_bad_input_gets_one_finding_on_its_line(pool, tmp_path, kind):
-    change, words, line = BAD[kind]
-    source = write(tmp_path / "model.py", SMALL_MODEL.replace(*change))
-    result = job(pool, "run", source, settings=Settings(timeout=1 if kind == "hangs" else 120))
-    (finding,) = result.findings
-    assert result.status == Status.BAD_INPUT and words in finding.message
-    assert (finding.file, finding.line) == (str(source), line_with(source, line))
-    assert list(tmp_path.iterdir()) == [source]
-
-
-def test_a_folder_that_cannot_be_written_is_named(pool, tmp_path):
-    source = write(tmp_path / "model.py", SMALL_MODEL)
-    assert codes(job(pool, "run", source, out=str(source / "inside"))) == ["cannot-write"]

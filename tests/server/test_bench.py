@@ -26,7 +26,7 @@ def test_a_failure_is_counted_and_leaves_no_mean():
     assert {"b<&", "4.00x", "0.50x", "wrong", "undecided"} <= set(texts)
 
 
-def test_a_run_keeps_its_failures_and_resumes(tmp_path, capsys):
+def test_a_run_keeps_its_failures_and_resumes(tmp_path, capsys, warm_commands):
     write(tmp_path / "set/10_small.py", SMALL_MODEL)
     write(tmp_path / "set/2_broken.py", SMALL_MODEL.replace("rand(4, 16)", "rand(4, 3)"))
     write(tmp_path / "set/notes.py", "")

@@ -13,6 +13,7 @@ import signal
 import socket
 import sys
 import tempfile
+import time
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -20,6 +21,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import NoReturn
 
+from stitch_agents.workers import last_words
 from stitch_agents.workers.channel import Channel, ChannelError
 
 MAX_OUTPUT = 64 << 20
@@ -71,6 +73,11 @@ class Worker:
         """Ask for its end, from any thread, without waiting."""
         with suppress(OSError):
             self._status.shutdown(socket.SHUT_WR)
+
+    def ask_for_stack(self) -> None:
+        """Have it print where it is, and then end."""
+        with suppress(OSError):
+            self._status.send(b"?")
 
     def has_flooded(self) -> bool:
         return os.fstat(self._log.fileno()).st_size > MAX_OUTPUT
@@ -157,11 +164,10 @@ def serve(connection: socket.socket) -> None:
 
 def _session(leader: int) -> Iterator[tuple[int, int]]:
     """The id and resident bytes of each process in the leader's session."""
-    for path in Path("/proc").glob("[0-9]*/stat"):
-        with suppress(OSError):
-            fields = path.read_text(errors="replace").rpartition(")")[2].split()
-            if fields and int(fields[3]) == leader:
-                yield int(path.parent.name), int(fields[21]) * _PAGE
+    for pid in map(int, filter(str.isdecimal, os.listdir("/proc"))):
+        with suppress(OSError, IndexError):
+            if os.getsid(pid) == leader:
+                yield pid, int(Path(f"/proc/{pid}/statm").read_bytes().split()[1]) * _PAGE
 
 
 def loaded_binaries(pid: int) -> set[str]:
@@ -171,6 +177,14 @@ def loaded_binaries(pid: int) -> set[str]:
     except OSError:
         return set()
     return set(re.findall(r"(?m)^\S+ r-xp \S+ \S+ \S+ +(/.*)$", mappings))
+
+
+def _await_stack(pid: int, log: int) -> None:
+    size, deadline = os.fstat(log).st_size, time.monotonic() + 2
+    os.kill(pid, last_words.SIGNAL)
+    while os.fstat(log).st_size == size and time.monotonic() < deadline:
+        time.sleep(0.01)
+    time.sleep(0.1)
 
 
 def _monitor(request: Request, channel: int, status: int, log: int) -> None:
@@ -191,6 +205,9 @@ def _monitor(request: Request, channel: int, status: int, log: int) -> None:
             reason, code = "exit" if ended.si_code == os.CLD_EXITED else "signal", ended.si_status
         elif asked:
             reason = "stopped"
+            with suppress(OSError):
+                if os.read(status, 1):
+                    _await_stack(pid, log)
         elif os.fstat(log).st_size > MAX_OUTPUT:
             reason = "output"
         elif (used := sum(size for _, size in _session(pid))) > (limit or machine * 0.8):
@@ -213,6 +230,8 @@ def _work(request: Request, channel: int, log: int) -> None:
     os.dup2(log, 2)
     os.chdir(request.folder)
     os.environ.update(request.environment)
+    # Bytecode would litter the user's folders, and can hide a quick edit.
+    sys.dont_write_bytecode = True
     os.set_inheritable(channel, bool(request.under))
     if request.under:
         command = [

@@ -1,15 +1,18 @@
 """The process that does one job."""
 
 import importlib
-import traceback
 from contextlib import closing
+from pathlib import Path
 
+from stitch_agents.coder import take_back
 from stitch_agents.declared.job import honouring_declaration
 from stitch_agents.jobs import Command, Job, JobError, Status
 from stitch_agents.state import State
-from stitch_agents.subject import is_out_of_memory
+from stitch_agents.subject import is_out_of_memory, locate, summarise
 from stitch_agents.workers.channel import Channel
 from stitch_agents.workers.forking import Template
+from stitch_agents.workers.last_words import printing_stack_at_death
+from stitch_runtime.support import finish_writes
 
 _ENTRY_POINTS: dict[Command, tuple[str, str]] = {
     "run": ("stitch_agents.loop", "run"),
@@ -22,19 +25,20 @@ _ENTRY_POINTS: dict[Command, tuple[str, str]] = {
 """Imported when asked for, so that no command needs the packages of another."""
 
 
-def _as_job_error(error: Exception, job: Job) -> JobError:
+def _as_job_error(error: BaseException, job: Job) -> JobError:
     if isinstance(error, JobError):
         return error
     summary = str(error).strip().partition("\n")[0]
     if is_out_of_memory(error):
         message = f"There is not enough memory to check this module: {summary}"
         return JobError.of(Status.UNDECIDED, "out-of-memory", message, job.target.file)
-    place = traceback.extract_tb(error.__traceback__)[-1]
-    message = (
-        f"Stitch itself failed, in {place.name} ({place.filename}:{place.lineno}): "
-        f"{type(error).__name__}: {summary}"
-    )
-    return JobError.of(Status.UNDECIDED, "internal-error", message, job.target.file)
+    if not isinstance(
+        error, Exception
+    ):  # an exit or an interrupt, which only the user's code raises
+        message = f"The module's code tried to end the program: {summarise(error)}"
+        where = locate(error) or (job.target.file, 1)
+        return JobError.of(Status.BAD_INPUT, "bad-module", message, *where)
+    return JobError.unforeseen(error, job.target.file)
 
 
 def main(channel: Channel) -> None:
@@ -44,10 +48,13 @@ def main(channel: Channel) -> None:
         state = State(job, template, channel.send)
         try:
             module, function = _ENTRY_POINTS[job.command]
-            with honouring_declaration(state):
+            finish_writes(Path(job.out or (job.candidate or job.target).path.parent))
+            with printing_stack_at_death(), honouring_declaration(state):
                 getattr(importlib.import_module(module), function)(state)
             result = state.result(Status.CORRECT)
-        except Exception as error:
+        except BaseException as error:
             failure = _as_job_error(error, job)
+            if failure.status == Status.BAD_INPUT and state.replaced and not state.evidence.trials:
+                take_back(state)  # some bad inputs show only once the original runs
             result = state.result(failure.status, failure.findings)
         channel.send({"result": result.to_json()})

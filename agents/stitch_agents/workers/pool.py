@@ -1,19 +1,23 @@
 """Runs jobs for a front, each in a process of its own. Free of torch."""
 
+import signal
 import subprocess
 import sys
 import tempfile
 import threading
 from collections.abc import Callable
 from dataclasses import asdict, replace
+from pathlib import Path
 from types import TracebackType
 from typing import Self
 
 from stitch_agents.files import fingerprint
 from stitch_agents.jobs import Job, JobError, Result, Status
+from stitch_agents.workers import last_words
 from stitch_agents.workers.channel import ChannelError
 from stitch_agents.workers.environment import scrubbed
 from stitch_agents.workers.forking import Request, Template, Worker, packet_pair
+from stitch_runtime import cache
 
 Progress = Callable[[str], None]
 
@@ -48,25 +52,34 @@ class RunningJob:
                 channel.allow(self._job.settings.timeout * IMPORT_FACTOR if in_user_code else None)
             return Result.from_json(message["result"])
         except (ChannelError, TimeoutError) as failure:
-            ending = self._worker.stop(grace=0 if isinstance(failure, TimeoutError) else 5)
-            output = (ending.output or self._start_up_output()).strip()[-1000:]
-            what = (
-                "ran past its time limit"
-                if isinstance(failure, TimeoutError)
-                else ending.describe()
-            )
-            is_users = in_user_code and ending.reason != "memory" and not self._cancelled
-            error = JobError.of(
-                Status.BAD_INPUT if is_users else Status.UNDECIDED,
-                "cancelled" if self._cancelled else "worker-ended",
-                "Cancelled."
-                if self._cancelled
-                else f"{stage}: the worker {what}.\n{output}".strip(),
-                self._job.target.file,
-            )
+            error = self._ended(stage, in_user_code, is_late=isinstance(failure, TimeoutError))
             return Result(error.status, error.findings, **known)
         finally:
             self._worker.stop()
+
+    def _ended(self, stage: str, in_user_code: bool, is_late: bool) -> JobError:
+        target = self._job.target
+        if is_late:
+            self._worker.ask_for_stack()
+        ending = self._worker.stop(grace=5)
+        if self._cancelled:
+            return JobError.of(Status.UNDECIDED, "cancelled", "Cancelled.", target.file)
+        folders = [target.path.resolve().parent, Path(self._job.folder).resolve()]
+        output, place = last_words.read(ending.output or self._start_up_output(), folders)
+        what = ending.describe()
+        if is_late:
+            what = (
+                f"ran past its time limit of {self._job.settings.timeout * IMPORT_FACTOR:g} s, "
+                f"which is {IMPORT_FACTOR} times the `timeout` in [tool.stitch]"
+            )
+        is_killed = ending.reason == "signal" and ending.code == signal.SIGKILL
+        is_users = in_user_code and ending.reason != "memory" and not is_killed
+        return JobError.of(
+            Status.BAD_INPUT if is_users else Status.UNDECIDED,
+            "worker-ended",
+            f"{stage}: the worker {what}.\n{output.strip()[-1000:]}".strip(),
+            *(place or (target.file, 1)),
+        )
 
 
 class Pool:
@@ -79,6 +92,7 @@ class Pool:
 
     def _template(self) -> Template:
         if self._warm is None or self._warm[0].poll() is not None:
+            cache.root()  # if a temporary one must stand in, all workers then share it
             ours, theirs = packet_pair()
             with theirs:
                 # -P keeps the workspace off the import path until a job asks for it.

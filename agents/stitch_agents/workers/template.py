@@ -32,6 +32,7 @@ def _import_useful() -> None:
 
 
 if __name__ == "__main__":
+    gc.disable()  # imports make no garbage, and a sixth of their time would go on looking for it
     # A process that has initialised CUDA cannot be forked, and this keeps imports from doing so.
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
     for name in _NEEDED:
@@ -40,4 +41,5 @@ if __name__ == "__main__":
         _import_useful()
     del os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"]
     gc.freeze()  # or each worker's collections would walk, and so copy, all that was imported
+    gc.enable()
     serve(socket.socket(fileno=int(sys.argv[1])))

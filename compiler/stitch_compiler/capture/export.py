@@ -2,6 +2,7 @@
 
 import inspect
 import logging
+import re
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -14,6 +15,7 @@ from unittest import mock
 import torch
 from torch import fx
 from torch.export import Dim, ShapesCollection
+from torch.nn.parameter import is_lazy
 from torch.utils import _pytree as pytree
 
 from stitch_compiler.capture.functional import functional
@@ -151,6 +153,9 @@ def _explain(error: Exception, module: torch.nn.Module) -> CaptureError:
         advice = "Use torch.where in place of a branch, or a mask in place of a selection."
         return CaptureError(f"This line depends on a tensor's values. {advice}", *where)
     cause = next(iter(str(error).strip().splitlines()), "")
+    if unknown := re.match(r"Found <class '(.+?)'> in output", cause):
+        advice = "Return tensors and numbers, in tuples, lists, dicts or dataclasses."
+        return CaptureError(f"forward returns the type {unknown[1]}. {advice}", *where)
     message = f"forward failed while being captured: {type(error).__name__}: {cause}"
     return CaptureError(message, *where)
 
@@ -220,6 +225,12 @@ def _limiting_size(root: torch.nn.Module) -> Iterator[None]:
 def capture(module: torch.nn.Module, example: Call, axes: Axes | None = None) -> Captured:
     """The module as a functional graph, in which `axes` and the batch axis are left open."""
     for path, part in module.named_modules():
+        if any(map(is_lazy, part.parameters(False))):
+            raise CaptureError(
+                f"{path or 'The module'} is lazy, and has no weights yet. Give it its sizes, or "
+                "call the module once in an inputs function.",
+                *class_location(module),
+            )
         if part._forward_hooks or part._forward_pre_hooks:
             raise CaptureError(
                 f"{path or 'The module'} has forward hooks, which a CUDA program cannot call. "

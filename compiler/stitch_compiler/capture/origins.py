@@ -26,6 +26,10 @@ def is_library_file(file: str) -> bool:
     return file.startswith((*_LIBRARIES, _TORCH, "<"))
 
 
+def is_torch_file(file: str) -> bool:
+    return file.startswith(_TORCH)
+
+
 def moves_only(op: torch._ops.OpOverload) -> bool:
     """Whether the operator only views or copies data."""
     return op.is_view or op.overloadpacket.__name__ in _COPIES
@@ -42,7 +46,7 @@ def user_frame(frames: Iterable[tuple[str, int]]) -> tuple[str, int] | None:
     """The innermost frame in the user's own code, or else in a library other than torch."""
     innermost_first = [frame for frame in frames if not _OURS.search(frame[0])][::-1]
     own = (frame for frame in innermost_first if not is_library_file(frame[0]))
-    other = (f for f in innermost_first if "-packages/" in f[0] and not f[0].startswith(_TORCH))
+    other = (f for f in innermost_first if "-packages/" in f[0] and not is_torch_file(f[0]))
     return next(own, None) or next(other, None)
 
 

@@ -38,7 +38,8 @@ def _fallback(node: Fallback) -> dict[str, Tree]:
 
 
 def relative(path: Path, folder: Path) -> str:
-    return Path(os.path.relpath(path.resolve(), folder.resolve())).as_posix()
+    """A file that is a link keeps its own name, which moves with the project."""
+    return Path(os.path.relpath(path.parent.resolve() / path.name, folder.resolve())).as_posix()
 
 
 def _record(plan: Plan, cuda: Path, original: tuple[str, str], part_of: Sequence[str]) -> Record:
@@ -46,7 +47,8 @@ def _record(plan: Plan, cuda: Path, original: tuple[str, str], part_of: Sequence
     used = {value.name for value in tensors(graph)}
     placeholders = [p for p in captured.placeholders.values() if p.name in used]
     own = [original[0]] * original[0].endswith(".py")
-    files = dict.fromkeys([*own, *(relative(file, cuda.parent) for file in assumed.files)])
+    ran = {file.resolve() for file in assumed.files} - {(cuda.parent / f).resolve() for f in own}
+    files = [*own, *(relative(file, cuda.parent) for file in sorted(ran))]
     served = {"training": captured.module.training, "autocast": assumed.autocast}
     return Record(
         format=record.FORMAT,

@@ -13,6 +13,7 @@ from rich.table import Table
 
 from stitch_agents.bench.records import BEST, PEERS, Row
 from stitch_agents.jobs import Finding, Result, Status
+from stitch_agents.workers.pool import Pool
 from stitch_server.commands.common import JsonOption, Mode, PrecisionOption
 from stitch_server.commands.optimize import RayOption
 from stitch_server.terminal import plain, short, show_finding
@@ -40,7 +41,6 @@ class Setting(StrEnum):
 def _runner(ray: str | None, jobs: int) -> Iterator["Runner"]:
     from stitch_agents.runners import open_runner
     from stitch_agents.runners.local import LocalRunner
-    from stitch_agents.workers.pool import Pool
 
     with (
         Pool() as pool,
