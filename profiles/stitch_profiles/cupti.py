@@ -52,11 +52,12 @@ def convert(trace: Path, destination: Path) -> None:
         data = trace.read_bytes()
         text = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
         tables = _tables(json.loads(text.decode("utf-8-sig", "replace"), strict=False))
-    except (ValueError, OverflowError, EOFError, OSError, zlib.error) as error:
+        with closing(sqlite3.connect(destination)) as connection, connection:
+            connection.execute("PRAGMA synchronous = OFF")  # it is read once, and thrown away
+            database.create(connection)
+            for table, rows in tables.items():
+                database.insert(connection, table, rows)
+    except (ValueError, OverflowError, EOFError, OSError, RecursionError, zlib.error) as error:
         raise ProfileError(f"{trace.name} is cut short or damaged ({error}).") from error
-    except (KeyError, TypeError, AttributeError) as error:
+    except (KeyError, TypeError, AttributeError, sqlite3.ProgrammingError) as error:
         raise ProfileError(f"{trace.name} is not a trace of torch.profiler.") from error
-    with closing(sqlite3.connect(destination)) as connection, connection:
-        database.create(connection)
-        for table, rows in tables.items():
-            database.insert(connection, table, rows)

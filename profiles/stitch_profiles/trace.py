@@ -26,6 +26,8 @@ _LAUNCHES = re.compile("Launch|Memcpy|Memset")
 _WAITS = re.compile(r"Synchronize|^cudaMemcpy(_v|_ptds|$)|^cudaFree(_v|$)")
 _SERIAL = re.compile(r", (seq|op_id|sizes) = .*", re.DOTALL)
 _LINE = re.compile(r"([^\s:]+\.py):(\d{1,9})")
+_LONGEST = 1 << 51
+"""Nanoseconds that no capture lasts. Sums of larger times would overflow."""
 _FOR_EVER = 1 << 62
 _PROCESS_MASK = (1 << 24) - 1
 
@@ -189,7 +191,7 @@ def _gpu_work(database: db.Database, strings: dict[int, str]) -> tuple[list[Colu
     }
     parts = []
     for table, (detail, name) in kinds.items():
-        rows = f'{database.table(table)} WHERE "end" >= start'
+        rows = f'{database.table(table)} WHERE CAST("end" AS INTEGER) >= CAST(start AS INTEGER)'
         *columns, details = database.integers(rows, "start", '"end"', _key("globalPid"), detail)
         distinct = np.unique(details)
         numbers = np.array([names[name(n)] for n in distinct.tolist()], np.int64)
@@ -206,7 +208,7 @@ def _device(database: db.Database, notes: list[dict[str, Any]]) -> tuple[Device 
         return Device(**told[0]), len(used)
     rows = query(f"SELECT * FROM {database.table(db.DEVICES)}")
     for _, name, *figures in sorted(rows, key=lambda row: row[0] not in used):
-        major, minor, *rates = (figure or 0 for figure in figures)
+        major, minor, *rates = (f if type(f) in (int, float) and f >= 1 else 0 for f in figures)
         return Device(db.text(name), (major, minor), *rates), len(used)
     return None, len(used)
 
@@ -227,6 +229,10 @@ def read(database: db.Database) -> Trace:
     waits = Events(began, ended, began, scopes, np.zeros_like(began)).at(np.argsort(began))
     asked, scopes, keys = calls(_LAUNCHES, _key("globalTid"))
     (starts, ends, wanted, name_ids), names = _gpu_work(database, strings)
+    edges = np.array([edge for window in host.windows for edge in window[:2]], np.int64)
+    times = [column for column in (starts, ends, began, asked, edges) if len(column)]
+    if times and max(int(t.max()) for t in times) - min(int(t.min()) for t in times) > _LONGEST:
+        raise ValueError("its times lie weeks apart")
     work = Events(starts, ends, starts.copy(), np.zeros_like(starts), name_ids)
     if len(keys):
         order = np.argsort(keys, kind="stable")
