@@ -2,12 +2,17 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
+PIP := $(BIN)/pip install --quiet --no-compile
 READY := .venv/.installed
+DEV_READY := .venv/.installed-dev
 NODE_READY := client-vscode/node_modules/.installed
 VSIX := client-vscode/dist/stitch.vsix
 EDITORS := .tools/conda/bin/code-server
 
-.PHONY: demo vsix test lint editors
+# Python compiles the quarter of the packages that is ever imported, which saves over a minute.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo vsix test lint lint-python lint-client setup editors
 
 demo: $(READY)
 	$(BIN)/stitch run examples/residual_net.py --out build/demo
@@ -17,12 +22,18 @@ vsix: $(VSIX)
 test: lint $(VSIX)
 	$(BIN)/pytest -n auto --maxprocesses 8 --dist loadgroup
 
-lint: $(READY) $(NODE_READY)
+lint: lint-python lint-client
+
+lint-python: $(DEV_READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+lint-client: $(NODE_READY)
 	npm --prefix client-vscode run lint
+
+setup: $(DEV_READY) $(VSIX)
 
 # A real VS Code and Neovim. Without them, or without chromium, their tests are skipped.
 editors: $(EDITORS)
@@ -40,6 +51,10 @@ $(NODE_READY): client-vscode/package.json client-vscode/package-lock.json
 
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet '$(TORCH)'
-	$(BIN)/pip install --quiet --editable '.[cu13,dev,ray]'
+	$(PIP) '$(TORCH)'
+	$(PIP) --editable '.[cu13]'
+	touch $@
+
+$(DEV_READY): $(READY)
+	$(PIP) --editable '.[cu13,dev,ray,train]'
 	touch $@
