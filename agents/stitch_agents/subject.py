@@ -5,7 +5,7 @@ import inspect
 import random
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from stitch_agents.drawing import drawing_on_gpu
+from stitch_agents.examples import Made, as_arguments, as_made, place_of, why_unusable
 from stitch_agents.jobs import JobError, Status, Target
 from stitch_compiler.capture.export import Call
 from stitch_compiler.capture.origins import user_frame
@@ -133,43 +134,6 @@ def definition_line(path: Path, class_name: str, method: str | None = None) -> i
     return 1
 
 
-Made = tuple[torch.nn.Module, tuple[Any, ...], dict[str, Any]]
-
-
-def _as_made(item: object) -> Made | None:
-    match item:
-        case (torch.nn.Module() as module, tuple() | list() as args):
-            return module, tuple(args), {}
-        case (torch.nn.Module() as module, tuple() | list() as args, dict() as kwargs):
-            return module, tuple(args), kwargs
-    return None
-
-
-def _place_of(function: Any) -> tuple[str, int] | None:
-    code = getattr(inspect.unwrap(function), "__code__", None)
-    return (code.co_filename, code.co_firstlineno) if code else None
-
-
-def _arguments(given: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """From what `get_inputs` or `get_init_inputs` returned."""
-    if isinstance(given, Mapping):
-        return (), dict(given)
-    if not isinstance(given, Iterable):
-        raise TypeError(f"it must return a list of arguments, and not {given!r}")
-    return (given,) if isinstance(given, torch.Tensor) else tuple(given), {}
-
-
-def _unusable(call: Call) -> str | None:
-    for name, tensor in call.tensors.items():
-        if tensor.layout != torch.strided or tensor.is_nested:
-            return f"{name} is sparse or nested, and only dense tensors are supported"
-        if tensor.is_meta and torch.get_default_device().type != "meta":
-            return f"{name} is on the meta device, and the checks need its values"
-    if call.tensors and not any(tensor.numel() for tensor in call.tensors.values()):
-        return "they are empty, and the checks need values"
-    return None
-
-
 class Subject:
     def __init__(self, target: Target, inputs: Target | None, mode: Mode = Mode()) -> None:
         self.target, self.mode = target, mode
@@ -215,12 +179,12 @@ class Subject:
     def _all_made(self, seed: int) -> list[Made]:
         assert self._make is not None
         seed_everything(seed)
-        where = _place_of(self._make) or (self.target.file, 1)
+        where = place_of(self._make) or (self.target.file, 1)
         with blaming_input("The inputs function", *where), drawing_on_gpu():
             made = self._make()
-            items = [made] if _as_made(made) or not isinstance(made, Iterable) else list(made)
-        if items and all(map(_as_made, items)):
-            return [each for each in map(_as_made, items) if each]
+            items = [made] if as_made(made) or not isinstance(made, Iterable) else list(made)
+        if items and all(map(as_made, items)):
+            return [each for each in map(as_made, items) if each]
         message = (
             "The inputs function must return (module, args) or (module, args, kwargs), "
             "or a list of those."
@@ -233,7 +197,7 @@ class Subject:
             return self._build_by_maker(seed, kind).train(self.mode.training)
         seed_everything(seed)
         with self._calling("get_init_inputs"):
-            args, kwargs = _arguments(getattr(self._source, "get_init_inputs", list)())
+            args, kwargs = as_arguments(getattr(self._source, "get_init_inputs", list)())
         seed_everything(seed)
         if kind is None:
             self._check_constructor(args, kwargs)
@@ -252,7 +216,7 @@ class Subject:
             ) from None
 
     def _calling(self, function: str) -> AbstractContextManager[None]:
-        file, line = _place_of(getattr(self._source, function, None)) or (self.target.file, 1)
+        file, line = place_of(getattr(self._source, function, None)) or (self.target.file, 1)
         return blaming_input(f"{function}()", file, line)
 
     def _build_by_maker(self, seed: int, kind: ModuleClass | None) -> torch.nn.Module:
@@ -306,7 +270,7 @@ class Subject:
             calls = [made[1:] for made in self._all_made(seed)]
         else:
             with self._calling("get_inputs"):
-                calls = [_arguments(self._drawn(seed))]
+                calls = [as_arguments(self._drawn(seed))]
         try:
             examples = [Call.of(module, args, kwargs) for args, kwargs in calls]
         except TypeError as error:
@@ -315,8 +279,8 @@ class Subject:
             raise JobError.of(
                 Status.BAD_INPUT, "no-inputs", message, self.target.file, line
             ) from None
-        if why := _unusable(examples[0]):
-            where = _place_of(self._make or self._source.get_inputs) or (self.target.file, 1)
+        if why := why_unusable(examples[0]):
+            where = place_of(self._make or self._source.get_inputs) or (self.target.file, 1)
             message = f"The example inputs cannot be used: {why}."
             raise JobError.of(Status.BAD_INPUT, "no-inputs", message, *where)
         return examples
