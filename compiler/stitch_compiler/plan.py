@@ -27,8 +27,6 @@ from stitch_runtime.record import Tree
 Kind = Literal[
     "prepare", "convolution", "product", "attention", "recurrence", "kernel", "draw", "fallback"
 ]
-_HELPERS = (":packed", ":keys", ":values", ":reach")
-"""Tensors that name their own steps, which leaves the operator's name to the main one."""
 
 
 @dataclass(frozen=True)
@@ -95,8 +93,8 @@ def _steps(graph: Graph, captured: Captured) -> list[Step]:
         anchor = anchor or next(
             iter(origins), Origin(name, "copy", *class_location(captured.module))
         )
-        if isinstance(node, Compute) and node.whole and node.out.name.endswith(_HELPERS):
-            name = node.out.name
+        if isinstance(node, Compute) and node.whole and node.out.is_helper:
+            name = node.out.name  # which leaves the operator's name to the main step
         name = name or anchor.name
         seen[name] += 1
         step_id = name if seen[name] == 1 else f"{name}:{seen[name]}"

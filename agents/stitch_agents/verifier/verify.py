@@ -1,6 +1,5 @@
 """The whole verification, from the build to the verdict."""
 
-import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -9,14 +8,15 @@ from pathlib import Path
 import torch
 
 from stitch_agents.jobs import Finding, JobError, Severity, Status, Target
-from stitch_agents.sandbox import find_sandbox
 from stitch_agents.state import Evidence, State
-from stitch_agents.subject import Subject, definition_line
+from stitch_agents.subject import Subject
 from stitch_agents.verifier import controls, gpu_lock, trials
 from stitch_agents.verifier.candidate import Candidate
 from stitch_agents.verifier.conditioning import LEVELS
+from stitch_agents.verifier.coverage import report_coverage
 from stitch_agents.verifier.inputs import Inputs
 from stitch_agents.verifier.judge import Expectation, Judge
+from stitch_agents.verifier.meeting import meet, start_candidate
 from stitch_agents.verifier.pair import StitchedPair
 from stitch_agents.verifier.reference import Reference
 from stitch_agents.verifier.sanitizer import sanitize
@@ -84,20 +84,7 @@ class _Verification:
     def start(
         self, under: Sequence[str] = (), environment: dict[str, str] | None = None
     ) -> Candidate:
-        environment = dict(environment or {})
-        if self.state.job.sandbox:
-            sandbox = find_sandbox()
-            scratch = Path(self.stack.enter_context(tempfile.TemporaryDirectory(prefix="stitch-")))
-            under = [*sandbox.command(scratch), *under]
-            environment |= sandbox.environment(scratch)
-            if not sandbox.confines_writes:
-                message = f"The sandbox is incomplete here ({sandbox.describe()})."
-                self.note("weak-sandbox", "warning", message, (self.target.file, 1))
-        candidate = Candidate(self.state, self.target, under, environment)
-        self.stack.callback(candidate.stop)
-        if self.pair:
-            candidate.is_stitched, candidate.where = True, (str(self.pair.cuda), 1)
-        return candidate
+        return start_candidate(self.state, self.target, self.pair, self.stack, under, environment)
 
     def _survey(self) -> None:
         inputs, reference = self.inputs, self.reference
@@ -120,29 +107,6 @@ class _Verification:
 
     def _affordable(self, batch: int | None, calls: int = 1) -> bool:
         return self.state.on_gpu or self.work_per_sample * (batch or 1) * calls <= HOST_WORK
-
-    def _meet_candidate(self) -> None:
-        candidate, judge = self.candidate, self.judge
-        self.state.report("Loading the candidate")
-        candidate.load(self.reference.example)
-        if not self.pair:
-            names = (self.target.name or "ModelNew", self.subject.name, "Model")
-            lines = (definition_line(self.target.path, name, "forward") for name in names)
-            candidate.where = (self.target.file, next((line for line in lines if line > 1), 1))
-        theirs = judge.construct(candidate)
-        entries = self.reference.module.state_dict().items()
-        ours = {name: list(value.shape) for name, value in entries if torch.is_tensor(value)}
-        if theirs != ours:
-            judge.shares_weights = False
-            differing = sorted(
-                k for k in ours.keys() | theirs.keys() if ours.get(k) != theirs.get(k)
-            )
-            message = (
-                f"The state_dicts differ ({', '.join(differing[:3])}), so both modules were built "
-                "from one seed instead. Weights and statistics could not be varied or reloaded."
-            )
-            self.note("weights-not-varied", "warning", message, candidate.where)
-        judge.send_weights(candidate)
 
     def _make_room(self, batch: int | None) -> None:
         """From its first large call to its end, a job holds the memory for its full size."""
@@ -254,23 +218,9 @@ class _Verification:
                 )
             self.state.evidence.timing = timing
 
-    def _report_coverage(self) -> None:
-        total, theirs = self.reference.survey.operators, self.judge.operators
-        coverage = max(0.0, 1 - theirs / total) if total else float(theirs == 0)
-        self.state.evidence.coverage = coverage
-        if self.pair and self.state.job.command == "verify":
-            for step, call in self.pair.record.fallbacks.items():
-                message = f"{call['operator']} runs in PyTorch, between CUDA segments."
-                self.note(
-                    "fallback", "warning", message, (str(self.pair.cuda), self.pair.line_of(step))
-                )
-        elif coverage == 0 and not (self.pair or self.is_swapped):
-            message = "All of the work ran in PyTorch: the candidate replaces no operator."
-            self.note("no-coverage", "warning", message, self.candidate.where)
-
     def check(self) -> None:
         self._survey()
-        self._meet_candidate()
+        meet(self.state, self.candidate, self.reference, self.judge)
         if self.pair:
             self._await_build(self.pair)
         self._tune()
@@ -287,7 +237,8 @@ class _Verification:
                 self._try(trial)
         finally:
             if self.state.evidence.trials:
-                self._report_coverage()
+                counts = self.reference.survey.operators, self.judge.operators
+                report_coverage(self.state, self.candidate, self.pair, *counts)
         if power.proof is None or not passed[power.proof.trial]:
             reason = power.reason or "PyTorch itself is unstable on them"
             message = f"No trial failed, but the trials cannot tell right from wrong: {reason}."

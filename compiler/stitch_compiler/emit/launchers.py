@@ -49,8 +49,8 @@ def _parameter_hint(value: Value, position: int) -> str:
         last = value.name.partition("@")[0].replace(":", ".").rpartition(".")[2]
         last = re.sub(r"(_l?)?\d+", "", last)  # so that layers differ in no more than they must
         return {"": "constant", "part": "constant", "reach": "visible"}.get(last, last)
-    if value.name.endswith((":packed", ":keys", ":values")):
-        return value.name.rpartition(":")[2]
+    if value.is_helper:
+        return "visible" if value.hint == "reach" else value.hint
     return "xyz"[position] if position < 3 else f"x{position}"
 
 
@@ -128,7 +128,7 @@ def _job(node: Compute) -> str:
     if node.out.is_constant:
         return f"prepare_{_parameter_hint(node.out, 0)}"
     if isinstance(node.body, Pack):
-        return f"pack_{node.out.name.rpartition(':')[2]}"
+        return f"pack_{node.out.hint}"
     if any(dot.weights for dot in expr.dots(node.body)):
         return "attention"
     return "_".join(operators(node)[:3])

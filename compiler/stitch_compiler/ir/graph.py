@@ -97,6 +97,16 @@ class Value:
         return self.role in ("weight", "prepared")
 
     @property
+    def hint(self) -> str:
+        """What a tensor that the original lacks is for, as "packed" is of "fc:packed"."""
+        return self.name.rpartition(":")[2] if ":" in self.name else ""
+
+    @property
+    def is_helper(self) -> bool:
+        """Whether it is an operand that a tensor-core kernel has made for it."""
+        return self.hint in ("packed", "keys", "values", "reach")
+
+    @property
     def strides(self) -> Shape:
         if self.alias:
             return self.alias.strides
