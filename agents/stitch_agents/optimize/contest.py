@@ -71,9 +71,7 @@ class Contest:
         code, parent = "", lead.parent
         try:
             code = replies.read_code(reply.answer, reply.is_cut_short)
-            program, steps = parent.program.rewritten(lead.steps, code, lead.is_blank)
-            if not lead.is_blank and program.is_like(parent.program):
-                raise RefusedError("The code is the same as before.")
+            program, steps = parent.program.changed(lead.steps, code, lead.is_blank)
         except RefusedError as refusal:
             return Entry(name, lead, reply, "refused", str(refusal), code)
         result = self._evaluator.check(name, program)

@@ -1,6 +1,6 @@
 """The original's operators and the card, as a worker described them."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +13,7 @@ class Operator:
     """Such as `float32[batch, 64]`."""
     reads: list[str]
     place: str
+    is_pointwise: bool = False
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,11 @@ class Graph:
     def from_json(data: dict[str, Any]) -> "Graph":
         operators = {name: Operator(**fields) for name, fields in data["operators"].items()}
         return Graph(**{**data, "operators": operators})
+
+    def are_pointwise(self, lines: Sequence[str]) -> bool:
+        """Of lines that `behind` gave."""
+        named = [self.operators.get(line.partition(":")[0]) for line in lines]
+        return bool(named) and all(operator and operator.is_pointwise for operator in named)
 
     def behind(self, results: Iterable[str], known: Container[str]) -> tuple[str, ...]:
         """The operators that make these results from `known` tensors, a line for each."""

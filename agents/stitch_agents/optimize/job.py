@@ -53,6 +53,7 @@ def _operator(captured: Captured, node: fx.Node) -> Operator:
         _type(node.meta.get("val")),
         [captured.name(read) for read in node.all_input_nodes if is_named(read)],
         f"{Path(origin.file).name}:{origin.line}",
+        torch.Tag.pointwise in getattr(node.target, "tags", ()),
     )
 
 

@@ -70,6 +70,13 @@ class Program(ABC):
     ) -> tuple[Self, tuple[str, ...]]:
         """With `code` in place of these units, and the ids of the units that it has there now."""
 
+    def changed(self, ids: Sequence[str], code: str, blank: bool) -> tuple[Self, tuple[str, ...]]:
+        """As `rewritten`, but code that only repeats what the Coder was shown is refused."""
+        program, steps = self.rewritten(ids, code, blank)
+        if not blank and program.is_like(self):
+            raise RefusedError("The code is the same as before.")
+        return program, steps
+
 
 def merged(
     old: Sequence[Definition], new: Sequence[Definition], shown: Sequence[Definition], end: int

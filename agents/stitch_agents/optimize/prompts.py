@@ -110,10 +110,12 @@ def coder(problem: Problem, task: Task, lead: Lead, brevity: int = 0) -> Prompt:
     excerpt = program.excerpt(lead.steps, problem.graph, lead.is_blank)
     words, others = Piece(excerpt.code).words, problem.headers.keys() - _BASIC
     libraries, used = dict[str, str](), dict[str, str]()
+    is_pointwise = problem.graph.are_pointwise(excerpt.operators)
     for name, text in sorted((name, problem.headers[name]) for name in others):
         is_used = any(definition.name in words for definition in definitions(text))
-        if "p.step(" in _usage(text):  # a library step, which is always on offer
-            libraries |= {name: _usage(text)} if is_used or brevity == 0 else {}
+        if "p.step(" in _usage(text):  # a library step, on offer wherever it could be of use
+            is_offered = brevity == 0 and not is_pointwise
+            libraries |= {name: _usage(text)} if is_used or is_offered else {}
         elif is_used:
             used[name] = text.strip() if brevity == 0 else f"/* {_usage(text)} */"
     return _render(
@@ -121,6 +123,7 @@ def coder(problem: Problem, task: Task, lead: Lead, brevity: int = 0) -> Prompt:
         problem,
         None,
         is_stitched=isinstance(program, Stitched),
+        is_pointwise=is_pointwise,
         libraries=libraries,
         used=used,
         task=task,

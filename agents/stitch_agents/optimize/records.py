@@ -98,6 +98,10 @@ class Lead:
     def is_blank(self) -> bool:
         return not self.parent.unwritten.isdisjoint(self.steps)
 
+    def to_repair(self, code: str, advice: Advice) -> "Lead":
+        lead = replace(self, skill="repair", repairs=self.repairs + 1)
+        return replace(lead, feedback=advice.feedback, failed_code=code)
+
 
 @dataclass(frozen=True)
 class Attempt:

@@ -117,7 +117,9 @@ class Rounds:
         for entry, advice in advised:
             self._session.log.once("advice", entry.id, partial(_advice_event, entry.id, advice))
         state.leads = [
-            _repair(entry, advice) for entry, advice in advised if advice.route == "retry"
+            entry.lead.to_repair(entry.code, advice)
+            for entry, advice in advised
+            if advice.route == "retry"
         ]
         routes = [advice.route for _, advice in advised]
         if "optimize" in routes and state.fruitless < PATIENCE:
@@ -144,11 +146,6 @@ class Rounds:
             if not self._route(task, entries):
                 return "finished"
         return "iterations" if state.leads or state.tasks != [] else "finished"
-
-
-def _repair(entry: Entry, advice: Advice) -> Lead:
-    lead = replace(entry.lead, skill="repair", repairs=entry.lead.repairs + 1)
-    return replace(lead, feedback=advice.feedback, failed_code=entry.code)
 
 
 def _advice_event(candidate: str, advice: Advice) -> dict[str, object]:

@@ -35,7 +35,7 @@ _HARMLESS = re.compile(
     r"|std::(__throw_\w+|terminate|\w+_error::|exception::|bad_\w+::|invalid_argument::|_Rb_tree_"
     r"|allocator<|__cxx11::basic_string<|_Sp_|ios_base::Init::).*"
 )
-_SHIM = re.compile(r"(get|make|swap)context|getenv")
+_SHIM = re.compile(r"(get|set|make|swap)context|getenv")
 
 _LAUNCH_WORDS = re.compile(
     "auto|bool|break|case|const|constexpr|default|double|else|false|float[24]?|for|if|inline|int"

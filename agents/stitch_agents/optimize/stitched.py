@@ -8,7 +8,7 @@ from pathlib import PurePosixPath
 from typing import Self
 
 from stitch_agents.optimize import cuda_text, screen
-from stitch_agents.optimize.cuda_text import DEFINE, Definition, Piece, joined, reached
+from stitch_agents.optimize.cuda_text import DEFINE, Definition, Piece, Statement, joined, reached
 from stitch_agents.optimize.forward import Forward, original_name
 from stitch_agents.optimize.graph import Graph
 from stitch_agents.optimize.program import (
@@ -57,6 +57,12 @@ class Stitched(Program):
         """The folder of the support headers, as the .cu file names it."""
         found = re.search(r'#\s*include\s*"([^"\n]*)stitch\.cuh"', self.files[self.cuda])
         return found[1] if found else ""
+
+    @property
+    def in_pytorch(self) -> frozenset[str]:
+        """The steps that PyTorch runs."""
+        steps = self._forward.steps.items()
+        return frozenset(step for step, s in steps if s.calls[step] == "external")
 
     def _used_by(self, ids: Sequence[str]) -> list[Definition]:
         return reached(self._pieces, self._forward.needed_by(ids))
@@ -114,17 +120,26 @@ class Stitched(Program):
             chosen |= more
         return tuple(step for step in forward.steps if step in chosen)
 
+    def _blank(self, ids: Sequence[str]) -> list[Statement]:
+        """The declarations of these steps' tensors, without the compiler's own."""
+        tensors = [s for s in self._forward.needed_by(ids) if s.variable and s.role != "prepared"]
+        return [s for s in tensors if ":" not in original_name(s) or s.role == "view"]
+
     def excerpt(self, ids: Sequence[str], graph: Graph, blank: bool = False) -> Excerpt:
         needed, operators = self._forward.needed_by(ids), self._operators(ids, graph)
         if blank:
-            tensors = [s for s in needed if s.variable and s.role != "prepared"]
-            tensors = [s for s in tensors if ":" not in original_name(s) or s.role == "view"]
-            return Excerpt(_listing([], tensors), operators)
+            return Excerpt(_listing([], self._blank(ids)), operators)
         used = self._used_by(ids)
         steps = [self._forward.steps[step] for step in ids]
         launchers = {d.name for d in used if any(d.name in s.words for s in steps)}
         others = (step for step, s in self._forward.steps.items() if s.words & launchers)
         return Excerpt(_listing(used, needed), operators, tuple(s for s in others if s not in ids))
+
+    def as_reply(self, ids: Sequence[str]) -> str:
+        """The code that would put these steps back, if the Coder were shown only their tensors."""
+        shown = {s.bare for s in self._blank(ids)}
+        statements = [s for s in self._forward.needed_by(ids) if s.bare not in shown]
+        return _listing([Piece(d.text[len(d.lead) :]) for d in self._used_by(ids)], statements)
 
     def _include(self, name: str) -> str:
         if name.startswith("<"):
@@ -164,8 +179,7 @@ class Stitched(Program):
         )
 
         in_pytorch = {step for step, s in after.steps.items() if s.calls[step] == "external"}
-        was = {step for step, s in before.steps.items() if s.calls[step] == "external"}
-        wrapper = without_fallbacks(self.files[self.wrapper], was - in_pytorch)
+        wrapper = without_fallbacks(self.files[self.wrapper], self.in_pytorch - in_pytorch)
         files = {self.cuda: joined(result), self.wrapper: wrapper}
         steps = (step for step in after.steps if step in ids or step not in before.steps)
         return replace(self, files=files), tuple(steps)

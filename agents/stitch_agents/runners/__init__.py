@@ -1,6 +1,6 @@
 """Runs many jobs side by side, on the local GPUs or on a Ray cluster. Free of torch."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 
 from stitch_agents.jobs import JobError, Status
@@ -11,10 +11,10 @@ from stitch_runtime.toolchain import pip_command
 
 
 @contextmanager
-def open_runner(ray_address: str | None = None) -> Iterator[Runner]:
+def open_runner(ray_address: str | None = None, gpus: Sequence[str] = ()) -> Iterator[Runner]:
     if ray_address is None:
         with Pool() as pool:
-            yield LocalRunner(pool)
+            yield LocalRunner(pool, gpus=gpus)
         return
     try:
         from stitch_agents.runners.cluster import RayRunner

@@ -4,6 +4,7 @@ import os
 import queue
 import re
 import threading
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import replace
@@ -28,9 +29,10 @@ def visible_gpus() -> list[str]:
 class LocalRunner(Runner):
     """With several jobs on a GPU, builds and checks overlap, and timings still take turns."""
 
-    def __init__(self, pool: Pool, jobs_per_gpu: int = 1) -> None:
+    def __init__(self, pool: Pool, jobs_per_gpu: int = 1, gpus: Sequence[str] = ()) -> None:
+        """By default it uses all the visible GPUs."""
         self._pool = pool
-        places = [{"CUDA_VISIBLE_DEVICES": gpu} for gpu in visible_gpus()] * jobs_per_gpu
+        places = [{"CUDA_VISIBLE_DEVICES": gpu} for gpu in gpus or visible_gpus()] * jobs_per_gpu
         places = places or [{}] * max(len(os.sched_getaffinity(0)) // CORES_PER_HOST_JOB, 1)
         self.slots = len(places)
         self._free: queue.SimpleQueue[dict[str, str]] = queue.SimpleQueue()
