@@ -15,7 +15,7 @@ from stitch_agents.runners.moving import moved_back
 from stitch_profiles.records import Profile
 
 _CANARY = "stitch_reads_this_copy"
-_FATAL = ("cluster-failed", "missing-tool", "too-large")
+FATAL = ("cluster-failed", "missing-tool", "too-large")
 """No other candidate would fare better."""
 
 
@@ -25,7 +25,7 @@ def run_job(session: Session, runner: Runner, job: Job, doing: str) -> Result:
     result = runner.run(job, lambda stage: session.say(f"{doing}: {stage}"), session.cancelled)
     if result.correct is None:
         session.check()
-        if result.findings and result.findings[0].code in _FATAL:
+        if result.findings and result.findings[0].code in FATAL:
             raise JobError(result.status, *result.findings)
     return result
 

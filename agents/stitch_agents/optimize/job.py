@@ -14,6 +14,7 @@ from stitch_agents.capturing import capture_subject
 from stitch_agents.jobs import JobError, Status, Target
 from stitch_agents.optimize import screen
 from stitch_agents.optimize.graph import Graph, Operator
+from stitch_agents.optimize.probe import probe
 from stitch_agents.parts import subject_for
 from stitch_agents.state import State
 from stitch_agents.verifier.pair import StitchedPair
@@ -86,6 +87,8 @@ def _describe(state: State) -> None:
     job = state.job
     state.report(f"Importing {job.target.path.name}", user_code=True)
     subject = subject_for(job)
+    if job.options.get("probe"):
+        probe(subject)
     graph = Graph(subject.name, coder.wrapper_path(state, subject).name, _card(state))
     try:
         captured = capture_subject(state, subject)

@@ -34,6 +34,11 @@ def new_folder() -> Path:
     return data_folder() / "runs" / f"{datetime.now():%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
 
 
+def all_runs() -> list[Path]:
+    """Those in the data folder."""
+    return sorted(log.parent for log in (data_folder() / "runs").glob(f"*/{FILE}"))
+
+
 def find_run(name: str) -> Path:
     """A run's folder or log file, its name in the data folder, or "last"."""
     runs = data_folder() / "runs"

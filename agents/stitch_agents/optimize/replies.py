@@ -16,23 +16,23 @@ _CUDA = re.compile(r"__global__|__device__|stitch::define|<<<")
 _DETAILS = ("shapes", "constraints", "technique", "expected_gain")
 
 
-def _object(**properties: Any) -> dict[str, Any]:
+def object_schema(**properties: Any) -> dict[str, Any]:
     wanted = {"properties": properties, "required": [*properties], "additionalProperties": False}
     return {"type": "object", **wanted}
 
 
 _TEXT = {"type": "string"}
-_TASK = _object(
+_TASK = object_schema(
     title=_TEXT, steps={"type": "array", "items": _TEXT}, **dict.fromkeys(_DETAILS, _TEXT)
 )
-PLAN_SCHEMA = _object(tasks={"type": "array", "items": _TASK})
+PLAN_SCHEMA = object_schema(tasks={"type": "array", "items": _TASK})
 
 
 def advice_schema(routes: Sequence[Route]) -> dict[str, Any]:
-    return _object(diagnosis=_TEXT, advice=_TEXT, route={"type": "string", "enum": [*routes]})
+    return object_schema(diagnosis=_TEXT, advice=_TEXT, route={"type": "string", "enum": [*routes]})
 
 
-def _objects(answer: str) -> Iterator[dict[str, Any]]:
+def objects_in(answer: str) -> Iterator[dict[str, Any]]:
     """The JSON objects in it, last first."""
     for start in reversed([found.start() for found in re.finditer(r'\{\s*"', answer)][-500:]):
         try:
@@ -47,7 +47,7 @@ def _line(value: object) -> str:
 
 def read_plan(answer: str, resolve: Callable[[str], list[str]]) -> list[Task] | None:
     """None if there is no plan in it. An empty list is a plan: that nothing is worth doing."""
-    given = next((o["tasks"] for o in _objects(answer) if isinstance(o.get("tasks"), list)), None)
+    given = next((o["tasks"] for o in objects_in(answer) if isinstance(o.get("tasks"), list)), None)
     tasks = []
     for item in (item for item in given or () if isinstance(item, dict)):
         names = item.get("steps")
@@ -61,7 +61,7 @@ def read_plan(answer: str, resolve: Callable[[str], list[str]]) -> list[Task] | 
 
 
 def read_advice(answer: str, routes: Collection[Route]) -> Advice | None:
-    for given in _objects(answer):
+    for given in objects_in(answer):
         named = _line(given.get("route")).lower().replace("optimise", "optimize")
         for route in (route for route in routes if named.startswith(route)):
             return Advice(route, _line(given.get("advice")), _line(given.get("diagnosis")))

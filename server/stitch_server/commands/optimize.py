@@ -38,7 +38,7 @@ BaseUrlOption = Annotated[str | None, _text("URL", "The model's server, if not O
 
 
 @contextmanager
-def _interruptible(cancel: Callable[[], None]) -> Iterator[None]:
+def interruptible(cancel: Callable[[], None]) -> Iterator[None]:
     """The first Ctrl-C ends the run in good order, and a second ends the process."""
 
     def interrupt(*_: object) -> None:
@@ -130,7 +130,7 @@ def optimize(
         )
     with open_runner(ray) as runner, terminal.showing_progress() as progress:
         run = Optimization(job, models, runner, options, progress)
-        with _interruptible(run.cancel):
+        with interruptible(run.cancel):
             outcome = run.run()
     if as_json:
         print(json.dumps(outcome.to_json()))

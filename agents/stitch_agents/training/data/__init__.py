@@ -1,0 +1,1 @@
+"""Problems, and the prompts and known replies that are made from them."""

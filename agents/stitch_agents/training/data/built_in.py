@@ -1,0 +1,104 @@
+"""Examples from the built-in Coder's verified steps, and from faults that are seeded in them."""
+
+import random
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import islice
+
+from stitch_agents.llm.messages import Reply
+from stitch_agents.optimize import evidence, prompts
+from stitch_agents.optimize.advisers import task_by_rule
+from stitch_agents.optimize.cuda_text import DEFINE, body_of, definitions, masked
+from stitch_agents.optimize.program import RefusedError
+from stitch_agents.optimize.records import Advice, Candidate, Lead, Task
+from stitch_agents.optimize.stitched import Stitched
+from stitch_agents.training.data.faults import with_a_fault
+from stitch_agents.training.data.splits import graph_key, work_key
+from stitch_agents.training.folder import Example
+from stitch_agents.training.problems import Problem
+from stitch_agents.training.reward.checker import Checker
+
+_TRIES = 2
+"""Faults that may prove harmless, for each that is wanted."""
+
+
+def _fenced(code: str) -> str:
+    return f"```cuda\n{code}\n```"
+
+
+def _unwrapped(code: str) -> str:
+    """Where the compiler breaks a long line is nothing that a model should have to learn."""
+    for found in reversed(list(re.finditer(r"(?<=,)\n +", masked(code)))):
+        if found[0] == code[found.start() : found.end()]:
+            code = f"{code[: found.start()]} {code[found.end() :]}"
+    return code
+
+
+def _parts(program: Stitched) -> set[str]:
+    pieces = definitions(program.files[program.cuda])
+    statements = (s for piece in pieces if piece.name == DEFINE for s in body_of(piece)[1])
+    return {part.bare for part in (*statements, *(p for p in pieces if p.name != DEFINE))} - {""}
+
+
+def _own_code(program: Stitched, steps: tuple[str, ...]) -> str | None:
+    """None unless, as a reply, it gives the very program that the Verifier passed."""
+    code = _unwrapped(program.as_reply(steps))
+    try:
+        return code if _parts(program.rewritten(steps, code, True)[0]) == _parts(program) else None
+    except RefusedError:
+        return None
+
+
+class BuiltIn:
+    def __init__(self, problem: Problem, checker: Checker) -> None:
+        self._problem, self._checker = problem, checker
+        self._settings = problem.folder.recipe.data
+        self._draw = random.Random(f"{problem.folder.recipe.seed} {problem.id}")
+        headers = problem.workspace(problem.path).headers(problem.program)
+        self._setting = prompts.Problem("", problem.graph, self._settings.precision, headers)
+
+    def _example(self, task: Task, lead: Lead, code: str | None = None) -> Example:
+        problem, prompt = self._problem, prompts.coder(self._setting, task, lead)
+        operators = problem.program.excerpt(lead.steps, problem.graph).operators
+        return Example(
+            graph_key(problem.graph),
+            "seeded-fault" if lead.failed_code else "built-in",
+            lead.skill,
+            prompt.system,
+            prompt.user,
+            lead.steps,
+            lead.is_blank,
+            problem.id,
+            failed_code=lead.failed_code,
+            reply=code and _fenced(code),
+            work=work_key(problem.graph, operators),
+        )
+
+    def _repairs(self, task: Task, lead: Lead, code: str) -> Iterator[Example]:
+        wanted = int(self._settings.faults + self._draw.random())
+        for broken in islice(with_a_fault(code, self._draw), wanted * _TRIES):
+            checked = self._checker.check(self._example(task, lead), Reply(_fenced(broken)))
+            if checked.program and checked.result and checked.result.correct is False:
+                measured = evidence.faults(checked.result, checked.program.files)
+                repair = lead.to_repair(checked.code, Advice("retry", measured=measured))
+                yield self._example(task, repair, code)
+                if not (wanted := wanted - 1):
+                    return
+
+    def examples(self) -> Iterator[Example]:
+        """Steps that share their code count once."""
+        problem, program = self._problem, self._problem.program
+        assert problem.result is not None
+        start, done = Candidate("start", program, problem.result), set[str]()
+        for unit in program.units(problem.graph):
+            if done & {unit.kind, unit.id}:
+                continue
+            task, steps = task_by_rule(unit), program.whole([unit.id], problem.graph)
+            done |= {unit.kind, *steps}
+            if unit.in_pytorch or self._settings.improve:
+                yield self._example(task, Lead(start, task.steps))
+            lead = Lead(replace(start, unwritten=frozenset(steps)), steps)
+            code = None if unit.in_pytorch else _own_code(program, steps)
+            yield self._example(task, lead, code)
+            yield from self._repairs(task, lead, code) if code else ()

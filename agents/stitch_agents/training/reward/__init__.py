@@ -1,0 +1,1 @@
+"""What a reply earns: the Verifier's verdict, joined with a rubric."""

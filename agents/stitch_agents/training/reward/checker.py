@@ -1,0 +1,161 @@
+"""Puts replies through the Verifier as the loop does, and never the same program twice."""
+
+import json
+import tempfile
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import cache
+from importlib import metadata, util
+from pathlib import Path
+from typing import TypeVar
+
+from stitch_agents.jobs import Job, JobError, Result, Status
+from stitch_agents.llm.messages import Reply
+from stitch_agents.optimize import replies
+from stitch_agents.optimize.evaluation import FATAL
+from stitch_agents.optimize.program import RefusedError
+from stitch_agents.optimize.stitched import Stitched
+from stitch_agents.places import database
+from stitch_agents.runners.base import Runner
+from stitch_agents.runners.moving import moved_back
+from stitch_agents.training.folder import Example, Folder, bad_folder
+from stitch_agents.training.problems import Problem
+from stitch_runtime.cache import digest
+
+Item = TypeVar("Item")
+Answer = TypeVar("Answer")
+
+_SCHEMA = "CREATE TABLE IF NOT EXISTS answers (key TEXT PRIMARY KEY, answer TEXT NOT NULL)"
+_LASTING = ("timeout", "needs-gpu")
+"""Reasons to be undecided that lie in the program, and not in the machine's state."""
+
+
+@dataclass(frozen=True)
+class Checked:
+    """A reply, and all that was measured of it."""
+
+    example: Example
+    reply: Reply
+    problem: Problem
+    parent: Stitched
+    code: str = ""
+    refusal: str = ""
+    program: Stitched | None = None
+    steps: tuple[str, ...] = ()
+    """What the example's steps have become."""
+    result: Result | None = None
+    """None if it was refused."""
+    parent_result: Result | None = None
+    """Only where the reply was to be faster than its parent, and was timed."""
+
+    @property
+    def is_correct(self) -> bool:
+        return bool(self.result and self.result.correct)
+
+    @property
+    def codes(self) -> set[str]:
+        return {finding.code for finding in self.result.findings} if self.result else set()
+
+
+@cache
+def _verifier_version() -> str:
+    specs = map(util.find_spec, ("stitch_agents.verifier", "stitch_runtime"))
+    roots = [Path(spec.origin).parent for spec in specs if spec and spec.origin]
+    files = sorted(path for root in roots for path in root.rglob("*.py"))
+    files.append(Path(replies.__file__).with_name("screen.py"))
+    return digest(metadata.version("torch"), *map(Path.read_bytes, files))
+
+
+class Checker:
+    """For any number of threads."""
+
+    def __init__(self, folder: Folder, runner: Runner) -> None:
+        self.folder, self._runner = folder, runner
+        self.cancelled = threading.Event()
+        self.jobs = 0
+        """How many it has had to run."""
+        self._problems: dict[str, Problem] = {}
+        self._locks: dict[str, threading.Lock] = {}
+        self._card: str | None = None
+        self._card_lock = threading.Lock()
+
+    def side_by_side(self, work: Callable[[Item], Answer], items: Iterable[Item]) -> list[Answer]:
+        """The first failure ends the rest. There are threads to spare, for those that wait."""
+        with ThreadPoolExecutor(2 * self._runner.slots + 6) as threads:
+            try:
+                return list(threads.map(work, items))
+            except BaseException:
+                self.cancelled.set()
+                raise
+
+    def run(self, job: Job) -> Result:
+        """Raises if the failure says nothing of the job."""
+        result = self._runner.run(job, cancelled=self.cancelled)
+        if result.correct is None and result.findings[0].code in (*FATAL, "cancelled"):
+            raise JobError(result.status, *result.findings)
+        return result
+
+    def once(self, key: str, make: Callable[[], tuple[str, bool]]) -> str:
+        """`make` gives the answer, and whether to keep it."""
+        path = self.folder.path / "cache.db"
+        with self._locks.setdefault(key, threading.Lock()):
+            with database(path, 1, _SCHEMA) as cached:
+                row = cached.execute("SELECT answer FROM answers WHERE key = ?", [key]).fetchone()
+            if row:
+                return str(row[0])
+            answer, is_lasting = make()
+            if is_lasting:
+                with database(path, 1, _SCHEMA) as cached:
+                    cached.execute("INSERT OR REPLACE INTO answers VALUES (?, ?)", [key, answer])
+            return answer
+
+    def problem(self, example: Example) -> Problem:
+        assert example.problem is not None
+        if example.problem not in self._problems:
+            if (problem := Problem.load(self.folder, example.problem)) is None:
+                raise bad_folder(f"{self.folder.problems / example.problem} is missing.")
+            self._problems[example.problem] = problem
+        return self._problems[example.problem]
+
+    def card(self, problem: Problem) -> str:
+        """What the jobs run on now, which need not be what the data was made on. Empty for none."""
+        with self._card_lock, tempfile.TemporaryDirectory(prefix="stitch-") as out:
+            if self._card is None:
+                job = replace(problem.job, command="optimize", out=out, options={"describe": True})
+                if not (result := self.run(job)).correct:
+                    raise JobError(Status.UNDECIDED, *result.findings)
+                self._card = result.gpu or ""
+            return self._card
+
+    def verify(self, problem: Problem, program: Stitched) -> Result:
+        def run() -> tuple[str, bool]:
+            self.jobs += 1
+            with tempfile.TemporaryDirectory(prefix="check-", dir=self.folder.path) as copies:
+                workspace = problem.workspace(Path(copies))
+                job = workspace.lay_out("reply", program)
+                options = {"start": problem.program.files[program.cuda]}
+                result = self.run(replace(job, command="optimize", sandbox=True, options=options))
+                result = moved_back(result, workspace.folder_of("reply"), workspace.root)
+            is_decided = result.correct is not None or result.findings[0].code in _LASTING
+            is_calm = result.timing is None or result.timing.reliable
+            return json.dumps(result.to_json()), is_decided and is_calm
+
+        job = problem.job
+        setting = f"{self.card(problem)} {job.precision} {job.settings.timeout}"
+        key = digest(_verifier_version(), setting, problem.id, program.digest)
+        return Result.from_json(json.loads(self.once(key, run)))
+
+    def check(self, example: Example, reply: Reply) -> Checked:
+        problem = self.problem(example)
+        checked = Checked(example, reply, problem, parent := problem.program_with(example.cuda))
+        try:
+            checked = replace(checked, code=replies.read_code(reply.answer, reply.is_cut_short))
+            program, steps = parent.changed(example.steps, checked.code, example.blank)
+        except RefusedError as refusal:
+            return replace(checked, refusal=str(refusal))
+        result = self.verify(problem, program)
+        is_race = result.timing is not None and not example.blank
+        before = self.verify(problem, parent) if is_race else None
+        return replace(checked, program=program, steps=steps, result=result, parent_result=before)
