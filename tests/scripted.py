@@ -11,6 +11,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from stitch_agents.llm.choice import ROLES, Endpoint, Models
 
 KEY = "sk-scripted-0123456789"
+_OTHERS = ("judge", "embeddings")
 
 
 @dataclass
@@ -121,7 +122,7 @@ class ScriptedServer:
     """
 
     def __init__(self, **replies):
-        self.replies = {role: deque(replies.get(role, ())) for role in (*ROLES, "embeddings")}
+        self.replies = {role: deque(replies.get(role, ())) for role in (*ROLES, *_OTHERS)}
         self.requests = {role: [] for role in self.replies}
         self.closed = threading.Event()
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
