@@ -1,17 +1,22 @@
 import random
+import re
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
+from torch import nn
 
-from helpers import ROOT, write
+from helpers import ROOT, Function, stitch, write
 from scripted import ScriptedServer, advice, cuda
 from stitch_agents.jobs import Job, JobError, Target
 from stitch_agents.optimize.driver import Optimization
 from stitch_agents.optimize.graph import Graph, Operator
+from stitch_agents.optimize.job import graph_of
 from stitch_agents.optimize.records import Options
+from stitch_agents.optimize.stitched import Stitched
 from stitch_agents.training.data import synthesis
+from stitch_agents.training.data.built_in import own_code
 from stitch_agents.training.data.faults import with_a_fault
 from stitch_agents.training.data.logged import Logged
 from stitch_agents.training.data.making import DataMaker
@@ -32,6 +37,18 @@ def test_built_in_steps_and_seeded_faults_become_examples(prepared):
     assert repaired.failed_code.strip() in repaired.user
     # The compiler has no code for these, so they serve GRPO and evaluation only.
     assert [example.reply for example in prepared.examples("held-out")] == [None] * 4
+
+
+def test_library_steps_and_prepared_weights_have_known_replies_too(tmp_path):
+    layers = [nn.Conv2d(8, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.Linear(6, 6), nn.LayerNorm(6)]
+    module = Function(lambda self, x: self.layers(x).softmax(1), layers=nn.Sequential(*layers))
+    pair = stitch(tmp_path, module, torch.randn(2, 8, 8, 8))
+    files = {path.name: path.read_text() for path in (pair.cuda, pair.wrapper)}
+    program = Stitched(files, pair.wrapper.name, pair.cuda.name)
+    described = graph_of(pair.plan.captured, Graph())
+    tasks = [program.whole([unit.id], described) for unit in program.units(described)]
+    codes = [own_code(program, steps) for steps in tasks]
+    assert all(codes) and {"Conv{", "p.prepare("} <= set(re.findall(r"[\w.]+[{(]", "".join(codes)))
 
 
 def test_prompts_are_the_loops_own_and_logs_keep_only_feedback_that_helped(

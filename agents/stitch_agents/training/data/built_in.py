@@ -41,7 +41,7 @@ def _parts(program: Stitched) -> set[str]:
     return {part.bare for part in (*statements, *(p for p in pieces if p.name != DEFINE))} - {""}
 
 
-def _own_code(program: Stitched, steps: tuple[str, ...]) -> str | None:
+def own_code(program: Stitched, steps: tuple[str, ...]) -> str | None:
     """None unless, as a reply, it gives the very program that the Verifier passed."""
     code = _unwrapped(program.as_reply(steps))
     try:
@@ -99,6 +99,6 @@ class BuiltIn:
             if unit.in_pytorch or self._settings.improve:
                 yield self._example(task, Lead(start, task.steps))
             lead = Lead(replace(start, unwritten=frozenset(steps)), steps)
-            code = None if unit.in_pytorch else _own_code(program, steps)
+            code = None if unit.in_pytorch else own_code(program, steps)
             yield self._example(task, lead, code)
             yield from self._repairs(task, lead, code) if code else ()

@@ -17,6 +17,7 @@ from stitch_agents.optimize.stitched import Stitched
 from stitch_agents.training.data.splits import graph_key, work_key
 from stitch_agents.training.folder import Example
 from stitch_agents.training.problems import Problem, Source
+from stitch_agents.training.reward.checker import Checker
 from stitch_runtime.record import source_hash
 
 
@@ -25,7 +26,7 @@ class Logged:
         self.folder, self._log = folder, Transcript(folder)
         graphs = (Graph.from_json(event["graph"]) for event in self._log.of("graph"))
         self._graph = next(graphs, Graph())
-        self._files = next((event["files"] for event in self._log.of("start")), {})
+        self._files: dict[str, str] = next((e["files"] for e in self._log.of("start")), {})
 
     def source(self, precision: str) -> Source | None:
         """None unless it began with a stitched pair of this precision, of a module still there."""
@@ -37,12 +38,23 @@ class Logged:
         target = Target(**header["target"])
         return Source.of(target) if source_hash(target.path) == header["source"] else None
 
+    def _start(self, problem: Problem) -> Stitched:
+        return problem.program_with(next(t for n, t in self._files.items() if n.endswith(".cu")))
+
+    def is_of(self, problem: Problem, checker: Checker) -> bool:
+        """Whether its first program passes there. One of a submodule, or other inputs, will not."""
+        try:
+            start = self._start(problem)
+        except (RefusedError, StopIteration):
+            return False
+        is_own = start.is_like(problem.program)
+        return self._graph.tensors == problem.graph.tensors and (
+            is_own or bool(checker.verify(problem, start).correct)
+        )
+
     def _programs(self, problem: Problem | None) -> dict[str, Stitched]:
         """By the id of the attempt that made each."""
-        made: dict[str, Stitched] = {}
-        for text in (text for name, text in self._files.items() if name.endswith(".cu")):
-            with suppress(RefusedError):
-                made |= {START: problem.program_with(text)} if problem else {}
+        made = {START: self._start(problem)} if problem else {}
         for event in self._log.of("candidate"):
             attempt = Attempt.from_json(event["attempt"])
             if attempt.verdict in CORRECT and (parent := made.get(attempt.parent)):

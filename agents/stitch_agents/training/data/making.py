@@ -113,11 +113,12 @@ class DataMaker:
         problems, examples = self._add(filter(None, sources), once_each=False), list[Example]()
         for run, source in zip(runs, sources, strict=True):
             problem = problems.get(source.id) if source else None
+            problem = problem if problem and run.is_of(problem, self._checker) else None
             examples += run.examples(problem)
             if problem is None:
                 message = (
-                    f"The run in {run.folder} serves the warm start only: it was not of a stitched "
-                    "pair at this precision, or its module has changed or gone."
+                    f"The run in {run.folder} serves the warm start only: it was not of a whole "
+                    "module's stitched pair at this precision, or that module has changed or gone."
                 )
                 self.findings.append(Finding("not-checkable", "info", message))
         return examples

@@ -50,8 +50,8 @@ def _attend(
         return plain(module, query, key, value, mask, **rest)
     results, counts = [], [own for _, own in tree.paths]
     for (path, own), queries in zip(tree.paths, query.split(counts, 2), strict=True):
-        sees = torch.ones(own, len(path), dtype=torch.bool, device=path.device)
-        sees = None if own == len(path) else sees.tril(len(path) - own)[None, None]
+        everything = path.new_ones(1, 1, own, len(path), dtype=torch.bool)
+        sees = None if own == len(path) else everything.tril(len(path) - own)  # None is causal
         keys, values = key.index_select(2, path), value.index_select(2, path)
         results.append(plain(module, queries, keys, values, sees, **rest)[0])
     return torch.cat(results, 1), None
