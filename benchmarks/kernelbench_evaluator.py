@@ -17,6 +17,7 @@ from stitch_agents.workers.pool import Pool
 
 TOLERANCES = (1e-2, 1e-4)
 TRIALS = 5
+CAUSES = ("compilation_error", "runtime_error", "max_difference", "correctness_issue")
 
 
 def evaluate(problem: Path, exported: Path) -> str:
@@ -29,7 +30,7 @@ def evaluate(problem: Path, exported: Path) -> str:
         result = evaluator.eval_kernel_against_ref(
             problem.read_text(), exported.read_text(), num_correct_trials=TRIALS
         )
-        cause = result.metadata.get("runtime_error") or result.metadata.get("max_difference")
+        cause = next(filter(None, map(result.metadata.get, CAUSES)), None)
         verdicts.append(
             f"at {tolerance:g} {'accepted' if result.correctness else f'refused {cause}'}"
         )
@@ -48,7 +49,7 @@ def judge(pool: Pool, problem: Path, out: str) -> None:
 
 def main() -> None:
     problems = [Path(argument).resolve() for argument in sys.argv[1:]]
-    with tempfile.TemporaryDirectory() as out, Pool() as pool, ThreadPoolExecutor(10) as threads:
+    with tempfile.TemporaryDirectory() as out, Pool() as pool, ThreadPoolExecutor(12) as threads:
         list(threads.map(lambda problem: judge(pool, problem, out), problems))
 
 

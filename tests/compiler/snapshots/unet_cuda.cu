@@ -90,8 +90,8 @@ __global__ void group_norm_kernel(const float* __restrict__ x, float* __restrict
   const auto x_v = load<4>(x + i * 65536 + l * 8192 + jk4 * 4);
   float sum[4] = {};
 #pragma unroll 4
-  for (int r = team::rank(); r < 512; r += 32) {
-    const auto x_v_2 = load<4>(x + i * 65536 + l * 8192 + r * 16 + jk4 * 4);
+  for (int rr = team::rank(); rr < 512; rr += 32) {
+    const auto x_v_2 = load<4>(x + i * 65536 + l * 8192 + rr * 16 + jk4 * 4);
 #pragma unroll
     for (int djk = 0; djk < 4; ++djk) sum[djk] += x_v_2[djk] - x_v[djk];
   }
@@ -102,8 +102,8 @@ __global__ void group_norm_kernel(const float* __restrict__ x, float* __restrict
   for (int djk = 0; djk < 4; ++djk) t[djk] = x_v[djk] + sum[djk] / 512.0f;
   float sum_2[4] = {};
 #pragma unroll 4
-  for (int r_2 = team::rank(); r_2 < 512; r_2 += 32) {
-    const auto x_v_3 = load<4>(x + i * 65536 + l * 8192 + r_2 * 16 + jk4 * 4);
+  for (int rr_2 = team::rank(); rr_2 < 512; rr_2 += 32) {
+    const auto x_v_3 = load<4>(x + i * 65536 + l * 8192 + rr_2 * 16 + jk4 * 4);
 #pragma unroll
     for (int djk = 0; djk < 4; ++djk) {
       const float t_2 = x_v_3[djk] - t[djk];
@@ -269,18 +269,23 @@ __global__ void group_norm_4_kernel(const float* __restrict__ x, float* __restri
   const int jk = row % 32;
   float sum = 0.0f;
 #pragma unroll 4
-  for (int r = team::rank(); r < 2048; r += 256) {
-    const float x_v = x[i * 65536 + r * 64 + jk * 2 - r / 1024 * 65535];
-    sum += x_v - x[i * 65536 + jk * 2];
+  for (int rr = team::rank(); rr < 1024; rr += 256) {
+    const auto x_v = load<2>(x + i * 65536 + rr * 64 + jk * 2);
+    const float x_v_2 = x[i * 65536 + jk * 2];
+#pragma unroll
+    for (int dr = 0; dr < 2; ++dr) sum += x_v[dr] - x_v_2;
   }
   sum = team::reduce(sum, Sum());
   const float t = x[i * 65536 + jk * 2] + sum / 2048.0f;
   float sum_2 = 0.0f;
 #pragma unroll 4
-  for (int r_2 = team::rank(); r_2 < 2048; r_2 += 256) {
-    const float x_v_2 = x[i * 65536 + r_2 * 64 + jk * 2 - r_2 / 1024 * 65535];
-    const float t_2 = x_v_2 - t;
-    sum_2 += t_2 * t_2;
+  for (int rr_2 = team::rank(); rr_2 < 1024; rr_2 += 256) {
+    const auto x_v_3 = load<2>(x + i * 65536 + rr_2 * 64 + jk * 2);
+#pragma unroll
+    for (int dr_2 = 0; dr_2 < 2; ++dr_2) {
+      const float t_2 = x_v_3[dr_2] - t;
+      sum_2 += t_2 * t_2;
+    }
   }
   sum_2 = team::reduce(sum_2, Sum());
   if (team::index() >= batch * 32 || team::rank() != 0) return;
