@@ -1,50 +1,29 @@
 """Writes the body of a scheduled kernel."""
 
 import itertools
-from collections import ChainMap, Counter
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
+from stitch_compiler.emit.arithmetic import ArithmeticWriter
 from stitch_compiler.emit.spelling import (
-    AND,
     C_TYPES,
     PRODUCT,
-    UNARY,
     Code,
-    Indices,
-    Names,
-    fits_int,
-    function,
-    literal,
 )
 from stitch_compiler.ir import expr
-from stitch_compiler.ir.expr import Const, Expr, Guard, IndexValue, Load, Op, Reduce
-from stitch_compiler.ir.graph import Value
-from stitch_compiler.ir.index import ZERO, Index, Size, Var, product
+from stitch_compiler.ir.expr import Expr, Guard, Load, Reduce
+from stitch_compiler.ir.index import ZERO, Index, Var, product
 from stitch_compiler.lowering.rows import neutral
-from stitch_compiler.schedule import Schedule
 
 MAX_UNROLLED = 600
 """Terms of a window, over all lanes, that are written out in full."""
-LONG = 64
 _COMBINE = {"sum": "{0} += {1};", "prod": "{0} *= {1};"}
 _COMBINE |= {"max": "{0} = maximum({0}, {1});", "min": "{0} = minimum({0}, {1});"}
 _ACCUMULATORS = {"sum": "sum", "prod": "product", "max": "largest", "min": "smallest"}
 COMBINERS = {"sum": "Sum", "prod": "Prod", "max": "Max", "min": "Min", "logsumexp": "LogSumExp"}
 
 
-class KernelWriter:
-    def __init__(
-        self, plan: Schedule, tensors: Mapping[Value, str], sizes: Mapping[Size, str], names: Names
-    ) -> None:
-        self._plan, self._names, self._parameters = plan, names, tensors
-        self._variables: dict[Var | Size, str] = dict(sizes.items())
-        self._indices = Indices(self._variables)
-        self._known: ChainMap[object, str] = ChainMap()
-        self._all_lanes = list(plan.lanes)
-        self._lines: list[str] = []
-        self._depth = 1
-
+class KernelWriter(ArithmeticWriter):
     def write(self) -> list[str]:
         plan = self._plan
         count = self._indices.code(plan.row_count)
@@ -75,84 +54,6 @@ class KernelWriter:
             self._line(f"if (team::index() >= {count.text}{idle}) return;")
         with self._shared_loop(plan.columns):
             self._store()
-
-    # Text and scopes.
-
-    def _line(self, text: str) -> None:
-        self._lines.append(text if text.startswith("#") else "  " * self._depth + text)
-
-    def _name(self, var: Var) -> str:
-        if var not in self._variables:
-            self._variables[var] = self._names.new(var.name)
-        return self._variables[var]
-
-    @contextmanager
-    def _block(self, head: str, *, joins: bool = True) -> Iterator[None]:
-        """A loop. One with a single short statement goes on one line."""
-        start = len(self._lines)
-        self._line(head + " {")
-        self._depth, self._known = self._depth + 1, self._known.new_child()
-        yield
-        self._depth, self._known = self._depth - 1, self._known.parents
-        joined = f"{self._lines[start][:-1]}{self._lines[-1].strip()}"
-        if joins and len(self._lines) == start + 2 and len(joined) <= 100:
-            self._lines[start:] = [joined]
-        else:
-            self._line("}")
-
-    def _for(self, var: Var) -> str:
-        name, kind = self._name(var), "int" if fits_int(var.extent) else "int64_t"
-        return f"for ({kind} {name} = 0; {name} < {self._indices.code(var.extent).text}; ++{name})"
-
-    @contextmanager
-    def _lane_loops(self, lanes: Sequence[Var]) -> Iterator[None]:
-        with ExitStack() as stack:
-            for lane in lanes:
-                self._line("#pragma unroll")
-                stack.enter_context(self._block(self._for(lane)))
-            yield
-
-    @contextmanager
-    def _shared_loop(self, loops: Sequence[Var]) -> Iterator[None]:
-        """The loops as one, with their turns dealt out among the team."""
-        if not loops:
-            yield
-            return
-        size, count = self._plan.team_size, product(var.extent for var in loops)
-        name = self._name(loops[0]) if len(loops) == 1 else self._names.new("turn")
-        kind = "int" if fits_int(count + size) else "int64_t"
-        start, step = ("team::rank()", f"{name} += {size}") if size > 1 else ("0", f"++{name}")
-        self._line("#pragma unroll 4")
-        limit = self._indices.code(count).text
-        with self._block(f"for ({kind} {name} = {start}; {name} < {limit}; {step})"):
-            if len(loops) > 1:
-                self._unpack(name, loops)
-            yield
-
-    def _unpack(
-        self, counter: str, loops: Sequence[Var], used: Container[Var] | None = None
-    ) -> None:
-        """Declare the loop variables that turn number `counter` stands for, or those `used`."""
-        for position, var in enumerate(loops):
-            if used is not None and var not in used:
-                continue
-            turns = product(inner.extent for inner in loops[position:])
-            if (
-                position
-                and position + 1 < len(loops)
-                and fits_int(turns)
-                and "within" not in counter
-            ):
-                within = self._names.new("within")  # divides in 32 bits from here on
-                self._line(f"const int {within} = {counter} % {self._indices.code(turns).text};")
-                return self._unpack(within, loops[position:], used)
-            inside = product(inner.extent for inner in loops[position + 1 :])
-            text = counter if inside == 1 else f"{counter} / {self._indices.code(inside).at(UNARY)}"
-            if position:
-                text += f" % {self._indices.code(var.extent).at(UNARY)}"
-            kind = "int64_t" if Indices.is_wide(var) else "int"
-            self._line(f"const {kind} {self._name(var)} = {text};")
-        return None
 
     # Values that live in registers: one for each lane that they depend on.
 
@@ -194,13 +95,6 @@ class KernelWriter:
             self._line(f"{'' if lanes else f'const {kind} '}{held} = {self._scalar(node).text};")
         self._known[node] = held
         return None
-
-    def _hint(self, node: Expr) -> str:
-        inner = node.inside if isinstance(node, Guard) else node
-        if isinstance(inner, Load):
-            return f"{self._parameters[inner.value]}_v"
-        is_mean = isinstance(node, Op) and node.name == "div" and isinstance(node.args[0], Reduce)
-        return "mean" if is_mean else "t"
 
     def _prepare(self, root: Expr, lanes: Sequence[Var]) -> None:
         """Before the lane loops: reductions, vector loads, and loads that several lanes share."""
@@ -317,22 +211,6 @@ class KernelWriter:
                 return lane
         return None
 
-    def _test(self, tests: tuple[Index, ...]) -> str:
-        if tests not in self._known:
-            text = " && ".join(map(self._indices.test, tests))
-            if len(tests) == 1:
-                return text
-            self._known[tests] = self._names.new("inside")
-            self._line(f"const bool {self._known[tests]} = {text};")
-        return self._known[tests]
-
-    def _masked(self, load: Load, access: str, fill: str = "{}") -> Code:
-        """`fill` wraps the value for where the mask fails."""
-        if not load.mask:
-            return Code(access)
-        other = Code(fill.format(literal(load.fill, load.dtype).text))
-        return function("where", [Code(self._test(load.mask), AND), Code(access), other])
-
     def _load_vectors(self, load: Load) -> None:
         lane = self._vector_lane(load)
         assert lane is not None
@@ -373,61 +251,6 @@ class KernelWriter:
             with self._lane_loops([lane]):
                 self._line(f"result[{self._name(lane)}] = {self._scalar(plan.body).text};")
             self._line(f"store({plus(out, offset)}, result);")
-
-    # Arithmetic.
-
-    def _scalar(self, root: Expr) -> Code:
-        """One lane's value. What is used twice, or would make a long line, gets a name."""
-        parts = list(expr.nodes(root, lambda node: node not in self._known))
-        uses = Counter(c for node in parts if node not in self._known for c in node.children)
-        codes: dict[Expr, Code] = {}
-        for node in parts:
-            if node in self._known:
-                codes[node] = Code(self._known[node])
-                continue
-            code = self._node(node, [codes[child] for child in node.children])
-            is_long = node is not root and len(code.text) > (LONG if node.children else LONG // 2)
-            if (uses[node] > 1 and not isinstance(node, Const)) or is_long:
-                self._known[node] = name = self._names.new(self._hint(node))
-                self._line(f"const {C_TYPES[node.dtype]} {name} = {code.text};")
-                code = Code(name)
-            codes[node] = code
-        return codes[root]
-
-    def _node(self, node: Expr, args: list[Code]) -> Code:
-        kind = C_TYPES[node.dtype]
-        if isinstance(node, Const):
-            return literal(node.value, node.dtype)
-        if isinstance(node, IndexValue):
-            return function(kind, [self._indices.code(node.index)])
-        if isinstance(node, Load):
-            moves = [*args, *[self._indices.code(node.at[0])] * (not args or node.at[0] != 0)]
-            offset = function("add", moves) if len(moves) > 1 else moves[0]
-            element = f"{self._parameters[node.value]}[{offset.text}]"
-            return self._masked(
-                node, element if node.value.dtype == node.dtype else f"{kind}({element})"
-            )
-        if isinstance(node, Guard):
-            return function("where", [Code(self._test(node.tests), AND), *args])
-        assert isinstance(node, Op)
-        code = function(kind if node.name == "cast" else node.name, args)
-        # C++ widens small integers to int, where PyTorch wraps them around.
-        is_promoted = node.dtype.itemsize < 4 and node.name in _PROMOTING
-        return function(kind, [code]) if is_promoted else code
-
-
-_PROMOTING = {
-    "add",
-    "sub",
-    "mul",
-    "neg",
-    "abs",
-    "bitwise_and",
-    "bitwise_or",
-    "bitwise_xor",
-    "bitwise_not",
-    "bitwise_left_shift",
-}
 
 
 def plus(pointer: str, offset: Code) -> str:

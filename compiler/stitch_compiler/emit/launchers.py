@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, field
 
 from stitch_compiler.emit import spelling
+from stitch_compiler.emit.generalising import generalised
 from stitch_compiler.emit.kernel import KernelWriter
 from stitch_compiler.emit.scan import ScanWriter
 from stitch_compiler.emit.spelling import C_TYPES, Indices, Names
@@ -12,7 +13,7 @@ from stitch_compiler.ir import expr
 from stitch_compiler.ir.expr import Dot, Op, Pack
 from stitch_compiler.ir.graph import Compute, Value
 from stitch_compiler.ir.index import Index, Size
-from stitch_compiler.schedule import generalised, schedule
+from stitch_compiler.scheduling import schedule
 
 _KERNEL_WORDS = (
     "thread",

@@ -13,7 +13,8 @@ from stitch_compiler.ir.expr import Dot, Expr, Load, Pack
 from stitch_compiler.ir.graph import Compute, Value, variables
 from stitch_compiler.ir.index import ZERO, Index, Size, Var, digits, product, unflatten
 from stitch_compiler.passes.attention import TILE
-from stitch_compiler.schedule import ENOUGH_THREADS, Schedule, power_of_two, with_offsets
+from stitch_compiler.scheduling.accesses import with_offsets
+from stitch_compiler.scheduling.nest import ENOUGH_THREADS, Schedule, power_of_two
 from stitch_compiler.tiling import padded, tiles_for
 
 TILES = "@tiles"

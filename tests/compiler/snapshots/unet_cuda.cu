@@ -90,8 +90,8 @@ __global__ void group_norm_kernel(const float* __restrict__ x, float* __restrict
   const auto x_v = load<4>(x + i * 65536 + l * 8192 + jk4 * 4);
   float sum[4] = {};
 #pragma unroll 4
-  for (int rr = team::rank(); rr < 512; rr += 32) {
-    const auto x_v_2 = load<4>(x + i * 65536 + l * 8192 + rr * 16 + jk4 * 4);
+  for (int r = team::rank(); r < 512; r += 32) {
+    const auto x_v_2 = load<4>(x + i * 65536 + l * 8192 + r * 16 + jk4 * 4);
 #pragma unroll
     for (int djk = 0; djk < 4; ++djk) sum[djk] += x_v_2[djk] - x_v[djk];
   }
@@ -102,8 +102,8 @@ __global__ void group_norm_kernel(const float* __restrict__ x, float* __restrict
   for (int djk = 0; djk < 4; ++djk) t[djk] = x_v[djk] + sum[djk] / 512.0f;
   float sum_2[4] = {};
 #pragma unroll 4
-  for (int rr_2 = team::rank(); rr_2 < 512; rr_2 += 32) {
-    const auto x_v_3 = load<4>(x + i * 65536 + l * 8192 + rr_2 * 16 + jk4 * 4);
+  for (int r_2 = team::rank(); r_2 < 512; r_2 += 32) {
+    const auto x_v_3 = load<4>(x + i * 65536 + l * 8192 + r_2 * 16 + jk4 * 4);
 #pragma unroll
     for (int djk = 0; djk < 4; ++djk) {
       const float t_2 = x_v_3[djk] - t[djk];
@@ -137,7 +137,7 @@ __global__ void group_norm_2_kernel(const float* __restrict__ x, float* __restri
   const int64_t nc = row;
   float sum = 0.0f;
 #pragma unroll 4
-  for (int rr = team::rank(); rr < 32; rr += 16) sum += (x[nc * 64 + rr * 2] - x[nc * 64]) * 512.0f;
+  for (int r = team::rank(); r < 32; r += 16) sum += (x[nc * 64 + r * 2] - x[nc * 64]) * 512.0f;
   sum = team::reduce(sum, Sum());
   const float t = x[nc * 64] + sum / 16384.0f;
   if (team::index() >= batch * 4 || team::rank() != 0) return;
@@ -159,9 +159,9 @@ __global__ void group_norm_3_kernel(const float* __restrict__ x, const float* __
   const int64_t nc = row;
   float sum = 0.0f;
 #pragma unroll 4
-  for (int rr = team::rank(); rr < 32; rr += 16) {
-    const float t = x[nc * 64 + rr * 2] - y[nc];
-    sum += t * t * 512.0f + x[nc * 64 + rr * 2 + 1];
+  for (int r = team::rank(); r < 32; r += 16) {
+    const float t = x[nc * 64 + r * 2] - y[nc];
+    sum += t * t * 512.0f + x[nc * 64 + r * 2 + 1];
   }
   sum = team::reduce(sum, Sum());
   const float mean = sum / 16384.0f;
@@ -269,8 +269,8 @@ __global__ void group_norm_4_kernel(const float* __restrict__ x, float* __restri
   const int jk = row % 32;
   float sum = 0.0f;
 #pragma unroll 4
-  for (int rr = team::rank(); rr < 1024; rr += 256) {
-    const auto x_v = load<2>(x + i * 65536 + rr * 64 + jk * 2);
+  for (int r = team::rank(); r < 1024; r += 256) {
+    const auto x_v = load<2>(x + i * 65536 + r * 64 + jk * 2);
     const float x_v_2 = x[i * 65536 + jk * 2];
 #pragma unroll
     for (int dr = 0; dr < 2; ++dr) sum += x_v[dr] - x_v_2;
@@ -279,8 +279,8 @@ __global__ void group_norm_4_kernel(const float* __restrict__ x, float* __restri
   const float t = x[i * 65536 + jk * 2] + sum / 2048.0f;
   float sum_2 = 0.0f;
 #pragma unroll 4
-  for (int rr_2 = team::rank(); rr_2 < 1024; rr_2 += 256) {
-    const auto x_v_3 = load<2>(x + i * 65536 + rr_2 * 64 + jk * 2);
+  for (int r_2 = team::rank(); r_2 < 1024; r_2 += 256) {
+    const auto x_v_3 = load<2>(x + i * 65536 + r_2 * 64 + jk * 2);
 #pragma unroll
     for (int dr_2 = 0; dr_2 < 2; ++dr_2) {
       const float t_2 = x_v_3[dr_2] - t;

@@ -1,0 +1,60 @@
+"""Kernels in which a team of threads shares each row: reductions and scans."""
+
+from dataclasses import replace
+
+from stitch_compiler.ir import expr
+from stitch_compiler.ir.expr import Expr, Reduce
+from stitch_compiler.ir.index import Var, product
+from stitch_compiler.scheduling.accesses import largest_load, slowest_first, vector_width
+from stitch_compiler.scheduling.nest import BLOCK, ENOUGH_THREADS, Schedule, power_of_two
+
+
+def schedule_teams(plan: Schedule) -> None:
+    first = expr.reductions(plan.body)[0]
+    source = largest_load(first)
+    lead = source.at[0] if source else plan.offset
+    plan.columns = [axis for axis in plan.rows if axis not in first.variables]
+    plan.rows = slowest_first(first.variables, lead)
+
+    def by_stride(node: Expr) -> Expr:
+        if isinstance(node, Reduce) and (load := largest_load(node)):
+            return replace(node, over=tuple(slowest_first(node.over, load.at[0])))
+        return node
+
+    plan.body = expr.rewrite(plan.body, by_stride)
+    for loops in (plan.rows, plan.columns, *{r.over: 0 for r in expr.reductions(plan.body)}):
+        plan.merge(loops)
+
+    first = expr.reductions(plan.body)[0]
+    source = largest_load(first)
+    if source and plan.rows and source.at[0].step(plan.rows[-1]) == 1:
+        # Rows are neighbours in memory, so neighbouring threads take neighbouring rows.
+        plan.tile(plan.rows[-1], min(4, vector_width(plan.rows[-1], source.value, source.at[0])))
+        length, rows = product(var.extent for var in first.over).example, plan.row_count.example
+        most = BLOCK // min(8, power_of_two(2 * rows - 1))
+        # What is read twice must still be in cache, so a block then takes few rows.
+        rereads = len(expr.reductions(plan.body)) > 1 or bool(plan.columns)
+        wanted = max(4 * ENOUGH_THREADS // rows, length // 8 * rereads)
+        plan.team_size = power_of_two(min(most, length // 2, wanted))
+        plan.team_stride = BLOCK // plan.team_size if plan.team_size > 1 else 1
+        return
+
+    for loops in {reduction.over: 0 for reduction in expr.reductions(plan.body)}:
+        reduction = next(r for r in expr.reductions(plan.body) if r.over == loops)
+        own = [load for load in expr.loads(reduction) if loops[-1] in load.variables]
+        widths = (vector_width(loops[-1], load.value, load.at[0]) for load in own)
+        plan.tile(loops[-1], max(widths, default=1))
+    if plan.columns:
+        plan.tile(plan.columns[-1], vector_width(plan.columns[-1], plan.out, plan.offset))
+    over = expr.reductions(plan.body)[0].over
+    turns = product(var.extent for var in over if var not in plan.lanes).example
+    plan.team_size = power_of_two(min(BLOCK, turns // 2))
+
+
+def schedule_scan(plan: Schedule, along: Var) -> None:
+    """A team walks a row that is contiguous. Otherwise each thread walks one alone."""
+    plan.rows, plan.columns = [row for row in plan.rows if row is not along], [along]
+    plan.merge(plan.rows)
+    if plan.offset.step(along) == 1:
+        plan.tile(along, vector_width(along, plan.out, plan.offset))
+        plan.team_size = power_of_two(min(BLOCK, product(c.extent for c in plan.columns).example))
