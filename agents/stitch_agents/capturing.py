@@ -1,10 +1,11 @@
 """Captures the subject, and says what can be stitched instead if that fails."""
 
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 
 from stitch_agents.jobs import JobError, Status
-from stitch_agents.parts import recorded_calls
+from stitch_agents.parts import Part, recorded_calls
 from stitch_agents.state import State
 from stitch_agents.subject import Subject
 from stitch_compiler.capture.assumptions import assumptions
@@ -45,14 +46,24 @@ def open_axes(state: State, subject: Subject, examples: Sequence[Call]) -> Axes:
     )
 
 
+def _pattern(path: str) -> str:
+    return ".".join("*" if name.isdecimal() else name for name in path.split("."))
+
+
 def _stitchable_parts(state: State, subject: Subject) -> list[str]:
-    """The outermost submodules that can be captured, one pattern for those that repeat."""
+    """The outermost submodules that can be captured, one pattern for those that repeat.
+
+    Those with the most weights come first, and so each comes before what is inside it.
+    """
     whole = subject.build(state.seed)
     parts = {path: part for path, part in whole.named_modules() if path}
     calls = recorded_calls(subject, whole, parts, state.seed)
-    found: dict[str, bool] = {}
+    weights = Counter[str]()
     for path, part in parts.items():
-        pattern = ".".join("*" if name.isdecimal() else name for name in path.split("."))
+        weights[_pattern(path)] += sum(parameter.numel() for parameter in part.parameters())
+    found: dict[str, bool] = {}
+    for path in sorted(parts, key=lambda path: -weights[_pattern(path)]):
+        part, pattern = parts[path], _pattern(path)
         is_inside = any(
             works and f"{pattern}.".startswith(f"{outer}.") for outer, works in found.items()
         )
@@ -74,10 +85,11 @@ def _stitchable_parts(state: State, subject: Subject) -> list[str]:
 
 def refusal(state: State, subject: Subject, error: CaptureError) -> JobError:
     message = str(error)
-    if state.job.command == "run" and subject.part_of is None:
+    if state.job.command == "run":
         state.report("Trying its submodules", user_code=True)
         with suppress(JobError):
-            if patterns := _stitchable_parts(state, subject):
+            whole = subject.parent if isinstance(subject, Part) else subject
+            if patterns := _stitchable_parts(state, whole):
                 message += (
                     f" These can be stitched as they are, with --submodule: {', '.join(patterns)}."
                 )

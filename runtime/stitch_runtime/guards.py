@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.nn.modules import module as hook_tables
 
-from stitch_runtime import baked
+from stitch_runtime import baked, hooks
 from stitch_runtime.errors import NotCompiledError
 from stitch_runtime.record import Record
 
@@ -28,7 +28,7 @@ class Snapshot:
         self._mutable: list[tuple[Any, str]] = []
         self._items: list[tuple[list[Any], int, Any]] = []
         self._hooks: list[dict[int, Any]] = []
-        self._tables: list[dict[str, Any]] = []
+        self._tables: list[dict[Any, Any]] = []
         for class_name, values, paths in record.modules:
             for path in paths:
                 self._check_module(module, path, class_name, values)
@@ -54,20 +54,30 @@ class Snapshot:
             if type(module).__name__ != class_name or "forward" in vars(module):
                 raise NotCompiledError(f"{path} is no longer the {class_name} that was compiled")
             self._slots[id(vars(module)), "forward"] = (vars(module), "forward", None)
-            self._hooks += [module._forward_hooks, module._forward_pre_hooks]
-            if len(self._hooks) == 2:
+            if not self._hooks:
                 self._hooks.append(hook_tables._global_forward_hooks)
                 self._hooks.append(hook_tables._global_forward_pre_hooks)
+            self._hooks.append(module._forward_hooks)
+            if hooks.KEY not in values:
+                self._hooks.append(module._forward_pre_hooks)
         for name, expected in values.items():
             where = f"{path}.{name}".lstrip(".")
             if name == "_modules":  # a container, whose children all run
                 if str(len(self.follow(root, module, name))) != expected:
                     raise NotCompiledError(f"{path or 'the module'} has other children")
+            elif name == hooks.KEY:
+                self._check_hooks(module, path, expected)
             elif name == "training" and str(module.training) != expected:
                 mode = "training mode: call .eval()" if module.training else "eval mode"
                 raise NotCompiledError(f"{path or 'the module'} is in {mode}")
             else:
                 self._check_value(root, module, name, expected, where)
+
+    def _check_hooks(self, module: torch.nn.Module, path: str, expected: str) -> None:
+        if hooks.describe(module) != expected:
+            raise NotCompiledError(f"{path} has other forward hooks than {expected}")
+        self._tables.append(table := module._forward_pre_hooks)
+        self._slots |= {(id(table), key): (table, key, hook) for key, hook in table.items()}
 
     def _check_value(
         self, root: torch.nn.Module, owner: object, path: str, expected: str, where: str

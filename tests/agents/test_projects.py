@@ -24,7 +24,7 @@ def test_a_decoders_blocks_are_swapped_in_and_generate_the_same_tokens(pool, tmp
     refused = job(pool, "run", source)
     (finding,) = refused.findings
     assert (refused.status, finding.line) == (Status.BAD_INPUT, line_with(source, "while "))
-    assert "--submodule: words, blocks.*, head." in finding.message
+    assert "--submodule: blocks.*, head, words." in finding.message
 
     result = job(pool, "run", source, options={"submodule": "blocks.*"})
     assert result.correct and result.coverage == 1, result.findings
@@ -41,6 +41,15 @@ def test_a_decoders_blocks_are_swapped_in_and_generate_the_same_tokens(pool, tmp
     assert stitch_runtime.fallbacks(model) == {}
     assert all(old is new for old, new in zip(parameters, model.parameters(), strict=True))
     assert len({id(vars(block)["_stitch"]._engine._workspaces) for block in model.blocks}) == 1
+
+
+def test_a_part_that_takes_an_object_is_refused_with_those_that_do_not(pool, tmp_path):
+    text = (MODELS / "generator.py").read_text()
+    text = text.replace("x, positions):", "x, positions, cache):")
+    source = write(tmp_path / "m.py", text.replace("(x, positions)", "(x, positions, object())"))
+    (finding,) = job(pool, "run", source, options={"submodule": "blocks.*"}).findings
+    assert "The argument cache is of type object" in finding.message
+    assert "--submodule: blocks.*.qkv, blocks.*.out, head, words" in finding.message
 
 
 def test_a_pattern_that_matches_nothing_lists_what_there_is(pool, tmp_path):
@@ -115,6 +124,55 @@ def test_an_axis_can_be_named_and_one_that_forward_fixes_is_refused(pool, tmp_pa
     cuda = source.with_name("m_cuda.cu")
     cuda.write_text(cuda.read_text().replace("batch * length", "batch * 5"))
     assert "length" in job(pool, "verify", source).findings[0].message
+
+
+REPARAMETRISED = """
+import torch
+from torch import nn
+from torch.nn.utils import prune, spectral_norm, weight_norm
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv = weight_norm(nn.Conv1d(4, 8, 3))
+        self.fc = spectral_norm(nn.Linear(6, 5))
+        self.head = prune.l1_unstructured(nn.Linear(5, 3), "weight", 0.5)
+
+    def forward(self, x):
+        return self.head(self.fc(self.conv(x).relu()))
+
+
+def get_inputs():
+    return [torch.rand(4, 4, 8)]
+"""
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm. is deprecated")
+def test_weights_that_pytorchs_own_hooks_work_out(pool, tmp_path, strict):
+    source = write(tmp_path / "net.py", REPARAMETRISED)
+    result = job(pool, "run", source)
+    assert result.correct and result.coverage == 1, result.findings
+    wrapper = Path(result.files["module"])
+    assert read_record(wrapper).state == []
+
+    original, drop_in = (import_file(file).Model().eval().to(DEVICE) for file in (source, wrapper))
+    x = torch.rand(4, 4, 8, device=DEVICE)
+    drop_in.load_state_dict(original.state_dict())
+    drop_in(x)
+    for each in (original, drop_in):
+        each.conv.weight_g.mul_(2)
+        each.head.weight_mask.copy_(1 - each.head.weight_mask)
+    assert_matches(drop_in(x), original(x), tolerance=2e-3 if DEVICE == "cuda" else 2e-5)
+    with (
+        drop_in.fc.register_forward_pre_hook(lambda *_: None),
+        pytest.raises(stitch_runtime.StitchError, match="fc has other forward hooks"),
+    ):
+        drop_in(x)
+    drop_in(x)
+    torch.nn.utils.remove_weight_norm(drop_in.conv)
+    with pytest.raises(stitch_runtime.StitchError, match="conv has other forward hooks"):
+        drop_in(x)
 
 
 STATEFUL = """

@@ -9,7 +9,7 @@ import torch
 from torch import fx
 from torch.utils import _pytree as pytree
 
-from stitch_compiler.capture.export import Captured, class_location, quietly
+from stitch_compiler.capture.export import Captured, class_location, explain, quietly
 from stitch_compiler.capture.origins import is_library_file
 from stitch_compiler.capture.probe import Probe, baked_globals, baked_values, probe
 from stitch_compiler.capture.tensors import tensor_paths
@@ -70,6 +70,8 @@ def assumptions(captured: Captured) -> Assumptions:
         usual = _probe_at(captured, _traced_sizes(captured))
     except CaptureError as error:
         raise CaptureError(str(error), *class_location(root)) from None
+    except Exception as error:
+        raise explain(error, root) from error
 
     limits = captured.symbols.limits()
     for name, (least, greatest) in limits.items():

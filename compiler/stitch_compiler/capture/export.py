@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass
+from functools import partial
 from io import StringIO
 from typing import Any
 from unittest import mock
@@ -24,10 +25,11 @@ from stitch_compiler.capture.probe import probe
 from stitch_compiler.capture.recurrent import keeping_layers_whole
 from stitch_compiler.capture.signature import Placeholder, outputs_of, placeholders_of
 from stitch_compiler.capture.sizes import Axes, Symbols, batch_guesses, open_sizes
-from stitch_compiler.capture.tensors import attributes_as_buffers
+from stitch_compiler.capture.tensors import attributes_as_buffers, derived_weights_local
 from stitch_compiler.errors import CaptureError
 from stitch_compiler.ir.graph import Origin
 from stitch_runtime import arguments, trees
+from stitch_runtime.hooks import derived_weights
 from stitch_runtime.record import Tree
 
 MAX_NODES = 20_000
@@ -67,12 +69,15 @@ class Call:
         """Each parameter's value as a tree, in which `spell` gives the tensors."""
         names = {id(tensor): name for name, tensor in self.tensors.items()}
 
-        def leaf(value: object) -> Tree:
+        def leaf(name: str, value: object) -> Tree:
             if not isinstance(value, torch.Tensor):
-                raise CaptureError(f"An argument of type {type(value).__name__} is not supported.")
+                raise CaptureError(
+                    f"The argument {name} is of type {type(value).__name__}, and a CUDA program "
+                    "takes only tensors and plain values. Pass its tensors, or call without it."
+                )
             return spell(names[id(value)], value)
 
-        return {name: trees.spell(value, leaf) for name, value in self.named.items()}
+        return {name: trees.spell(given, partial(leaf, name)) for name, given in self.named.items()}
 
     def with_tensors(self, new: Mapping[str, torch.Tensor]) -> "Call":
         swaps = {id(old): new.get(name, old) for name, old in self.tensors.items()}
@@ -144,7 +149,7 @@ def _is_about_values(error: Exception) -> bool:
     return any(word in type(error).__name__ for word in ("DataDependent", "Unbacked"))
 
 
-def _explain(error: Exception, module: torch.nn.Module) -> CaptureError:
+def explain(error: Exception, module: torch.nn.Module) -> CaptureError:
     frames = [
         (frame.filename, frame.lineno or 1) for frame in traceback.extract_tb(error.__traceback__)
     ]
@@ -168,7 +173,7 @@ def _export(module: torch.nn.Module, example: Call, axes: Axes) -> Captured | No
     for name, tensor in traced.tensors.items():
         dynamic[tensor] = {axis: Dim.AUTO for owner, axis in axes if owner == name}
     shapes: Any = dynamic if axes else None
-    with keeping_layers_whole(module), attributes_as_buffers(module):
+    with derived_weights_local(module), keeping_layers_whole(module), attributes_as_buffers(module):
         program = torch.export.export(
             module, traced.args, traced.kwargs, dynamic_shapes=shapes, strict=False
         )
@@ -231,7 +236,8 @@ def capture(module: torch.nn.Module, example: Call, axes: Axes | None = None) ->
                 "call the module once in an inputs function.",
                 *class_location(module),
             )
-        if part._forward_hooks or part._forward_pre_hooks:
+        known = len(derived_weights(part)) if path else 0
+        if part._forward_hooks or len(part._forward_pre_hooks) > known:
             raise CaptureError(
                 f"{path or 'The module'} has forward hooks, which a CUDA program cannot call. "
                 "Remove them while stitching.",
@@ -250,7 +256,7 @@ def capture(module: torch.nn.Module, example: Call, axes: Axes | None = None) ->
                 raise
             except Exception as error:
                 if guess is guesses[-1] or _is_about_values(error):
-                    raise _explain(error, module) from error
+                    raise explain(error, module) from error
     listed = ", ".join(f"axis {axis} of {name}" for name, axis in wanted)
     raise CaptureError(
         f"forward fixes a size that was to vary ({listed}).", *class_location(module)

@@ -18,8 +18,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from stitch_compiler.capture.recurrent import keeping_layers_whole
+from stitch_compiler.capture.tensors import derived_weights_local
 from stitch_compiler.errors import CaptureError
-from stitch_runtime import baked, trees
+from stitch_runtime import baked, hooks, trees
 
 _MODULE_INTERNALS = set(vars(torch.nn.Module())) | set(dir(torch.nn.Module))
 
@@ -123,6 +124,7 @@ def probe(module: torch.nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, A
     recorder = _Recorder()
     rebound: list[str] = []
     with (
+        derived_weights_local(module),
         _faked(module, mode, rebound),
         mode,
         keeping_layers_whole(module),
@@ -146,7 +148,7 @@ def _settings(name: str, value: object, depth: int = 2) -> Iterator[tuple[str, s
 
 def baked_values(module: torch.nn.Module, reads: Mapping[str, None]) -> dict[str, str]:
     """What `forward` read from this module, other than tensors, submodules and methods."""
-    values = {}
+    values = {hooks.KEY: hooks.describe(module)} if hooks.derived_weights(module) else {}
     for name in sorted(reads):
         if name == "_modules":
             values[name] = str(len(module._modules))

@@ -2,9 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import torch
+
+from stitch_runtime.hooks import derived_weights
 
 
 def identity(tensor: torch.Tensor) -> tuple[object, ...]:
@@ -31,8 +33,9 @@ def tensor_paths(root: torch.nn.Module) -> dict[tuple[object, ...], list[str]]:
 
     for path, module in root.named_modules(remove_duplicate=False):
         attributes = {**module._parameters, **module._buffers, **vars(module)}
+        skipped = ("_parameters", "_buffers", "_modules", "_flat_weights", *derived_weights(module))
         for name, value in attributes.items():
-            if name not in ("_parameters", "_buffers", "_modules", "_flat_weights"):
+            if name not in skipped:
                 visit(value, f"{path}.{name}".lstrip("."), 3)
     return dict(paths)
 
@@ -55,3 +58,20 @@ def attributes_as_buffers(root: torch.nn.Module) -> Iterator[None]:
         for module, name, value in plain:
             delattr(module, name)
             vars(module)[name] = value
+
+
+def _drop_derived(module: torch.nn.Module, *_: object) -> None:
+    for name in derived_weights(module):
+        vars(module).pop(name, None)
+
+
+@contextmanager
+def derived_weights_local(root: torch.nn.Module) -> Iterator[None]:
+    """A weight that a hook works out lasts only for its module's call, and so is no state."""
+    with ExitStack() as stack:
+        for module in filter(derived_weights, root.modules()):
+            held = {name: vars(module)[name] for name in derived_weights(module)}
+            stack.callback(vars(module).update, held)
+            _drop_derived(module)
+            stack.enter_context(module.register_forward_hook(_drop_derived))
+        yield
