@@ -52,6 +52,13 @@ def test_a_part_that_takes_an_object_is_refused_with_those_that_do_not(pool, tmp
     assert "--submodule: blocks.*.qkv, blocks.*.out, head, words" in finding.message
 
 
+def test_a_parent_whose_parts_refuse_other_batch_sizes_is_correct_with_a_warning(pool, tmp_path):
+    text = SMALL_MODEL.replace("nn.LayerNorm(64)", "nn.Sequential(Fixed())")
+    text += "class Fixed(nn.Module):\n    def forward(self, x): return x * (len(x) + 1)\n"
+    result = job(pool, "run", write(tmp_path / "m.py", text), options={"submodule": "norm"})
+    assert result.correct and "refused" in codes(result), result.findings
+
+
 def test_a_pattern_that_matches_nothing_lists_what_there_is(pool, tmp_path):
     result = job(pool, "run", write(tmp_path / "m.py", SMALL_MODEL), options={"submodule": "fcc"})
     assert result.status == Status.BAD_INPUT

@@ -12,6 +12,18 @@ def test_the_batch_axis_is_open_even_if_the_example_has_one_sample():
     assert made.assumptions.limits == {"batch": (0, None)}
 
 
+class Keywords(nn.Module):
+    def forward(self, x, scale=2, *, shift=0, **others):
+        return x * scale + shift + others["bias"]
+
+
+def test_the_batch_axis_is_open_in_a_call_that_fills_variable_keywords():
+    module = Keywords()
+    made = planned(module, torch.randn(3, 5), bias=torch.randn(3, 1), shift=1, unused=None)
+    assert made.captured.axes == {("x", 0): "batch", ("others['bias']", 0): "batch"}
+    assert "forward" not in vars(module)
+
+
 class Recurrent(nn.Module):
     def __init__(self):
         super().__init__()

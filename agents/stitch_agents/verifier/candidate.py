@@ -19,6 +19,7 @@ from stitch_agents.workers.tensors import Tensors
 from stitch_compiler.capture.export import Call
 from stitch_compiler.capture.origins import user_frame
 from stitch_runtime import trees
+from stitch_runtime.errors import NotCompiledError
 
 _NEEDS_GPU = re.compile(r"cuda|triton|nvidia|\bgpu\b", re.IGNORECASE)
 _STACK_LINE = re.compile(r'File "(.+)", line (\d+) in')
@@ -170,7 +171,8 @@ class Candidate:
             return error(Status.BAD_INPUT, "no-module", summary.partition(": ")[2])
         if found := compiler_findings(text, Path(where[0]), where[1]):
             return JobError(Status.WRONG, *found)
-        if not (self._state.on_gpu or self.is_stitched) and _NEEDS_GPU.search(text):
+        is_generated = self.is_stitched or failure["type"] == NotCompiledError.__name__
+        if not (self._state.on_gpu or is_generated) and _NEEDS_GPU.search(text):
             message = f"The candidate needs a GPU, and there is none here: {summary}"
             return error(Status.UNDECIDED, "needs-gpu", message)
         finding = Finding("exception", "error", f"The candidate failed {when}: {summary}", *where)

@@ -23,7 +23,12 @@ from stitch_compiler.capture.functional import functional
 from stitch_compiler.capture.origins import name_nodes, user_frame
 from stitch_compiler.capture.probe import probe
 from stitch_compiler.capture.recurrent import keeping_layers_whole
-from stitch_compiler.capture.signature import Placeholder, outputs_of, placeholders_of
+from stitch_compiler.capture.signature import (
+    Placeholder,
+    naming_keywords,
+    outputs_of,
+    placeholders_of,
+)
 from stitch_compiler.capture.sizes import Axes, Symbols, batch_guesses, open_sizes
 from stitch_compiler.capture.tensors import attributes_as_buffers, derived_weights_local
 from stitch_compiler.errors import CaptureError
@@ -173,7 +178,12 @@ def _export(module: torch.nn.Module, example: Call, axes: Axes) -> Captured | No
     for name, tensor in traced.tensors.items():
         dynamic[tensor] = {axis: Dim.AUTO for owner, axis in axes if owner == name}
     shapes: Any = dynamic if axes else None
-    with derived_weights_local(module), keeping_layers_whole(module), attributes_as_buffers(module):
+    with (
+        derived_weights_local(module),
+        keeping_layers_whole(module),
+        attributes_as_buffers(module),
+        naming_keywords(module, traced.kwargs),
+    ):
         program = torch.export.export(
             module, traced.args, traced.kwargs, dynamic_shapes=shapes, strict=False
         )
