@@ -54,7 +54,7 @@ def test_a_part_that_takes_an_object_is_refused_with_those_that_do_not(pool, tmp
 
 def test_a_parent_whose_parts_refuse_other_batch_sizes_is_correct_with_a_warning(pool, tmp_path):
     text = SMALL_MODEL.replace("nn.LayerNorm(64)", "nn.Sequential(Fixed())")
-    text += "class Fixed(nn.Module):\n    def forward(self, x): return x * (len(x) + 1)\n"
+    text += "class Fixed(nn.Module):\n    def forward(self, x): return x * int(x.shape[0])\n"
     result = job(pool, "run", write(tmp_path / "m.py", text), options={"submodule": "norm"})
     assert result.correct and "refused" in codes(result), result.findings
 
@@ -131,6 +131,13 @@ def test_an_axis_can_be_named_and_one_that_forward_fixes_is_refused(pool, tmp_pa
     cuda = source.with_name("m_cuda.cu")
     cuda.write_text(cuda.read_text().replace("batch * length", "batch * 5"))
     assert "length" in job(pool, "verify", source).findings[0].message
+
+
+def test_the_host_does_not_hold_grid_sample_to_the_nan_that_only_a_cpu_gives(pool, tmp_path):
+    sampled = "grid_sample(y.view(-1, 1, 8, 8), x.view(-1, 2, 4, 2), align_corners=True)"
+    text = SMALL_MODEL.replace("torch.tanh(self.norm(y)) * 2", f"nn.functional.{sampled}")
+    result = job(pool, "run", write(tmp_path / "m.py", text))
+    assert result.correct and result.coverage == 1, result.findings
 
 
 REPARAMETRISED = """

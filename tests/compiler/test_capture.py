@@ -12,6 +12,32 @@ def test_the_batch_axis_is_open_even_if_the_example_has_one_sample():
     assert made.assumptions.limits == {"batch": (0, None)}
 
 
+def test_len_leaves_the_batch_open():
+    made = planned(Function(lambda _, x: x.view(len(x), -1) * len([1, 2])), torch.randn(3, 2, 5))
+    assert made.captured.axes == {("inputs[0]", 0): "batch"}
+    assert "len" not in globals()
+
+
+def test_a_compiled_function_inside_forward_is_traced_as_it_was_written():
+    def never(*_):
+        raise AssertionError
+
+    inner = torch.compile(lambda x: x.sin() + 1, backend=never)
+    assert kinds(planned(Function(lambda _, x: inner(x)), torch.randn(3, 5))) == ["kernel"]
+
+
+def test_a_write_through_data_is_state():
+    module = Function(lambda m, x: x + m.mean.data.add_(x.mean(0)))
+    module.register_buffer("mean", torch.zeros(5))
+    assert list(planned(module, torch.randn(3, 5)).captured.updates) == ["mean"]
+
+
+def test_a_distribution_is_told_how_to_drop_its_check():
+    module = Function(lambda _, x: torch.distributions.Normal(x, 1, True).log_prob(x))
+    with pytest.raises(CaptureError, match="validate_args=False"):
+        planned(module, torch.randn(3, 5))
+
+
 class Keywords(nn.Module):
     def forward(self, x, scale=2, *, shift=0, **others):
         return x * scale + shift + others["bias"]

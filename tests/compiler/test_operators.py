@@ -346,3 +346,34 @@ class Shadowed(nn.Module):
 
     def forward(self, mask):
         return mask - self.mask
+
+
+def test_complex_rotations_packed_integers_and_bags(check):
+    def function(m, x, packed, words):
+        turns = torch.polar(m.sizes, m.angles)
+        pairs = torch.view_as_complex(x[..., :8].unflatten(-1, (4, 2)))
+        turned = pairs * turns[1:, None].transpose(0, 1)
+        return (
+            torch.cat([torch.view_as_real(turned).flatten(2), x[..., 8:]], -1),
+            turned.abs() + turned.imag + (torch.complex(x, x.sin()) * turns[0, 0]).real[..., :4],
+            (packed >> 4) + (packed << 3),
+            m.bag(words) + F.embedding_bag(words, m.bag.weight, mode="sum"),
+        )
+
+    given = torch.randn(3, 5, 12), torch.randint(256, (3, 8)).byte(), torch.randint(9, (3, 4))
+    parts = {"sizes": torch.rand(6, 4), "angles": torch.randn(6, 4), "bag": nn.EmbeddingBag(9, 8)}
+    check(function, *given, **parts)
+
+
+def test_a_transformer_with_masks_gives_what_pytorchs_fused_encoder_does(check):
+    def function(m, x, lengths):
+        padding = torch.arange(5, device=x.device) >= lengths
+        causal = nn.Transformer.generate_square_subsequent_mask(5, x.device)
+        return (
+            m.encoder(x, src_key_padding_mask=padding),
+            m.encoder(x, src_key_padding_mask=padding.roll(1, 1)),
+            m.encoder(x, causal),
+        )
+
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1)
+    check(function, torch.randn(3, 5, 8), torch.tensor([[3], [5], [2]]), encoder=encoder)

@@ -106,6 +106,10 @@ def _calibrate(
         return output / spread
 
     with ExitStack() as hooks:
+        # PyTorch's fused encoder would show the hooks nested tensors, or nothing.
+        mha = torch.backends.mha
+        hooks.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
+        mha.set_fastpath_enabled(False)
         for part in module.modules():
             if _keeps_statistics(part):
                 hooks.enter_context(part.register_forward_pre_hook(fit))

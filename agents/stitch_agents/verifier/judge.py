@@ -74,6 +74,8 @@ class Judge:
     def expect(self, trial: Trial, first: int = 0) -> Expectation | None:
         """None if the reference itself is not finite or not stable enough on this trial."""
         reference, seed = self._reference, self._inputs.seed_of(trial)
+        if trial.spreads and reference.spreads_unlike_a_gpu:
+            return None
         count = SEQUENCE if reference.survey.is_stateful else 1
         calls = [self._inputs.make(trial, first + number) for number in range(count)]
         try:

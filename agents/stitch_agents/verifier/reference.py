@@ -176,6 +176,12 @@ class Reference:
         state = set(self.survey.state)
         return bool(self.captured and state and state <= self.captured.updates.keys())
 
+    @property
+    def spreads_unlike_a_gpu(self) -> bool:
+        """At a position that is not finite, `grid_sample` gives NaN on a CPU and 0 on a GPU."""
+        origins = self.captured.origins.values() if self.captured else ()
+        return self.device.type == "cpu" and any("grid_sampler" in o.operator for o in origins)
+
     def state(self) -> Tensors:
         return held_tensors(self.module, self.survey.state)
 

@@ -22,7 +22,6 @@ from torch.utils import _pytree as pytree
 from stitch_compiler.capture.functional import functional
 from stitch_compiler.capture.origins import name_nodes, user_frame
 from stitch_compiler.capture.probe import probe
-from stitch_compiler.capture.recurrent import keeping_layers_whole
 from stitch_compiler.capture.signature import (
     Placeholder,
     naming_keywords,
@@ -30,7 +29,8 @@ from stitch_compiler.capture.signature import (
     placeholders_of,
 )
 from stitch_compiler.capture.sizes import Axes, Symbols, batch_guesses, open_sizes
-from stitch_compiler.capture.tensors import attributes_as_buffers, derived_weights_local
+from stitch_compiler.capture.substitutes import tracing
+from stitch_compiler.capture.tensors import attributes_as_buffers
 from stitch_compiler.errors import CaptureError
 from stitch_compiler.ir.graph import Origin
 from stitch_runtime import arguments, trees
@@ -161,6 +161,8 @@ def explain(error: Exception, module: torch.nn.Module) -> CaptureError:
     where = user_frame(frames) or class_location(module)
     if _is_about_values(error):
         advice = "Use torch.where in place of a branch, or a mask in place of a selection."
+        if any("/torch/distributions/" in file for file, _ in frames):
+            advice = "Give the distribution validate_args=False."
         return CaptureError(f"This line depends on a tensor's values. {advice}", *where)
     cause = next(iter(str(error).strip().splitlines()), "")
     if unknown := re.match(r"Found <class '(.+?)'> in output", cause):
@@ -178,12 +180,7 @@ def _export(module: torch.nn.Module, example: Call, axes: Axes) -> Captured | No
     for name, tensor in traced.tensors.items():
         dynamic[tensor] = {axis: Dim.AUTO for owner, axis in axes if owner == name}
     shapes: Any = dynamic if axes else None
-    with (
-        derived_weights_local(module),
-        keeping_layers_whole(module),
-        attributes_as_buffers(module),
-        naming_keywords(module, traced.kwargs),
-    ):
+    with tracing(module), attributes_as_buffers(module), naming_keywords(module, traced.kwargs):
         program = torch.export.export(
             module, traced.args, traced.kwargs, dynamic_shapes=shapes, strict=False
         )

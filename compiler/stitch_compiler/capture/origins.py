@@ -30,6 +30,10 @@ def is_torch_file(file: str) -> bool:
     return file.startswith(_TORCH)
 
 
+def is_users_file(file: str) -> bool:
+    return not (is_library_file(file) or _OURS.search(file))
+
+
 def moves_only(op: torch._ops.OpOverload) -> bool:
     """Whether the operator only views or copies data."""
     return op.is_view or op.overloadpacket.__name__ in _COPIES

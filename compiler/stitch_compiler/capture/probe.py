@@ -17,8 +17,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from stitch_compiler.capture.recurrent import keeping_layers_whole
-from stitch_compiler.capture.tensors import derived_weights_local
+from stitch_compiler.capture.substitutes import tracing
 from stitch_compiler.errors import CaptureError
 from stitch_runtime import baked, hooks, trees
 
@@ -113,7 +112,7 @@ def _faked(root: torch.nn.Module, mode: FakeTensorMode, rebound: list[str]) -> I
     if changed:
         raise CaptureError(
             f"forward assigns self.{changed[0]}, which a CUDA program cannot do. "
-            "Keep that state in a tensor of fixed size."
+            "Keep state in a tensor of fixed size, fill a cache in __init__, or return the value."
         )
 
 
@@ -123,14 +122,7 @@ def probe(module: torch.nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, A
     reads: dict[int, dict[str, None]] = defaultdict(dict)
     recorder = _Recorder()
     rebound: list[str] = []
-    with (
-        derived_weights_local(module),
-        _faked(module, mode, rebound),
-        mode,
-        keeping_layers_whole(module),
-        recorder,
-        _noting_reads(reads),
-    ):
+    with tracing(module), _faked(module, mode, rebound), mode, recorder, _noting_reads(reads):
         result = module.forward(*args, **kwargs)
     trees.register_dataclasses(result)
     tensors = [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, torch.Tensor)]

@@ -29,6 +29,7 @@ from stitch_compiler.ir.graph import (
     Value,
     contiguous,
 )
+from stitch_compiler.lowering.complex_numbers import can_lower
 from stitch_compiler.lowering.rules import RULES, Site, require
 from stitch_runtime import trees
 from stitch_runtime.record import Tree
@@ -96,9 +97,7 @@ class _Operator(TorchDispatchMode):
         if isinstance(fake, torch.Tensor):
             if _is_empty(fake) and id(fake) not in self._values:
                 return Value("empty", tuple(map(self._symbols.index, fake.shape)), fake.dtype)
-            require(
-                id(fake) in self._values and not fake.is_complex(), "an operand has no lowering"
-            )
+            require(id(fake) in self._values, "an operand has no lowering")
             return self._values[id(fake)]
         require(not isinstance(fake, torch.SymBool), "a truth value comes from a size")
         if isinstance(fake, torch.SymFloat):
@@ -111,8 +110,7 @@ class _Operator(TorchDispatchMode):
         """A value for each result. None stands for one that the rule cannot give."""
         name = op.overloadpacket.__name__
         require(name not in _KEPT_WHOLE and not is_random(op), "it has no lowering")
-        results = [leaf for leaf in pytree.tree_leaves(result) if isinstance(leaf, torch.Tensor)]
-        require(not any(leaf.is_complex() for leaf in results), "it is on complex numbers")
+        require(can_lower(name, (args, kwargs, result)), "it is on complex numbers")
 
         refusal = UnsupportedError(
             f"{name} has no lowering" if self._depth else "it has no lowering"

@@ -9,6 +9,7 @@ from stitch_compiler.ir import expr
 from stitch_compiler.ir.expr import Expr, Op, apply
 from stitch_compiler.ir.graph import Value
 from stitch_compiler.ir.index import Index
+from stitch_compiler.lowering.complex_numbers import parts
 from stitch_compiler.lowering.rules import Operand, Site, lowers, read, require
 
 _FLOAT_FUNCTIONS = (
@@ -17,7 +18,7 @@ _FLOAT_FUNCTIONS = (
     *("asinh", "acosh", "atanh", "sigmoid", "mish", "floor", "ceil", "trunc"),
     *("lgamma", "hypot", "copysign"),
 )
-_ANY_FUNCTIONS = ("mul", "neg", "abs", "relu", "maximum", "minimum")
+_ANY_FUNCTIONS = ("mul", "neg", "relu", "maximum", "minimum")
 _BITWISE = ("bitwise_and", "bitwise_or", "bitwise_xor", "bitwise_left_shift", "bitwise_right_shift")
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _LOGICAL = ("logical_and", "logical_or", "logical_xor", "logical_not")
@@ -48,6 +49,23 @@ def _register(name: str) -> None:
 
 for _name in (*_FLOAT_FUNCTIONS, *_ANY_FUNCTIONS, *_BITWISE, *_COMPARISONS, *_LOGICAL):
     _register(_name)
+
+
+@lowers("aten.abs", "prims.abs")
+def absolute(site: Site, a: Value) -> Value:
+    if a.dtype.is_complex:
+        return site.compute(lambda at: apply("hypot", *parts(a[at])))
+    return _map(site, lambda x: apply("abs", x), a)
+
+
+@lowers("aten.__lshift__")
+def shift_left(site: Site, a: Value, b: Operand) -> Value:
+    return _map(site, lambda x, y: apply("bitwise_left_shift", x, y), a, b)
+
+
+@lowers("aten.__rshift__")
+def shift_right(site: Site, a: Value, b: Operand) -> Value:
+    return _map(site, lambda x, y: apply("bitwise_right_shift", x, y), a, b)
 
 
 def _scaled(b: Expr, alpha: Operand) -> Expr:

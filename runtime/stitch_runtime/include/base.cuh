@@ -23,7 +23,11 @@ inline void check(cudaError_t status, const char* call) {
 
 using float16 = __half;
 using bfloat16 = __nv_bfloat16;
-struct complex64 { float re, im; };
+struct complex64 {
+  float re, im;
+  complex64() = default;
+  __host__ __device__ explicit complex64(float re, float im = 0) : re(re), im(im) {}
+};
 struct complex128 { double re, im; };
 
 // An element type, under its PyTorch name.

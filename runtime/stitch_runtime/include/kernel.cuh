@@ -73,6 +73,12 @@ __device__ T mish(T x) {
   return x * (n / (n + 2));
 }
 
+__device__ inline float real_part(complex64 z) { return z.re; }
+__device__ inline float imag_part(complex64 z) { return z.im; }
+__device__ inline complex64 operator*(complex64 a, complex64 b) {
+  return complex64(a.re * b.re - a.im * b.im, a.re * b.im + a.im * b.re);
+}
+
 // A position read from a tensor. One that is out of range ends the launch, as it does in PyTorch.
 __device__ inline int64_t checked(int64_t position, int64_t size) {
   if (uint64_t(position) < uint64_t(size)) return position;
