@@ -6,6 +6,7 @@ import torch
 
 from helpers import SMALL_MODEL, write
 from stitch_agents.bench.chart import chart
+from stitch_agents.bench.job import twin
 from stitch_agents.bench.records import PEERS, Measured, Row, totals
 from stitch_server.cli import invoke
 
@@ -24,6 +25,15 @@ def test_a_failure_is_counted_and_leaves_no_mean():
     assert (against["geometric_mean"], against["faster"]) == (None, 0.25)
     texts = [element.text for element in ElementTree.fromstring(chart(rows))]
     assert {"b<&", "4.00x", "0.50x", "wrong", "undecided"} <= set(texts)
+
+
+def test_a_peers_module_shares_the_weights_and_keeps_what_it_assigns():
+    stock = torch.nn.Sequential(torch.nn.BatchNorm1d(4)).eval()
+    stock[0].hidden, x = torch.zeros(4), torch.rand(8, 4)
+    other = twin(stock)
+    assert other[0].weight is stock[0].weight and torch.equal(other(x), stock(x))
+    other[0].hidden = other[0].running_mean = torch.ones(4)
+    assert not stock[0].running_mean.any() and not stock[0].hidden.any()
 
 
 def test_a_run_keeps_its_failures_and_resumes(tmp_path, capsys, warm_commands):

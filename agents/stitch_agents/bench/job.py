@@ -74,6 +74,14 @@ def _bytes(tree: object) -> int:
     return sum(leaf.nbytes for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor))
 
 
+def twin(module: torch.nn.Module) -> torch.nn.Module:
+    """Has the same tensors, but what `forward` assigns stays its own. A deep copy can fail."""
+    other = object.__new__(type(module))
+    parts = {name: part if part is None else twin(part) for name, part in module._modules.items()}
+    vars(other).update(vars(module), _buffers=dict(module._buffers), _modules=parts)
+    return other
+
+
 class _Bench:
     def __init__(self, state: State) -> None:
         assert state.job.candidate is not None
@@ -84,6 +92,7 @@ class _Bench:
         example = subject.draw(self.stock, 0)
         given = (example.args, example.kwargs)
         self.args, self.kwargs = pytree.tree_map_only(torch.Tensor, torch.Tensor.cuda, given)
+        self._recorded: list[torch.nn.Module] = []
 
     def setting(self, name: str) -> AbstractContextManager[Any]:
         """Entered around each peer's calls, and outside their times."""
@@ -99,10 +108,13 @@ class _Bench:
     def make(self, name: str) -> Call:
         if name in ("stitch", "eager"):
             return self._calling(self.stitched if name == "stitch" else self.stock)
+        # A graph leaves a module's state in its own memory, where no other setting may read it.
+        module = twin(self.stock)
         if name == "eager_graph":
-            return _as_graph(self._calling(self.stock))
+            self._recorded.append(module)  # the graph holds only the addresses of its buffers
+            return _as_graph(self._calling(module))
         options: Any = {"freezing": True, "triton.cudagraphs": True} if "frozen" in name else {}
-        return self._calling(torch.compile(self.stock, options=options, dynamic=False))
+        return self._calling(torch.compile(module, options=options, dynamic=False))
 
     def peaks(self) -> dict[str, float]:
         held = _bytes((self.stock.state_dict(), self.args, self.kwargs)) / 1e6
