@@ -52,6 +52,26 @@ def test_a_part_that_takes_an_object_is_refused_with_those_that_do_not(pool, tmp
     assert "--submodule: blocks.*.qkv, blocks.*.out, head, words" in finding.message
 
 
+def test_a_part_that_keeps_a_result_is_not_suggested(pool, tmp_path):
+    text = """
+        import torch
+        class Keeps(torch.nn.Linear):
+            def forward(self, x):
+                self.last = super().forward(x)
+                return self.last
+        class Model(torch.nn.Sequential):
+            def __init__(self):
+                super().__init__()
+                self.keeps, self.head = Keeps(4, 4), torch.nn.Linear(4, 2)
+        def get_inputs():
+            return [torch.rand(3, 4)]
+    """
+    source = write(tmp_path / "m.py", text)
+    (finding,) = job(pool, "run", source).findings
+    assert finding.line == line_with(source, "self.last =")
+    assert finding.message.endswith("--submodule: head.")
+
+
 def test_a_parent_whose_parts_refuse_other_batch_sizes_is_correct_with_a_warning(pool, tmp_path):
     text = SMALL_MODEL.replace("nn.LayerNorm(64)", "nn.Sequential(Fixed())")
     text += "class Fixed(nn.Module):\n    def forward(self, x): return x * int(x.shape[0])\n"

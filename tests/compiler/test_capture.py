@@ -115,9 +115,11 @@ def rebinds(module, x):
 
 
 @pytest.mark.parametrize(("function", "name"), [(counts, "calls"), (rebinds, "hidden")])
-def test_state_outside_buffers_is_refused(function, name):
-    with pytest.raises(CaptureError, match=f"assigns self.{name}"):
-        planned(Function(function, calls=0, hidden=None), torch.randn(4, 5))
+def test_state_outside_buffers_is_refused_on_its_line(function, name):
+    with pytest.raises(CaptureError, match=f"assigns self.0.{name}") as refusal:
+        planned(nn.Sequential(Function(function, calls=0, hidden=None)), torch.randn(4, 5))
+    line = function.__code__.co_firstlineno + 1
+    assert (refusal.value.file, refusal.value.line) == (__file__, line)
 
 
 def test_hooks_are_refused_since_a_program_would_skip_them():

@@ -69,7 +69,7 @@ def assumptions(captured: Captured) -> Assumptions:
     try:
         usual = _probe_at(captured, _traced_sizes(captured))
     except CaptureError as error:
-        raise CaptureError(str(error), *class_location(root)) from None
+        raise error if error.file else CaptureError(str(error), *class_location(root)) from None
     except Exception as error:
         raise explain(error, root) from error
 

@@ -30,7 +30,7 @@ from stitch_compiler.capture.signature import (
 )
 from stitch_compiler.capture.sizes import Axes, Symbols, batch_guesses, open_sizes
 from stitch_compiler.capture.substitutes import tracing
-from stitch_compiler.capture.tensors import attributes_as_buffers
+from stitch_compiler.capture.tensors import attributes_as_buffers, dropping_new_attributes
 from stitch_compiler.errors import CaptureError
 from stitch_compiler.ir.graph import Origin
 from stitch_runtime import arguments, trees
@@ -180,7 +180,12 @@ def _export(module: torch.nn.Module, example: Call, axes: Axes) -> Captured | No
     for name, tensor in traced.tensors.items():
         dynamic[tensor] = {axis: Dim.AUTO for owner, axis in axes if owner == name}
     shapes: Any = dynamic if axes else None
-    with tracing(module), attributes_as_buffers(module), naming_keywords(module, traced.kwargs):
+    with (
+        dropping_new_attributes(module),
+        tracing(module),
+        attributes_as_buffers(module),
+        naming_keywords(module, traced.kwargs),
+    ):
         program = torch.export.export(
             module, traced.args, traced.kwargs, dynamic_shapes=shapes, strict=False
         )

@@ -5,18 +5,21 @@ That is which Python values it reads, whether it changes any, and whether it doe
 """
 
 import inspect
+import traceback
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from types import CodeType
 from typing import Any
+from unittest import mock
 
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
+from stitch_compiler.capture.origins import user_frame
 from stitch_compiler.capture.substitutes import tracing
 from stitch_compiler.errors import CaptureError
 from stitch_runtime import baked, hooks, trees
@@ -62,6 +65,23 @@ def _noting_reads(reads: dict[int, dict[str, None]]) -> Iterator[None]:
         del torch.nn.Module.__getattribute__
 
 
+@contextmanager
+def _noting_assignments(root: torch.nn.Module) -> Iterator[dict[str, tuple[str, int] | None]]:
+    """Yields the user's line that first assigns each attribute, by its path."""
+    paths, assign = {id(m): path for path, m in root.named_modules()}, torch.nn.Module.__setattr__
+    places: dict[str, tuple[str, int] | None] = {}
+
+    def note(self: torch.nn.Module, name: str, value: Any) -> None:
+        if id(self) in paths:
+            stack = traceback.walk_stack(inspect.currentframe())
+            frames = [(frame.f_code.co_filename, n) for frame, n in stack]
+            places.setdefault(f"{paths[id(self)]}.{name}".lstrip("."), user_frame(frames[::-1]))
+        assign(self, name, value)
+
+    with mock.patch.object(torch.nn.Module, "__setattr__", note):
+        yield places
+
+
 def _is_torch_detail(module: torch.nn.Module, name: str) -> bool:
     return name.startswith("_") and type(module).__module__.startswith("torch.")
 
@@ -100,7 +120,8 @@ def _faked(root: torch.nn.Module, mode: FakeTensorMode, rebound: list[str]) -> I
     old, _alive = attributes(), [table.copy() for table in tables]
     before = {name: state(value) for name, value in old.items()}
     try:
-        yield
+        with _noting_assignments(root) as places:
+            yield
         changed = [name for name, value in attributes().items() if before.get(name) != state(value)]
         rebound += (
             k for k, v in attributes().items() if torch.is_tensor(v) and v is not old.get(k)
@@ -112,7 +133,8 @@ def _faked(root: torch.nn.Module, mode: FakeTensorMode, rebound: list[str]) -> I
     if changed:
         raise CaptureError(
             f"forward assigns self.{changed[0]}, which a CUDA program cannot do. "
-            "Keep state in a tensor of fixed size, fill a cache in __init__, or return the value."
+            "Keep state in a tensor of fixed size, fill a cache in __init__, or return the value.",
+            *places.get(changed[0]) or (),
         )
 
 

@@ -60,6 +60,18 @@ def attributes_as_buffers(root: torch.nn.Module) -> Iterator[None]:
             vars(module)[name] = value
 
 
+@contextmanager
+def dropping_new_attributes(root: torch.nn.Module) -> Iterator[None]:
+    """Export leaves behind those that `forward` adds, with fake tensors in them."""
+    known = [(vars(module), set(vars(module))) for module in root.modules()]
+    try:
+        yield
+    finally:
+        for attributes, names in known:
+            for name in attributes.keys() - names:
+                del attributes[name]
+
+
 def _drop_derived(module: torch.nn.Module, *_: object) -> None:
     for name in derived_weights(module):
         vars(module).pop(name, None)
