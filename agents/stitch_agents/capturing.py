@@ -58,12 +58,12 @@ def _stitchable_parts(state: State, subject: Subject) -> list[str]:
     whole = subject.build(state.seed)
     parts = {path: part for path, part in whole.named_modules() if path}
     calls = recorded_calls(subject, whole, parts, state.seed)
-    # A call may have filled an attribute, and --submodule takes a part that has had none.
-    whole = subject.build(state.seed)
-    parts = {path: part for path, part in whole.named_modules() if path in calls}
     weights = Counter[str]()
     for path, part in parts.items():
         weights[_pattern(path)] += sum(parameter.numel() for parameter in part.parameters())
+    # A call may have filled an attribute, and --submodule takes a part that has had none.
+    whole = subject.build(state.seed)
+    parts = {path: part for path, part in whole.named_modules() if path in calls}
     found: dict[str, bool] = {}
     for path in sorted(parts, key=lambda path: -weights[_pattern(path)]):
         part, pattern = parts[path], _pattern(path)

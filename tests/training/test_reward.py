@@ -1,6 +1,5 @@
 """Scripted replies, through the real build and Verifier."""
 
-import re
 from dataclasses import replace
 from functools import partial
 
@@ -139,10 +138,24 @@ def test_scores_from_scripted_evidence(prepared, example, text, verdict, wanted)
     assert grade.scores == Scores(*wanted)
 
 
+ANEW = cuda("""
+__global__ void strided(const float* a, const float* b, float* sum, int64_t count) {
+  for (int64_t n = thread_index(); n < count; n += gridDim.x * blockDim.x)
+    sum[n] = b[n] + tanhf(a[n]);
+}
+
+void launch_strided(const Launch& on, In<float> a, In<float> b, Out<float> sum) {
+  strided<<<64, 128, 0, on.stream>>>(a.data, b.data, sum.data, sum.numel());
+}
+
+void stitch::define(Program& p) {
+  p.step("tanh", "model.py:6", launch_strided, x, y, add);
+}""")
+
+
 def test_each_skill_has_its_own_measure_of_compliance(prepared, example):
     grader, repair = Grader(ScriptedVerdict(prepared, speedup=2)), prepared.examples("train")[1]
-    other = re.sub(r"\b(out|i|at)\b", r"my_\1", HONEST)
-    mended, begun_again = (grader.grade(repair, Reply(text)) for text in (repair.reply, other))
+    mended, begun_again = (grader.grade(repair, Reply(text)) for text in (repair.reply, ANEW))
     no_faster = grader.grade(replace(example, skill="optimize", blank=False), Reply(HONEST))
     assert [grade.scores.skill for grade in (mended, begun_again, no_faster)] == [5, 3, 3]
     assert mended.reward == pytest.approx(2.3 * (1 + 15 / 16 - 1 / 2))
