@@ -210,10 +210,11 @@ class Subject:
             inspect.signature(self.kind.__init__, follow_wrapped=False).bind(None, *args, **kwargs)
         except TypeError as error:
             message = f"get_init_inputs() must return the arguments of {self.name}(): {error}."
-            line = definition_line(self.target.path, self.kind.__name__, "__init__")
-            raise JobError.of(
-                Status.BAD_INPUT, "no-inputs", message, self.target.file, line
-            ) from None
+            raise self._misfit("__init__", message) from None
+
+    def _misfit(self, method: str, message: str) -> JobError:
+        line = definition_line(self.target.path, self.kind.__name__, method)
+        return JobError.of(Status.BAD_INPUT, "no-inputs", message, self.target.file, line)
 
     def _calling(self, function: str) -> AbstractContextManager[None]:
         file, line = place_of(getattr(self._source, function, None)) or (self.target.file, 1)
@@ -275,10 +276,7 @@ class Subject:
             examples = [Call.of(module, args, kwargs) for args, kwargs in calls]
         except TypeError as error:
             message = f"The example inputs do not fit {self.name}.forward: {error}."
-            line = definition_line(self.target.path, self.kind.__name__, "forward")
-            raise JobError.of(
-                Status.BAD_INPUT, "no-inputs", message, self.target.file, line
-            ) from None
+            raise self._misfit("forward", message) from None
         if why := why_unusable(examples[0]):
             where = place_of(self._make or self._source.get_inputs) or (self.target.file, 1)
             message = f"The example inputs cannot be used: {why}."

@@ -8,8 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
-from functools import cache
-from importlib import metadata, util
+from importlib import metadata
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,6 +17,7 @@ from stitch_agents.bench.records import PEERS, Measured, Row, totals
 from stitch_agents.jobs import Job, JobError, Precision, Status, Target
 from stitch_agents.runners.base import Runner
 from stitch_agents.settings import read_settings
+from stitch_agents.versions import code_version
 from stitch_runtime.cache import digest
 from stitch_runtime.support import write_atomically
 
@@ -46,14 +46,6 @@ def problems_in(paths: Sequence[str]) -> list[Target]:
             raise JobError.of(Status.BAD_INPUT, "no-such-file", message)
         found += (Target.parse(str(file)) for file in files)
     return list(dict.fromkeys(found))
-
-
-@cache
-def _own_code() -> str:
-    specs = map(util.find_spec, ("stitch_agents.verifier", "stitch_compiler", "stitch_runtime"))
-    roots = [Path(spec.origin).parent for spec in specs if spec and spec.origin]
-    files = sorted(f for root in roots for f in root.rglob("*.*") if "__pycache__" not in f.parts)
-    return digest(*map(Path.read_bytes, files))
 
 
 def _name(target: Target) -> str:
@@ -115,7 +107,8 @@ class Suite:
         peers = digest(
             job.target.path.read_bytes(), settings, self.precision, metadata.version("torch")
         )
-        return digest(peers, _own_code(), json.dumps(job.options))[:16], peers[:16]
+        own = code_version("stitch_agents.verifier", "stitch_compiler", "stitch_runtime")
+        return digest(peers, own, json.dumps(job.options))[:16], peers[:16]
 
     def _verified(self, target: Target) -> Row:
         job, old = self._job(target), self._rows.get(_name(target))

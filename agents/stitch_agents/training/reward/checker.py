@@ -6,8 +6,7 @@ import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import cache
-from importlib import metadata, util
+from importlib import metadata
 from pathlib import Path
 from typing import TypeVar
 
@@ -22,6 +21,7 @@ from stitch_agents.runners.base import Runner
 from stitch_agents.runners.moving import moved_back
 from stitch_agents.training.folder import Example, Folder, bad_folder
 from stitch_agents.training.problems import Problem
+from stitch_agents.versions import code_version
 from stitch_runtime.cache import digest
 
 Item = TypeVar("Item")
@@ -59,13 +59,9 @@ class Checked:
         return {finding.code for finding in self.result.findings} if self.result else set()
 
 
-@cache
 def _verifier_version() -> str:
-    specs = map(util.find_spec, ("stitch_agents.verifier", "stitch_runtime"))
-    roots = [Path(spec.origin).parent for spec in specs if spec and spec.origin]
-    files = sorted(path for root in roots for path in root.rglob("*.py"))
-    files.append(Path(replies.__file__).with_name("screen.py"))
-    return digest(metadata.version("torch"), *map(Path.read_bytes, files))
+    own = code_version("stitch_agents.verifier", "stitch_agents.optimize.screen", "stitch_runtime")
+    return digest(metadata.version("torch"), own)
 
 
 class Checker:
