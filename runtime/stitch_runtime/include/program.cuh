@@ -15,12 +15,10 @@ struct LibraryCall;
 struct Launch {
   cudaStream_t stream;
   const Definition* definition;
-  void* scratch;  // `scratch_bytes` for library steps, free again after each
+  void* scratch;  // for a library step, and free again after it
 
   int64_t size(const char* name) const;  // a run-time size
 };
-
-constexpr size_t scratch_bytes = size_t(32) << 20;
 
 enum class Role { input, output, weight, prepared, temp };
 

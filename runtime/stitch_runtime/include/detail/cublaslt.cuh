@@ -63,7 +63,7 @@ class LtProduct {
     const void* addend = o.residual.present() ? o.residual.data : o.out.data;
     check_lt(cublasLtMatmul(cublasLtHandle_t(handle_.get()), product_.get(), &alpha, o.b.data,
                             b_.get(), o.a.data, a_.get(), &beta, addend, out_.get(), o.out.data,
-                            out_.get(), &suggested_[rank].algo, at.scratch, scratch_bytes, at.stream),
+                            out_.get(), &suggested_[rank].algo, at.scratch, o.scratch_bytes(), at.stream),
              "cublasLtMatmul");
   }
 
@@ -103,7 +103,7 @@ class LtProduct {
     const auto prefer = [&](cublasLtMatmulPreferenceAttributes_t name, auto value) {
       STITCH_CHECK_LT(cublasLtMatmulPreferenceSetAttribute(created, name, &value, sizeof value));
     };
-    prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t(scratch_bytes));
+    prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t(o.scratch_bytes()));
     // Split sums are added in float32 and in a fixed order.
     prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
            uint32_t(CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE));

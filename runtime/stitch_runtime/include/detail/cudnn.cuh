@@ -74,7 +74,7 @@ class DnnConvolution {
  public:
   DnnConvolution(Session& session, const Operands& o, const Window& window, Activation activation,
                  bool tf32)
-      : tf32_(tf32), float32_(o.a.type == dtype_of<float>()) {
+      : tf32_(tf32), float32_(o.a.type == dtype_of<float>()), scratch_bytes_(o.scratch_bytes()) {
     auto& shared = session.handles["cudnn"];
     if (!shared) {
       cudnnHandle_t created;
@@ -99,7 +99,7 @@ class DnnConvolution {
         .set(CUDNN_ATTR_EXECUTION_PLAN_ENGINE_CONFIG, {configs_[rank]});
     if (!plan.try_finalize()) return nullptr;
     const auto bytes = plan.get<int64_t>(CUDNN_ATTR_EXECUTION_PLAN_WORKSPACE_SIZE, CUDNN_TYPE_INT64, {0});
-    if (size_t(bytes.at(0)) > scratch_bytes) return nullptr;
+    if (size_t(bytes.at(0)) > scratch_bytes_) return nullptr;
 
     return [plan, graph = graph_, owner = handle_](const Launch& at, const Operands& o) {
       std::vector<int64_t> ids;
@@ -237,6 +237,7 @@ class DnnConvolution {
   }
 
   bool tf32_, float32_;
+  size_t scratch_bytes_;
   std::shared_ptr<void> handle_;
   Descriptor graph_{CUDNN_BACKEND_OPERATIONGRAPH_DESCRIPTOR};
   std::vector<Descriptor> configs_;

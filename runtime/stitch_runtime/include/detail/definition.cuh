@@ -42,7 +42,13 @@ struct Step {
   Runner run;
   std::shared_ptr<LibraryCall> library;
   bool external = false;
+  size_t scratch = 0;  // for a library step: bytes into the workspace
 };
+
+// What a library may use beside tensors of this many bytes, for split sums and padded copies.
+inline size_t scratch_beside(size_t bytes) {
+  return minimum(maximum((bytes >> 20) + 1, size_t(4)), size_t(32)) << 20;
+}
 
 struct Definition {
   Sizes sizes;

@@ -11,6 +11,8 @@ struct Operands {
   View a, b, bias, residual, out;
 
   static Operands of(const View* v) { return {v[0], v[1], v[2], v[3], v[4]}; }
+
+  size_t scratch_bytes() const { return scratch_beside(a.bytes() + b.bytes() + out.bytes()); }
 };
 
 // Calls `body` with a value of the floating-point type that `type` names.

@@ -25,11 +25,7 @@ class Instance {
   explicit Instance(const int64_t* sizes) {
     Program stating(program, sizes);
     define(stating);
-#ifdef STITCH_HOST
-    memory = plan_memory(program, 0);
-#else
-    memory = plan_memory(program, scratch_bytes);
-#endif
+    memory = plan_memory(program);
     for (const Step& step : program.preparations)
       if (uses(step, Role::input) || uses(step, Role::output) || uses(step, Role::temp))
         throw Error("prepare step " + step.id + " may use only weights and prepared tensors");
@@ -106,7 +102,8 @@ class Instance {
       if (step.external) throw Error("the caller must run this step");
       const std::vector<View> operands = views(step, &buffers);
       if (!step.run) step.run = step.library->plan(session, operands.data());
-      step.run({stream, &program, buffers.workspace}, operands.data());
+      void* scratch = step.library ? static_cast<char*>(buffers.workspace) + step.scratch : nullptr;
+      step.run({stream, &program, scratch}, operands.data());
       check(cudaGetLastError(), "launch");
     } catch (const Error& error) {
       throw Error("step " + step.id + ": " + error.what());

@@ -8,7 +8,7 @@
 namespace stitch {
 
 struct MemoryPlan {
-  size_t workspace_bytes = 0;  // library scratch first, then the temporaries
+  size_t workspace_bytes = 0;
   size_t prepared_bytes = 0;
 };
 
@@ -16,16 +16,29 @@ inline size_t padded_bytes(const View& view) {
   return (size_t(view.span()) * view.type.bytes + 255) / 256 * 256;
 }
 
-// Sets every tensor's offset. Largest first, each into the lowest gap that is free all its life.
-inline MemoryPlan plan_memory(Definition& program, size_t scratch) {
+inline size_t scratch_of(const Step& step, const std::vector<TensorInfo>& tensors) {
+#ifdef STITCH_HOST
+  return 0;
+#else
+  size_t bytes = 0;
+  for (const TensorId id : step.tensors) bytes += id.index < 0 ? 0 : tensors[id.index].view.bytes();
+  return step.library ? scratch_beside(bytes) : 0;
+#endif
+}
+
+// Sets the offset of every tensor, and of each library step's scratch. Largest first, each goes into
+// the lowest gap that is free all its life.
+inline MemoryPlan plan_memory(Definition& program) {
   struct Block { int first = -1, last = -1; size_t bytes = 0, offset = 0; };
   auto& tensors = program.tensors;
-  std::vector<Block> blocks(tensors.size());
+  std::vector<Block> blocks(tensors.size() + program.steps.size());
+  Block* const scratch = blocks.data() + tensors.size();
+  std::vector<Block*> waiting, placed;
   MemoryPlan plan;
 
-  size_t floor = 0;
   for (int s = 0; s < int(program.steps.size()); ++s) {
-    if (program.steps[s].library) floor = scratch;
+    scratch[s] = {s, s, scratch_of(program.steps[s], tensors)};
+    if (scratch[s].bytes) waiting.push_back(&scratch[s]);
     for (const TensorId id : program.steps[s].tensors) {
       if (id.index < 0) continue;
       Block& block = blocks[tensors[id.index].base];
@@ -34,7 +47,6 @@ inline MemoryPlan plan_memory(Definition& program, size_t scratch) {
     }
   }
 
-  std::vector<Block*> waiting, placed;
   for (int t = 0; t < int(tensors.size()); ++t) {
     if (tensors[t].base != t) continue;
     blocks[t].bytes = padded_bytes(tensors[t].view);
@@ -47,9 +59,7 @@ inline MemoryPlan plan_memory(Definition& program, size_t scratch) {
   std::sort(waiting.begin(), waiting.end(),
             [](Block* a, Block* b) { return a->bytes != b->bytes ? a->bytes > b->bytes : a < b; });
 
-  plan.workspace_bytes = floor;
   for (Block* block : waiting) {
-    block->offset = floor;
     for (const Block* other : placed) {  // in order of offset
       if (other->last < block->first || other->first > block->last) continue;
       if (other->offset >= block->offset + block->bytes) break;
@@ -62,6 +72,7 @@ inline MemoryPlan plan_memory(Definition& program, size_t scratch) {
   }
 
   for (TensorInfo& tensor : tensors) tensor.offset += blocks[tensor.base].offset;
+  for (size_t s = 0; s < program.steps.size(); ++s) program.steps[s].scratch = scratch[s].offset;
   return plan;
 }
 

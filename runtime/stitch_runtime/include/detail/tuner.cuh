@@ -21,7 +21,7 @@ std::string full_key(const Problem& problem) {
       key += ',' + std::to_string(view->size(d)) + ':' + std::to_string(view->stride(d));
   }
   return key + ' ' + std::to_string(problem.activation.low) + ' ' +
-         std::to_string(problem.activation.high);
+         std::to_string(problem.activation.high) + ' ' + std::to_string(o.scratch_bytes() >> 20);
 }
 
 // Never times anything. A choice is recorded as "family/rank".
@@ -86,16 +86,21 @@ class Bench {
             view == &o.a ? 0 : -1);
       });
     }
-    scratch_ = allocate(scratch_bytes);
+    scratch_ = allocate(o.scratch_bytes());
     flush_ = allocate(flush_bytes);
     samples_ = (Sample*)allocate(sample_count * sizeof(Sample));
   }
 
-  // Relative L2 error on the samples. Infinite if a NaN was lost or made up.
-  double error(const Algorithm& algorithm) {
+  // Once, over what the last algorithm left. This also loads the kernels, which a graph cannot.
+  void run(const Algorithm& algorithm) {
     const Operands& o = problem_.operands;
     STITCH_CHECK(cudaMemsetAsync(o.out.data, 0x7f, o.out.span() * o.out.type.bytes, stream_.get()));
     algorithm({stream_.get(), nullptr, scratch_}, o);
+  }
+
+  // The last result's relative L2 error on the samples. Infinite if a NaN was lost or made up.
+  double error() {
+    const Operands& o = problem_.operands;
     with_types(o, [&](auto element, auto result) {
       sample_kernel<decltype(element), decltype(result)>
           <<<blocks_for(sample_count, 32), 32, 0, stream_.get()>>>(problem_, samples_, sample_count);
@@ -114,21 +119,23 @@ class Bench {
     return std::sqrt(distance / norm);
   }
 
-  // Median milliseconds as a graph, with the weights cold and the input as warm as it fits.
-  float time(const Algorithm& algorithm) {
+  // Median milliseconds as a graph, with the weights cold and the input as warm as it fits. It gives
+  // up on an algorithm that is far slower than `best`.
+  float time(const Algorithm& algorithm, float best) {
     const Operands& o = problem_.operands;
     const auto graph = record_graph([&](cudaStream_t on) { algorithm({on, nullptr, scratch_}, o); });
     const auto start = make_event(), stop = make_event();
     const size_t warm = minimum(size_t(o.a.span()) * o.a.type.bytes, flush_bytes / 8);
-    std::vector<float> times(9);
-    for (float& ms : times) {
+    std::vector<float> times;
+    for (float spent = 0; times.size() < (spent < 3 ? 9 : 3); spent += times.back()) {
+      if (times.size() == 2 && minimum(times[0], times[1]) > 1.25f * best) break;
       STITCH_CHECK(cudaMemsetAsync(flush_, 0, flush_bytes, stream_.get()));
       STITCH_CHECK(cudaMemcpyAsync(flush_, o.a.data, warm, cudaMemcpyDeviceToDevice, stream_.get()));
       STITCH_CHECK(cudaEventRecord(start.get(), stream_.get()));
       STITCH_CHECK(cudaGraphLaunch(graph.get(), stream_.get()));
       STITCH_CHECK(cudaEventRecord(stop.get(), stream_.get()));
       STITCH_CHECK(cudaEventSynchronize(stop.get()));
-      STITCH_CHECK(cudaEventElapsedTime(&ms, start.get(), stop.get()));
+      STITCH_CHECK(cudaEventElapsedTime(&times.emplace_back(), start.get(), stop.get()));
     }
     std::sort(times.begin(), times.end());
     return times[times.size() / 2];
@@ -184,8 +191,9 @@ std::string fastest(const Problem& problem, const std::vector<Family>& families)
         if (!algorithm) continue;
         ++tried;
         const std::chrono::duration<double> planning = std::chrono::steady_clock::now() - began;
-        const double error = bench.error(algorithm);
-        const float ms = error <= bench.allowed() || verbose ? bench.time(algorithm) : INFINITY;
+        bench.run(algorithm);
+        const float ms = bench.time(algorithm, best_ms);
+        const double error = ms < best_ms || verbose ? bench.error() : 0;
         if (verbose)
           std::fprintf(stderr, "  %-22s %9.1f us  error %.1e  planned in %.3f s\n", name.c_str(),
                        ms * 1e3, error, planning.count());
