@@ -86,6 +86,7 @@ struct View : Shape {
   void* data = nullptr;
 
   bool present() const { return type.bytes != 0; }
+  size_t bytes() const { return size_t(numel()) * type.bytes; }
 };
 
 // A launcher's parameters. Their types declare what the step reads and writes, which is all that
@@ -113,5 +114,18 @@ template <class A, class B>
 __host__ __device__ constexpr std::common_type_t<A, B> maximum(A a, B b) {
   return a > b || a != a ? a : b;
 }
+
+#if __CUDA_ARCH__ >= 800
+// One instruction, where the comparisons take three.
+__host__ __device__ inline float minimum(float a, float b) {
+  asm("min.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+
+__host__ __device__ inline float maximum(float a, float b) {
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+}
+#endif
 
 }  // namespace stitch

@@ -38,12 +38,37 @@ __device__ Vec<Wide<T>, N> load(const T* from) {
   return values;
 }
 
+// nvcc often cuts the assignment of a struct into a store for each member, which can double a
+// kernel's time. So the wide instructions are spelled out.
+template <class V>
+__device__ void store_whole(V* to, const V& value) {
+#ifdef __CUDA_ARCH__
+  if constexpr (alignof(V) >= 8) {
+    if (__isGlobal(to)) {
+      uint32_t w[sizeof(V) / 4];
+      memcpy(w, &value, sizeof(V));
+      const size_t address = __cvta_generic_to_global(to);
+#pragma unroll
+      for (int i = 0; i < sizeof(V) / 4; i += alignof(V) / 4) {
+        if constexpr (alignof(V) == 8)
+          asm volatile("st.global.v2.b32 [%0], {%1,%2};" ::"l"(address + 4 * i), "r"(w[i]), "r"(w[i + 1]) : "memory");
+        else
+          asm volatile("st.global.v4.b32 [%0], {%1,%2,%3,%4};"
+                       ::"l"(address + 4 * i), "r"(w[i]), "r"(w[i + 1]), "r"(w[i + 2]), "r"(w[i + 3]) : "memory");
+      }
+      return;
+    }
+  }
+#endif
+  *to = value;
+}
+
 template <int N, class T>
 __device__ void store(T* to, const Vec<Wide<T>, N>& values) {
   Vec<T, N> stored;
 #pragma unroll
   for (int i = 0; i < N; ++i) stored[i] = T(values[i]);
-  *reinterpret_cast<Vec<T, N>*>(to) = stored;
+  store_whole(reinterpret_cast<Vec<T, N>*>(to), stored);
 }
 
 template <int N, class T>
@@ -55,7 +80,7 @@ __device__ Vec<T, N> splat(T value) {
 }
 
 template <class T>
-__host__ __device__ T relu(T x) { return x < T(0) ? T(0) : x; }
+__host__ __device__ T relu(T x) { return maximum(x, T(0)); }
 
 template <class T>
 __host__ __device__ T clamp(T x, T low, T high) { return minimum(maximum(x, low), high); }
@@ -70,7 +95,8 @@ __device__ inline float sigmoid(float x) { return __fdividef(1, 1 + expf(-x)); }
 template <class T>
 __device__ T mish(T x) {
   const T power = exp(minimum(x, T(20))), n = power * (power + 2);
-  return x * (n / (n + 2));
+  if constexpr (std::is_same_v<T, float>) return x * __fdividef(n, n + 2);
+  else return x * (n / (n + 2));
 }
 
 __device__ inline float real_part(complex64 z) { return z.re; }
