@@ -21,6 +21,32 @@ def test_the_examples_stitch_whole(pool, tmp_path, example):
     assert (result.timing is None) == (result.device == "host")
 
 
+def test_joined_products_are_checked_step_by_step(pool, tmp_path):
+    source = write(
+        tmp_path / "model.py",
+        """
+        import torch
+        from torch import nn
+
+
+        class Model(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.gate, self.up = nn.Linear(256, 256), nn.Linear(256, 256)
+
+            def forward(self, x):
+                return self.gate(x).sigmoid() * self.up(x)
+
+
+        def get_inputs():
+            return [torch.rand(8, 32, 256)]
+        """,
+    )
+    result = job(pool, "run", source)
+    assert result.correct and result.steps_checked, result.findings
+    assert ":joined" in source.with_name("model_cuda.cu").read_text()
+
+
 def call_it(source, **environment):
     script = (
         "import torch, model, model_cuda\n"

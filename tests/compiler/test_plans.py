@@ -2,6 +2,7 @@
 
 import os
 import re
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -9,10 +10,11 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from helpers import ROOT, Function, kinds, planned
+from helpers import ROOT, Function, kinds, planned, stitch
 from stitch_compiler.emit.pair import emit
 from stitch_compiler.emit.spelling import Names, comment, string
 from stitch_runtime.sources import import_file
+from stitch_runtime.toolchain import find_nvcc
 
 IMAGES = torch.randn(2, 8, 6, 8)
 
@@ -52,6 +54,28 @@ def test_a_relu6_goes_to_the_depthwise_kernel_after_it():
     made = planned(Function(lambda m, x: m.net(x), net=nn.Sequential(*layers)), IMAGES)
     assert kinds(made) == ["kernel", "convolution", "kernel"]
     assert (made.steps[-1].id, len(made.steps[-1].origins)) == ("net.2", 2)
+
+
+def test_squeeze_and_excite_needs_no_library(check):
+    def function(m, x):
+        return x * F.hardsigmoid(m.excite(m.squeeze(x.mean((2, 3), keepdim=True)).relu()))
+
+    pair = check(function, IMAGES, squeeze=nn.Conv2d(8, 12, 1), excite=nn.Conv2d(12, 8, 1))
+    assert kinds(pair.plan) == ["kernel"] * 4
+
+
+def test_a_fast_product_writes_a_float32_result_itself(check):
+    x, linear = torch.randn(4, 32), nn.Linear(32, 16)
+    pair = check(lambda m, x: m.fc(x), x, precision="fast", tolerance=2e-2, fc=linear)
+    assert kinds(pair.plan) == ["kernel", "product"]
+
+
+def test_vectors_are_stored_whole(tmp_path):
+    pair = stitch(tmp_path, Function(lambda _, x: (x.half() * 2, x.mT.contiguous() * 3)), IMAGES)
+    ptx = tmp_path / "case.ptx"
+    subprocess.run([find_nvcc().path, "-arch=sm_80", "-ptx", pair.cuda, "-o", ptx], check=True)
+    stores = re.findall(r"st\.global\.(\w+)", ptx.read_text())
+    assert stores and {*stores} <= {"v2", "v4"}
 
 
 def test_work_on_weights_alone_moves_to_prepare():

@@ -1,6 +1,7 @@
 """Generated products, convolutions and attention, at sizes that leave every tile ragged."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -26,7 +27,30 @@ def test_products_take_in_what_comes_before_and_after(check):
 def test_a_long_sum_with_few_results_is_cut_into_slices(check):
     linear = nn.Linear(4096, 24)
     pair = check(lambda m, x: m.fc(x).tanh(), torch.randn(3, 2, 4096), options=ALWAYS, fc=linear)
-    assert "{4, batch * 2, 24, 1024}" in pair.cuda.read_text()
+    assert "{8, batch * 2, 24, 512}" in pair.cuda.read_text()
+
+
+def test_products_of_one_input_are_joined(check):
+    def function(m, x):
+        return m.query(x).tanh(), m.key(x) * m.value(x), m.unbiased(x)
+
+    parts = {name: nn.Linear(256, 160) for name in ("query", "key", "value")}
+    parts["unbiased"] = nn.Linear(256, 8, bias=False)
+    pair = check(function, torch.randn(4, 64, 256), batches=(1,), **parts)
+    assert "{1, batch * 64, 480, 256}" in pair.cuda.read_text()
+    assert kinds(pair.plan).count("product") == 1
+
+
+def test_the_far_smaller_operand_is_the_packed_one(check):
+    few, many = torch.randn(2, 12, 40), torch.randn(2, 40, 100)
+    pair = check(lambda _, a, b: (a @ b).relu(), few, many, options=ALWAYS)
+    assert "{batch, 100, 12, 40}" in pair.cuda.read_text()
+
+
+def test_patches_are_read_in_place(check):
+    conv, x = nn.Conv2d(3, 24, 8, 8), torch.randn(2, 3, 16, 24)
+    pair = check(lambda m, x: m.conv(x).flatten(2).mT + 1, x, options=ALWAYS, conv=conv)
+    assert kinds(pair.plan) == ["kernel"]
 
 
 def test_split_products_keep_float32s_accuracy_over_its_range(tmp_path, device, strict):
@@ -65,6 +89,63 @@ def test_convolutions(check, tf32):
     )
     assert "convolution" not in kinds(pair.plan)
     assert pair.plan.needs == ["sm_80", "tf32"][: 1 + tf32]
+
+
+TF32 = {**ALWAYS, "tf32_convolutions": True}
+
+
+@pytest.mark.parametrize("precision", ["match", "fast"])
+def test_stencils_take_in_what_comes_before_and_after(check, precision):
+    def function(m, x):
+        return (
+            F.silu(m.plain(m.norm(x).relu())),
+            F.max_pool2d(m.wide(x).relu(), 2),
+            F.max_pool2d(m.grouped(x.flip(3)), (1, 2)),
+            m.line(x.flatten(2)),
+            F.max_pool3d(m.deep(x.view(-1, 16, 4, 13, 11)), 2),
+            m.up(x),
+            F.max_pool2d(m.stem(x[:, :3]), 2),
+        )
+
+    pair = check(
+        function,
+        torch.randn(2, 64, 13, 11),
+        options=TF32,
+        precision=precision,
+        tolerance=2e-3 if precision == "match" else 2e-2,
+        batches=(1,),
+        norm=nn.BatchNorm2d(64),
+        plain=nn.Conv2d(64, 20, 3, padding=1),
+        wide=nn.Conv2d(64, 40, (5, 2), padding=(3, 0)),
+        grouped=nn.Conv2d(64, 6, (1, 3), groups=2),
+        line=nn.Conv1d(64, 7, 4, padding=2),
+        deep=nn.Conv3d(16, 8, 3, padding=1),
+        up=nn.ConvTranspose2d(64, 8, 3, 2),
+        stem=nn.Conv2d(3, 8, (7, 5), 2, 3),
+    )
+    assert kinds(pair.plan) == ["kernel"] * 7
+    assert pair.cuda.read_text().count("Stencil<") == 7
+
+
+def test_a_stencil_reads_along_whatever_is_contiguous(check):
+    net = nn.Sequential(nn.Conv2d(32, 32, 3), nn.ReLU(), nn.Conv2d(32, 16, 3))
+    x = torch.randn(2, 32, 9, 40)
+    pair = check(lambda m, x: m.net(x), x, options=TF32, tolerance=2e-3, batches=(), net=net)
+    assert re.findall(r"Along::(\w+)", pair.cuda.read_text()) == ["pixels", "channels"]
+
+
+def test_a_stencil_keeps_float32s_range_and_each_infinity_in_its_place(tmp_path, device, strict):
+    module = Function(lambda m, x: m.conv(x), conv=nn.Conv2d(96, 16, 3, padding=1, bias=False))
+    x = torch.randn(4, 96, 9, 9) * torch.logspace(-20, 30, 4)[:, None, None, None]
+    x[:2] *= torch.logspace(-4, 0, 96)[:, None, None]  # the scale must grow on the way
+    pair = stitch(tmp_path, module, x, axes={("inputs[0]", 3): "width"}, options=TF32)
+    original, drop_in = pair.instances(device)
+    x[1, 5, 4, 4], x[2, 40, 0, 8] = math.inf, math.nan
+    for given in (x, x.repeat(1, 1, 1, 3)):
+        wanted = F.conv2d(given.double(), original.conv.weight.double().cpu(), padding=1)
+        for got, want in zip(drop_in(given.to(device)).cpu(), wanted, strict=True):
+            assert torch.equal(got.isfinite(), finite := want.isfinite())
+            assert (got[finite] - want[finite]).norm() < 5e-4 * want[finite].norm()
 
 
 def test_fast_convolutions_keep_their_images_in_bfloat16(check):

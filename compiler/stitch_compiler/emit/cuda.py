@@ -163,8 +163,8 @@ def cuda_text(plan: Plan, wrapper_name: str, original: tuple[str, str]) -> str:
     forward = _Forward(plan)
     kinds = {step.kind for step in plan.steps}
     headers = [header for kind, header in _HEADERS.items() if kind in kinds]
-    if any("Product<" in launcher.kernel for launcher in forward.launchers.all()):
-        headers.append("product")
+    kernels = "".join(launcher.kernel for launcher in forward.launchers.all())
+    headers += (loop.lower() for loop in ("Product", "Stencil") if f"{loop}<" in kernels)
     return render(
         "program.cu.jinja",
         title=comment(f"{original[1]}, from {Path(original[0]).name}"),

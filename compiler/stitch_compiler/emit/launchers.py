@@ -157,7 +157,7 @@ def _launcher(
         setup = [
             *setup,
             f"  const unsigned grid = {kernel.blocks};",
-            f"  const int bytes = allow_shared({job}_kernel, {TILES}::Ring::bytes);",
+            f"  const int bytes = allow_shared({job}_kernel, {TILES}::shared_bytes);",
         ]
         shape = f"grid, {TILES}::threads, bytes"
     start = f"{job}_kernel<<<{shape}, at.stream>>>".replace(TILES, f"{job}_tiles")

@@ -9,13 +9,13 @@ from stitch_compiler.emit import spelling
 from stitch_compiler.emit.kernel import KernelWriter
 from stitch_compiler.emit.spelling import Indices, Names
 from stitch_compiler.ir import expr
-from stitch_compiler.ir.expr import Dot, Expr, Load, Pack
+from stitch_compiler.ir.expr import Dot, Expr, Load, Pack, Stencil
 from stitch_compiler.ir.graph import Compute, Value, variables
 from stitch_compiler.ir.index import ZERO, Index, Size, Var, digits, product, unflatten
 from stitch_compiler.passes.attention import TILE
 from stitch_compiler.scheduling.accesses import with_offsets
 from stitch_compiler.scheduling.nest import ENOUGH_THREADS, Schedule, power_of_two
-from stitch_compiler.tiling import padded, tiles_for
+from stitch_compiler.tiling import is_planar, padded, stencil_tiles, tiles_for
 
 TILES = "@tiles"
 """Stands for the name of the kernel's tile type."""
@@ -24,6 +24,7 @@ WORDS = (
     "row",
     "column",
     "chunk",
+    "pixel",
     "quad",
     "sums",
     "top",
@@ -185,6 +186,25 @@ class TiledWriter:
             tiles.kind,
         )
 
+    def _stencil(self, dot: Dot, stencil: Stencil, counters: Counters) -> Kernel:
+        *pixel, channel = dot.over
+        parameters = "int64_t group, int64_t row, int pixel, int quad"
+        self._function(
+            "read", parameters, dot.body, {**counters, "pixel": pixel, "quad": [channel]}, 4
+        )
+        width = self._write(dot, counters)
+        groups, rows, columns = dot.extent
+        counts = map(self._code, (groups, rows // product(stencil.sizes), columns, channel.extent))
+        sizes = ["1", "1", *map(self._code, stencil.sizes)][-3:]
+        along = "pixels" if is_planar(dot) else "channels"
+        images = f"{{{', '.join(counts)}, {{{', '.join(sizes)}}}}}"
+        arguments = [images, self._tensors[dot.right.value], "read", "write"]
+        return Kernel(
+            self._run(f"{TILES}::run<{width}, Along::{along}>", arguments),
+            f"{TILES}::blocks({images})",
+            stencil_tiles(dot, stencil),
+        )
+
     def _attention(self, inner: Dot, dot: Dot, counters: Counters) -> Kernel:
         (groups, rows, columns), keys = dot.extent, inner.extent[2]
         depth = padded(product(var.extent for var in inner.over).example)
@@ -225,4 +245,6 @@ class TiledWriter:
         *inner, dot = expr.dots(self._node.body)
         loops = map(_loops, dot.position, dot.extent)
         counters = dict(zip(("group", "row"), loops, strict=False))
+        if dot.stencil:
+            return self._stencil(dot, dot.stencil, counters)
         return self._attention(inner[0], dot, counters) if inner else self._product(dot, counters)

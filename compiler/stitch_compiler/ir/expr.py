@@ -199,6 +199,18 @@ class Pack(Reduce):
     terms: Terms
 
 
+@dataclass(frozen=True)
+class Stencil:
+    """The shape of a convolution of stride 1, along each axis of its images."""
+
+    sizes: tuple[Index, ...]
+    """Of a result, after pooling."""
+    taps: tuple[int, ...]
+    pool: tuple[int, ...]
+    depth: int
+    """The channels that are packed together for each tap."""
+
+
 @dataclass(frozen=True, eq=False)
 class Dot(Reduce):
     """On tensor cores: the sum of `body` times a packed column, which `right` points at.
@@ -214,6 +226,8 @@ class Dot(Reduce):
     weights: Literal["scores", "softmax", "safe_softmax"] | None = None
     reach: Expr | None = None
     """How many terms matter, to this row and the others of its tile."""
+    stencil: Stencil | None = None
+    """With this, `over` is a whole padded image and its channels, and a row sums its own window."""
 
     @property
     def position(self) -> tuple[Index, Index, Index]:

@@ -1,4 +1,4 @@
-"""Softmax, BatchNorm and GroupNorm. The other norms decompose into reductions."""
+"""Softmax, BatchNorm, GroupNorm and InstanceNorm. The other norms decompose into reductions."""
 
 import math
 from collections.abc import Sequence
@@ -73,6 +73,25 @@ def group_norm(
         return value + bias[at[1:2]].to(value.dtype) if bias else value
 
     return site.compute(element)
+
+
+@lowers("aten.instance_norm")
+def instance_norm(
+    site: Site,
+    a: Value,
+    weight: Value | None,
+    bias: Value | None,
+    running_mean: Value | None,
+    running_var: Value | None,
+    uses_input: bool,
+    momentum: float,
+    eps: float,
+    _: bool,
+) -> Value:
+    """Its decomposition joins the batch to the channels, which fixes their order in memory."""
+    require(uses_input and not running_mean and not running_var, "it has running statistics")
+    require(a.shape[1].constant, "its channels vary")
+    return group_norm(site, a, a.shape[1].example, weight, bias, eps, False)
 
 
 @lowers("aten._native_batch_norm_legit_no_training")

@@ -178,6 +178,21 @@ def clamp(site: Site, a: Value, low: Operand | None = None, high: Operand | None
     return _map(site, lambda *xs: apply(name, *xs), a, *limits)
 
 
+def _hard_gate(x: Expr) -> Expr:
+    """It multiplies, as PyTorch does on a GPU. The decomposition's division is far slower."""
+    return apply("clamp", x + 3, 0, 6) * (1 / 6)
+
+
+@lowers("aten.hardsigmoid")
+def hardsigmoid(site: Site, a: Value) -> Value:
+    return _map(site, _hard_gate, a)
+
+
+@lowers("aten.hardswish")
+def hardswish(site: Site, a: Value) -> Value:
+    return _map(site, lambda x: x * _hard_gate(x), a)
+
+
 @lowers("aten.clamp_max")
 def clamp_max(site: Site, a: Value, high: Operand) -> Value:
     return clamp(site, a, None, high)

@@ -119,13 +119,14 @@ def reduce(
     dims: Sequence[int],
     dtype: torch.dtype,
     finish: Callable[[Expr, Sequence[Index]], Expr] = lambda total, _: total,
+    first_pixel: int = 2,
 ) -> Value:
     """`finish` of the elements of `shape` combined over `dims`, which are kept with size 1."""
 
     def term(at: Sequence[Index]) -> Expr:
         return element(at).to(dtype)
 
-    if chunks := Chunks.of(shape, dims):
+    if chunks := Chunks.of(shape, dims, first_pixel=first_pixel):
         partial = site.compute(
             lambda at: chunks.fold(op, term, at), chunks.shape, expr.wide(dtype), "partial"
         )

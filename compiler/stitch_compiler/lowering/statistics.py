@@ -45,7 +45,8 @@ def moments(
     value, within = _chunk_moments(site, a, chunks) if chunks else (a.__getitem__, None)
 
     def total(term: Element, finish: Callable[[Expr, Position], Expr]) -> Value:
-        return reduce(site, "sum", term, chunks.shape if chunks else a.shape, dims, dtype, finish)
+        shape = chunks.shape if chunks else a.shape
+        return reduce(site, "sum", term, shape, dims, dtype, finish, first_pixel)
 
     def weighted(term: Expr, at: Position) -> Expr:
         return term * read(chunks.count(at), (), dtype) if chunks else term

@@ -58,14 +58,28 @@ class _Axis:
         return phase * self.spacing + self.first + self.padding - shift * self.stride
 
 
+def _channel_parts(weight: Value, axes: Sequence[_Axis], groups: int) -> list[Index]:
+    """A channel's digits: group, places along the outer axes, filters, last place, more filters.
+
+    A thread on tensor cores has four channels. If its neighbour has the same filters at the next
+    place, their stores fill whole sectors of memory in either layout of the result.
+    """
+    filters, (*outer, last) = weight.shape[1], (Index.of(axis.phases) for axis in axes)
+    is_wide = weight.shape[0].example // groups > MAX_THIN and filters.is_multiple_of(4)
+    own = Index.of(4) if is_wide and last == 2 and INTERLEAVE else filters
+    return [Index.of(groups), *outer, filters // own, last, own]
+
+
+INTERLEAVE = True
+
+
 def _filters(site: Site, weight: Value, axes: Sequence[_Axis], groups: int) -> Value:
-    channels, filters = weight.shape[0] // groups, weight.shape[1]
-    parts = [Index.of(groups), *(Index.of(axis.phases) for axis in axes), filters]
+    channels, parts = weight.shape[0] // groups, _channel_parts(weight, axes, groups)
 
     def element(at: Sequence[Index]) -> Expr:
-        group, *phases, own = unflatten(at[0], parts)
-        tests, taps = [], []
-        for axis, phase, offset in zip(axes, phases, at[2:], strict=True):
+        group, *outer, high, last, low = unflatten(at[0], parts)
+        own, tests, taps = high * parts[-1] + low, [], []
+        for axis, phase, offset in zip(axes, (*outer, last), at[2:], strict=True):
             scaled = axis.scaled_tap(phase, offset)
             taps.append(scaled // axis.dilation)
             tests += [*within(taps[-1], Index.of(axis.taps)), -(scaled % axis.dilation)]
@@ -91,13 +105,14 @@ def _transposed(site: Site, a: Value, weight: Value, axes: list[_Axis], groups: 
         tuple(-axis.shifts[0] for axis in axes),
         tuple(axis.shifts.step for axis in axes),
     )
-    parts = [Index.of(groups), *(Index.of(axis.phases) for axis in axes), weight.shape[1]]
+    filters, parts = weight.shape[1], _channel_parts(weight, axes, groups)
 
     def element(at: Sequence[Index]) -> Expr:
         placed = [(axis, i + axis.lead) for axis, i in zip(axes, at[2:], strict=True)]
-        phases = [i % axis.stride // axis.spacing for axis, i in placed]
+        *outer, last = [i % axis.stride // axis.spacing for axis, i in placed]
         pixel = [i // axis.stride for axis, i in placed]
-        channel = flatten([at[1] // parts[-1], *phases, at[1] % parts[-1]], parts)
+        group, high, low = unflatten(at[1], [parts[0], filters // parts[-1], parts[-1]])
+        channel = flatten([group, *outer, high, last, low], parts)
         value = phased[[at[0], channel, *pixel]]
         tests = [-((i - axis.first) % axis.spacing) for axis, i in placed]
         return guard(tests, value, constant(0, value.dtype))

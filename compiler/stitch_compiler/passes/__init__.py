@@ -8,13 +8,14 @@ from stitch_compiler.passes.algebra import average_first, generate_slight_produc
 from stitch_compiler.passes.attention import join_attention
 from stitch_compiler.passes.cleanup import mark_constants, name_tensors, remove_dead
 from stitch_compiler.passes.concat import concatenate_in_place
-from stitch_compiler.passes.direct_conv import generate_thin_convolutions
+from stitch_compiler.passes.direct_conv import generate_gates, generate_thin_convolutions
 from stitch_compiler.passes.epilogues import absorb_epilogues
 from stitch_compiler.passes.fusion import fuse
 from stitch_compiler.passes.layout import choose_layouts
 from stitch_compiler.passes.loops import roll_loops
 from stitch_compiler.passes.operands import pad_evenly, pin_operands
 from stitch_compiler.passes.precision import narrow_images, set_precision
+from stitch_compiler.passes.siblings import join_siblings
 from stitch_compiler.passes.tensor_cores import use_tensor_cores
 
 Pass = Callable[[Graph], None]
@@ -37,6 +38,8 @@ def pipeline(options: Options) -> list[tuple[str, Pass]]:
         # After epilogues, so that a bias or BatchNorm is no obstacle.
         ("average first", average_first),
         # After epilogues, so that these get folded weights too.
+        ("join siblings", lambda graph: join_siblings(graph, options)),
+        ("generate gates", generate_gates),
         ("use tensor cores", lambda graph: use_tensor_cores(graph, options)),
         ("generate thin convolutions", generate_thin_convolutions),
         # Once it is known which convolutions are left to cuDNN.

@@ -8,7 +8,7 @@ import math
 from collections.abc import Sequence
 from typing import TypeGuard
 
-from stitch_compiler.ir.expr import Expr, apply
+from stitch_compiler.ir.expr import Expr, apply, reductions
 from stitch_compiler.ir.graph import (
     Compute,
     Conv,
@@ -24,6 +24,8 @@ from stitch_compiler.lowering.library import MAX_THIN
 from stitch_compiler.lowering.rows import fold
 
 MAX_TAPS = 512
+MAX_GATE = 4e6
+"""Multiplications."""
 
 
 def finished(call: LibraryCall, value: Expr, at: Sequence[Index]) -> Expr:
@@ -65,6 +67,36 @@ def is_thin(conv: Node) -> TypeGuard[Conv]:
         return False
     channels, depth = conv.b.shape[1].example, conv.b.numel.example // conv.b.shape[0].example
     return channels <= MAX_THIN and depth <= MAX_TAPS
+
+
+def _is_gate(conv: Node) -> TypeGuard[Conv]:
+    if not isinstance(conv, Conv) or conv.groups != 1 or any(conv.padding):
+        return False
+    is_one_pixel = all(size == 1 for size in (*conv.a.shape[2:], *conv.out.shape[2:]))
+    return is_one_pixel and (conv.b.numel * conv.a.shape[0]).example <= MAX_GATE
+
+
+def _gate(conv: Conv) -> Compute:
+    def element(at: Sequence[Index]) -> Expr:
+        k = loop("k", conv.a.shape[1])
+        term = conv.a[[at[0], k, *at[2:]]] * conv.b[[at[1], k, *at[2:]]]
+        return finished(conv, fold("sum", [k], term), at)
+
+    return Compute.define(conv.out, element, conv.origins)
+
+
+def generate_gates(graph: Graph) -> None:
+    """Small convolutions of one pixel, as in squeeze-and-excite, become plain sums."""
+    users = graph.users()
+    new: dict[Node, list[Node]] = {}
+    for conv in filter(_is_gate, graph.nodes):
+        new[conv] = [last := _gate(conv)]
+        while len(users[last.out]) == 1 and isinstance(user := users[last.out][0], Compute):
+            if user.out.shape != conv.out.shape or reductions(user.body):
+                break
+            last = user
+        last.whole = True  # or a team would go on to scale a whole channel, with strided accesses
+    graph.replace(new)
 
 
 def generate_thin_convolutions(graph: Graph) -> None:

@@ -44,6 +44,12 @@ def _kept_by_users(value: Value, users: Sequence[Node]) -> Order | None:
     return None
 
 
+def _makes_channels(node: Compute) -> bool:
+    """Whether it is a product whose columns are an image's channels."""
+    dots = [dot for dot in expr.dots(node.body) if node.out.rank > 3 and not dot.weights]
+    return any(dot.position[2] == node.at[1] for dot in dots)
+
+
 def _natural_order(node: Compute, value: Value, users: Sequence[Node]) -> Order:
     """The order of the output that it is copied to, that a product wants, or that it reads in."""
     rank = node.out.rank
@@ -58,7 +64,7 @@ def _natural_order(node: Compute, value: Value, users: Sequence[Node]) -> Order:
     is_window = any(r.window and not isinstance(r, Dot) for r in expr.reductions(node.body))
     if wanted := _summed_last(value, users, only_for_taps=is_window):
         return wanted
-    if node.prefers_channels_last and rank > 2:
+    if (node.prefers_channels_last and rank > 2) or _makes_channels(node):
         return channels_last(rank)
     source = max(expr.loads(node.body), key=lambda load: load.value.numel.example, default=None)
     if source is None or source.picks or expr.dots(node.body):

@@ -3,7 +3,16 @@
 import torch
 
 from stitch_compiler.ir import expr
-from stitch_compiler.ir.graph import Compute, Conv, Graph, LibraryCall, Node, Value
+from stitch_compiler.ir.graph import (
+    Compute,
+    Conv,
+    Graph,
+    LibraryCall,
+    Matmul,
+    Node,
+    Recurrence,
+    Value,
+)
 from stitch_compiler.options import Options
 
 
@@ -27,11 +36,22 @@ def _narrow(graph: Graph) -> None:
             nodes.append(Compute.copy(value, narrowed[value]))
         return narrowed[value]
 
+    def is_needed_wide(value: Value) -> bool:
+        """Whether it ends up in memory as it is."""
+        copies = (user for user in users[value] if isinstance(user, Compute) and user.is_view)
+        is_stored = value.role == "output" or any(isinstance(u, Recurrence) for u in users[value])
+        return is_stored or any(is_needed_wide(copy.out) for copy in copies)
+
+    users = graph.users()
     for node in graph.nodes:
         if not isinstance(node, LibraryCall) or node.out.dtype != torch.float32:
             nodes.append(node)
             continue
         node.a, node.b = narrow(node.a), narrow(node.b)
+        has_wide_residual = node.residual and node.residual.role == "input"
+        if isinstance(node, Matmul) and (has_wide_residual or is_needed_wide(node.out)):
+            nodes.append(node)  # cuBLASLt can write float32, which spares a cast
+            continue
         node.bias = node.bias and narrow(node.bias)
         node.residual = node.residual and narrow(node.residual)
         wide = node.out

@@ -21,6 +21,7 @@ struct Attention {
   static constexpr int units = key_lines * tile + value_lines * Columns;
   static constexpr int ahead = units * 32 < 99 << 10;  // every card has room for that much
   using Ring = Stages<1 + ahead, units, threads>;
+  static constexpr int shared_bytes = Ring::bytes;
   static constexpr int registers = Depth / 4 * parts<T> + Columns / 2 + 128;
   static constexpr int blocks_per_sm = maximum(65536 / threads / registers, 2);
 

@@ -19,6 +19,7 @@ template <Terms T, int Rows, int Columns, int Depth, int Count>
 struct Product {
   static constexpr int threads = 2 * Rows, steps = Depth / 16, lines = Depth / 8 * parts<T>;
   using Ring = Stages<Count, lines * Columns, threads>;
+  static constexpr int shared_bytes = Ring::bytes;
   static constexpr int registers = (Columns / 2 + Depth / 4) * parts<T> + Depth / 2 + 48;
   static constexpr int blocks_per_sm = maximum(65536 / threads / registers, 1);
   static_assert(Count >= 2, "one stage fills while another is in use");
@@ -124,6 +125,7 @@ template <Terms T, int Columns, int Depth>
 struct ShallowProduct {
   static constexpr int threads = 128, steps = Depth / 16, lines = Depth / 8 * parts<T>;
   using Ring = Stages<2, lines * Columns, threads>;
+  static constexpr int shared_bytes = Ring::bytes;
   static constexpr int registers = maximum(Columns / 2 + 16, Depth / 2) + Depth / 4 * parts<T> + 40;
   static constexpr int blocks_per_sm = 65536 / threads / registers;
 

@@ -6,6 +6,7 @@
 // The kernels come first, each under the steps that use it. The forward pass is at the end.
 #include "stitch_VERSION/stitch.cuh"
 #include "stitch_VERSION/conv.cuh"
+#include "stitch_VERSION/stencil.cuh"
 
 using namespace stitch;
 
@@ -239,24 +240,56 @@ void launch_avg_pool2d(const Launch& at, In<float> x, Out<float> out) {
       batch);
 }
 
-// middle.0.weight@reordered, up.0.weight@reordered
-__global__ void prepare_weight_kernel(const float* __restrict__ weight, float* __restrict__ out,
-                                      int64_t size0, int64_t size1, int64_t size2, int64_t size3) {
-  const int64_t thread = thread_index();
-  if (thread >= size0 * size1 * size2 * size3) return;
-  const int64_t n = thread / (size1 * size2 * size3);
-  const int64_t hw = thread / size1 % (size2 * size3);
-  const int64_t c = thread % size1;
-  out[n * size1 * size2 * size3 + c + hw * size1] = weight[n * size1 * size2 * size3 + c * size2 * size3 + hw];
+// middle.0
+using conv2d_2_tiles = Stencil<Terms::float16, Box<1, 8, 8>, Box<1, 3, 3>, Box<1, 1, 1>, 64, 16, 9, 3>;
+
+__launch_bounds__(conv2d_2_tiles::threads, conv2d_2_tiles::blocks_per_sm)
+__global__ void conv2d_2_kernel(const float* __restrict__ x, const float16* __restrict__ packed,
+                                const float* __restrict__ bias, float* __restrict__ out,
+                                int64_t batch) {
+  const auto read = [&](int64_t group, int64_t row, int pixel, int quad) {
+    const int64_t n = row / 1024;
+    const int h = pixel / 34;
+    const int w = pixel % 34;
+    const bool inside = h >= 1 && h < 33 && w >= 1 && w < 33;
+    const auto x_v = inside ? load<4>(x + (n * 16384 + h * 512 + w * 16 + quad * 4 - 528)) : splat<4>(0.0f);
+    return x_v;
+  };
+  const auto write = [&](int64_t group, int64_t row, int column, Vec<float, 4> sums) {
+    const auto bias_v = load<4>(bias + column * 4);
+    Vec<float, 4> result;
+#pragma unroll
+    for (int dc = 0; dc < 4; ++dc) result[dc] = sums[dc] + bias_v[dc];
+    store(out + row * 64 + column * 4, result);
+  };
+  conv2d_2_tiles::run<4, Along::channels>({1, batch, 64, 16, {1, 32, 32}}, packed, read, write);
 }
 
-void launch_prepare_weight(const Launch& at, In<float> weight, Out<float> out) {
-  const int64_t size0 = out.size(0);
-  const int64_t size1 = out.size(1);
-  const int64_t size2 = out.size(2);
-  const int64_t size3 = out.size(3);
-  prepare_weight_kernel<<<blocks_for(size0 * size1 * size2 * size3), block_size, 0, at.stream>>>(
-      weight.data, out.data, size0, size1, size2, size3);
+void launch_conv2d_2(const Launch& at, In<float> x, In<float16> packed, In<float> bias,
+                     Out<float> out) {
+  const int64_t batch = out.size(0);
+  const unsigned grid = conv2d_2_tiles::blocks({1, batch, 64, 16, {1, 32, 32}});
+  const int bytes = allow_shared(conv2d_2_kernel, conv2d_2_tiles::shared_bytes);
+  conv2d_2_kernel<<<grid, conv2d_2_tiles::threads, bytes, at.stream>>>(x.data, packed.data,
+      bias.data, out.data, batch);
+}
+
+// middle.0:packed
+__global__ void prepare_packed_kernel(const float* __restrict__ weight, float16* __restrict__ out) {
+  const auto read = [&](int64_t group, int64_t column, int quad) {
+    Vec<float, 4> result;
+#pragma unroll
+    for (int dk = 0; dk < 4; ++dk) {
+      result[dk] = weight[column * 144 + quad * 36 + dk * 9 - quad / 4 * 143];
+    }
+    return result;
+  };
+  pack<Terms::float16, 16>(1, 64, 144, out, read);
+}
+
+void launch_prepare_packed(const Launch& at, In<float> weight, Out<float16> out) {
+  prepare_packed_kernel<<<blocks_for(64, block_size / 16), block_size, 0, at.stream>>>(weight.data,
+      out.data);
 }
 
 // middle.1
@@ -397,6 +430,59 @@ void launch_group_norm_silu_pixel_shuffle(const Launch& at, In<float> x, In<floa
       x.data, y.data, z.data, weight.data, bias.data, out.data, batch);
 }
 
+// up.0
+using conv2d_3_tiles = Stencil<Terms::float16, Box<1, 8, 16>, Box<1, 3, 3>, Box<1, 1, 1>, 16, 32, 9, 3>;
+
+__launch_bounds__(conv2d_3_tiles::threads, conv2d_3_tiles::blocks_per_sm)
+__global__ void conv2d_3_kernel(const float* __restrict__ x, const float16* __restrict__ packed,
+                                const float* __restrict__ bias, float* __restrict__ out,
+                                int64_t batch) {
+  const auto read = [&](int64_t group, int64_t row, int pixel, int quad) {
+    const int64_t n = row / 4096;
+    const int h = pixel / 66;
+    const int w = pixel % 66;
+    const bool inside = h >= 1 && h < 65 && w >= 1 && w < 65;
+    const auto x_v = inside ? load<4>(x + (n * 131072 + h * 2048 + w * 32 + quad * 4 - 2080)) : splat<4>(0.0f);
+    return x_v;
+  };
+  const auto write = [&](int64_t group, int64_t row, int column, Vec<float, 4> sums) {
+    const auto bias_v = load<4>(bias + column * 4);
+    Vec<float, 4> result;
+#pragma unroll
+    for (int dc = 0; dc < 4; ++dc) result[dc] = sums[dc] + bias_v[dc];
+    store(out + row * 16 + column * 4, result);
+  };
+  conv2d_3_tiles::run<4, Along::channels>({1, batch, 16, 32, {1, 64, 64}}, packed, read, write);
+}
+
+void launch_conv2d_3(const Launch& at, In<float> x, In<float16> packed, In<float> bias,
+                     Out<float> out) {
+  const int64_t batch = out.size(0);
+  const unsigned grid = conv2d_3_tiles::blocks({1, batch, 16, 32, {1, 64, 64}});
+  const int bytes = allow_shared(conv2d_3_kernel, conv2d_3_tiles::shared_bytes);
+  conv2d_3_kernel<<<grid, conv2d_3_tiles::threads, bytes, at.stream>>>(x.data, packed.data,
+      bias.data, out.data, batch);
+}
+
+// up.0:packed
+__global__ void prepare_packed_2_kernel(const float* __restrict__ weight,
+                                        float16* __restrict__ out) {
+  const auto read = [&](int64_t group, int64_t column, int quad) {
+    Vec<float, 4> result;
+#pragma unroll
+    for (int dk = 0; dk < 4; ++dk) {
+      result[dk] = weight[column * 288 + quad * 36 + dk * 9 - quad / 8 * 287];
+    }
+    return result;
+  };
+  pack<Terms::float16, 32>(1, 16, 288, out, read);
+}
+
+void launch_prepare_packed_2(const Launch& at, In<float> weight, Out<float16> out) {
+  prepare_packed_2_kernel<<<blocks_for(16, block_size / 32), block_size, 0, at.stream>>>(
+      weight.data, out.data);
+}
+
 // log_softmax
 __global__ void log_softmax_kernel(const float* __restrict__ x, float* __restrict__ out,
                                    int64_t batch) {
@@ -462,14 +548,13 @@ void stitch::define(Program& p) {
 
   // unet.py:22  coarse = self.middle(nn.functional.avg_pool2d(fine, 2))
   auto middle_0_weight = p.weight<float>("middle.0.weight", {64, 16, 3, 3});
-  auto middle_0_weight_reordered = p.prepared<float>("middle.0.weight@reordered", {64, 16, 3, 3},
-      channels_last);
-  p.prepare("middle.0.weight@reordered", "unet.py:22", launch_prepare_weight, middle_0_weight,
-            middle_0_weight_reordered);
+  auto middle_0_packed = p.prepared<float16>("middle.0:packed", {1, 19, 64, 8});
+  p.prepare("middle.0:packed", "unet.py:22", launch_prepare_packed, middle_0_weight,
+            middle_0_packed);
   auto middle_0_bias = p.weight<float>("middle.0.bias", {64});
   auto middle_0 = p.temp<float>("middle.0", {batch, 64, 32, 32}, channels_last);
-  p.step("middle.0", "unet.py:22", Conv{.padding = {1, 1}}, avg_pool2d, middle_0_weight_reordered,
-         middle_0, {.bias = middle_0_bias});
+  p.step("middle.0", "unet.py:22", launch_conv2d_2, avg_pool2d, middle_0_packed, middle_0_bias,
+         middle_0);
 
   // unet.py:22  coarse = self.middle(nn.functional.avg_pool2d(fine, 2))
   auto middle_1_partial = p.temp<float>("middle.1:partial", {batch, 4, 8, 1, 1, 2});
@@ -499,14 +584,11 @@ void stitch::define(Program& p) {
 
   // unet.py:24  return self.head(self.up(joined)).log_softmax(dim=1)
   auto up_0_weight = p.weight<float>("up.0.weight", {16, 32, 3, 3});
-  auto up_0_weight_reordered = p.prepared<float>("up.0.weight@reordered", {16, 32, 3, 3},
-      channels_last);
-  p.prepare("up.0.weight@reordered", "unet.py:24", launch_prepare_weight, up_0_weight,
-            up_0_weight_reordered);
+  auto up_0_packed = p.prepared<float16>("up.0:packed", {1, 37, 16, 8});
+  p.prepare("up.0:packed", "unet.py:24", launch_prepare_packed_2, up_0_weight, up_0_packed);
   auto up_0_bias = p.weight<float>("up.0.bias", {16});
   auto up_0 = p.temp<float>("up.0", {batch, 16, 64, 64}, channels_last);
-  p.step("up.0", "unet.py:24", Conv{.padding = {1, 1}}, cat, up_0_weight_reordered, up_0,
-         {.bias = up_0_bias});
+  p.step("up.0", "unet.py:24", launch_conv2d_3, cat, up_0_packed, up_0_bias, up_0);
 
   // unet.py:24  return self.head(self.up(joined)).log_softmax(dim=1)
   auto up_1_partial = p.temp<float>("up.1:partial", {batch, 4, 4, 8, 1, 2});

@@ -41,6 +41,7 @@ RECORD = {
             ["head"],
         ),
     ],
+    "needs": ["sm_80", "tf32"],
 }
 
 
