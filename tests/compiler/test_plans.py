@@ -49,11 +49,16 @@ def test_steps(function, steps):
     assert kinds(planned(Function(function, **conv_block()), IMAGES)) == steps.split()
 
 
-def test_a_relu6_goes_to_the_depthwise_kernel_after_it():
+@pytest.mark.parametrize(
+    ("tensor_cores", "steps", "in_last"),
+    [("never", "kernel convolution kernel", 2), ("always", "kernel kernel", 1)],
+)
+def test_a_relu6_goes_to_the_first_generated_kernel(tensor_cores, steps, in_last):
     layers = [nn.Conv2d(8, 16, 1), nn.ReLU6(), nn.Conv2d(16, 16, 3, padding=1, groups=16)]
-    made = planned(Function(lambda m, x: m.net(x), net=nn.Sequential(*layers)), IMAGES)
-    assert kinds(made) == ["kernel", "convolution", "kernel"]
-    assert (made.steps[-1].id, len(made.steps[-1].origins)) == ("net.2", 2)
+    module = Function(lambda m, x: m.net(x), net=nn.Sequential(*layers))
+    made = planned(module, IMAGES, options={"tensor_cores": tensor_cores})
+    assert kinds(made) == steps.split()
+    assert (made.steps[-1].id, len(made.steps[-1].origins)) == ("net.2", in_last)
 
 
 def test_squeeze_and_excite_needs_no_library(check):

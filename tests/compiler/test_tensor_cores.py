@@ -127,6 +127,16 @@ def test_stencils_take_in_what_comes_before_and_after(check, precision):
     assert pair.cuda.read_text().count("Stencil<") == 7
 
 
+def test_a_stencil_with_few_results_cuts_its_channels_into_slices(check):
+    def function(m, x):
+        return (m.conv(m.norm(x).relu()) + x[:, :24]).relu()
+
+    parts = {"norm": nn.BatchNorm2d(160), "conv": nn.Conv2d(160, 24, 3, padding=1)}
+    x = torch.randn(45, 160, 9, 9)  # for three slices, of which the last is partly past the end
+    pair = check(function, x, options=TF32, tolerance=2e-3, batches=(1,), **parts)
+    assert "{3, batch, 24, 64, {1, 9, 9}}" in pair.cuda.read_text()
+
+
 def test_a_stencil_reads_along_whatever_is_contiguous(check):
     net = nn.Sequential(nn.Conv2d(32, 32, 3), nn.ReLU(), nn.Conv2d(32, 16, 3))
     x = torch.randn(2, 32, 9, 40)
@@ -269,6 +279,21 @@ def test_only_large_float32_products_leave_the_library():
         linear = nn.Linear(1024, 1024).to(dtype)
         return kinds(planned(linear, torch.empty(rows, 1024, dtype=dtype), options=options))
 
-    assert library_calls(512) == ["kernel"]
+    assert {*library_calls(512)} == {"kernel"}
     assert library_calls(8) == library_calls(512, torch.float16) == ["product"]
     assert library_calls(512, tf32_products=True) == ["product"]
+
+
+@pytest.mark.parametrize(
+    ("channels", "size", "precision", "kind"),
+    [
+        (128, 56, "match", "kernel"),
+        (128, 56, "fast", "convolution"),
+        (32, 56, "fast", "kernel"),
+        (512, 14, "match", "convolution"),  # its tiles would be a quarter empty
+    ],
+)
+def test_who_runs_a_convolution_between_others(channels, size, precision, kind):
+    net = nn.Sequential(*(nn.Conv2d(channels, channels, 3, padding=1) for _ in range(3)))
+    made = planned(net, torch.empty(10, channels, size, size), precision=precision)
+    assert next(step.kind for step in made.steps if step.id == "1") == kind

@@ -15,7 +15,8 @@ from stitch_compiler.ir.index import ZERO, Index, Size, Var, digits, product, un
 from stitch_compiler.passes.attention import TILE
 from stitch_compiler.scheduling.accesses import with_offsets
 from stitch_compiler.scheduling.nest import ENOUGH_THREADS, Schedule, power_of_two
-from stitch_compiler.tiling import is_planar, padded, stencil_tiles, tiles_for
+from stitch_compiler.stencil_tiling import is_planar, stencil_tiles
+from stitch_compiler.tiling import padded, tiles_for
 
 TILES = "@tiles"
 """Stands for the name of the kernel's tile type."""

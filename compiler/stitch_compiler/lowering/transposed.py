@@ -66,11 +66,8 @@ def _channel_parts(weight: Value, axes: Sequence[_Axis], groups: int) -> list[In
     """
     filters, (*outer, last) = weight.shape[1], (Index.of(axis.phases) for axis in axes)
     is_wide = weight.shape[0].example // groups > MAX_THIN and filters.is_multiple_of(4)
-    own = Index.of(4) if is_wide and last == 2 and INTERLEAVE else filters
+    own = Index.of(4) if is_wide and last == 2 else filters
     return [Index.of(groups), *outer, filters // own, last, own]
-
-
-INTERLEAVE = True
 
 
 def _filters(site: Site, weight: Value, axes: Sequence[_Axis], groups: int) -> Value:

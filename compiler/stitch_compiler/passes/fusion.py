@@ -166,9 +166,12 @@ def _suits_operand(producer: Compute, kernel: Compute, head: Compute | None) -> 
 
 
 def _is_better_written(producer: Compute, kernel: Compute, head: Compute | None) -> bool:
-    """A product can deal out its results as it writes them, and spare a reduction the divisions."""
-    if not (head and producer.is_load and expr.dots(head.body) and producer.reads == [head.out]):
+    """A product can clamp or deal out its results as it writes them, and spare a reduction that."""
+    if not (head and expr.dots(head.body) and producer.reads == [head.out]):
         return False
+    if not producer.is_load:
+        is_clamp = isinstance(producer.body, Op) and producer.body.name in _FREE
+        return is_clamp and any(reduction.window for reduction in expr.reductions(kernel.body))
     is_dealt = any(isinstance(a, Binary) for i in producer.body.indices for a in i.atoms())
     is_image = head.prefers_channels_last and producer.out.rank == head.out.rank
     return is_dealt and is_image and bool(expr.reductions(kernel.body))

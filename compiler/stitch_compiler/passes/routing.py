@@ -1,10 +1,11 @@
 """Decides which products and convolutions a generated kernel runs faster than a library.
 
 cuBLASLt runs float32 products without tensor cores, at under a third of a split product's speed.
-Convolutions are about as fast either way, so they move only where that saves a pass over memory,
-or where their shape suits cuDNN badly.
+Generated convolutions are somewhat faster than cuDNN's in TF32, and slower than those in 16 bits,
+so there they must save a pass over memory. The limits were measured on an H100.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 
 import torch
@@ -17,16 +18,29 @@ from stitch_compiler.options import Options
 from stitch_compiler.passes.direct_conv import is_thin
 from stitch_compiler.passes.fusion import is_pointwise
 from stitch_compiler.passes.packing import terms_for
+from stitch_compiler.passes.stencils import count_slices, shape_of
+from stitch_compiler.stencil_tiling import count_blocks
+from stitch_compiler.tiling import MAX_SHALLOW, MULTIPROCESSORS
 
-MIN_PRODUCT = 1e8
-"""Multiplications. Below this, the time to launch is most of the time."""
-MIN_MATMUL = 3e7
+# The least multiplications that are worth a generated kernel.
+MIN_PRODUCT = 3e7
+MIN_CONVOLUTION = 1e8
+"""Of one that is strided or split. Below this, the time to launch is most of the time."""
+MIN_THIN = 2e8
+"""Of a first layer, which a plain window computes otherwise."""
+MIN_SMALL = 1e6
+"""Of a stencil or a short 1x1 convolution, which start sooner than cuDNN's kernels."""
+
+MAX_SHORT = 320
+"""Channels of a 1x1 convolution."""
+MAX_SMALL_NARROW = 3e8
+"""Multiplications of such a one in 16 bits, beyond which cuDNN's rate counts for more."""
+MAX_TERMS_PER_PASS = 600
+"""Multiplications for each element of a tensor, that in 16 bits lose as much as a pass over it."""
 WIDE = 3840
 """Columns that give every multiprocessor a tile, however few the rows."""
 MIN_SECONDS = 15e-6
 MIN_TILES = 100
-MIN_THIN = 2e8
-"""Multiplications, from which a first layer is faster on tensor cores than as a plain window."""
 _MULTIPLICATIONS_PER_SECOND, _BYTES_PER_SECOND = 1.5e14, 3.5e12
 
 
@@ -53,7 +67,9 @@ def suits_product(call: Matmul, options: Options) -> bool:
     if packed.is_constant:
         least = 4 if columns >= WIDE else 48
     return (
-        rows >= least and min(depth, columns) >= 16 and call.out.numel.example * depth >= MIN_MATMUL
+        rows >= least
+        and min(depth, columns) >= 16
+        and call.out.numel.example * depth >= MIN_PRODUCT
     )
 
 
@@ -107,35 +123,80 @@ def terms_of(call: Conv, options: Options) -> Terms:
     return terms_for(call.a.dtype, is_fast=is_fast, allows_tf32=options.tf32_convolutions)
 
 
-MIN_STENCIL = 0
+def _is_narrow(call: Conv, options: Options) -> bool:
+    """Whether cuDNN would compute it in 16 bits, at up to twice a generated kernel's rate."""
+    return options.precision == "fast" or call.a.dtype != torch.float32
+
+
+def _saves_a_pass(call: Conv, neighbours: Neighbours) -> bool:
+    filters, channels, *window = call.b.shape
+    before, after = ((size * product(window)).example for size in (filters, channels))
+    return (before <= MAX_TERMS_PER_PASS and neighbours.has_prologue(call)) or (
+        after <= MAX_TERMS_PER_PASS and neighbours.has_epilogue(call)
+    )
+
+
+def _occupancy(call: Conv) -> float:
+    """The share of a stencil's tiles, in whole waves of blocks, that holds results."""
+    blocks = count_blocks(shape_of(call), call.a.shape[0].example, call.b.shape[0].example, 128)
+    return call.out.numel.example / (-(-blocks // MULTIPROCESSORS) * MULTIPROCESSORS * 128 * 128)
 
 
 def suits_stencil(call: Conv, neighbours: Neighbours, options: Options) -> bool:
-    work = (call.out.numel * call.b.numel // call.b.shape[0]).example
-    if is_thin(call) or set(call.stride) != {1}:
-        return call.groups == 1 and call.b.shape[1].example <= 8 and work >= max(MIN_STENCIL, 3e7)
-    return call.groups != 1 or work >= MIN_STENCIL
+    filters, channels, *window = (size.example for size in call.b.shape)
+    depth, is_strided = channels * math.prod(window), set(call.stride) != {1}
+    work, is_pooled = call.out.numel.example * depth, neighbours.is_pooled(call)
+    if is_strided or channels <= 8:
+        # cuDNN computes a short first layer in true float32, which `match` may then demand.
+        least = MIN_PRODUCT if depth >= 48 else MIN_THIN
+        is_first = call.groups == 1 and channels <= 8 and work >= least
+        return is_first and (is_strided or depth > MAX_SHALLOW)
+    if call.groups != 1:
+        return True
+    if work < MIN_SMALL or (math.prod(window) < 9 and not is_pooled):
+        return False
+    if _is_narrow(call, options):
+        is_slight = channels <= 32 and (filters <= 64 or depth > 9 * channels)
+        return (
+            is_slight
+            or (is_pooled and depth <= MAX_TERMS_PER_PASS)
+            or _saves_a_pass(call, neighbours)
+        )
+    if call.a.order not in (None, channels_last(call.a.rank)):  # planar, a product is as fast
+        return filters <= 64 or depth > 9 * channels or is_pooled
+    if channels <= 192 or filters < 256 or count_slices(call) > 1:
+        return True
+    return _occupancy(call) >= (0.7 if is_pooled else 0.8)
 
 
 def suits_convolution(call: Conv, neighbours: Neighbours, options: Options) -> bool:
     filters, depth = call.b.shape[0].example, (call.b.numel // call.b.shape[0]).example
     columns, rows = filters // call.groups.example, call.out.numel.example // filters
-    moved = (call.a.numel + call.out.numel).example * call.a.dtype.itemsize
-    seconds = max(rows * filters * depth / _MULTIPLICATIONS_PER_SECOND, moved / _BYTES_PER_SECOND)
+    work, moved = rows * filters * depth, (call.a.numel + call.out.numel).example
+    seconds = max(
+        work / _MULTIPLICATIONS_PER_SECOND, moved * call.a.dtype.itemsize / _BYTES_PER_SECOND
+    )
     tiles = rows // 128 * -(-columns // 256) * call.groups.example
     if call.groups != 1 and not is_thin(call):
         return True  # channels-last, cuDNN launches a slow kernel for each group
     if cuts_patches(call):
-        return columns >= 16 and rows * filters * depth >= MIN_PRODUCT
+        return columns >= 16 and work >= MIN_CONVOLUTION
     if is_thin(call) and not neighbours.is_pooled(call):
-        return depth >= 24 and columns >= 16 and rows * filters * depth >= MIN_THIN
+        return depth >= 24 and columns >= 16 and work >= MIN_THIN
     if terms_of(call, options) == "split" and not is_thin(call):  # cuDNN would use no tensor cores
-        return columns >= 16 and rows * filters * depth >= MIN_PRODUCT and rows >= 256
-    if seconds < MIN_SECONDS or tiles < MIN_TILES or columns < 8:
-        return False
+        return columns >= 16 and work >= MIN_CONVOLUTION and rows >= 256
+    is_large = seconds >= MIN_SECONDS and tiles >= MIN_TILES and columns >= 8
     if is_thin(call):
-        return depth >= 48 and columns >= 16
-    if depth == call.b.shape[1].example:
+        return is_large and depth >= 48 and columns >= 16
+    has_taps, is_narrow = depth != call.b.shape[1].example, _is_narrow(call, options)
+    is_short = not has_taps and depth <= MAX_SHORT and columns >= 8 and work >= MIN_SMALL
+    if is_short and (not is_narrow or work <= MAX_SMALL_NARROW):
+        return True
+    if not is_large:
+        return False
+    if is_narrow:
+        return _saves_a_pass(call, neighbours)
+    if not has_taps:
         return neighbours.has_prologue(call) or neighbours.has_epilogue(call)
     suits_cudnn = 48 < columns < 256 and call.b.shape[1].example >= 32 and call.a.rank < 5
     return not suits_cudnn or neighbours.has_epilogue(call)

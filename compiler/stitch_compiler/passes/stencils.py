@@ -4,18 +4,27 @@ Those have a stride of 1. With a longer one, the pixels within a stride count as
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+import torch
+
 from stitch_compiler.ir.expr import Expr, Load, Reduce, Stencil, Terms, constant, guard
-from stitch_compiler.ir.graph import Compute, Conv, Node, loop, variables
+from stitch_compiler.ir.graph import Compute, Conv, Node, Value, channels_last, loop, variables
 from stitch_compiler.ir.index import Index, Var, product, unflatten
+from stitch_compiler.lowering.rows import fold
 from stitch_compiler.passes.direct_conv import finished
 from stitch_compiler.passes.packing import Packed, Position
+from stitch_compiler.stencil_tiling import count_blocks
+from stitch_compiler.tiling import MULTIPROCESSORS
 
 MAX_TAPS = 49
 MAX_LINE = 7
 MAX_WASTE = 2.5
+MIN_SLICED_CHANNELS = 128
+
+Pooling = tuple[Compute, tuple[int, ...]]
+Element = Callable[[Position], Expr]
 
 
 def _taps(call: Conv) -> tuple[int, ...]:
@@ -27,7 +36,7 @@ def _channels(call: Conv) -> Index:
     return (call.b.shape[1] * math.prod(call.stride) + 15) // 16 * 16
 
 
-def waste(call: Conv) -> float:
+def _waste(call: Conv) -> float:
     """Its multiplications, with those by the zeros that pad its filters, over the needed ones."""
     return _channels(call).example * math.prod(_taps(call)) / product(call.b.shape[1:]).example
 
@@ -35,10 +44,10 @@ def waste(call: Conv) -> float:
 def can_slide(call: Conv, terms: Terms) -> bool:
     taps = _taps(call)
     fits = 1 < math.prod(taps) <= MAX_TAPS and max(taps) <= MAX_LINE
-    return terms != "split" and set(call.dilation) == {1} and fits and waste(call) <= MAX_WASTE
+    return terms != "split" and set(call.dilation) == {1} and fits and _waste(call) <= MAX_WASTE
 
 
-def pooling_of(call: Conv, users: Sequence[Node]) -> tuple[Compute, tuple[int, ...]] | None:
+def pooling_of(call: Conv, users: Sequence[Node]) -> Pooling | None:
     """Its one user and that one's window, if it takes the maximum of pairs along some axes.
 
     A bias and a clamp keep the order of values, so they can as well come after that.
@@ -56,45 +65,82 @@ def pooling_of(call: Conv, users: Sequence[Node]) -> tuple[Compute, tuple[int, .
     return None
 
 
-def stencil(
-    call: Conv, terms: Terms, pooling: tuple[Compute, tuple[int, ...]] | None
-) -> list[Node]:
-    taps, channels, columns = _taps(call), _channels(call), call.b.shape[0] // call.groups
+def shape_of(call: Conv, pooling: Pooling | None = None) -> Stencil:
+    taps = _taps(call)
     out, pool = (pooling[0].out, pooling[1]) if pooling else (call.out, (1,) * len(taps))
-    depth = 32 if channels.is_multiple_of(32) and math.prod(taps) <= 9 else 16
-    digits = [channels, *map(Index.of, call.stride)]
+    depth = 32 if _channels(call).is_multiple_of(32) and math.prod(taps) <= 9 else 16
+    return Stencil(out.shape[2:], taps, pool, depth)
 
-    def weight(group: Position, n: Index, term: Position) -> Expr:
-        source, *phases = unflatten(term[0] * depth + term[-1], digits)
+
+def count_slices(call: Conv) -> int:
+    """Into how many parts to cut its channels, where its results alone would not fill the card."""
+    shape, filters = shape_of(call), call.b.shape[0].example
+    chunks = _channels(call).example // shape.depth
+    wanted = MULTIPROCESSORS * (3 if filters <= 64 else 1)  # narrow blocks share one
+    most = wanted // count_blocks(shape, call.a.shape[0].example, filters, 64)
+    if call.groups != 1 or most < 2 or chunks * shape.depth < MIN_SLICED_CHANNELS:
+        return 1
+    return -(-chunks // -(-chunks // most))
+
+
+def _sums(call: Conv, terms: Terms, shape: Stencil, slices: int) -> tuple[Compute, Element]:
+    """The packing of the filters, and a result's sum. Each slice is a group of its own."""
+    taps, depth, columns = shape.taps, shape.depth, call.b.shape[0] // call.groups
+    chunks = (_channels(call) // depth + slices - 1) // slices
+    digits = [_channels(call), *map(Index.of, call.stride)]
+
+    def place(group: Index, column: Index, channel: Index) -> list[Index]:
+        """The filter, the image's channel, and the pixel within a stride."""
+        if slices > 1:
+            return [column, *unflatten(group * chunks * depth + channel, digits)]
+        return [group * columns + column, *unflatten(channel, digits)]
+
+    def weight(group: Position, column: Index, term: Position) -> Expr:
+        own, source, *phases = place(group[0], column, term[0] * depth + term[-1])
         axes = zip(term[1:-1], call.stride, phases, strict=True)
-        at = [group[0] * columns + n, source, *(tap * step + phase for tap, step, phase in axes)]
+        at = [own, source, *(tap * step + phase for tap, step, phase in axes)]
         tests = [size - 1 - i for i, size in zip(at[1:], call.b.shape[1:], strict=True)]
         return guard(tests, call.b[at], constant(0, call.b.dtype))
 
-    right = Packed.of(
-        call.origins[0],
-        "packed",
-        terms,
-        [call.groups],
-        columns,
-        [
-            ("k", channels // depth),
-            *zip("trs"[-len(taps) :], map(Index.of, taps), strict=True),
-            ("k", Index.of(depth)),
-        ],
-        weight,
-    )
+    window = zip("trs"[-len(taps) :], map(Index.of, taps), strict=True)
+    summed = [("k", chunks), *window, ("k", Index.of(depth))]
+    groups = [call.groups * slices]
+    right = Packed.of(call.origins[0], "packed", terms, groups, columns, summed, weight)
 
     def element(at: Position) -> Expr:
-        axes = zip("dhw"[-len(taps) :], out.shape[2:], pool, taps, strict=True)
+        axes = zip("dhw"[-len(taps) :], shape.sizes, shape.pool, taps, strict=True)
         pixel = [loop(name, size * step + count - 1) for name, size, step, count in axes]
-        source, *phases = unflatten(channel := loop("k", channels), digits)
-        body = call.sample([*at[:2], *pixel], source, phases)
+        group, column, channel = at[1] // columns, at[1] % columns, loop("k", chunks * depth)
+        own, source, *phases = place(group, column, channel)
+        body = call.sample([at[0], own, *pixel], source, phases)
         body = guard([call.b.shape[1] - 1 - source], body, constant(0, body.dtype))
-        rows = [out.shape[0], *out.shape[2:]]
-        dot = right.dot([at[1] // columns], [at[0], *at[2:]], rows, at[1] % columns, lambda _: body)
-        shape = Stencil(out.shape[2:], taps, pool, depth)
-        return finished(call, replace(dot, over=variables([*pixel, channel]), stencil=shape), at)
+        rows = [call.out.shape[0], *shape.sizes]
+        dot = right.dot([group], [at[0], *at[2:]], rows, column, lambda _: body)
+        return replace(dot, over=variables([*pixel, channel]), stencil=shape)
 
-    origins = (*call.origins, *(pooling[0].origins if pooling else ()))
-    return [right.node, Compute.define(out, element, origins)]
+    return right.node, element
+
+
+def stencil(call: Conv, terms: Terms, pooling: Pooling | None) -> list[Node]:
+    packing, sums = _sums(call, terms, shape_of(call, pooling), 1)
+    out, more = (pooling[0].out, pooling[0].origins) if pooling else (call.out, ())
+    origins = (*call.origins, *more)
+    return [packing, Compute.define(out, lambda at: finished(call, sums(at), at), origins)]
+
+
+def sliced_stencil(call: Conv, terms: Terms, slices: int) -> list[Node]:
+    """A second kernel adds the slices up."""
+    packing, sums = _sums(call, terms, shape_of(call), slices)
+    images, filters, *sizes = call.out.shape
+    parts = Value(
+        f"{call.origins[0].name}:slices", (images, filters * slices, *sizes), torch.float32
+    )
+    parts.order = channels_last(parts.rank)
+
+    def element(at: Position) -> Expr:
+        turn = loop("s", slices)
+        part = parts[[at[0], turn * filters + at[1], *at[2:]]]
+        return finished(call, fold("sum", [turn], part, window=True), at)
+
+    first = Compute.define(parts, sums, call.origins[:1])
+    return [packing, first, Compute.define(call.out, element, call.origins)]

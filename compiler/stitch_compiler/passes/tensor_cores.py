@@ -1,6 +1,7 @@
 """Turns products and convolutions into generated tensor-core kernels."""
 
 from functools import reduce
+from operator import add
 
 import torch
 
@@ -25,11 +26,17 @@ from stitch_compiler.passes import routing
 from stitch_compiler.passes.direct_conv import finished
 from stitch_compiler.passes.operands import reordered
 from stitch_compiler.passes.packing import Packed, Position, terms_for
-from stitch_compiler.passes.stencils import can_slide, pooling_of, stencil
+from stitch_compiler.passes.stencils import (
+    can_slide,
+    count_slices,
+    pooling_of,
+    sliced_stencil,
+    stencil,
+)
+from stitch_compiler.tiling import MULTIPROCESSORS
 
 MIN_SLICE = 256
 MAX_UNROLLED_SLICES = 8
-KEEP_COPY = True
 
 
 def _slices(call: Matmul) -> int:
@@ -38,7 +45,9 @@ def _slices(call: Matmul) -> int:
     if call.b.rank > 2 or depth is None or depth < 4 * MIN_SLICE:
         return 1
     tiles = -(-call.out.numel.example // columns // 128) * -(-columns // 128)
-    most = min(depth // MIN_SLICE, 132 // tiles, max(MAX_UNROLLED_SLICES, depth // 1024))
+    most = min(
+        depth // MIN_SLICE, MULTIPROCESSORS // tiles, max(MAX_UNROLLED_SLICES, depth // 1024)
+    )
     return next((n for n in range(most, 1, -1) if depth % (64 * n) == 0), 1)
 
 
@@ -63,7 +72,7 @@ def _sliced_product(call: Matmul, terms: Terms, count: int) -> list[Node]:
 
     def element(at: Position) -> Expr:
         if count <= MAX_UNROLLED_SLICES:  # which a norm after it can then take in
-            return finished(call, reduce(Expr.__add__, (parts[[s, *at]] for s in range(count))), at)
+            return finished(call, reduce(add, (parts[[s, *at]] for s in range(count))), at)
         turn = loop("s", count)
         return finished(call, fold("sum", [turn], parts[[turn, *at]], window=True), at)
 
@@ -123,7 +132,7 @@ def _convolution(call: Conv, terms: Terms, copies: dict[Value, Value]) -> list[N
     elif has_taps and call.a.order not in (None, order):
         if call.a not in copies:
             nodes.append(copy := reordered(call.a, order))
-            copies[call.a], copy.whole = copy.out, KEEP_COPY
+            copies[call.a] = copy.out
         call.a = copies[call.a]
     filters, channels, *window = call.b.shape
     columns = filters // call.groups
@@ -170,16 +179,18 @@ def use_tensor_cores(graph: Graph, options: Options) -> None:
             new[node] = _product(node, options)
         if not isinstance(node, Conv):
             continue
-        terms = routing.terms_of(node, options)
+        terms, pooling = routing.terms_of(node, options), pooling_of(node, users[node.out])
         if can_slide(node, terms) and (always or routing.suits_stencil(node, neighbours, options)):
-            if pooling := pooling_of(node, users[node.out]):
-                new[pooling[0]] = []
-            new[node] = stencil(node, terms, pooling)
+            if (slices := count_slices(node)) > 1:
+                nodes = sliced_stencil(node, terms, slices)
+            else:
+                nodes = stencil(node, terms, pooling)
+                new |= {pooling[0]: []} if pooling else {}
         elif always or routing.suits_convolution(node, neighbours, options):
-            new[node] = _convolution(node, terms, copies)
+            nodes = _convolution(node, terms, copies)
         else:
             continue
-        kernel = new[node][-1]
+        new[node], kernel = nodes, nodes[-1]
         assert isinstance(kernel, Compute)
         kernel.prefers_channels_last = True
         kernel.needs_tf32 = terms == "float16" and node.a.dtype == torch.float32

@@ -241,7 +241,7 @@ void launch_avg_pool2d(const Launch& at, In<float> x, Out<float> out) {
 }
 
 // middle.0
-using conv2d_2_tiles = Stencil<Terms::float16, Box<1, 8, 8>, Box<1, 3, 3>, Box<1, 1, 1>, 64, 16, 9, 3>;
+using conv2d_2_tiles = Stencil<Terms::float16, Box<1, 8, 8>, Box<1, 3, 3>, Box<1, 1, 1>, 64, 16, 9, 2>;
 
 __launch_bounds__(conv2d_2_tiles::threads, conv2d_2_tiles::blocks_per_sm)
 __global__ void conv2d_2_kernel(const float* __restrict__ x, const float16* __restrict__ packed,
@@ -431,7 +431,7 @@ void launch_group_norm_silu_pixel_shuffle(const Launch& at, In<float> x, In<floa
 }
 
 // up.0
-using conv2d_3_tiles = Stencil<Terms::float16, Box<1, 8, 16>, Box<1, 3, 3>, Box<1, 1, 1>, 16, 32, 9, 3>;
+using conv2d_3_tiles = Stencil<Terms::float16, Box<1, 8, 16>, Box<1, 3, 3>, Box<1, 1, 1>, 16, 32, 9, 2>;
 
 __launch_bounds__(conv2d_3_tiles::threads, conv2d_3_tiles::blocks_per_sm)
 __global__ void conv2d_3_kernel(const float* __restrict__ x, const float16* __restrict__ packed,

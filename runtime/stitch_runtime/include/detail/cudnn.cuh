@@ -269,10 +269,10 @@ inline std::vector<Family> dnn_families(Session& session, const Operands& operan
     }};
   };
   std::vector<Family> families = {family("cudnn", false, false)};
-  if (operands.bias.present() || operands.residual.present() || activation.present()) {
+  if (operands.bias.present() || operands.residual.present() || activation.present())
     families.push_back(family("cudnn-fused", true, false));
-    families.push_back(family("cudnn-jit", true, true));
-  }
+  // For any other epilogue, a precompiled engine is as fast.
+  if (activation.present() && !activation.is_relu()) families.push_back(family("cudnn-jit", true, true));
   return families;
 }
 

@@ -175,7 +175,7 @@ class Bench {
 // The fastest algorithm that is accurate enough, or "" to leave it to heuristics.
 template <class Problem>
 std::string fastest(const Problem& problem, const std::vector<Family>& families) {
-  constexpr int per_family = 12;
+  constexpr int per_family = 8;
   const bool verbose = std::getenv("STITCH_TUNE_LOG");
   if (verbose) std::fprintf(stderr, "%s\n", full_key(problem).c_str());
   Bench<Problem> bench(problem);
