@@ -131,8 +131,9 @@ def test_one_layer_faults_in_mobilenet(pool, tmp_path):
     fault_one_step(cuda, "blocks.12.depthwise.0", r"(result.*)6\.0f", r"\1INFINITY")
     assert_blames(job(pool, "verify", source), source, "blocks.12.depthwise.0", line)
 
-    step = re.search(r'p\.step\("last\.0"[^;]*;', good)[0]
-    cuda.write_text(good.replace(step, step.replace("ReLU6", "ReLU")))
+    cuda.write_text(good)
+    kernel = re.search(r"// last\.0\n.*?\n}\n", good, re.DOTALL)[0]  # on tensor cores
+    edit(cuda, kernel, kernel.replace("6.0f", "INFINITY"))
     assert_blames(job(pool, "verify", source), source, "last.0", "return self.head(")
 
 

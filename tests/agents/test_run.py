@@ -32,10 +32,10 @@ def test_joined_products_are_checked_step_by_step(pool, tmp_path):
         class Model(nn.Module):
             def __init__(self):
                 super().__init__()
-                self.gate, self.up = nn.Linear(256, 256), nn.Linear(256, 256)
+                self.query, self.key = nn.Linear(256, 256), nn.Linear(256, 256)
 
             def forward(self, x):
-                return self.gate(x).sigmoid() * self.up(x)
+                return self.query(x) @ self.key(x).mT
 
 
         def get_inputs():

@@ -8,6 +8,7 @@ from stitch_compiler.ir.graph import Compute, Graph, Matmul, Node, Value
 from stitch_compiler.ir.index import ZERO, Index, total
 from stitch_compiler.lowering.views import joined
 from stitch_compiler.options import Options
+from stitch_compiler.passes.fusion import is_pointwise
 from stitch_compiler.passes.routing import suits_product
 
 MAX_RESULTS = 1 << 20
@@ -47,11 +48,19 @@ def _join(calls: Sequence[Matmul]) -> tuple[list[Node], Matmul]:
     return [*nodes, whole, *slices], whole
 
 
+def _is_epilogue(user: Node) -> bool:
+    """A product of its own takes that in, and a joined one cannot."""
+    return isinstance(user, Compute) and is_pointwise(user) and not user.is_load
+
+
 def join_siblings(graph: Graph, options: Options) -> None:
     """Only for generated kernels: a library would need a second copy of the weights."""
     families: dict[tuple[object, ...], list[Matmul]] = defaultdict(list)
+    users = graph.users()
     for call in graph.nodes:
         if isinstance(call, Matmul) and call.b.rank == 2 and not call.residual:
+            if all(map(_is_epilogue, users[call.out])):
+                continue
             is_fixed = call.b.is_constant and (not call.bias or call.bias.is_constant)
             is_small = call.out.numel.example <= MAX_RESULTS and call.out.role == "temp"
             if is_fixed and is_small and call.out.shape[-1].is_multiple_of(4):

@@ -54,58 +54,61 @@ __global__ void linear_kernel(const float* __restrict__ x, const float16* __rest
     return x_v;
   };
   const auto write = [&](int64_t group, int64_t row, int column, Vec<float, 4> sums) {
-    store(out + row * 1408 + column * 4, sums);
+    store(out + row * 704 + column * 4, sums);
   };
-  linear_tiles::run<4>({1, batch * 64, 1408, 256}, packed, read, write);
+  linear_tiles::run<4>({1, batch * 64, 704, 256}, packed, read, write);
 }
 
 void launch_linear(const Launch& at, In<float> x, In<float16> packed, Out<float> out) {
   const int64_t batch = out.size(0);
-  const unsigned grid = linear_tiles::blocks(1, batch * 64, 1408);
+  const unsigned grid = linear_tiles::blocks(1, batch * 64, 704);
   const int bytes = allow_shared(linear_kernel, linear_tiles::shared_bytes);
   linear_kernel<<<grid, linear_tiles::threads, bytes, at.stream>>>(x.data, packed.data, out.data,
       batch);
 }
 
-// gate:packed
-__global__ void prepare_packed_kernel(const float* __restrict__ weight,
-                                      const float* __restrict__ weight_2,
-                                      float16* __restrict__ out) {
+// gate:packed, up:packed
+__global__ void prepare_packed_kernel(const float* __restrict__ weight, float16* __restrict__ out) {
   const auto read = [&](int64_t group, int64_t column, int quad) {
-    const auto weight_v = column < 704 ? load<4>(weight + column * 256 + quad * 4) : splat<4>(0.0f);
-    const auto weight_2_v = column >= 704 ? load<4>(weight_2 + (column * 256 + quad * 4 - 180224)) : splat<4>(0.0f);
+    const auto weight_v = load<4>(weight + column * 256 + quad * 4);
+    return weight_v;
+  };
+  pack<Terms::split, 16>(1, 704, 256, out, read);
+}
+
+void launch_prepare_packed(const Launch& at, In<float> weight, Out<float16> out) {
+  prepare_packed_kernel<<<blocks_for(704, block_size / 16), block_size, 0, at.stream>>>(weight.data,
+      out.data);
+}
+
+// up
+using silu_linear_mul_tiles = Product<Terms::split, 64, 64, 64, 3>;
+
+__launch_bounds__(silu_linear_mul_tiles::threads, silu_linear_mul_tiles::blocks_per_sm)
+__global__ void silu_linear_mul_kernel(const float* __restrict__ x, const float* __restrict__ y,
+                                       const float16* __restrict__ packed, float* __restrict__ out,
+                                       int64_t batch) {
+  const auto read = [&](int64_t group, int64_t row, int chunk, int quad) {
+    const auto y_v = load<4>(y + row * 256 + chunk * 64 + quad * 4);
+    return y_v;
+  };
+  const auto write = [&](int64_t group, int64_t row, int column, Vec<float, 4> sums) {
+    const auto x_v = load<4>(x + row * 704 + column * 4);
     Vec<float, 4> result;
 #pragma unroll
-    for (int dk = 0; dk < 4; ++dk) result[dk] = column < 704 ? weight_v[dk] : weight_2_v[dk];
-    return result;
+    for (int dk = 0; dk < 4; ++dk) result[dk] = x_v[dk] * sigmoid(x_v[dk]) * sums[dk];
+    store(out + row * 704 + column * 4, result);
   };
-  pack<Terms::split, 16>(1, 1408, 256, out, read);
+  silu_linear_mul_tiles::run<4>({1, batch * 64, 704, 256}, packed, read, write);
 }
 
-void launch_prepare_packed(const Launch& at, In<float> weight, In<float> weight_2,
-                           Out<float16> out) {
-  prepare_packed_kernel<<<blocks_for(1408, block_size / 16), block_size, 0, at.stream>>>(
-      weight.data, weight_2.data, out.data);
-}
-
-// silu
-__global__ void silu_mul_kernel(const float* __restrict__ x, float* __restrict__ out,
-                                int64_t batch) {
-  const int64_t thread = thread_index();
-  if (thread >= batch * 11264) return;
-  const int64_t ij = thread / 176;
-  const int k4 = thread % 176;
-  const auto x_v = load<4>(x + ij * 1408 + k4 * 4);
-  const auto x_v_2 = load<4>(x + ij * 1408 + k4 * 4 + 704);
-  Vec<float, 4> result;
-#pragma unroll
-  for (int dk = 0; dk < 4; ++dk) result[dk] = x_v[dk] * sigmoid(x_v[dk]) * x_v_2[dk];
-  store(out + ij * 704 + k4 * 4, result);
-}
-
-void launch_silu_mul(const Launch& at, In<float> x, Out<float> out) {
+void launch_silu_linear_mul(const Launch& at, In<float> x, In<float> y, In<float16> packed,
+                            Out<float> out) {
   const int64_t batch = out.size(0);
-  silu_mul_kernel<<<blocks_for(batch * 11264), block_size, 0, at.stream>>>(x.data, out.data, batch);
+  const unsigned grid = silu_linear_mul_tiles::blocks(1, batch * 64, 704);
+  const int bytes = allow_shared(silu_linear_mul_kernel, silu_linear_mul_tiles::shared_bytes);
+  silu_linear_mul_kernel<<<grid, silu_linear_mul_tiles::threads, bytes, at.stream>>>(x.data, y.data,
+      packed.data, out.data, batch);
 }
 
 // down
@@ -164,16 +167,17 @@ void stitch::define(Program& p) {
 
   // gated_mlp.py:17  return x + self.down(nn.functional.silu(self.gate(normed)) * self.up(normed))
   auto gate_weight = p.weight<float>("gate.weight", {704, 256});
-  auto up_weight = p.weight<float>("up.weight", {704, 256});
-  auto gate_packed = p.prepared<float16>("gate:packed", {1, 65, 1408, 8});
-  p.prepare("gate:packed", "gated_mlp.py:17", launch_prepare_packed, gate_weight, up_weight,
-            gate_packed);
-  auto gate_joined = p.temp<float>("gate:joined", {batch, 64, 1408});
-  p.step("gate", "gated_mlp.py:17", launch_linear, mul_2, gate_packed, gate_joined);
+  auto gate_packed = p.prepared<float16>("gate:packed", {1, 65, 704, 8});
+  p.prepare("gate:packed", "gated_mlp.py:17", launch_prepare_packed, gate_weight, gate_packed);
+  auto gate = p.temp<float>("gate", {batch, 64, 704});
+  p.step("gate", "gated_mlp.py:17", launch_linear, mul_2, gate_packed, gate);
 
   // gated_mlp.py:17  return x + self.down(nn.functional.silu(self.gate(normed)) * self.up(normed))
+  auto up_weight = p.weight<float>("up.weight", {704, 256});
+  auto up_packed = p.prepared<float16>("up:packed", {1, 65, 704, 8});
+  p.prepare("up:packed", "gated_mlp.py:17", launch_prepare_packed, up_weight, up_packed);
   auto mul_3 = p.temp<float>("mul_3", {batch, 64, 704});
-  p.step("silu", "gated_mlp.py:17", launch_silu_mul, gate_joined, mul_3);
+  p.step("up", "gated_mlp.py:17", launch_silu_linear_mul, gate, mul_2, up_packed, mul_3);
 
   // gated_mlp.py:17  return x + self.down(nn.functional.silu(self.gate(normed)) * self.up(normed))
   auto down_weight = p.weight<float>("down.weight", {256, 704});
