@@ -43,7 +43,7 @@ def seed_everything(seed: int) -> None:
         numpy.random.seed(seed % 2**32)
 
 
-def is_out_of_memory(error: BaseException) -> bool:
+def is_out_of_memory(error: BaseException | str) -> bool:
     phrases = ("out of memory", "can't allocate memory", "ALLOC_FAILED")
     is_told = any(phrase in str(error) for phrase in phrases)
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or is_told

@@ -51,6 +51,16 @@ def test_a_failure_says_where_and_how_to_repeat_it(verify):
     assert verify("return self.fc(x)", fault, {"seed": seed}).findings == result.findings
 
 
+def test_no_room_for_the_next_inputs_is_no_fault_of_the_candidates(verify):
+    full = (
+        "import sys; from unittest.mock import Mock; error = MemoryError('out of memory'); "
+        "sys.modules['stitch_agents.workers.tensors'].receive = Mock(side_effect=error); "
+        "return self.fc(x)"
+    )
+    result = verify("return self.fc(x)", full)
+    assert (result.status, codes(result)[0]) == (Status.UNDECIDED, "out-of-memory")
+
+
 def test_plain_pytorch_passes_with_no_coverage_and_a_warning(verify):
     result = verify("return self.fc(x).relu()")
     assert (result.correct, result.coverage, codes(result)) == (True, 0, ["no-coverage"])

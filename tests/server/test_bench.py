@@ -6,8 +6,11 @@ import torch
 
 from helpers import SMALL_MODEL, write
 from stitch_agents.bench.chart import chart
-from stitch_agents.bench.job import twin
+from stitch_agents.bench.graphed import KeptCasts, twin
 from stitch_agents.bench.records import PEERS, Measured, Row, totals
+from stitch_agents.bench.suite import Suite
+from stitch_agents.jobs import Result, Status, Target
+from stitch_agents.runners.base import Runner, undecided
 from stitch_server.cli import invoke
 
 
@@ -36,6 +39,14 @@ def test_a_peers_module_shares_the_weights_and_keeps_what_it_assigns():
     assert not stock[0].running_mean.any() and not stock[0].hidden.any()
 
 
+def test_a_graph_holds_the_weights_that_autocast_cached():
+    linear = torch.nn.Linear(4, 3)
+    with torch.no_grad(), torch.autocast("cpu"), KeptCasts() as kept:
+        for _ in range(2):
+            linear(torch.rand(2, 4))
+    assert sorted(cast.shape for cast in kept.casts) == [(3,), (3, 4)]
+
+
 def test_a_run_keeps_its_failures_and_resumes(tmp_path, capsys, warm_commands):
     write(tmp_path / "set/10_small.py", SMALL_MODEL)
     write(tmp_path / "set/2_broken.py", SMALL_MODEL.replace("rand(4, 16)", "rand(4, 3)"))
@@ -54,6 +65,28 @@ def test_a_run_keeps_its_failures_and_resumes(tmp_path, capsys, warm_commands):
     assert invoke(command) == 3
     assert "1 of 2 correct" in capsys.readouterr().out
     assert (tmp_path / "out/set/10_small_cuda.cu").stat().st_mtime_ns == written
+
+
+class Crowded(Runner):
+    """Scripted: the first job for `large.py` runs out of memory."""
+
+    slots = 2
+
+    def __init__(self):
+        self.seen = []
+
+    def run(self, job, progress=None, cancelled=None):
+        self.seen.append(job.target.path.stem)
+        if job.target.path.stem == "large" and self.seen.count("large") == 1:
+            return undecided(job, "out-of-memory", "There is not enough memory.")
+        return Result(Status.CORRECT)
+
+
+def test_what_ran_out_of_memory_beside_others_is_tried_again_alone(tmp_path):
+    targets = [Target(str(write(tmp_path / f"{name}.py", ""))) for name in ("large", "a", "b")]
+    report = Suite(runner := Crowded(), tmp_path / "out").run(targets)
+    assert report["totals"]["correct"] == 3
+    assert (len(runner.seen), runner.seen[-1]) == (4, "large")
 
 
 def test_a_results_file_that_is_not_ours_is_left_alone(tmp_path, capsys):

@@ -15,6 +15,7 @@ from torch._dynamo.callback import CallbackArgs, CallbackTrigger, callback_handl
 from torch.utils import _pytree as pytree
 from torch.utils.flop_counter import FlopCounterMode
 
+from stitch_agents.bench.graphed import Graphed, twin
 from stitch_agents.bench.records import Measured
 from stitch_agents.parts import subject_for
 from stitch_agents.state import State
@@ -26,18 +27,9 @@ from stitch_profiles import cards
 from stitch_runtime import dropin
 
 ROUNDS, CALLS, WARM_UP = 5, 8, 4
+BLOCK_MS = 100
+"""A slow setting's block ends early, once two calls or more have taken this long."""
 Call = Callable[[], object]
-
-
-def _as_graph(call: Call) -> Call:
-    """Replays in place, with no copy of the inputs or outputs: the least that a graph can cost."""
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        call()
-    with torch.cuda.graph(graph, stream=stream):
-        call()
-    return graph.replay
 
 
 @contextmanager
@@ -74,14 +66,6 @@ def _bytes(tree: object) -> int:
     return sum(leaf.nbytes for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor))
 
 
-def twin(module: torch.nn.Module) -> torch.nn.Module:
-    """Has the same tensors, but what `forward` assigns stays its own. A deep copy can fail."""
-    other = object.__new__(type(module))
-    parts = {name: part if part is None else twin(part) for name, part in module._modules.items()}
-    vars(other).update(vars(module), _buffers=dict(module._buffers), _modules=parts)
-    return other
-
-
 class _Bench:
     def __init__(self, state: State) -> None:
         assert state.job.candidate is not None
@@ -92,7 +76,6 @@ class _Bench:
         example = subject.draw(self.stock, 0)
         given = (example.args, example.kwargs)
         self.args, self.kwargs = pytree.tree_map_only(torch.Tensor, torch.Tensor.cuda, given)
-        self._recorded: list[torch.nn.Module] = []
 
     def setting(self, name: str) -> AbstractContextManager[Any]:
         """Entered around each peer's calls, and outside their times."""
@@ -111,8 +94,7 @@ class _Bench:
         # A graph leaves a module's state in its own memory, where no other setting may read it.
         module = twin(self.stock)
         if name == "eager_graph":
-            self._recorded.append(module)  # the graph holds only the addresses of its buffers
-            return _as_graph(self._calling(module))
+            return Graphed(self._calling(module), module)
         options: Any = {"freezing": True, "triton.cudagraphs": True} if "frozen" in name else {}
         return self._calling(torch.compile(module, options=options, dynamic=False))
 
@@ -145,7 +127,7 @@ class _Bench:
         for name in [*calls] * ROUNDS:
             with self.setting(name):
                 calls[name]()
-                for _ in range(CALLS):
+                for count in range(1, CALLS + 1):
                     flush.zero_()
                     torch.cuda.synchronize()
                     start.record(stream)
@@ -153,6 +135,8 @@ class _Bench:
                     end.record(stream)
                     end.synchronize()
                     times[name].append(start.elapsed_time(end))
+                    if count > 1 and sum(times[name][-count:]) > BLOCK_MS:
+                        break
         return {name: statistics.median(taken) for name, taken in times.items()}
 
 

@@ -23,6 +23,7 @@ from stitch_runtime.support import write_atomically
 
 FORMAT = 1
 Peers = Literal["time", "reuse", "none"]
+Stage = Literal["verified", "timed"]
 
 
 def problems_in(paths: Sequence[str]) -> list[Target]:
@@ -52,13 +53,17 @@ def _name(target: Target) -> str:
     return f"{target.path.parent.name}/{target.path.stem}" + f":{target.name}" * bool(target.name)
 
 
+def _is_shortage(finding: dict[str, Any]) -> bool:
+    return bool(finding["code"] == "out-of-memory")
+
+
 @dataclass
 class Suite:
     runner: Runner
     out: Path
     precision: Precision = "match"
     peers: Peers = "time"
-    on_row: Callable[[Row], None] = lambda _: None
+    on_row: Callable[[Row, Stage], None] = lambda _, __: None
     against: Sequence[str] = PEERS
 
     def __post_init__(self) -> None:
@@ -139,6 +144,7 @@ class Suite:
 
     def _timed(self, target: Target) -> Row:
         row = self._rows[_name(target)]
+        row = replace(row, findings=[f for f in row.findings if not _is_shortage(f)])
         assert row.pair is not None
         known = row.measured.ms if self.peers == "reuse" else {}
         kept = {peer: ms for peer, ms in known.items() if peer in self.against}
@@ -163,21 +169,28 @@ class Suite:
     def run(self, targets: Sequence[Target]) -> dict[str, Any]:
         """The report, as JSON. It is also on disk after each problem.
 
-        All are verified before any is timed, since a timing waits until the card is idle.
+        All are verified before any is timed, since a timing waits until the card is idle. What ran
+        out of memory beside other problems gets a second try alone.
         """
 
-        def keep(row: Row) -> None:
+        def keep(row: Row, stage: Stage) -> None:
             with self._lock:
                 if not self._cancelled.is_set():
                     self._rows[row.problem] = row
                     self._write(self._rows_of(targets))
-                    self.on_row(row)
+                    self.on_row(row, stage)
+
+        def each(work: Callable[[Target], Row], stage: Stage, chosen: Sequence[Target]) -> None:
+            list(threads.map(lambda target: keep(work(target), stage), chosen))
+            for target in chosen if min(self.runner.slots, len(chosen)) > 1 else ():
+                if any(_is_shortage(f) for row in self._rows_of([target]) for f in row.findings):
+                    keep(work(target), stage)
 
         with ThreadPoolExecutor(self.runner.slots) as threads:
             try:
-                list(threads.map(lambda target: keep(self._verified(target)), targets))
+                each(self._verified, "verified", targets)
                 waiting = [t for t in targets if any(map(self._wants_timing, self._rows_of([t])))]
-                list(threads.map(lambda target: keep(self._timed(target)), waiting))
+                each(self._timed, "timed", waiting)
                 return self._write(self._rows_of(targets))
             finally:
                 self._cancelled.set()

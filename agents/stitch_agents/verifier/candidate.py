@@ -9,6 +9,7 @@ from typing import Any
 
 from stitch_agents.jobs import Finding, JobError, Status, Target
 from stitch_agents.state import State
+from stitch_agents.subject import is_out_of_memory
 from stitch_agents.verifier.compiler_output import compiler_findings
 from stitch_agents.verifier.observation import global_flags
 from stitch_agents.workers import tensors as wire
@@ -141,6 +142,9 @@ class Candidate:
         message = f"The candidate {ending.describe()} {when}."
         if ending.reason == "memory":
             return self.error(Status.UNDECIDED, "out-of-memory", message)
+        last_error = ending.output.rpartition("Traceback (most recent call last)")[2]
+        if ending.reason == "exit" and is_out_of_memory(last_error):  # while it took its inputs
+            return self.error(Status.UNDECIDED, "out-of-memory", f"Memory ran out {when}.")
         if ending.reason == "output":
             return self.error(Status.WRONG, "output-flood", message)
         if self.is_stitched and "SIGILL" in message:

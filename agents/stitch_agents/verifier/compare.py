@@ -96,7 +96,7 @@ def is_identical(a: torch.Tensor, b: torch.Tensor) -> bool:
     if (a.shape, a.dtype) != (b.shape, b.dtype):
         return False
     b = b.to(a.device)
-    return bool(((a == b) | (a.isnan() & b.isnan())).all())
+    return torch.equal(a, b) or bool(((a == b) | (a.isnan() & b.isnan())).all())
 
 
 def explain(result: torch.Tensor, truth: torch.Tensor, distance: Distance, bound: Bound) -> str:

@@ -34,6 +34,8 @@ from stitch_agents.workers.tensors import Tensors
 from stitch_runtime import abi, baked, dropin, trees
 from stitch_runtime.engine import Frame
 
+LARGE_RESULT = 1 << 30
+
 Reply = tuple[dict[str, Any], Tensors]
 
 
@@ -161,6 +163,9 @@ class Harness:
             name: out for name, out in outputs.items() if out.numel() <= observation.KEPT_ELEMENTS
         }
         devices = {name: output.device.type for name, output in outputs.items() if output.ndim}
+        if sum(output.nbytes for output in outputs.values()) > LARGE_RESULT:
+            del returned, outputs
+            torch.cuda.empty_cache()  # the judge needs the room for its copy
         return {"operators": max(counts, default=0), "devices": devices}, seen
 
     def tune(self, tensors: Tensors, shapes: dict[str, list[int]]) -> Reply:
@@ -225,7 +230,7 @@ class Harness:
         except Exception:  # after an illegal access, every CUDA call fails
             is_fault = True
         return {
-            "kind": "fault" if is_fault else "memory" if is_out_of_memory(error) else "exception",
+            "kind": "memory" if is_out_of_memory(error) else "fault" if is_fault else "exception",
             "type": type(error).__name__,
             "message": summarise(error)[:20_000],
             "where": locate(error),

@@ -16,8 +16,8 @@ KEPT_SAMPLES = 4
 
 def _is_mask(first: torch.Tensor, second: torch.Tensor) -> bool:
     """A float tensor with a structure that other values would break."""
-    flat = first.flatten()[: 1 << 16]
-    is_fixed = torch.equal(flat, second.flatten()[: 1 << 16])
+    flat = first.flatten()[: 1 << 16].cpu()  # a draw for which the GPU had no room is there already
+    is_fixed = torch.equal(flat, second.flatten()[: 1 << 16].cpu())
     return not flat.isfinite().all() or flat.unique().numel() <= (
         2 if is_fixed or len(flat) > 8 else 0
     )

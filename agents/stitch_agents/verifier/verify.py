@@ -204,6 +204,9 @@ class _Verification:
 
     def _time(self, expected: Expectation) -> None:
         batch = expected.trial.batch or self.inputs.batch
+        expected = replace(expected, truth=[])  # which can be the largest tensors of all
+        if self.is_large:
+            torch.cuda.empty_cache()
         if self._affordable(batch, calls=100):
             self.state.report("Timing" if self.is_timed else "Checking repeated calls")
             with gpu_lock.using(self.state.device, alone=self.is_timed):

@@ -1,6 +1,7 @@
 """`stitch bench`."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from enum import StrEnum
@@ -141,12 +142,11 @@ def bench(
     from stitch_agents.bench.suite import Suite, problems_in
 
     targets, console, folder = problems_in(paths), Console(stderr=True), out.resolve()
-    verified, timed = set[str](), set[str]()
+    stages = defaultdict[str, set[str]](set)
 
-    def announce(row: Row) -> None:
+    def announce(row: Row, stage: str) -> None:
         ratio = f", {speedup:.2f}x" if (speedup := row.speedup(BEST)) else ""
-        done, stage = (timed, "timed") if row.problem in verified else (verified, "verified")
-        done.add(row.problem)
+        (done := stages[stage]).add(row.problem)
         line = (
             f"[{stage} {len(done)}/{len(targets)}] {row.problem}: {_VERDICTS[row.correct]}{ratio}"
         )
