@@ -34,7 +34,7 @@ from stitch_agents.workers.tensors import Tensors
 from stitch_runtime import abi, baked, dropin, trees
 from stitch_runtime.engine import Frame
 
-LARGE_RESULT = 1 << 30
+LARGE_REPLY = 1 << 30
 
 Reply = tuple[dict[str, Any], Tensors]
 
@@ -163,7 +163,7 @@ class Harness:
             name: out for name, out in outputs.items() if out.numel() <= observation.KEPT_ELEMENTS
         }
         devices = {name: output.device.type for name, output in outputs.items() if output.ndim}
-        if sum(output.nbytes for output in outputs.values()) > LARGE_RESULT:
+        if sum(tensor.nbytes for tensor in seen.values()) > LARGE_REPLY:
             del returned, outputs
             torch.cuda.empty_cache()  # the judge needs the room for its copy
         return {"operators": max(counts, default=0), "devices": devices}, seen
