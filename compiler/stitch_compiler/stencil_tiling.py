@@ -10,8 +10,10 @@ from stitch_compiler.tiling import ENOUGH_BLOCKS, even, padded
 
 MAX_SHARED = 99 << 10
 """Bytes that a block can have on every card from sm_80 on."""
+MAX_HALO = 1 << 14
+"""Values of its image that a block may hold."""
 MAX_HELD = 192 * 32
-"""Values of its image that a block of 128 filters can hold, and leave registers for a second."""
+"""Those that a block of 128 filters can hold, and leave registers for a second."""
 
 
 def is_planar(dot: Dot) -> bool:
@@ -49,7 +51,7 @@ def _box(stencil: Stencil, rows: int, planar: bool = False) -> tuple[int, ...]:
         fetched = _halo([*tile[:-1], tile[-1] + 16 * planar], stencil)  # whole lines of the cache
         return _count(tile, stencil) * (rows + fetched / 4) * (1 + is_ragged / 32)
 
-    return min(tiles, key=cost)
+    return min((t for t in tiles if _halo(t, stencil) * stencil.depth <= MAX_HALO), key=cost)
 
 
 def count_blocks(stencil: Stencil, images: int, filters: int, rows: int) -> int:

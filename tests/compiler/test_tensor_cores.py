@@ -137,6 +137,15 @@ def test_a_stencil_with_few_results_cuts_its_channels_into_slices(check):
     assert "{3, batch, 24, 64, {1, 9, 9}}" in pair.cuda.read_text()
 
 
+def test_a_stencil_with_taps_across_its_results_fits_in_shared_memory(tmp_path, device, strict):
+    module = Function(lambda m, x: m.conv(x), conv=nn.Conv3d(16, 8, (7, 7, 1)))
+    pair = stitch(tmp_path, module, torch.empty(128, 16, 7, 7, 192), options=TF32)
+    assert "Stencil<" in pair.cuda.read_text()
+    original, drop_in = pair.instances(device)
+    x = torch.randn(2, 16, 7, 7, 192).to(device)
+    assert_matches(drop_in(x), original(x), 2e-3)
+
+
 def test_a_stencil_reads_along_whatever_is_contiguous(check):
     net = nn.Sequential(nn.Conv2d(32, 32, 3), nn.ReLU(), nn.Conv2d(32, 16, 3))
     x = torch.randn(2, 32, 9, 40)
