@@ -14,6 +14,7 @@ from stitch_compiler.ir import expr
 from stitch_compiler.ir.expr import Terms
 from stitch_compiler.ir.graph import Compute, Conv, Graph, Matmul, Node, Value, channels_last
 from stitch_compiler.ir.index import product
+from stitch_compiler.lowering.library import MAX_THIN
 from stitch_compiler.options import Options
 from stitch_compiler.passes.direct_conv import is_thin
 from stitch_compiler.passes.fusion import is_pointwise
@@ -78,7 +79,12 @@ def cuts_patches(call: Conv) -> bool:
     window = tuple(size.example for size in call.b.shape[2:])
     is_tiling = window == call.stride and not any(call.padding) and set(call.dilation) == {1}
     has_vectors = window[-1] % 4 == 0 and call.a.shape[-1].is_multiple_of(4)
-    return is_tiling and has_vectors and call.groups == 1 and call.a.shape[1].example < 8
+    return is_tiling and has_vectors and call.groups == 1 and call.a.shape[1].example <= MAX_THIN
+
+
+def is_planar(image: Value) -> bool:
+    """Whether its order in memory is fixed already, and is not channels-last."""
+    return image.order not in (None, channels_last(image.rank))
 
 
 class Neighbours:
@@ -91,7 +97,7 @@ class Neighbours:
         source = self._producers.get(call.a)
         if isinstance(source, Compute) and not source.parts and not expr.reductions(source.body):
             return not source.is_view and len(self._users[call.a]) == 1
-        return call.a.order not in (None, channels_last(call.a.rank))
+        return is_planar(call.a)
 
     def is_pooled(self, call: Conv) -> bool:
         """Whether pooling follows that a plain window would take in, and so never store."""
@@ -162,7 +168,7 @@ def suits_stencil(call: Conv, neighbours: Neighbours, options: Options) -> bool:
             or (is_pooled and depth <= MAX_TERMS_PER_PASS)
             or _saves_a_pass(call, neighbours)
         )
-    if call.a.order not in (None, channels_last(call.a.rank)):  # planar, a product is as fast
+    if is_planar(call.a):  # a product is then mostly as fast
         return filters <= 64 or depth > 9 * channels or is_pooled
     if channels <= 192 or filters < 256 or count_slices(call) > 1:
         return True

@@ -55,6 +55,8 @@ def _is_epilogue(user: Node) -> bool:
 
 def join_siblings(graph: Graph, options: Options) -> None:
     """Only for generated kernels: a library would need a second copy of the weights."""
+    if options.tensor_cores == "never":
+        return
     families: dict[tuple[object, ...], list[Matmul]] = defaultdict(list)
     users = graph.users()
     for call in graph.nodes:
@@ -67,7 +69,7 @@ def join_siblings(graph: Graph, options: Options) -> None:
                 families[call.a, call.transposed, call.clamp, not call.bias].append(call)
     new: dict[Node, list[Node]] = {}
     for calls in families.values():
-        if 1 < len(calls) <= MAX_JOINED and options.tensor_cores != "never":
+        if 1 < len(calls) <= MAX_JOINED:
             nodes, whole = _join(calls)
             if suits_product(whole, options):
                 new |= {call: [] for call in calls} | {calls[0]: nodes}

@@ -76,11 +76,11 @@ def count_slices(call: Conv) -> int:
     """Into how many parts to cut its channels, where its results alone would not fill the card."""
     shape, filters = shape_of(call), call.b.shape[0].example
     chunks = _channels(call).example // shape.depth
+    if call.groups != 1 or chunks * shape.depth < MIN_SLICED_CHANNELS:
+        return 1
     wanted = MULTIPROCESSORS * (3 if filters <= 64 else 1)  # narrow blocks share one
     most = wanted // count_blocks(shape, call.a.shape[0].example, filters, 64)
-    if call.groups != 1 or most < 2 or chunks * shape.depth < MIN_SLICED_CHANNELS:
-        return 1
-    return -(-chunks // -(-chunks // most))
+    return -(-chunks // -(-chunks // max(most, 1)))
 
 
 def _sums(call: Conv, terms: Terms, shape: Stencil, slices: int) -> tuple[Compute, Element]:

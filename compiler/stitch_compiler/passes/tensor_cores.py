@@ -129,7 +129,7 @@ def _convolution(call: Conv, terms: Terms, copies: dict[Value, Value]) -> list[N
     if has_taps and call.groups == 1 and not call.b.shape[1].is_multiple_of(4):
         nodes += [image := _widened(call.a, order), weight := _widened(call.b, None)]
         call.a, call.b = image.out, weight.out
-    elif has_taps and call.a.order not in (None, order):
+    elif has_taps and routing.is_planar(call.a):
         if call.a not in copies:
             nodes.append(copy := reordered(call.a, order))
             copies[call.a] = copy.out
@@ -185,7 +185,8 @@ def use_tensor_cores(graph: Graph, options: Options) -> None:
                 nodes = sliced_stencil(node, terms, slices)
             else:
                 nodes = stencil(node, terms, pooling)
-                new |= {pooling[0]: []} if pooling else {}
+                if pooling:
+                    new[pooling[0]] = []
         elif always or routing.suits_convolution(node, neighbours, options):
             nodes = _convolution(node, terms, copies)
         else:
