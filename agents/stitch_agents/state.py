@@ -54,9 +54,12 @@ class State:
     def _known(self) -> dict[str, Any]:
         return {"device": "cuda" if self.on_gpu else "host", "seed": self.seed, "files": self.files}
 
-    def report(self, stage: str, *, user_code: bool = False) -> None:
-        """Tell the front. If the process dies or hangs in `user_code`, the input is to blame."""
-        self._send({"stage": stage, "user_code": user_code, "known": self._known()})
+    def report(self, stage: str, *, user_code: bool = False, quiet: bool = False) -> None:
+        """Tell the front. If the process dies or hangs in `user_code`, the input is to blame.
+
+        A `quiet` stage has the front's other jobs paused, so it must wait for no lock.
+        """
+        self._send({"stage": stage, "user_code": user_code, "quiet": quiet, "known": self._known()})
 
     def result(self, status: Status, causes: Iterable[Finding] = ()) -> Result:
         if self.survey:  # a job that failed before its plan has not waited for it

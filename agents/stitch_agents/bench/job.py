@@ -21,14 +21,15 @@ from stitch_agents.parts import subject_for
 from stitch_agents.state import State
 from stitch_agents.subject import is_out_of_memory, load_file, summarise
 from stitch_agents.verifier import gpu_lock
+from stitch_agents.verifier.contention import Contention
 from stitch_agents.verifier.observation import peak_memory
 from stitch_agents.verifier.stopwatch import FLUSH_BYTES
 from stitch_profiles import cards
 from stitch_runtime import dropin
 
 ROUNDS, CALLS, WARM_UP = 5, 8, 4
-BLOCK_MS = 100
-"""A slow setting's block ends early, once two calls or more have taken this long."""
+BLOCK_MS = 50
+"""A slow setting's block ends early, once its calls have taken this long."""
 Call = Callable[[], object]
 
 
@@ -118,25 +119,31 @@ class _Bench:
         )
         return max(arithmetic / 1e9, moved / card.bandwidth / 1e6)
 
-    def time(self, calls: dict[str, Call]) -> dict[str, float]:
+    def time(self, calls: dict[str, Call], contention: Contention) -> dict[str, float]:
         """Each call starts on an idle GPU with a cold L2, so its time on the CPU counts."""
         flush = torch.empty(FLUSH_BYTES, dtype=torch.uint8, device="cuda")
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         stream = torch.cuda.current_stream()
+
+        def block(call: Call) -> list[float]:
+            """The first call follows another setting's, so it only warms up."""
+            taken: list[float] = []
+            while len(taken) < 2 or (len(taken) <= CALLS and sum(taken) < BLOCK_MS):
+                flush.zero_()
+                torch.cuda.synchronize()
+                start.record(stream)
+                call()
+                end.record(stream)
+                end.synchronize()
+                taken.append(start.elapsed_time(end))
+            return taken[1:]
+
         times: dict[str, list[float]] = {name: [] for name in calls}
-        for name in [*calls] * ROUNDS:
-            with self.setting(name):
-                calls[name]()
-                for count in range(1, CALLS + 1):
-                    flush.zero_()
-                    torch.cuda.synchronize()
-                    start.record(stream)
-                    calls[name]()
-                    end.record(stream)
-                    end.synchronize()
-                    times[name].append(start.elapsed_time(end))
-                    if count > 1 and sum(times[name][-count:]) > BLOCK_MS:
-                        break
+        for _ in range(ROUNDS):
+            for name, call in calls.items():
+                with self.setting(name):
+                    times[name] += block(call)
+            contention.probe()
         return {name: statistics.median(taken) for name, taken in times.items()}
 
 
@@ -170,10 +177,12 @@ def main(state: State) -> None:
     graphs = sum("graph" in name for name in state.job.options["peers"])  # each keeps its memory
     with gpu_lock.reserving(state.device, 1e6 * (peaks["stitch"] + peaks["eager"] * graphs)):
         calls, failures = _prepare(state, bench)
-        state.report("Timing")
         with gpu_lock.using(state.device, alone=True):
-            measured = Measured(bench.time(calls), failures, peaks, floor, str(torch.__version__))
+            state.report("Timing", quiet=True)
+            ms = bench.time(calls, contention := Contention(state.device))
+            state.report("Writing the times")
             torch.cuda.empty_cache()
+    measured = Measured(ms, failures, peaks, floor, str(torch.__version__), not contention.is_busy)
     out = Path(state.job.out or state.job.folder, state.job.options["write"])
     out.write_text(json.dumps(asdict(measured)))
     state.files = {"measured": str(out)}

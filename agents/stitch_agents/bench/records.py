@@ -19,6 +19,8 @@ class Measured:
     """Of "stitch" and "eager", weights and inputs included, and prepared weights left out."""
     floor_ms: float | None = None
     torch: str = ""
+    reliable: bool = True
+    """False if another program used the card meanwhile."""
 
 
 @dataclass(frozen=True)

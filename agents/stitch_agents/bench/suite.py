@@ -129,7 +129,7 @@ class Suite:
         row = Row(
             _name(target), key, peers_key, result.correct, *figures, findings, pair=pair or None
         )
-        if old and (old.peers_key, old.gpu) == (peers_key, row.gpu):
+        if old and old.measured.reliable and (old.peers_key, old.gpu) == (peers_key, row.gpu):
             known = {peer: ms for peer, ms in old.measured.ms.items() if peer in PEERS}
             row = replace(row, measured=Measured(known))
         return row
@@ -139,14 +139,14 @@ class Suite:
 
     def _wants_timing(self, row: Row) -> bool:
         is_timed = "stitch" in row.measured.ms and row.has_tried(self.against)
-        is_done = is_timed and (row.side_by_side or self.peers == "reuse")
+        is_done = is_timed and row.measured.reliable and (row.side_by_side or self.peers == "reuse")
         return bool(row.correct and row.gpu and self.peers != "none" and not is_done)
 
     def _timed(self, target: Target) -> Row:
         row = self._rows[_name(target)]
         row = replace(row, findings=[f for f in row.findings if not _is_shortage(f)])
         assert row.pair is not None
-        known = row.measured.ms if self.peers == "reuse" else {}
+        known = row.measured.ms if self.peers == "reuse" and row.measured.reliable else {}
         kept = {peer: ms for peer, ms in known.items() if peer in self.against}
         wrapper, wanted = self.out / row.pair, [peer for peer in self.against if peer not in kept]
         job = replace(

@@ -27,6 +27,8 @@ from stitch_agents.workers.channel import Channel, ChannelError
 MAX_OUTPUT = 64 << 20
 KEPT_OUTPUT = 1 << 20
 _PAGE = os.sysconf("SC_PAGE_SIZE")
+_STACK, _PAUSE, _RESUME = b"?", b"-", b"+"
+"""What a monitor can be asked."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +79,12 @@ class Worker:
     def ask_for_stack(self) -> None:
         """Have it print where it is, and then end."""
         with suppress(OSError):
-            self._status.send(b"?")
+            self._status.send(_STACK)
+
+    def set_paused(self, is_paused: bool) -> None:
+        """From any thread. The programs that it has started pause with it."""
+        with suppress(OSError):
+            self._status.send(_PAUSE if is_paused else _RESUME)
 
     def has_flooded(self) -> bool:
         return os.fstat(self._log.fileno()).st_size > MAX_OUTPUT
@@ -187,6 +194,18 @@ def _await_stack(pid: int, log: int) -> None:
     time.sleep(0.1)
 
 
+def _answer(pid: int, status: int, log: int) -> bool:
+    """Does what was asked, and says whether the worker is to live on."""
+    with suppress(OSError):
+        if (asked := os.read(status, 1)) == _STACK:
+            _await_stack(pid, log)
+        elif asked:
+            with suppress(ProcessLookupError):  # it has no group yet
+                os.killpg(pid, signal.SIGSTOP if asked == _PAUSE else signal.SIGCONT)
+            return True
+    return False
+
+
 def _monitor(request: Request, channel: int, status: int, log: int) -> None:
     os.setsid()
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
@@ -204,10 +223,7 @@ def _monitor(request: Request, channel: int, status: int, log: int) -> None:
         if ended := os.waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
             reason, code = "exit" if ended.si_code == os.CLD_EXITED else "signal", ended.si_status
         elif asked:
-            reason = "stopped"
-            with suppress(OSError):
-                if os.read(status, 1):
-                    _await_stack(pid, log)
+            reason = "" if _answer(pid, status, log) else "stopped"
         elif os.fstat(log).st_size > MAX_OUTPUT:
             reason = "output"
         elif (used := sum(size for _, size in _session(pid))) > (limit or machine * 0.8):

@@ -17,6 +17,7 @@ from stitch_agents.workers import last_words
 from stitch_agents.workers.channel import ChannelError
 from stitch_agents.workers.environment import scrubbed
 from stitch_agents.workers.forking import Request, Template, Worker, packet_pair
+from stitch_agents.workers.quiet import Quiet
 from stitch_runtime import cache
 
 Progress = Callable[[str], None]
@@ -26,9 +27,11 @@ IMPORT_FACTOR = 5
 
 
 class RunningJob:
-    def __init__(self, job: Job, worker: Worker, start_up_output: Callable[[], str]) -> None:
+    def __init__(
+        self, job: Job, worker: Worker, quiet: Quiet, start_up_output: Callable[[], str]
+    ) -> None:
         self._job, self._worker, self._start_up_output = job, worker, start_up_output
-        self._cancelled = False
+        self._quiet, self._cancelled = quiet, False
 
     def cancel(self) -> None:
         """From any thread. The job's processes end, and `wait` returns."""
@@ -47,6 +50,7 @@ class RunningJob:
                     message["user_code"],
                     message["known"],
                 )
+                self._quiet.note(self._worker, message["quiet"])
                 progress(stage)
                 # Elsewhere the worker keeps time itself, or waits its turn for the GPU.
                 channel.allow(self._job.settings.timeout * IMPORT_FACTOR if in_user_code else None)
@@ -55,6 +59,7 @@ class RunningJob:
             error = self._ended(stage, in_user_code, is_late=isinstance(failure, TimeoutError))
             return Result(error.status, error.findings, **known)
         finally:
+            self._quiet.forget(self._worker)
             self._worker.stop()
 
     def _ended(self, stage: str, in_user_code: bool, is_late: bool) -> JobError:
@@ -86,7 +91,7 @@ class Pool:
     """Keeps a warm template, and starts another if that one dies."""
 
     def __init__(self) -> None:
-        self._lock = threading.Lock()
+        self._lock, self._quiet = threading.Lock(), Quiet()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._warm: tuple[subprocess.Popen[bytes], Template] | None = None
 
@@ -125,7 +130,7 @@ class Pool:
             "stitch_agents.workers.job", job.folder, settings.environment, settings.memory_limit_gb
         )
         with self._lock:
-            return RunningJob(job, Worker(self._template(), request), self._output)
+            return RunningJob(job, Worker(self._template(), request), self._quiet, self._output)
 
     def close(self) -> None:
         if self._warm:

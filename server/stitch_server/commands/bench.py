@@ -116,6 +116,9 @@ def _show(report: dict[str, Any], rows: list[Row], out: Path) -> None:
         lines.append("The best is that of the settings that were timed, which are not all four.")
     if not totals["side_by_side"]:
         lines.append("Not every peer was timed side by side with Stitch.")
+    if disturbed := [row.problem for row in rows if not row.measured.reliable]:
+        names = ", ".join(disturbed)
+        lines.append(f"Another program used the GPU while {names} ran. Run again to retime.")
     lines.append(f"Wrote {short(str(out))}/results.json and chart.svg.")
     console.print(plain("\n".join(lines)), soft_wrap=True)
 
