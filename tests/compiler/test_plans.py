@@ -28,6 +28,9 @@ def conv_block():
     [
         (lambda m, x: (x.sin() * 2 + x).sigmoid(), "kernel"),
         (lambda m, x: (x * 2).softmax(-1) + 1, "kernel"),
+        (lambda m, x: F.max_pool2d(x.softmax(1), 2), "kernel kernel"),
+        (lambda m, x: x.softmax(1).sum(2), "kernel kernel"),
+        (lambda m, x: (x.softmax(1) * x).sum(1), "kernel"),
         (lambda m, x: F.silu(F.group_norm(x + 1, 2)), "kernel"),
         (lambda m, x: F.layer_norm(x + x.cos(), (8,)), "kernel"),
         (lambda m, x: F.max_pool2d(m.norm(x).relu(), 2).flatten(1), "kernel"),
@@ -108,6 +111,15 @@ def test_names_from_user_code_stay_text():
     assert [names.new(name) for name in wanted] == [
         *("t0_weight", "int_2", "groe", "init", "a_b", "a_b_2", "t")
     ]
+
+
+def test_short_rows_are_unrolled_whole_and_ragged_ones_are_not(check):
+    def function(_, x):
+        return x.softmax(1), F.layer_norm(x, (96,)), x[..., :92].softmax(-1)
+
+    text = check(function, torch.randn(2, 64, 96)).cuda.read_text()
+    kernels = text.split("__global__")[1:]
+    assert ["team::rank() + turn" in kernel for kernel in kernels] == [True, True, False]
 
 
 @pytest.mark.parametrize("name", ["gated_mlp", "unet"])

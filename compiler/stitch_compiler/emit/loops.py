@@ -10,9 +10,13 @@ from stitch_compiler.emit.spelling import (
     Names,
     fits_int,
 )
+from stitch_compiler.ir import expr
 from stitch_compiler.ir.graph import Value
-from stitch_compiler.ir.index import Size, Var, product
+from stitch_compiler.ir.index import Index, Size, Var, product
 from stitch_compiler.scheduling.nest import Schedule
+
+MAX_HELD = 64
+"""Elements of a row that one thread keeps in registers."""
 
 
 class LoopWriter:
@@ -71,12 +75,28 @@ class LoopWriter:
         name = self._name(loops[0]) if len(loops) == 1 else self._names.new("turn")
         kind = "int" if fits_int(count + size) else "int64_t"
         start, step = ("team::rank()", f"{name} += {size}") if size > 1 else ("0", f"++{name}")
-        self._line("#pragma unroll 4")
-        limit = self._indices.code(count).text
-        with self._block(f"for ({kind} {name} = {start}; {name} < {limit}; {step})"):
+        turns = self._held_turns(count)
+        self._line("#pragma unroll" if turns else "#pragma unroll 4")
+        head = f"for ({kind} {name} = {start}; {name} < {self._indices.code(count).text}; {step})"
+        if turns:
+            turn = self._names.new("turn")
+            head = f"for (int {turn} = 0; {turn} < {turns}; ++{turn})"
+        with self._block(head):
+            if turns:
+                self._line(f"const int {name} = team::rank() + {turn} * {size};")
             if len(loops) > 1:
                 self._unpack(name, loops)
             yield
+
+    def _held_turns(self, count: Index) -> int | None:
+        """A short row that is gone through again is unrolled whole, so that nvcc loads it once."""
+        plan, size = self._plan, self._plan.team_size
+        passes = sum(not r.window for r in expr.reductions(plan.body)) + bool(plan.columns)
+        if plan.scan or passes < 2 or size == 1 or not count.constant or count.constant % size:
+            return None
+        turns = count.constant // size
+        width = max((lane.extent.example for lane in plan.lanes), default=1)
+        return turns if turns * width <= MAX_HELD else None
 
     def _unpack(
         self, counter: str, loops: Sequence[Var], used: Container[Var] | None = None

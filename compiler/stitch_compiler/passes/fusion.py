@@ -11,6 +11,7 @@ from stitch_compiler.ir import expr
 from stitch_compiler.ir.expr import Const, Dot, Expr, Guard, Load, Op, Pack, Reduce
 from stitch_compiler.ir.graph import Compute, Graph, Node, Value, loop, variables
 from stitch_compiler.ir.index import Binary, Index, Var, digits, product
+from stitch_compiler.lowering.rows import Chunks
 
 MAX_NODES = 400
 MAX_TENSORS = 32
@@ -177,10 +178,20 @@ def _is_better_written(producer: Compute, kernel: Compute, head: Compute | None)
     return is_dealt and is_image and bool(expr.reductions(kernel.body))
 
 
+def _parts_a_softmax(producer: Compute, kernel: Compute, use: Load) -> bool:
+    """A softmax is one kernel, but four if its last part joins a reduction over other rows."""
+    if not producer.softmax or Chunks.of(producer.out.shape, [producer.softmax.dim], rereads=True):
+        return False
+    rows = use.variables - use.at[producer.softmax.dim].variables
+    return any(r.window or r.variables != rows for r in expr.reductions(kernel.body))
+
+
 def _is_worthwhile(producer: Compute, kernel: Compute, fused: Compute) -> bool:
     uses = [load for load in expr.loads(kernel.body) if load.value is producer.out]
     size = producer.out.numel.example
     reductions = expr.reductions(producer.body)
+    if any(_parts_a_softmax(producer, kernel, use) for use in uses):
+        return False
     match producer.body:
         case Op(name, (Load(), *limits)) if (
             name in _FREE

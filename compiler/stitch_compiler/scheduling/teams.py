@@ -29,12 +29,13 @@ def schedule_teams(plan: Schedule) -> None:
     source = largest_load(first)
     if source and plan.rows and source.at[0].step(plan.rows[-1]) == 1:
         # Rows are neighbours in memory, so neighbouring threads take neighbouring rows.
-        plan.tile(plan.rows[-1], min(4, vector_width(plan.rows[-1], source.value, source.at[0])))
+        width = min(4, vector_width(plan.rows[-1], source.value, source.at[0]))
+        plan.tile(plan.rows[-1], width)
         length, rows = product(var.extent for var in first.over).example, plan.row_count.example
         most = BLOCK // min(8, power_of_two(2 * rows - 1))
-        # What is read twice must still be in cache, so a block then takes few rows.
+        # What is read twice must stay in registers or in cache, so a block then takes few rows.
         rereads = len(expr.reductions(plan.body)) > 1 or bool(plan.columns)
-        wanted = max(4 * ENOUGH_THREADS // rows, length // 8 * rereads)
+        wanted = max(4 * ENOUGH_THREADS // rows, length * width // 32 * rereads)
         plan.team_size = power_of_two(min(most, length // 2, wanted))
         plan.team_stride = BLOCK // plan.team_size if plan.team_size > 1 else 1
         return

@@ -17,8 +17,9 @@ __global__ void pow_mean_add_kernel(const float* __restrict__ x, const float* __
   const int64_t row = minimum(team::index(), batch * 64 - 1);
   const int64_t ij = row;
   float sum = 0.0f;
-#pragma unroll 4
-  for (int r4 = team::rank(); r4 < 64; r4 += 32) {
+#pragma unroll
+  for (int turn = 0; turn < 2; ++turn) {
+    const int r4 = team::rank() + turn * 32;
     const auto x_v = load<4>(x + ij * 256 + r4 * 4);
 #pragma unroll
     for (int dr = 0; dr < 4; ++dr) sum += x_v[dr] * x_v[dr];
@@ -26,8 +27,9 @@ __global__ void pow_mean_add_kernel(const float* __restrict__ x, const float* __
   sum = team::reduce(sum, Sum());
   const float t = rsqrt(sum / 256.0f + 1e-06f);
   if (team::index() >= batch * 64) return;
-#pragma unroll 4
-  for (int k4 = team::rank(); k4 < 64; k4 += 32) {
+#pragma unroll
+  for (int turn_2 = 0; turn_2 < 2; ++turn_2) {
+    const int k4 = team::rank() + turn_2 * 32;
     const auto x_v_2 = load<4>(x + ij * 256 + k4 * 4);
     const auto gain_v = load<4>(gain + k4 * 4);
     Vec<float, 4> result;

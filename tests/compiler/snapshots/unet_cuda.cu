@@ -90,8 +90,9 @@ __global__ void group_norm_kernel(const float* __restrict__ x, float* __restrict
   const int jk4 = within % 4;
   const auto x_v = load<4>(x + i * 65536 + l * 8192 + jk4 * 4);
   float sum[4] = {};
-#pragma unroll 4
-  for (int r = team::rank(); r < 512; r += 32) {
+#pragma unroll
+  for (int turn = 0; turn < 16; ++turn) {
+    const int r = team::rank() + turn * 32;
     const auto x_v_2 = load<4>(x + i * 65536 + l * 8192 + r * 16 + jk4 * 4);
 #pragma unroll
     for (int djk = 0; djk < 4; ++djk) sum[djk] += x_v_2[djk] - x_v[djk];
@@ -102,8 +103,9 @@ __global__ void group_norm_kernel(const float* __restrict__ x, float* __restrict
 #pragma unroll
   for (int djk = 0; djk < 4; ++djk) t[djk] = x_v[djk] + sum[djk] / 512.0f;
   float sum_2[4] = {};
-#pragma unroll 4
-  for (int r_2 = team::rank(); r_2 < 512; r_2 += 32) {
+#pragma unroll
+  for (int turn_2 = 0; turn_2 < 16; ++turn_2) {
+    const int r_2 = team::rank() + turn_2 * 32;
     const auto x_v_3 = load<4>(x + i * 65536 + l * 8192 + r_2 * 16 + jk4 * 4);
 #pragma unroll
     for (int djk = 0; djk < 4; ++djk) {
@@ -301,8 +303,9 @@ __global__ void group_norm_4_kernel(const float* __restrict__ x, float* __restri
   const int64_t i = row / 32;
   const int jk = row % 32;
   float sum = 0.0f;
-#pragma unroll 4
-  for (int r = team::rank(); r < 1024; r += 256) {
+#pragma unroll
+  for (int turn = 0; turn < 4; ++turn) {
+    const int r = team::rank() + turn * 256;
     const auto x_v = load<2>(x + i * 65536 + r * 64 + jk * 2);
     const float x_v_2 = x[i * 65536 + jk * 2];
 #pragma unroll
@@ -311,8 +314,9 @@ __global__ void group_norm_4_kernel(const float* __restrict__ x, float* __restri
   sum = team::reduce(sum, Sum());
   const float t = x[i * 65536 + jk * 2] + sum / 2048.0f;
   float sum_2 = 0.0f;
-#pragma unroll 4
-  for (int r_2 = team::rank(); r_2 < 1024; r_2 += 256) {
+#pragma unroll
+  for (int turn_2 = 0; turn_2 < 4; ++turn_2) {
+    const int r_2 = team::rank() + turn_2 * 256;
     const auto x_v_3 = load<2>(x + i * 65536 + r_2 * 64 + jk * 2);
 #pragma unroll
     for (int dr_2 = 0; dr_2 < 2; ++dr_2) {
