@@ -41,6 +41,27 @@ def test_products_of_one_input_are_joined(check):
     assert "unbiased" in [step.id for step in pair.plan.steps]
 
 
+@pytest.mark.parametrize("tensor_cores", ["where faster", "always"])
+def test_convolutions_that_begin_branches_are_joined(check, tensor_cores):
+    def function(m, x):
+        branches = [m.alone(x), m.wide(m.a(x).relu()), m.wider(m.b(x).relu())]
+        return torch.cat(branches, 1), m.last(m.strided(x).relu())
+
+    parts = {"alone": nn.Conv2d(12, 8, 1), "a": nn.Conv2d(12, 16, 1), "b": nn.Conv2d(12, 8, 1)}
+    parts |= {"wide": nn.Conv2d(16, 8, 3, padding=1), "wider": nn.Conv2d(8, 4, 5, padding=2)}
+    parts |= {"strided": nn.Conv2d(12, 8, 1, 2), "last": nn.Conv2d(8, 8, 1)}
+    options = {"tensor_cores": tensor_cores, "tf32_convolutions": True}
+    pair = check(function, torch.randn(2, 12, 7, 6), options=options, tolerance=2e-3, **parts)
+    joined = re.findall(r'"(\w+):joined", \{batch, (\d+),', pair.cuda.read_text())
+    assert joined == [("a", "24")]
+
+
+@pytest.mark.parametrize(("width", "kind"), [(64, "product"), (256, "kernel"), (1024, "product")])
+def test_few_rows_get_a_kernel_where_the_weights_are_light(width, kind):
+    module = Function(lambda m, x: m.fc(x), fc=nn.Linear(width, width))
+    assert kinds(planned(module, torch.randn(8, width))) == [kind]
+
+
 def test_the_far_smaller_operand_is_the_packed_one(check):
     few, many = torch.randn(2, 12, 40), torch.randn(2, 40, 100)
     pair = check(lambda _, a, b: (a @ b).relu(), few, many, options=ALWAYS)

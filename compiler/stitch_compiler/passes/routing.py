@@ -25,6 +25,8 @@ from stitch_compiler.tiling import MAX_SHALLOW, MULTIPROCESSORS
 
 # The least multiplications that are worth a generated kernel.
 MIN_PRODUCT = 3e7
+MIN_LIGHT_PRODUCT = 3e5
+"""Of one with few weights, which cuBLASLt takes twice as long over."""
 MIN_CONVOLUTION = 1e8
 """Of one that is strided or split. Below this, the time to launch is most of the time."""
 MIN_THIN = 2e8
@@ -32,6 +34,7 @@ MIN_THIN = 2e8
 MIN_SMALL = 1e6
 """Of a stencil or a short 1x1 convolution, which start sooner than cuDNN's kernels."""
 
+MAX_LIGHT_WEIGHTS = 1 << 18
 MAX_SHORT = 320
 """Channels of a 1x1 convolution."""
 MAX_SMALL_NARROW = 3e8
@@ -64,14 +67,13 @@ def suits_product(call: Matmul, options: Options) -> bool:
         is_long = streamed.numel.example * 4 / _BYTES_PER_SECOND >= MIN_SECONDS
         if columns > 128 or not is_long:
             return False
+    work = call.out.numel.example * depth
+    if packed.is_constant and packed.numel.example <= MAX_LIGHT_WEIGHTS:
+        return min(depth, columns) >= 16 and work >= MIN_LIGHT_PRODUCT
     least = 256  # to repay packing in each call
     if packed.is_constant:
         least = 4 if columns >= WIDE else 48
-    return (
-        rows >= least
-        and min(depth, columns) >= 16
-        and call.out.numel.example * depth >= MIN_PRODUCT
-    )
+    return rows >= least and min(depth, columns) >= 16 and work >= MIN_PRODUCT
 
 
 def cuts_patches(call: Conv) -> bool:
