@@ -29,6 +29,17 @@ def test_every_kind_of_layer(check):
     assert kinds(pair.plan).count("recurrence") == 6
 
 
+@pytest.mark.parametrize("tensor_cores", ["never", "always"])
+def test_fast_precision_leaves_a_layers_input_products_exact(check, tensor_cores):
+    check(
+        lambda m, x: m.lstm(x * 30),
+        torch.randn(3, 7, 16),
+        precision="fast",
+        options={"tensor_cores": tensor_cores},
+        lstm=nn.LSTM(16, 20, 2, batch_first=True),
+    )
+
+
 @pytest.mark.usefixtures("strict")
 def test_the_sequence_can_have_any_length(tmp_path, device, monkeypatch):
     def function(m, x):

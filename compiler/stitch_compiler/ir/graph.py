@@ -302,6 +302,8 @@ class Matmul(LibraryCall):
     """`b` is one matrix or as many as `a`, and is given as its transpose if `transposed`."""
 
     transposed: bool = False
+    keeps_precision: bool = False
+    """It is computed as for `match`, even in a `fast` program."""
 
     @property
     def channel_dim(self) -> int:

@@ -35,16 +35,18 @@ def plain_product(call: Matmul) -> Compute:
     return Compute.define(call.out, element, call.origins)
 
 
-def product_of(site: Site, a: Value, b: Value, *, transposed: bool = False) -> Value:
+def product_of(
+    site: Site, a: Value, b: Value, *, transposed: bool = False, keeps_precision: bool = False
+) -> Value:
     """`b` is one matrix, or has the leading dimensions of `a`."""
     out = site.value((*a.shape[:-1], b.shape[-1 - transposed]), a.dtype, "product")
+    call = Matmul(a=a, b=b, out=out, origins=(site.origin,), transposed=transposed)
+    call.keeps_precision = keeps_precision
     if a.dtype not in _LIBRARY_TYPES or a.shape[-1] == 1:
-        site.nodes.append(
-            plain_product(Matmul(a=a, b=b, out=out, origins=(site.origin,), transposed=transposed))
-        )
+        site.nodes.append(plain_product(call))
         return out
     _check(a, b)
-    site.nodes.append(Matmul(a=a, b=b, out=out, origins=(site.origin,), transposed=transposed))
+    site.nodes.append(call)
     return out
 
 

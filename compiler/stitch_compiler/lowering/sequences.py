@@ -97,8 +97,9 @@ def recurrent(
         )
 
     def run(layer: int, given: Value) -> tuple[Value, Value, Value]:
-        bias = both(layer, 2, "input_bias")
-        products = product_of(site, given, both(layer, 0, "input_weight"), transposed=True)
+        bias, weight = both(layer, 2, "input_bias"), both(layer, 0, "input_weight")
+        # Under any autocast cuDNN's layers run in float16, so bfloat16 would miss their bound.
+        products = product_of(site, given, weight, transposed=True, keeps_precision=True)
         inputs = single(lambda at: products[at] + bias[at[2:]], *products.shape, hint="gates")
         h = initial(first_h, layer)
         operands = [inputs, both(layer, 1, "weight"), both(layer, 3, "bias"), h]

@@ -14,6 +14,7 @@ from stitch_compiler.ir.graph import (
     Value,
 )
 from stitch_compiler.options import Options
+from stitch_compiler.passes.routing import is_fast
 
 
 def set_precision(graph: Graph, options: Options) -> None:
@@ -21,10 +22,10 @@ def set_precision(graph: Graph, options: Options) -> None:
         if isinstance(node, Conv):
             node.tf32 = options.tf32_convolutions
     if options.precision == "fast":
-        _narrow(graph)
+        _narrow(graph, options)
 
 
-def _narrow(graph: Graph) -> None:
+def _narrow(graph: Graph, options: Options) -> None:
     """Library calls read and write bfloat16, as under autocast. The casts fuse into neighbours."""
     nodes: list[Node] = []
     narrowed: dict[Value, Value] = {}
@@ -44,7 +45,11 @@ def _narrow(graph: Graph) -> None:
 
     users = graph.users()
     for node in graph.nodes:
-        if not isinstance(node, LibraryCall) or node.out.dtype != torch.float32:
+        if not (
+            isinstance(node, LibraryCall)
+            and node.out.dtype == torch.float32
+            and is_fast(node, options)
+        ):
             nodes.append(node)
             continue
         node.a, node.b = narrow(node.a), narrow(node.b)

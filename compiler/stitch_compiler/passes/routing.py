@@ -12,7 +12,16 @@ import torch
 
 from stitch_compiler.ir import expr
 from stitch_compiler.ir.expr import Terms
-from stitch_compiler.ir.graph import Compute, Conv, Graph, Matmul, Node, Value, channels_last
+from stitch_compiler.ir.graph import (
+    Compute,
+    Conv,
+    Graph,
+    LibraryCall,
+    Matmul,
+    Node,
+    Value,
+    channels_last,
+)
 from stitch_compiler.ir.index import product
 from stitch_compiler.lowering.library import MAX_THIN
 from stitch_compiler.options import Options
@@ -54,6 +63,11 @@ def is_turned(call: Matmul) -> bool:
     return call.b.rank > 2 and not call.b.is_constant and (call.a.is_constant or is_smaller)
 
 
+def is_fast(call: LibraryCall, options: Options) -> bool:
+    """Whether float32 operands may be rounded to bfloat16."""
+    return options.precision == "fast" and not (isinstance(call, Matmul) and call.keeps_precision)
+
+
 def suits_product(call: Matmul, options: Options) -> bool:
     if call.a.dtype != torch.float32 or options.tf32_products:
         return False
@@ -62,7 +76,7 @@ def suits_product(call: Matmul, options: Options) -> bool:
     streamed, packed = call.a, call.b
     if is_turned(call):
         rows, columns, streamed, packed = columns, rows, packed, streamed
-    if options.precision == "fast":
+    if is_fast(call, options):
         # Such a product takes less time than the cast that a library would need before it.
         is_long = streamed.numel.example * 4 / _BYTES_PER_SECOND >= MIN_SECONDS
         if columns > 128 or not is_long:
@@ -127,13 +141,13 @@ class Neighbours:
 
 
 def terms_of(call: Conv, options: Options) -> Terms:
-    is_fast = options.precision == "fast"
-    return terms_for(call.a.dtype, is_fast=is_fast, allows_tf32=options.tf32_convolutions)
+    allows_tf32 = options.tf32_convolutions
+    return terms_for(call.a.dtype, is_fast=is_fast(call, options), allows_tf32=allows_tf32)
 
 
 def _is_narrow(call: Conv, options: Options) -> bool:
     """Whether cuDNN would compute it in 16 bits, at up to twice a generated kernel's rate."""
-    return options.precision == "fast" or call.a.dtype != torch.float32
+    return is_fast(call, options) or call.a.dtype != torch.float32
 
 
 def _saves_a_pass(call: Conv, neighbours: Neighbours) -> bool:
