@@ -56,6 +56,21 @@ def _check(state: State, subject: Subject, captured: Captured | None, candidate:
         verify_swapped(state, subject.parent, candidate)
 
 
+def _more_exact(state: State, plan: Plan) -> tuple[Options, str] | None:
+    """What to plan with after a miss of the bound, and what to tell the user."""
+    options = plan.options
+    # Autocast leaves some products in float32, and rounds elsewhere than fused kernels do.
+    if options.rounds_to_bfloat16 and plan.uses_bfloat16:
+        message = "Nothing is rounded to bfloat16: with it the error was outside the bound."
+        return replace(options, bfloat16=False), message
+    # cuDNN runs some small convolutions in float32 even where TF32 is allowed. PyTorch is then
+    # more exact than its flags demand, and so the program must be too.
+    if state.on_gpu and options.tf32_convolutions and plan.uses_tf32:
+        message = "Convolutions stay in float32: with TF32 the error was outside the bound."
+        return replace(options, tf32_convolutions=False), message
+    return None
+
+
 def run(state: State) -> None:
     subject = _load(state)
     wrapper = coder.wrapper_path(state, subject)
@@ -65,21 +80,19 @@ def run(state: State) -> None:
     captured = capture_subject(state, subject)
     candidate, options = Target(str(wrapper), subject.name), _options(state)
 
-    plan = _write(state, subject, captured, options)
-    try:
-        _check(state, subject, captured, candidate)
-    except JobError as failure:
-        # cuDNN runs some small convolutions in float32 even where TF32 is allowed. PyTorch is then
-        # more exact than its flags demand, and so the program must be too.
-        if not (state.on_gpu and plan.uses_tf32 and failure.findings[0].code in _IMPRECISE):
-            raise
-        message = "Convolutions stay in float32: with TF32 the error was outside the bound."
+    while True:
+        plan = _write(state, subject, captured, options)
+        try:
+            _check(state, subject, captured, candidate)
+            break
+        except JobError as failure:
+            if failure.findings[0].code not in _IMPRECISE or not (retry := _more_exact(state, plan)):
+                raise
+        options, message = retry
         state.findings.append(
             Finding("replanned", "info", message, subject.target.file, subject.line)
         )
         state.evidence = Evidence()
-        _write(state, subject, captured, replace(options, tf32_convolutions=False))
-        _check(state, subject, captured, candidate)
     if state.job.options.get("kernelbench"):
         write_model_new(state, subject, wrapper)
 

@@ -13,3 +13,9 @@ class Options:
     """PyTorch's flags allow TF32 for matrix products, so cuBLASLt is best left to do them."""
     tensor_cores: Literal["never", "where faster", "always"] = "where faster"
     """Whether products, convolutions and attention get generated tensor-core kernels."""
+    bfloat16: bool = True
+    """False computes as at `match` precision, even where `fast` is what the pair is held to."""
+
+    @property
+    def rounds_to_bfloat16(self) -> bool:
+        return self.precision == "fast" and self.bfloat16

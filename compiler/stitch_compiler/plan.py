@@ -4,6 +4,8 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Literal
 
+import torch
+
 from stitch_compiler.capture.assumptions import Assumptions, assumptions
 from stitch_compiler.capture.export import Captured, class_location
 from stitch_compiler.ir import expr
@@ -60,6 +62,12 @@ class Plan:
     def uses_tf32(self) -> bool:
         convolutions = (node for node in self.graph.nodes if isinstance(node, Conv))
         return "tf32" in self.needs or any(node.tf32 for node in convolutions)
+
+    @property
+    def uses_bfloat16(self) -> bool:
+        kernels = [node for node in self.graph.nodes if isinstance(node, Compute)]
+        in_products = any(dot.terms == "bfloat16" for k in kernels for dot in expr.dots(k.body))
+        return in_products or any(value.dtype == torch.bfloat16 for value in tensors(self.graph))
 
 
 def _kind(node: Node) -> Kind:

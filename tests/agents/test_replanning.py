@@ -1,8 +1,8 @@
-"""Where PyTorch's convolutions turn out more exact than its flags demand, Stitch's must be too."""
+"""Where PyTorch turns out more exact than its flags or autocast demand, Stitch must be too."""
 
 import pytest
 
-from helpers import codes, job, write
+from helpers import SMALL_MODEL, codes, job, write
 
 EXACT_ALL_THE_SAME = """
 import torch
@@ -23,6 +23,40 @@ class Model(nn.Module):
 def get_inputs():
     return [torch.rand(8, 3, 80, 80)]
 """
+
+OUTSIDE_AUTOCAST = """
+import torch
+from torch import nn
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.frequencies = nn.Parameter(torch.randn(64, 64) * 20)
+
+    def forward(self, x):
+        with torch.autocast(x.device.type, enabled=False):
+            return (x @ self.frequencies).sin()
+
+
+def get_inputs():
+    return [torch.rand(32, 64)]
+"""
+
+
+def test_a_miss_of_the_fast_bound_is_planned_again_without_bfloat16(pool, tmp_path):
+    source = write(tmp_path / "model.py", OUTSIDE_AUTOCAST)
+    result = job(pool, "run", source, precision="fast")
+    assert result.correct and result.bound == 1e-2, result.findings
+    assert codes(result).count("replanned") == 1
+    again = job(pool, "verify", source)
+    assert again.correct and again.bound == 1e-2, again.findings
+
+
+def test_a_plan_within_the_fast_bound_keeps_bfloat16(pool, tmp_path):
+    result = job(pool, "run", write(tmp_path / "model.py", SMALL_MODEL), precision="fast")
+    assert result.correct and result.error > 1e-4, result.findings
+    assert "replanned" not in codes(result)
 
 
 @pytest.mark.gpu

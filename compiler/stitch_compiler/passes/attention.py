@@ -179,7 +179,7 @@ def _joined(chain: _Chain, second: Matmul, options: Options) -> list[Node] | Non
         moved = {var: new for old, new in zip(group, other, strict=True) for var in old.variables}
         return first.right([i.substitute(moved) for i in products.at[:-2]], term[0], n)
 
-    terms = terms_for(first.a.dtype, is_fast=options.precision == "fast", allows_tf32=False)
+    terms = terms_for(first.a.dtype, is_fast=options.rounds_to_bfloat16, allows_tf32=False)
     origin = first.origins[0]
     k = Packed.of(origin, "keys", terms, groups, keys, [("d", first.a.shape[-1])], key_of)
     v = Packed.of(

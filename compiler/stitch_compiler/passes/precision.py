@@ -21,7 +21,7 @@ def set_precision(graph: Graph, options: Options) -> None:
     for node in graph.nodes:
         if isinstance(node, Conv):
             node.tf32 = options.tf32_convolutions
-    if options.precision == "fast":
+    if options.rounds_to_bfloat16:
         _narrow(graph, options)
 
 
@@ -83,7 +83,7 @@ def _takes_any_type(user: Node) -> bool:
 
 def narrow_images(graph: Graph, options: Options) -> None:
     """What generated convolutions read and write is stored in bfloat16 too, as under autocast."""
-    if options.precision != "fast":
+    if not options.rounds_to_bfloat16:
         return
     users = graph.users()
     writers: dict[Value, list[Compute]] = {}

@@ -65,7 +65,7 @@ def is_turned(call: Matmul) -> bool:
 
 def is_fast(call: LibraryCall, options: Options) -> bool:
     """Whether float32 operands may be rounded to bfloat16."""
-    return options.precision == "fast" and not (isinstance(call, Matmul) and call.keeps_precision)
+    return options.rounds_to_bfloat16 and not (isinstance(call, Matmul) and call.keeps_precision)
 
 
 def suits_product(call: Matmul, options: Options) -> bool:
