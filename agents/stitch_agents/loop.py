@@ -86,7 +86,9 @@ def run(state: State) -> None:
             _check(state, subject, captured, candidate)
             break
         except JobError as failure:
-            if failure.findings[0].code not in _IMPRECISE or not (retry := _more_exact(state, plan)):
+            if failure.findings[0].code not in _IMPRECISE or not (
+                retry := _more_exact(state, plan)
+            ):
                 raise
         options, message = retry
         state.findings.append(
