@@ -61,7 +61,7 @@ def _more_exact(state: State, plan: Plan) -> tuple[Options, str] | None:
     options = plan.options
     # Autocast leaves some products in float32, and rounds elsewhere than fused kernels do.
     if options.rounds_to_bfloat16 and plan.uses_bfloat16:
-        message = "Nothing is rounded to bfloat16: with it the error was outside the bound."
+        message = "Planned as for `match`: with bfloat16 the error was outside the bound."
         return replace(options, bfloat16=False), message
     # cuDNN runs some small convolutions in float32 even where TF32 is allowed. PyTorch is then
     # more exact than its flags demand, and so the program must be too.
@@ -86,9 +86,8 @@ def run(state: State) -> None:
             _check(state, subject, captured, candidate)
             break
         except JobError as failure:
-            if failure.findings[0].code not in _IMPRECISE or not (
-                retry := _more_exact(state, plan)
-            ):
+            retry = _more_exact(state, plan)
+            if retry is None or failure.findings[0].code not in _IMPRECISE:
                 raise
         options, message = retry
         state.findings.append(
