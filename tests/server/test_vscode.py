@@ -148,7 +148,7 @@ def stitch_break_and_mend(window, source):
     window.overtype(cuda, "* sigmoid(", "+ sigmoid(")
     expect(window.status).to_contain_text("wrong result")
     expect(window.problem("first to diverge", line_with(cuda, 'step("up"'))).to_be_visible()
-    expect(window.problem("this kernel", line_with(cuda, "void silu_"))).to_be_visible()
+    expect(window.problem("this kernel", line_with(cuda, "void silu_linear_mul"))).to_be_visible()
     expect(window.pane(source).locator(".squiggly-error")).to_have_count(1)
     window.screenshot("broken")
     window.overtype(cuda, "+ sigmoid(", "* sigmoid(")
