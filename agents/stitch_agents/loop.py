@@ -56,9 +56,14 @@ def _check(state: State, subject: Subject, captured: Captured | None, candidate:
         verify_swapped(state, subject.parent, candidate)
 
 
-def _more_exact(state: State, plan: Plan) -> tuple[Options, str] | None:
-    """What to plan with after a miss of the bound, and what to tell the user."""
+def _more_exact(state: State, plan: Plan, failure: Finding) -> tuple[Options, str] | None:
+    """What to plan with after this failure, and what to tell the user."""
     options = plan.options
+    if failure.code == "cannot-judge" and options.precision == "fast":
+        message = "This is a `match` pair: the `fast` bound cannot tell right from wrong here."
+        return replace(options, precision="match"), message
+    if failure.code not in _IMPRECISE:
+        return None
     # Autocast leaves some products in float32, and rounds elsewhere than fused kernels do.
     if options.rounds_to_bfloat16 and plan.uses_bfloat16:
         message = "Planned as for `match`: with bfloat16 the error was outside the bound."
@@ -86,14 +91,13 @@ def run(state: State) -> None:
             _check(state, subject, captured, candidate)
             break
         except JobError as failure:
-            retry = _more_exact(state, plan)
-            if retry is None or failure.findings[0].code not in _IMPRECISE:
+            if (retry := _more_exact(state, plan, failure.findings[0])) is None:
                 raise
         options, message = retry
         state.findings.append(
             Finding("replanned", "info", message, subject.target.file, subject.line)
         )
-        state.evidence = Evidence()
+        state.precision, state.evidence = options.precision, Evidence()
     if state.job.options.get("kernelbench"):
         write_model_new(state, subject, wrapper)
 

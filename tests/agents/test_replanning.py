@@ -43,6 +43,40 @@ def get_inputs():
     return [torch.rand(32, 64)]
 """
 
+BARELY_MOVING = """
+import torch
+from torch import nn
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = nn.Linear(64, 64)
+
+    def forward(self, x):
+        return 300 + self.fc(x).tanh()
+
+
+def get_inputs():
+    return [torch.rand(32, 64)]
+"""
+
+
+def test_what_the_fast_bound_cannot_judge_becomes_a_match_pair(pool, tmp_path):
+    source = write(tmp_path / "model.py", BARELY_MOVING)
+    result = job(pool, "run", source, precision="fast")
+    assert (result.correct, result.precision, result.bound) == (True, "match", 1e-4)
+    assert codes(result).count("replanned") == 1
+    again = job(pool, "verify", source)
+    assert (again.correct, again.precision) == (True, "match")
+    assert codes(job(pool, "verify", source, precision="fast"))[0] == "cannot-judge"
+
+
+def test_what_neither_bound_can_judge_stays_undecided(pool, tmp_path):
+    source = write(tmp_path / "model.py", BARELY_MOVING.replace("300", "3e5"))
+    result = job(pool, "run", source, precision="fast")
+    assert result.correct is None and codes(result)[0] == "cannot-judge"
+
 
 def test_a_miss_of_the_fast_bound_is_planned_again_without_bfloat16(pool, tmp_path):
     source = write(tmp_path / "model.py", OUTSIDE_AUTOCAST)

@@ -188,6 +188,13 @@ def test_a_stencil_keeps_float32s_range_and_each_infinity_in_its_place(tmp_path,
             assert (got[finite] - want[finite]).norm() < 5e-4 * want[finite].norm()
 
 
+@pytest.mark.parametrize("scale", [1e-8, 1, 1e8])
+def test_a_generated_fast_product_keeps_eleven_bits_at_any_scale(check, scale):
+    x, fc = torch.randn(2, 70, 192) * scale, nn.Linear(192, 48, bias=False)
+    pair = check(lambda m, x: m.fc(x), x, tolerance=5e-4, precision="fast", options=ALWAYS, fc=fc)
+    assert "Terms::float16" in pair.cuda.read_text() and pair.plan.needs == ["sm_80"]
+
+
 def test_fast_convolutions_keep_their_images_in_bfloat16(check):
     def function(m, x):
         first = m.first(x).relu()

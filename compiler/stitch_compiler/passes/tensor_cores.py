@@ -83,7 +83,8 @@ def _sliced_product(call: Matmul, terms: Terms, count: int) -> list[Node]:
 
 
 def _product(call: Matmul, options: Options) -> list[Node]:
-    terms = terms_for(call.a.dtype, is_fast=routing.is_fast(call, options), allows_tf32=False)
+    # At `fast` it is generated only where it waits for memory, which hides the cost of more bits.
+    terms = terms_for(call.a.dtype, is_fast=False, allows_tf32=routing.is_fast(call, options))
     if (count := _slices(call)) > 1:
         return _sliced_product(call, terms, count)
     split, is_turned = call.out.rank - 2 if call.b.rank > 2 else 0, routing.is_turned(call)

@@ -101,8 +101,9 @@ def _show(report: dict[str, Any], rows: list[Row], out: Path) -> None:
         table.add_row(*map(plain, _cells(row)))
     console.print(table)
     for row in rows:
-        for finding in row.findings if row.correct is not True else ():
-            show_finding(console, Finding(**finding))
+        for finding in row.findings:
+            if row.correct is not True or finding["code"] == "replanned":
+                show_finding(console, Finding(**finding))
     lines = ["{correct} of {problems} correct, {whole} with coverage 1.".format(**totals)]
     for peer, against in totals["against"].items():
         if against["compared"]:
