@@ -22,7 +22,9 @@ struct Attention {
   static constexpr int ahead = units * 32 < 99 << 10;  // every card has room for that much
   using Ring = Stages<1 + ahead, units, threads>;
   static constexpr int shared_bytes = Ring::bytes;
-  static constexpr int registers = Depth / 4 * parts<T> + Columns / 2 + 128;
+  static constexpr bool is_scaled = T != Terms::bfloat16;
+  // As few as do without spills, since only other blocks keep the tensor cores busy during a softmax.
+  static constexpr int registers = Depth / 4 * parts<T> + Columns / 2 + (is_scaled ? 96 : 72);
   static constexpr int blocks_per_sm = maximum(65536 / threads / registers, 2);
 
   static unsigned blocks(int64_t groups, int64_t rows) { return blocks_for(groups * tiles_of(rows, tile), 1); }
@@ -67,6 +69,11 @@ struct Attention {
 #pragma unroll 1
     for (int turn = 0; turn < turns; ++turn) {
       if (!ahead) meet(), request(turn);
+      Vec<float, 4> scales[tile / 16];  // asked for now, so that they arrive during the product
+      if constexpr (is_scaled) {
+#pragma unroll
+        for (int step = 0; step < tile / 16; ++step) scales[step] = k.scales(turn * tile + step * 16 + own_quad() * 4);
+      }
       ring.template settle<0>();
       meet();
       if (ahead) request(turn + 1);
@@ -78,15 +85,16 @@ struct Attention {
 #pragma unroll
       for (int step = 0; step < tile / 16; ++step) {
         const int key = turn * tile + step * 16 + own_quad() * 4;
-        const Vec<float, 4> scales = k.scales(key);
 #pragma unroll
         for (int i = 0; i < 8; i += KeyWidth) {
           const int row = i / 4, start = i % 4;
           const bool exists = keys % tile == 0 || key + start < keys;
           Vec<float, KeyWidth> some;
 #pragma unroll
-          for (int j = 0; j < KeyWidth; ++j)
-            some[j] = products(row, step, start + j) * query_inverse[row] * scales[start + j];
+          for (int j = 0; j < KeyWidth; ++j) {
+            some[j] = products(row, step, start + j);
+            if constexpr (is_scaled) some[j] = some[j] * query_inverse[row] * scales[step][start + j];
+          }
           some = score(group, own_rows[row], exists ? unsigned(key + start) / KeyWidth : 0, some);
 #pragma unroll
           for (int j = 0; j < KeyWidth; ++j)
@@ -98,7 +106,13 @@ struct Attention {
       float inverse[2], kept[2] = {1, 1};
       if constexpr (W == Weights::scores) narrow_rows(weights, left, inverse);
       else exponentiate(weights, left, inverse, peak, total, kept);
-      accumulate<0>(sums, left, stage + key_lines * tile, inverse, kept);
+      if constexpr (is_scaled) {
+        accumulate<0>(sums, left, stage + key_lines * tile, inverse, kept);
+      } else {
+#pragma unroll
+        for (int i = 0; i < Columns / 2; ++i) sums.values[i] *= kept[sums.row_of(i)];
+        multiply<Columns>(sums, left, stage + key_lines * tile, true);
+      }
     }
 
 #pragma unroll
@@ -139,9 +153,9 @@ struct Attention {
       for (int step = 0; step < tile / 16; ++step) {
 #pragma unroll
         for (float& value : scores[row][step].lanes) sum += value = decay(value - base);
-        to.set(row, step, scores[row][step], T == Terms::bfloat16 ? 1 : scale.factor());
+        to.set(row, step, scores[row][step], is_scaled ? scale.factor() : 1);
       }
-      inverse[row] = T == Terms::bfloat16 ? 1 : scale.left_inverse();
+      inverse[row] = is_scaled ? scale.left_inverse() : 1;
       total[row] = total[row] * kept[row] + sum;
     }
   }
