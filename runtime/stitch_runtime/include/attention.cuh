@@ -24,7 +24,7 @@ struct Attention {
   static constexpr int shared_bytes = Ring::bytes;
   static constexpr bool is_scaled = T != Terms::bfloat16;
   // As few as do without spills, since only other blocks keep the tensor cores busy during a softmax.
-  static constexpr int registers = Depth / 4 * parts<T> + Columns / 2 + (is_scaled ? 96 : 72);
+  static constexpr int registers = maximum(Depth / 4 * parts<T> + Columns / 2 + (is_scaled ? 96 : 72), 96);
   static constexpr int blocks_per_sm = maximum(65536 / threads / registers, 2);
 
   static unsigned blocks(int64_t groups, int64_t rows) { return blocks_for(groups * tiles_of(rows, tile), 1); }
