@@ -100,7 +100,9 @@ def sanitizer_findings(
         own = [(str(path), line) for path, line in places if path]
         main = [place for place in own if place[0] == str(sources[0])]
         file, line = (main or own or [default])[0]
-        if tool == "racecheck":
+        if tool == "racecheck" and not own:
+            text = f"A race on shared memory, in code without source lines. {head[0][:300]}"
+        elif tool == "racecheck":
             others = sorted({str(number) for _, number in main or own} - {str(line)}, key=int)
             partner = ", ".join(others) or line
             text = f"A race on shared memory with line {partner}: a barrier is missing."
