@@ -91,9 +91,9 @@ def run(state: State) -> None:
             _check(state, subject, captured, candidate)
             break
         except JobError as failure:
-            if (retry := _more_exact(state, plan, failure.findings[0])) is None:
+            if (retry := _more_exact(state, plan, cause := failure.findings[0])) is None:
                 raise
-        options, message = retry
+        options, message = retry[0], f"{retry[1]} The plan before: {cause.message}"
         state.findings.append(
             Finding("replanned", "info", message, subject.target.file, subject.line)
         )

@@ -82,7 +82,8 @@ def test_a_miss_of_the_fast_bound_is_planned_again_without_bfloat16(pool, tmp_pa
     source = write(tmp_path / "model.py", OUTSIDE_AUTOCAST)
     result = job(pool, "run", source, precision="fast")
     assert result.correct and result.bound == 1e-2, result.findings
-    assert codes(result).count("replanned") == 1
+    (told,) = (finding.message for finding in result.findings if finding.code == "replanned")
+    assert "Output is wrong in trial" in told
     again = job(pool, "verify", source)
     assert again.correct and again.bound == 1e-2, again.findings
 
