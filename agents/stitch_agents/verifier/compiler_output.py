@@ -21,6 +21,8 @@ _DEVICE_FUNCTION = re.compile(
     r"\b(?!__)(\w+)\s*\([^;{]*\{"
 )
 _PLACE = re.compile(r" in (?P<file>[^\n]+?\.(?:cu|cuh|h|py)):(?P<line>\d+)")
+_LIBRARY_RACE = re.compile(r"Race reported between \w+ access at nvjet_")
+_RACE_TOTALS = re.compile(r"RACECHECK SUMMARY: .*\((\d+) errors?, (\d+) warnings?\)")
 
 
 def compiler_findings(
@@ -80,6 +82,12 @@ def spill_findings(log: str, texts: dict[Path, bytes]) -> list[Finding]:
     ][:MAX_FINDINGS]
 
 
+def has_only_library_races(log: str) -> bool:
+    """Whether racecheck finished, and all that it counted lies within cuBLASLt's own kernels."""
+    totals = _RACE_TOTALS.search(log)
+    return bool(totals and 0 < len(_LIBRARY_RACE.findall(log)) == sum(map(int, totals.groups())))
+
+
 def sanitizer_findings(
     log: str, tool: str, sources: list[Path], default: tuple[str, int]
 ) -> list[Finding]:
@@ -92,7 +100,7 @@ def sanitizer_findings(
     found: dict[tuple[str, str, int], Finding] = {}
     for report in "\n".join(lines).split("\n\n"):
         head = re.search(r"(Invalid|Misaligned|Out-of-range|Race reported)[^\n]*", report)
-        if head is None:
+        if head is None or _LIBRARY_RACE.match(head[0]):
             continue
         places = [
             (by_name.get(Path(p["file"]).name), int(p["line"])) for p in _PLACE.finditer(report)

@@ -7,7 +7,7 @@ from pathlib import Path
 from stitch_agents.jobs import Finding, JobError
 from stitch_agents.tools import find_tool
 from stitch_agents.verifier.candidate import Candidate
-from stitch_agents.verifier.compiler_output import sanitizer_findings
+from stitch_agents.verifier.compiler_output import has_only_library_races, sanitizer_findings
 from stitch_agents.verifier.judge import Judge
 from stitch_runtime.build import read_sources
 
@@ -41,6 +41,10 @@ def sanitize(start: Start, judge: Judge, first: Candidate) -> list[Finding]:
         log = candidate.finish().output
         if found := sanitizer_findings(log, tool, sources, where):
             return found
+        # They are sorted out afterwards: --kernel-name-exclude makes those kernels crash.
+        if has_only_library_races(log):
+            message = "memcheck and racecheck found nothing, but for reports within cuBLASLt."
+            return [Finding("sanitized", "info", message, *where)]
         if "SUMMARY: 0 " not in log or "Device not supported" in log:
             said = next((line for line in log.splitlines() if "Error" in line), "it gave no report")
             message = f"compute-sanitizer did not finish cleanly: {said.strip('= ')}"
