@@ -128,6 +128,22 @@ def test_fast_precision_admits_bfloat16_and_match_does_not(verify):
     assert verify("return self.fc(x)", narrow, {"precision": "fast"}).correct
 
 
+def test_autocasts_own_error_on_a_sample_is_not_blamed_on_the_candidate(verify):
+    # One element outweighs the rest, which autocast gets wrong and which most samples consist of.
+    rest = "out = (self.fc(x + 300) - self.fc(x * 0 + 300)).float()"
+    reference = f"{rest}; out[:, 0] += 1e6 * x[:, 0]; return out"
+    shape = {"inputs": "torch.randn(2, 32)", "parts": "nn.Linear(32, 50_003)"}
+    result = verify(reference, options={"precision": "fast"}, **shape)
+    assert result.correct, result.findings
+
+
+def test_at_fast_precision_the_repeated_calls_are_still_checked(verify):
+    count = "self.calls = getattr(self, 'calls', 0) + 1"
+    tiring = f"{count}; return self.fc(x) * (1 if self.calls < 35 else 1.1)"
+    result = verify("return self.fc(x)", tiring, {"precision": "fast"})
+    assert (result.correct, codes(result)[0]) == (False, "wrong-when-timed")
+
+
 def test_casts_inside_forward_and_a_limited_domain_raise_no_alarm(verify):
     reference = "return self.fc(x.float().log()).to(torch.float32).tanh()"
     assert verify(

@@ -71,7 +71,7 @@ def floor_ms(written_bytes: int, device: torch.device) -> float:
     return float(max(written_bytes - card.L2_cache_size, 0) / bytes_per_ms) if bytes_per_ms else 0
 
 
-def _check_samples(candidate: Candidate, theirs: Tensors, ours: Tensors, allowed: float) -> None:
+def _differing(theirs: Tensors, ours: Tensors, allowed: float) -> str | None:
     for name, wanted in ours.items():
         given = theirs.get(name)
         fits = given is not None and given.shape == wanted.shape
@@ -81,8 +81,8 @@ def _check_samples(candidate: Candidate, theirs: Tensors, ours: Tensors, allowed
             or not fits
             or measure(given.to(wanted.device), wanted, wanted).error > limit
         ):
-            message = f"The candidate's {name} is right in the trials, and wrong {WHEN}."
-            raise candidate.error(Status.WRONG, "wrong-when-timed", message)
+            return name
+    return None
 
 
 def time_calls(
@@ -103,6 +103,19 @@ def time_calls(
         reply, samples = candidate.ask("time", WHEN, seeds=seeds)
         return [float(ms) for ms in reply["times"]], samples
 
+    def check(given: Tensors, wanted: Tensors, seeds: list[int]) -> None:
+        # Both results are within the bound of the truth, and the samples are few.
+        allowed = MARGIN * expected.loosest
+        name = _differing(given, wanted, allowed)
+        if name and reference.precision == "fast" and not reference.survey.is_stateful:
+            # Where a few elements outweigh the rest, it can be autocast that is off on a sample.
+            with reference.subject.serving(state.device):
+                _, wanted = Stopwatch(reference.call, inputs, free, is_timed=False).run(seeds)
+            name = _differing(given, wanted, allowed)
+        if name:
+            message = f"The candidate's {name} is right in the trials, and wrong {WHEN}."
+            raise candidate.error(Status.WRONG, "wrong-when-timed", message)
+
     inputs, generator = expected.calls[0], random.Random(state.seed)
     candidate.ask("start_timing", WHEN, inputs, free=free, is_timed=is_timed)
     ours, theirs = _Side(Stopwatch(stock, inputs, free, is_timed).run), _Side(ask)
@@ -115,8 +128,7 @@ def time_calls(
             if is_out_of_memory(error) or not reference.survey.is_stateful:
                 raise
             return None  # its cache is full
-        # Both results are within the bound of the truth, and the samples are few.
-        _check_samples(candidate, theirs.block(seeds), wanted, MARGIN * expected.loosest)
+        check(theirs.block(seeds), wanted, seeds)
         if is_timed:
             contention.probe()
         if number == 0:
