@@ -7,6 +7,7 @@ import torch
 from helpers import SMALL_MODEL, write
 from stitch_agents.bench.chart import chart
 from stitch_agents.bench.graphed import KeptCasts, twin
+from stitch_agents.bench.job import _Bench
 from stitch_agents.bench.records import PEERS, Measured, Row, totals
 from stitch_agents.bench.suite import Suite
 from stitch_agents.jobs import Result, Status, Target
@@ -95,3 +96,12 @@ def test_a_results_file_that_is_not_ours_is_left_alone(tmp_path, capsys):
         invoke(["bench", str(write(tmp_path / "m.py", SMALL_MODEL)), "--out", str(tmp_path)]) == 2
     )
     assert "Choose another --out" in capsys.readouterr().err and other.read_text() == "[1]"
+
+
+@pytest.mark.parametrize(("is_fast", "weight_bytes"), [(False, 4), (True, 2)])
+def test_the_floor_reads_weights_in_the_width_of_the_precision(monkeypatch, is_fast, weight_bytes):
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "NVIDIA H100 80GB HBM3")
+    bench = object.__new__(_Bench)  # its constructor needs a GPU
+    bench.stock, bench._is_fast = torch.nn.Linear(1000, 1000), is_fast
+    bench.args, bench.kwargs = (torch.zeros(1, 1000),), {}
+    assert bench.floor_ms() == pytest.approx(weight_bytes * 1e6 / 3.35e9, rel=0.01)

@@ -63,8 +63,10 @@ def _peak_mb(call: Call) -> float:
     return peaks[0] / 1e6
 
 
-def _bytes(tree: object) -> int:
-    return sum(leaf.nbytes for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor))
+def _bytes(tree: object, *, narrowed: bool = False) -> int:
+    """If `narrowed`, float32 counts as the 16 bits that it can be kept in."""
+    tensors = (leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor))
+    return sum(t.nbytes // (2 if narrowed and t.dtype == torch.float32 else 1) for t in tensors)
 
 
 class _Bench:
@@ -111,7 +113,8 @@ class _Bench:
         if (card := cards.from_sheet(torch.cuda.get_device_name())) is None:
             return None
         with FlopCounterMode(display=False) as counter:
-            moved = _bytes((self.make("eager")(), self.stock.state_dict(), self.args, self.kwargs))
+            moved = _bytes((self.make("eager")(), self.args, self.kwargs))
+        moved += _bytes(self.stock.state_dict(), narrowed=self._is_fast)
         is_narrow = self._is_fast or any(p.itemsize == 2 for p in self.stock.parameters())
         arithmetic = sum(
             flops / cards.peak(card, "half" if is_narrow or "conv" in str(op) else "float32")
