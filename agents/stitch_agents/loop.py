@@ -65,12 +65,13 @@ def _more_exact(state: State, plan: Plan, failure: Finding) -> tuple[Options, st
     if failure.code not in _IMPRECISE:
         return None
     # Autocast leaves some products in float32, and rounds elsewhere than fused kernels do.
-    if options.rounds_to_bfloat16 and plan.uses_bfloat16:
-        message = "Planned as for `match`: with bfloat16 the error was outside the bound."
+    if options.rounds_to_bfloat16 and plan.uses_16_bits:
+        message = "Planned as for `match`: in 16 bits the error was outside the bound."
         return replace(options, bfloat16=False), message
     # cuDNN runs some small convolutions in float32 even where TF32 is allowed. PyTorch is then
-    # more exact than its flags demand, and so the program must be too.
-    if state.on_gpu and options.tf32_convolutions and plan.uses_tf32:
+    # more exact than its flags demand, and so the program must be too. With few outputs it can
+    # also be more exact by luck. On the host, only generated kernels round to TF32.
+    if options.tf32_convolutions and (plan.uses_tf32 if state.on_gpu else "tf32" in plan.needs):
         message = "Convolutions stay in float32: with TF32 the error was outside the bound."
         return replace(options, tf32_convolutions=False), message
     return None

@@ -64,9 +64,9 @@ class Plan:
         return "tf32" in self.needs or any(node.tf32 for node in convolutions)
 
     @property
-    def uses_bfloat16(self) -> bool:
+    def uses_16_bits(self) -> bool:
         kernels = [node for node in self.graph.nodes if isinstance(node, Compute)]
-        in_products = any(dot.terms == "bfloat16" for k in kernels for dot in expr.dots(k.body))
+        in_products = any(dot.terms != "split" for k in kernels for dot in expr.dots(k.body))
         return in_products or any(value.dtype == torch.bfloat16 for value in tensors(self.graph))
 
 

@@ -24,6 +24,26 @@ def get_inputs():
     return [torch.rand(8, 3, 80, 80)]
 """
 
+WHOLE_NUMBERS = """
+import torch
+from torch import nn
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = nn.Conv2d(32, 32, 3), nn.BatchNorm2d(32)
+        self.conv.weight.data.sign_()
+        self.norm.weight.data.uniform_(1, 2)
+
+    def forward(self, x):
+        return self.norm(self.conv(x))
+
+
+def get_inputs():
+    return [torch.randint(16, (2, 32, 16, 16)).float()]
+"""
+
 OUTSIDE_AUTOCAST = """
 import torch
 from torch import nn
@@ -78,8 +98,9 @@ def test_what_neither_bound_can_judge_stays_undecided(pool, tmp_path):
     assert result.correct is None and codes(result)[0] == "cannot-judge"
 
 
-def test_a_miss_of_the_fast_bound_is_planned_again_without_bfloat16(pool, tmp_path):
-    source = write(tmp_path / "model.py", OUTSIDE_AUTOCAST)
+@pytest.mark.parametrize("rows", [32, 1 << 18], ids=["library", "generated"])
+def test_a_miss_of_the_fast_bound_is_planned_again_in_float32(pool, tmp_path, rows):
+    source = write(tmp_path / "model.py", OUTSIDE_AUTOCAST.replace("(32, 64)", f"({rows}, 64)"))
     result = job(pool, "run", source, precision="fast")
     assert result.correct and result.bound == 1e-2, result.findings
     (told,) = (finding.message for finding in result.findings if finding.code == "replanned")
@@ -92,6 +113,13 @@ def test_a_plan_within_the_fast_bound_keeps_bfloat16(pool, tmp_path):
     result = job(pool, "run", write(tmp_path / "model.py", SMALL_MODEL), precision="fast")
     assert result.correct and result.error > 1e-4, result.findings
     assert "replanned" not in codes(result)
+
+
+def test_a_miss_with_tf32_in_a_generated_kernel_is_planned_again(pool, tmp_path):
+    # TF32 holds these weights exactly, until BatchNorm is folded into them.
+    result = job(pool, "run", write(tmp_path / "model.py", WHOLE_NUMBERS))
+    assert result.correct and "replanned" in codes(result), result.findings
+    assert "Terms::float16" not in (tmp_path / "model_cuda.cu").read_text()
 
 
 @pytest.mark.gpu
