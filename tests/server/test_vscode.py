@@ -83,8 +83,13 @@ class Window:
             self.page.screenshot(path=Path(folder, f"{name}.png"))
 
     def pick(self, text, row=None):
+        box = self.page.locator(".quick-input-box input")
         self.page.keyboard.press("F1")
-        self.page.locator(".quick-input-box input").fill(text)
+        try:
+            box.fill(text, timeout=20_000)
+        except playwright.TimeoutError:  # a view that takes the focus late closes the box
+            self.page.keyboard.press("F1")
+            box.fill(text)
         if row:
             expect(self.page.locator(".quick-input-list .focused")).to_contain_text(row)
         self.page.keyboard.press("Enter")
@@ -145,6 +150,7 @@ def stitch_break_and_mend(window, source):
     window.screenshot("stitched")
 
     window.command("View: Focus Problems")
+    expect(page.locator(".markers-panel")).to_be_visible()
     window.overtype(cuda, "* sigmoid(", "+ sigmoid(")
     expect(window.status).to_contain_text("wrong result")
     expect(window.problem("first to diverge", line_with(cuda, 'step("up"'))).to_be_visible()
