@@ -11,13 +11,15 @@ from torch import nn
 
 from helpers import stitch
 from stitch_agents.jobs import Result, Status
-from stitch_agents.optimize import cuda_text, prompts, python_text, replies, screen
+from stitch_agents.optimize import prompts, python_text, replies, screen
 from stitch_agents.optimize.graph import Graph
 from stitch_agents.optimize.handwritten import Handwritten
 from stitch_agents.optimize.job import graph_of
 from stitch_agents.optimize.program import RefusedError
 from stitch_agents.optimize.records import Candidate, Lead, Task
+from stitch_agents.optimize.statements import name_at
 from stitch_agents.optimize.stitched import Stitched
+from stitch_runtime.cuda_text import definitions, joined
 
 PAIR = """\
 #include "stitch_0/stitch.cuh"
@@ -89,8 +91,8 @@ def rewrite_own(code):
 
 @given(st.text("ab {}();=#\n/*\"'\\<>,", max_size=60))
 def test_any_text_is_cut_without_loss_and_is_applied_or_refused(text):
-    assert cuda_text.joined(cuda_text.definitions(text)) == text
-    cuda_text.name_at(f"{PAIR}{text}", 35)
+    assert joined(definitions(text)) == text
+    name_at(f"{PAIR}{text}", 35)
     for code in (text, f"{KERNEL}{define(text)}", f"void launch_twice() {{{text}"):
         with suppress(RefusedError):
             assert "stitch::define" in rewrite(["a"], code)[0]
@@ -110,7 +112,7 @@ def test_any_text_is_cut_without_loss_and_is_applied_or_refused(text):
 )
 def test_a_line_names_its_kernel_or_step(words, name):
     line = next(n for n, text in enumerate(PAIR.split("\n"), 1) if words in text)
-    assert cuda_text.name_at(PAIR, line) == name
+    assert name_at(PAIR, line) == name
 
 
 def test_a_definition_replaces_its_namesake_and_its_helper_comes_first():

@@ -3,8 +3,8 @@
 from collections.abc import Collection, Container, Iterable, Sequence
 from functools import cached_property
 
-from stitch_agents.optimize.cuda_text import Statement
 from stitch_agents.optimize.program import RefusedError
+from stitch_agents.optimize.statements import Statement
 
 _DISPOSABLE = ("temp", "prepared", "weight", "view")
 

@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
-from stitch_agents.optimize import cuda_text, python_text, screen
-from stitch_agents.optimize.cuda_text import Definition, joined, reached
+from stitch_agents.optimize import python_text, screen
 from stitch_agents.optimize.graph import Graph
 from stitch_agents.optimize.program import (
     Excerpt,
@@ -18,6 +17,7 @@ from stitch_agents.optimize.program import (
     merged,
     with_includes,
 )
+from stitch_runtime.cuda_text import Definition, definitions, joined, reached
 
 Source = tuple[str, int]
 """A file, and for Python, which of its strings that hold kernels."""
@@ -70,7 +70,7 @@ class Handwritten(Program):
 
     @cached_property
     def _pieces(self) -> dict[Source, list[Definition]]:
-        return {source: cuda_text.definitions(self.text_of(source)) for source in self.sources}
+        return {source: definitions(self.text_of(source)) for source in self.sources}
 
     @cached_property
     def _kernels(self) -> dict[str, tuple[Source, Definition]]:

@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from stitch_agents.optimize.cuda_text import Definition
 from stitch_agents.optimize.graph import Graph
 from stitch_runtime.cache import digest
+from stitch_runtime.cuda_text import Definition
 
 Files = Mapping[str, str]
 """Text by relative path."""

@@ -8,8 +8,8 @@ import ctypes
 import re
 from collections.abc import Collection, Iterable, Sequence
 
-from stitch_agents.optimize.cuda_text import Definition, definitions, masked
 from stitch_agents.optimize.program import RefusedError
+from stitch_runtime.cuda_text import Definition, definitions, masked
 
 _GAP = r"(?:\s|/\*.*?\*/)*"
 _READS_FILE = re.compile(rf"(?:#|%:){_GAP}(?:include|import|embed)[^\n]*", re.DOTALL)

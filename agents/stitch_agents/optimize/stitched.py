@@ -7,8 +7,7 @@ from functools import cached_property
 from pathlib import PurePosixPath
 from typing import Self
 
-from stitch_agents.optimize import cuda_text, screen
-from stitch_agents.optimize.cuda_text import DEFINE, Definition, Piece, Statement, joined, reached
+from stitch_agents.optimize import screen
 from stitch_agents.optimize.forward import Forward, original_name
 from stitch_agents.optimize.graph import Graph
 from stitch_agents.optimize.program import (
@@ -20,6 +19,8 @@ from stitch_agents.optimize.program import (
     with_includes,
 )
 from stitch_agents.optimize.python_text import without_fallbacks
+from stitch_agents.optimize.statements import Statement, body_of
+from stitch_runtime.cuda_text import DEFINE, Definition, Piece, definitions, joined, reached
 
 
 def _listing(pieces: Sequence[Piece], statements: Sequence[Piece]) -> str:
@@ -35,7 +36,7 @@ class Stitched(Program):
 
     @cached_property
     def _pieces(self) -> list[Definition]:
-        return cuda_text.definitions(self.files[self.cuda])
+        return definitions(self.files[self.cuda])
 
     @cached_property
     def _define(self) -> Definition:
@@ -46,7 +47,7 @@ class Stitched(Program):
 
     @cached_property
     def _forward(self) -> Forward:
-        return Forward(cuda_text.body_of(self._define)[1])
+        return Forward(body_of(self._define)[1])
 
     @cached_property
     def _tensors(self) -> set[str]:
@@ -165,9 +166,9 @@ class Stitched(Program):
 
         before = after = self._forward
         if defines:
-            after = before.replaced(ids, cuda_text.body_of(defines[-1])[1])
+            after = before.replaced(ids, body_of(defines[-1])[1])
             after = after.without_orphans(before, self.files[self.wrapper])
-        head, _, tail = cuda_text.body_of(self._define)
+        head, _, tail = body_of(self._define)
         define = Definition(head + joined(after.statements) + tail)
         place = self._pieces.index(self._define)
         old = [*self._pieces[:place], define, *self._pieces[place + 1 :]]

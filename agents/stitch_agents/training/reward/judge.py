@@ -9,11 +9,11 @@ from jinja2 import StrictUndefined, Template
 
 from stitch_agents.llm.messages import EndpointError, Prompt, Reply
 from stitch_agents.optimize import replies
-from stitch_agents.optimize.cuda_text import masked
 from stitch_agents.training.reward.checker import Checker
 from stitch_agents.training.reward.conduct import Conduct
 from stitch_agents.training.reward.rubric import CRITERIA, TEMPLATES, Scores
 from stitch_runtime.cache import digest
+from stitch_runtime.cuda_text import masked
 
 TRIES = 2
 _LEVELS = [1, 2, 3, 4, 5]

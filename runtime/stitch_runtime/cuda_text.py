@@ -1,4 +1,4 @@
-"""Cuts CUDA source into its definitions, and a function's body into its statements.
+"""Cuts CUDA source into its definitions.
 
 It counts brackets and does not parse C++. The pieces always join back into the very same text.
 """
@@ -28,8 +28,6 @@ _NAMES = (
     re.compile(r"(?:using|namespace)\s+(\w+)\s*="),
     re.compile(r"(?!#|using\b|namespace\b)[^(=\[{;]*?[\s*&>]([\w:]+)\s*(?:<[^(]*>)?\s*[(=\[{;]"),
 )
-_DECLARATION = re.compile(r"[\w\s:<>]*?(\w+)\s*=(?:\s*\w+\.(\w+))?")
-_CALL = re.compile(r"\bp\.(\w+)\s*(?:<[^(]*>)?\s*\(")
 _STRING = re.compile(r'"((?:\\.|[^"\\])*)"')
 
 
@@ -105,35 +103,6 @@ class Definition(Piece):
         return bool(_SCOPE.fullmatch(self.code))
 
 
-class Statement(Piece):
-    """Of `stitch::define`. It declares a variable, or adds steps, or does neither."""
-
-    @cached_property
-    def _declared(self) -> re.Match[str] | None:
-        return _DECLARATION.match(self.code)
-
-    @property
-    def variable(self) -> str | None:
-        return self._declared[1] if self._declared else None
-
-    @property
-    def role(self) -> str | None:
-        """The method that declares it, such as "temp" or "view"."""
-        return self._declared[2] if self._declared else None
-
-    @cached_property
-    def calls(self) -> dict[str, str]:
-        """The method, such as "step" or "external", that adds each of its steps, by id."""
-        found = () if self._declared else _CALL.finditer(self._mask)
-        ids = ((self.first_string(call.end()), call[1]) for call in found)
-        return {name: method for name, method in ids if name is not None}
-
-    @property
-    def steps(self) -> list[str]:
-        """Those of the forward pass, as against preparations."""
-        return [name for name, method in self.calls.items() if method != "prepare"]
-
-
 def _end(code: str, start: int) -> int:
     """Where the piece that starts here ends."""
     if whole := _DIRECTIVE.match(code, start) or _SCOPE.match(code, start):
@@ -147,7 +116,8 @@ def _end(code: str, start: int) -> int:
     return len(code)
 
 
-def _cut(text: str) -> list[str]:
+def cut(text: str) -> list[str]:
+    """The definitions of a file, or the statements of a block."""
     code, pieces, done = masked(text), [], 0
     while start := re.compile(r"\S").search(code, done):
         end = _end(code, start.start())
@@ -159,16 +129,7 @@ def _cut(text: str) -> list[str]:
 
 
 def definitions(text: str) -> list[Definition]:
-    return [Definition(piece) for piece in _cut(text)]
-
-
-def body_of(function: Definition) -> tuple[str, list[Statement], str]:
-    """What comes before its statements, the statements, and what comes after."""
-    code = masked(function.text)
-    start, end = code.index("{") + 1, code.rindex("}")
-    end = max(start, len(function.text[:end].rstrip()))
-    statements = [Statement(piece) for piece in _cut(function.text[start:end])]
-    return function.text[:start], statements, function.text[end:]
+    return [Definition(piece) for piece in cut(text)]
 
 
 def joined(pieces: Iterable[Piece]) -> str:
@@ -181,29 +142,3 @@ def reached(known: Sequence[Definition], users: Iterable[Piece]) -> list[Definit
     while more := {w for d in known if d.name in words for w in d.words} - words:
         words |= more
     return [definition for definition in known if definition.name in words]
-
-
-def _piece_at(pieces: Sequence[Piece], offset: int) -> tuple[int, int]:
-    """The index of the piece that holds this offset, and the offset within that piece."""
-    for index, piece in enumerate(pieces):
-        if offset < len(piece.text):
-            return index, offset
-        offset -= len(piece.text)
-    return len(pieces), 0
-
-
-def name_at(text: str, line: int) -> str | None:
-    """The kernel, launcher or step on this line, which is counted from 1."""
-    lines = text.split("\n")
-    offset = len("\n".join(lines[:line]).rstrip()) - 1
-    found = definitions(text)
-    index, offset = _piece_at(found, offset)
-    if not (0 < line <= len(lines) and lines[line - 1].strip() and index < len(found)):
-        return None
-    if (definition := found[index]).name != DEFINE:
-        return definition.name if definition.is_kernel or "<<<" in definition.code else None
-    if not definition.code.endswith("}"):
-        return None
-    head, statements, _ = body_of(definition)
-    index = _piece_at(statements, offset - len(head))[0] if offset >= len(head) else len(statements)
-    return next((step for statement in statements[index:] for step in statement.steps), None)
