@@ -3,17 +3,21 @@
 import os
 import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 
 from stitch_runtime import cache, prebuilt
 from stitch_runtime.compilers import HOST, Compiler, compiler_for
-from stitch_runtime.errors import MissingToolError, StitchError
+from stitch_runtime.errors import BuildError, MissingToolError, StitchError
+from stitch_runtime.partition import Part, partition
 
 __all__ = ["HOST", "build", "build_ahead", "compile_unit", "read_sources", "units_of"]
 
 Texts = dict[Path, bytes]
+
+MAX_COMPILERS = 16
 
 _INCLUDE = re.compile(rb'^[ \t]*#[ \t]*include[ \t]*["<]([^">\n]+)[">]', re.MULTILINE)
 
@@ -57,26 +61,45 @@ def _compiler(target: str, units: Iterable[Texts], portable: bool) -> Compiler:
     return compiler_for(target, included, portable)
 
 
-def _compile(source: Path, texts: Texts, target: str, portable: bool) -> Path:
-    compiler = _compiler(target, [texts], portable)
+def _compile(texts: Texts, part: Part | None, target: str, portable: bool) -> Path:
+    """`texts` is a unit's `read_sources`. Its own text counts only as far as `part` holds it."""
+    compiler, (source, *headers) = _compiler(target, [texts], portable), texts
 
     def make(out: Path) -> None:
-        compiler.compile(source, out)
+        if part:
+            (given := out.with_suffix(".part.cu")).write_bytes(part.text(source))
+        compiler.compile(given if part else source, out)
         if read_sources(source) != texts:
             raise StitchError(f"{source.name} changed while it was being built. Try again.")
 
-    return cache.fetch(cache.digest(*compiler.identity, *texts.values()), ".o", make)
+    own: Sequence[str | bytes]
+    own = [source.name, str(part.line), part.head, part.body] if part else [texts[source]]
+    key = cache.digest(*compiler.identity, *own, *(texts[header] for header in headers))
+    return cache.fetch(key, ".o", make)
 
 
-def compile_unit(source: Path, target: str) -> Path:
-    return _compile(source, read_sources(source), target, portable=False)
+def _objects(units: Sequence[Texts], target: str, portable: bool) -> list[Path]:
+    """Each unit is cached by its content, so the support code is built once for all programs."""
+
+    def compile_all(work: Iterable[tuple[Texts, Part | None]]) -> list[Path]:
+        with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), MAX_COMPILERS)) as pool:
+            return list(pool.map(lambda job: _compile(job[0], job[1], target, portable), work))
+
+    program, *others = units
+    if parts := partition(*next(iter(program.items()))):
+        with suppress(BuildError):  # the whole file then says what is wrong, if anything is
+            return compile_all([*((unit, None) for unit in others), *((program, p) for p in parts)])
+    return compile_all((unit, None) for unit in units)
+
+
+def compile_unit(source: Path, target: str) -> list[Path]:
+    """The object files that `build` makes of this one file."""
+    return _objects([read_sources(source)], target, portable=False)
 
 
 def _library(units: dict[Path, Texts], target: str, portable: bool) -> Path:
-    """Each unit is cached by its content, so the support code is built once for all programs."""
     linker = _compiler(target, units.values(), portable)
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        objects = list(pool.map(lambda unit: _compile(unit, units[unit], target, portable), units))
+    objects = _objects([*units.values()], target, portable)
     key = cache.digest(*linker.identity, *(path.name for path in objects))
     return cache.fetch(key, ".so", lambda out: linker.link(objects, out))
 

@@ -10,6 +10,7 @@ from stitch_agents.jobs import Status
 from stitch_agents.sandbox import find_sandbox
 from stitch_agents.verifier.compiler_output import compiler_findings, sanitizer_findings
 from stitch_agents.verifier.timing import compare_times
+from stitch_runtime.partition import KERNELS, partition
 
 
 def module(body, name="Model", inputs="torch.randn(4, 32)", parts="nn.Linear(32, 32)"):
@@ -236,11 +237,15 @@ def test_a_fault_in_an_inlined_helper_lands_once_on_the_kernels_line(tmp_path):
 
 
 @pytest.mark.gpu
-def test_a_crash_on_the_gpu_lands_on_its_line(pool, tmp_path):
+@pytest.mark.parametrize("spare_kernels", [0, KERNELS])  # with those, it is built in parts
+def test_a_crash_on_the_gpu_lands_on_its_line(pool, tmp_path, spare_kernels):
     source = write(tmp_path / "model.py", SMALL_MODEL)
     assert job(pool, "run", source).timing.speedup > 0
     cuda = tmp_path / "model_cuda.cu"
     edit(cuda, "store(out + ", "store(out + (1LL << 36) + ")
+    spare = "".join(f"\n__global__ void spare_{n}() {{}}" for n in range(spare_kernels))
+    edit(cuda, "using namespace stitch;", f"using namespace stitch;{spare}")
+    assert bool(partition(cuda, cuda.read_bytes())) == bool(spare)
     result = job(pool, "verify", source)
     assert codes(result)[0] == "crash"
     places = [(f.file, f.line) for f in result.findings if f.code == "memcheck"]

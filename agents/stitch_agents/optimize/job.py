@@ -1,6 +1,7 @@
 """What the loop needs of a worker: the original's graph, and the check of a model's candidate."""
 
 import json
+import re
 import tempfile
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -104,13 +105,20 @@ def _describe(state: State) -> None:
     state.files = {"graph": str(path)}
 
 
+def _symbols(compiled: Path, kind: str) -> set[str]:
+    listing = output_of("nm", kind, "--extern-only", "--demangle", compiled)
+    return set(re.findall(r"^[0-9a-f ]+? \w (.+)", listing, re.MULTILINE))
+
+
 def _undefined(state: State, cuda: Path) -> set[str]:
-    compiled = build.compile_unit(cuda.resolve(), target_of(state.device))
-    # Every program calls its support code, so an empty list means that nm did not run.
-    if not (listing := output_of("nm", "--undefined-only", "--demangle", compiled)):
+    objects = build.compile_unit(cuda.resolve(), target_of(state.device))
+    needed = [_symbols(compiled, "--undefined-only") for compiled in objects]
+    # Every part of a program calls something, so an empty list means that nm did not run.
+    if not all(needed):
         message = "A model's code cannot be screened without nm. Run: sudo apt-get install binutils"
         raise JobError.of(Status.UNDECIDED, "missing-tool", message)
-    return {line.split(maxsplit=1)[1] for line in listing.splitlines()}
+    own = (_symbols(compiled, "--defined-only") for compiled in objects)
+    return set().union(*needed).difference(*own)
 
 
 def _screen(state: State, candidate: Target) -> None:

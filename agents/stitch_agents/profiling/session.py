@@ -163,6 +163,8 @@ class Session:
         kernel = definitions.kernel(choice.kernel)
 
         def locate(file: str, line: int, code: str) -> Place | None:
+            if kernel and file.endswith(".cu") and Path(file).name == Path(kernel.file).name:
+                file = kernel.file  # a cached build may have been made from a copy elsewhere
             if reading.workspace.holds(file):
                 return Place(reading.workspace.relative(file), line)
             place = kernel and definitions.embedded(code, kernel)
