@@ -14,7 +14,7 @@ from pathlib import Path
 from stitch_runtime.cuda_text import DEFINE, Definition, definitions, joined, masked
 
 KERNELS = 16
-"""In one part. nvcc takes about as long to read the headers as over that many."""
+"""In one part. With fewer, most of nvcc's time would go to reading the headers again."""
 
 _SUPPORT = re.compile(r'#\s*include\s*"(?=stitch_[0-9a-f]{8}/[\w/]+\.cuh")')
 _OPENING = re.compile(r"#\s*include\s*<[^>\n]*>|using\s+namespace\s+[\w:]+\s*;")
