@@ -27,7 +27,7 @@ def seconds(module: nn.Module, folder: Path) -> dict[str, float]:
     planned = plan(captured, Options())
     marks["plan"] = time.perf_counter()
     text = emit(planned, "torch.nn", "TransformerEncoder", folder / "model_cuda.py")
-    (folder / "model_cuda.cu").write_text(f"{text.cuda}// {folder}\n")  # so that no cache has it
+    (folder / "model_cuda.cu").write_text(f"// {folder}\n{text.cuda}")  # so that no cache has it
     marks["emit"] = time.perf_counter()
     build.build(folder / "model_cuda.cu", "sm_90")
     marks["nvcc"] = time.perf_counter()

@@ -81,4 +81,5 @@ def partition(source: Path, content: bytes) -> list[Part]:
     for body in map(joined, runs):
         parts.append(Part(head, line, body))
         line += body.count("\n")
-    return [*parts, Part("\n".join([head, *prototypes]), line, define.text)]
+    rest = text[len(joined(pieces[:-1])) :]  # a last comment too, which may be unclosed
+    return [*parts, Part("\n".join([head, *prototypes]), line, rest)]

@@ -86,6 +86,12 @@ def test_an_edit_compiles_one_part_again_and_an_error_names_its_line(source, tar
     assert (f"long.cu:{line}:" if target == build.HOST else f"long.cu({line})") in failure.value.log
 
 
+def test_no_text_is_left_out(source):
+    source.write_text(f"{source.read_text()}/* unclosed\n")
+    with pytest.raises(BuildError, match="unterminated comment"):
+        build.compile_unit(source, build.HOST)
+
+
 def test_what_only_builds_whole_is_built_whole(source):
     edit(source, "// step 3\n", "constexpr int first = 1, second = 2;\n")
     edit(source, "*x += 40.0f", "*x += second")
