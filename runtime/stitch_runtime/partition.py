@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from stitch_runtime.cuda_text import DEFINE, Definition, definitions, joined, masked
+from stitch_runtime.cuda_text import DEFINE, Definition, definitions, joined
 
 KERNELS = 16
 """In one part. With fewer, most of nvcc's time would go to reading the headers again."""
@@ -43,6 +43,11 @@ def _is_opening(piece: Definition) -> bool:
     return bool(_OPENING.fullmatch(piece.code) or _SUPPORT.match(piece.text, len(piece.lead)))
 
 
+def _is_plain(piece: Definition) -> bool:
+    """Whether it can affect only the code that names it."""
+    return bool(piece.name and piece.name.isidentifier() and not _ACTS_UNNAMED.search(piece.code))
+
+
 def _runs(pieces: Sequence[Definition]) -> Iterator[Sequence[Definition]]:
     """Each has enough kernels, and goes on as far as the last use of anything that it defines."""
     last_use = {word: index for index, piece in enumerate(pieces) for word in piece.words}
@@ -72,9 +77,7 @@ def partition(source: Path, content: bytes) -> list[Part]:
         return []
     head, middle, define = joined(pieces[:start]), pieces[start:-1], pieces[-1]
     prototypes, runs = _prototypes(middle, define), list(_runs(middle))
-    is_plain = all(piece.name and piece.name.isidentifier() for piece in middle)
-    is_plain = is_plain and not _ACTS_UNNAMED.search(masked(joined(middle)))
-    if not is_plain or prototypes is None or len(runs) < 2:
+    if not all(map(_is_plain, middle)) or prototypes is None or len(runs) < 2:
         return []
 
     parts, line = [], 1 + head.count("\n")
