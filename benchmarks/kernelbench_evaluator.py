@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from stitch_agents.jobs import Job, Target
-from stitch_agents.workers.pool import Pool
+from stitch_agents.jobs.workers.pool import Pool
 
 TOLERANCES = (1e-2, 1e-4)
 TRIALS = 5

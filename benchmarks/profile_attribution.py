@@ -11,7 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from stitch_agents.tools import find_tool
+from stitch_agents.jobs.nvidia_tools import find_tool
 from stitch_profiles.records import Profile
 
 

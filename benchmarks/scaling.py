@@ -7,9 +7,9 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from stitch_compiler.capture.export import Call, capture
-from stitch_compiler.emit.pair import emit
+from stitch_compiler.emit.generated_module import emit
 from stitch_compiler.errors import CaptureError
+from stitch_compiler.frontends.export import Call, capture
 from stitch_compiler.options import Options
 from stitch_compiler.plan import plan
 from stitch_runtime import build, support

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from helpers import SMALL_MODEL, job, write
-from stitch_agents.workers.pool import Pool
+from stitch_agents.jobs.workers.pool import Pool
 
 # Tests run side by side, and so do the workers that they start.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -57,7 +57,7 @@ def pool():
 @pytest.fixture
 def warm_commands(pool, monkeypatch):
     """Commands that are invoked in this process use the warm pool, and start none of their own."""
-    for command in ("agents.runners", "server.commands.bench", "server.commands.common"):
+    for command in ("agents.jobs.runners", "server.commands.bench", "server.commands.common"):
         monkeypatch.setattr(f"stitch_{command}.Pool", lambda: nullcontext(pool))
 
 

@@ -11,12 +11,12 @@ from torch import nn
 from torch.utils import _pytree as pytree
 
 from stitch_agents.jobs import Job, Target
-from stitch_compiler.capture.export import Call, capture
-from stitch_compiler.emit.pair import emit
+from stitch_compiler.emit.generated_module import emit
+from stitch_compiler.frontends.export import Call, capture
 from stitch_compiler.options import Options
 from stitch_compiler.plan import Plan, plan
 from stitch_runtime import support
-from stitch_runtime.sources import import_file
+from stitch_runtime.importing import import_file
 
 ROOT = Path(__file__).parent.parent
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from scripted import cuda
 from stitch_agents.jobs import Timing
-from stitch_agents.runners.base import Runner
-from stitch_agents.runners.moving import moved_back
-from stitch_agents.runners.needs import closure
+from stitch_agents.jobs.runners.base import Runner
+from stitch_agents.jobs.runners.dependencies import closure
+from stitch_agents.jobs.runners.relocation import moved_back
 from stitch_runtime.support import write_atomically
 
 MODEL = """

@@ -18,13 +18,13 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from helpers import ROOT, write
+from stitch_agents.coder.edits.program import RefusedError
 from stitch_agents.jobs import JobError, Target
+from stitch_agents.jobs.settings import read_settings
+from stitch_agents.jobs.workers import crash_stack
 from stitch_agents.llm.messages import without_reasoning
 from stitch_agents.optimize import replies
-from stitch_agents.optimize.program import RefusedError
-from stitch_agents.settings import read_settings
 from stitch_agents.verifier import compiler_output
-from stitch_agents.workers import last_words
 from stitch_profiles import cupti, database, ncu, page
 from stitch_profiles.reading import Reading
 from stitch_profiles.records import Place, ProfileError
@@ -139,7 +139,7 @@ def from_tools(log):
 
 def test_the_undamaged_log_gives_findings():
     assert [*map(len, from_tools(BUILD_LOG))] == [3, 1, 2, 2]
-    assert last_words.read(BUILD_LOG, [SOURCE.parent])[1] == ("/work é/a.py", 4)
+    assert crash_stack.read(BUILD_LOG, [SOURCE.parent])[1] == ("/work é/a.py", 4)
 
 
 @fuzz(400, damaged(BUILD_LOG))
@@ -147,7 +147,7 @@ def test_a_tools_findings_each_have_a_place(log):
     for findings in from_tools(log):
         assert len(findings) <= compiler_output.MAX_FINDINGS
         assert all(finding.file and finding.line >= 0 for finding in findings)
-    said, place = last_words.read(log, [SOURCE.parent])
+    said, place = crash_stack.read(log, [SOURCE.parent])
     assert log.startswith(said) and (place is None or place[0].startswith(str(SOURCE.parent)))
 
 

@@ -17,7 +17,7 @@ import pytest
 from packaging.requirements import Requirement
 
 from helpers import ROOT, SMALL_MODEL, write
-from stitch_runtime import toolchain
+from stitch_runtime.build import toolchain
 from stitch_runtime.errors import MissingToolError
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
@@ -96,10 +96,10 @@ def test_it_runs_once_installed(clone, tmp_path, packed):
     told = json.loads(run(scripts / "stitch", "run", "model.py", "--json", cwd=work, env=toolkit))
     assert (told["correct"], told["coverage"]) == (True, 1)
     assert "missing-tool" not in [finding["code"] for finding in told["findings"]]
-    fronts = (
+    clients = (
         "import stitch_server.lsp.server, stitch_agents.optimize.driver as m; print(m.__file__)"
     )
-    assert run(scripts / "python", "-c", fronts, cwd=work).startswith(str(packages))
+    assert run(scripts / "python", "-c", clients, cwd=work).startswith(str(packages))
 
 
 def test_the_command_for_a_missing_nvcc_brings_all_that_a_build_needs(monkeypatch):

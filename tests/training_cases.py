@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from scripted import cuda
-from stitch_agents.runners import parcel
-from stitch_agents.runners.base import Runner
+from stitch_agents.jobs.runners import job_archive
+from stitch_agents.jobs.runners.base import Runner
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -91,5 +91,5 @@ class Parcelled(Runner):
     def run(self, job, progress=lambda _: None, cancelled=None):
         self.jobs.append(job)
         job = replace(job, sandbox=False, seed=1)
-        packed = parcel.pack(job)
-        return parcel.unpack(job, packed, parcel.carry_out(packed, self.real))
+        packed = job_archive.pack(job)
+        return job_archive.unpack(job, packed, job_archive.carry_out(packed, self.real))

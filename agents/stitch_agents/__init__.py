@@ -10,7 +10,7 @@ __all__ = ["stitch"]
 
 
 def __getattr__(name: str) -> Any:
-    """On first use, since the fronts import this package and must not import torch."""
+    """On first use, since the clients import this package and must not import torch."""
     if name == "stitch":
         return import_module("stitch_agents.live").stitch
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

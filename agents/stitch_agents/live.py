@@ -13,11 +13,11 @@ from typing import Any, TypeVar
 import torch
 
 from stitch_agents.jobs import Job, Precision, Settings, Target
-from stitch_agents.workers.pool import Pool
-from stitch_compiler.capture.origins import is_library_file
-from stitch_runtime.demands import autocast_state
+from stitch_agents.jobs.workers.pool import Pool
+from stitch_compiler.frontends.origins import is_library_file
 from stitch_runtime.errors import StitchError
-from stitch_runtime.sources import import_file
+from stitch_runtime.importing import import_file
+from stitch_runtime.requirements import autocast_state
 
 M = TypeVar("M", bound=torch.nn.Module)
 _INSIDE = "STITCH_LIVE_JOB"

@@ -4,30 +4,31 @@ from dataclasses import replace
 
 import torch
 
-from stitch_agents import coder, planner
-from stitch_agents.capturing import capture_subject
+from stitch_agents.coder import compiler
+from stitch_agents.coder.kernelbench import write_model_new
 from stitch_agents.jobs import Finding, JobError, Status, Target
-from stitch_agents.kernelbench import write_model_new
-from stitch_agents.parts import Part, subject_for
+from stitch_agents.models.capturing import capture_model
+from stitch_agents.models.submodules import Part, model_for
+from stitch_agents.models.under_test import ModelUnderTest
+from stitch_agents.planner import rules
 from stitch_agents.profiling.survey import Survey
 from stitch_agents.state import Evidence, State
-from stitch_agents.subject import Subject
-from stitch_agents.verifier.pair import StitchedPair
+from stitch_agents.verifier.generated import GeneratedModule
 from stitch_agents.verifier.verify import verify_candidate, verify_swapped
-from stitch_agents.verifier.warming import start_warming
-from stitch_compiler.capture.export import Captured
+from stitch_agents.verifier.warmup import start_warming
+from stitch_compiler.frontends.export import Captured
 from stitch_compiler.options import Options
 from stitch_compiler.plan import Plan
 from stitch_runtime import abi
-from stitch_runtime.demands import precision_flags
+from stitch_runtime.requirements import precision_flags
 
 _IMPRECISE = {"wrong-result", "step-diverges"}
 
 
-def _load(state: State) -> Subject:
+def _load(state: State) -> ModelUnderTest:
     start_warming(state.device)
     state.report(f"Importing {state.job.target.path.name}", user_code=True)
-    return subject_for(state.job)
+    return model_for(state.job)
 
 
 def _options(state: State) -> Options:
@@ -41,19 +42,21 @@ def _options(state: State) -> Options:
     )
 
 
-def _write(state: State, subject: Subject, captured: Captured, options: Options) -> Plan:
-    with subject.serving(state.device):
-        plan = planner.make_plan(state, subject, captured, options)
-    coder.write_pair(state, subject, plan, wrapper := coder.wrapper_path(state, subject))
-    if pair := StitchedPair.at(wrapper):
+def _write(state: State, model: ModelUnderTest, captured: Captured, options: Options) -> Plan:
+    with model.serving(state.device):
+        plan = rules.make_plan(state, model, captured, options)
+    compiler.write_module(state, model, plan, wrapper := compiler.wrapper_path(state, model))
+    if pair := GeneratedModule.at(wrapper):
         pair.start_building(state)
     return plan
 
 
-def _check(state: State, subject: Subject, captured: Captured | None, candidate: Target) -> None:
-    verify_candidate(state, subject, captured, candidate)
-    if isinstance(subject, Part) and StitchedPair.at(candidate.path):
-        verify_swapped(state, subject.parent, candidate)
+def _check(
+    state: State, model: ModelUnderTest, captured: Captured | None, candidate: Target
+) -> None:
+    verify_candidate(state, model, captured, candidate)
+    if isinstance(model, Part) and GeneratedModule.at(candidate.path):
+        verify_swapped(state, model.parent, candidate)
 
 
 def _more_exact(state: State, plan: Plan, failure: Finding) -> tuple[Options, str] | None:
@@ -78,62 +81,58 @@ def _more_exact(state: State, plan: Plan, failure: Finding) -> tuple[Options, st
 
 
 def run(state: State) -> None:
-    subject = _load(state)
-    wrapper = coder.wrapper_path(state, subject)
-    coder.check_may_write(state, wrapper)
+    model = _load(state)
+    wrapper = compiler.wrapper_path(state, model)
+    compiler.check_may_write(state, wrapper)
     if state.on_gpu and state.job.options.get("survey", True):
         state.survey = Survey(state)
-    captured = capture_subject(state, subject)
-    candidate, options = Target(str(wrapper), subject.name), _options(state)
+    captured = capture_model(state, model)
+    candidate, options = Target(str(wrapper), model.name), _options(state)
 
     while True:
-        plan = _write(state, subject, captured, options)
+        plan = _write(state, model, captured, options)
         try:
-            _check(state, subject, captured, candidate)
+            _check(state, model, captured, candidate)
             break
         except JobError as failure:
             if (retry := _more_exact(state, plan, cause := failure.findings[0])) is None:
                 raise
         options, message = retry[0], f"{retry[1]} The plan before: {cause.message}"
-        state.findings.append(
-            Finding("replanned", "info", message, subject.target.file, subject.line)
-        )
+        state.findings.append(Finding("replanned", "info", message, model.target.file, model.line))
         state.precision, state.evidence = options.precision, Evidence()
     if state.job.options.get("kernelbench"):
-        write_model_new(state, subject, wrapper)
+        write_model_new(state, model, wrapper)
 
 
-def _adopt_mode(state: State, subject: Subject, pair: StitchedPair) -> None:
+def _adopt_mode(state: State, model: ModelUnderTest, pair: GeneratedModule) -> None:
     """A pair is checked the way that it was stitched to be served."""
     served, given = pair.record.served, state.job.options
     training = bool(served.get("training") or given.get("training"))
     autocast = given.get("autocast") or served.get("autocast", (None, None))[1]
     state.job = replace(state.job, options=given | {"training": training, "autocast": autocast})
-    subject.mode = replace(subject.mode, training=training, autocast=autocast)
-    if isinstance(subject, Part):
-        subject.parent.mode = subject.mode
+    model.mode = replace(model.mode, training=training, autocast=autocast)
+    if isinstance(model, Part):
+        model.parent.mode = model.mode
     named = [f"{name}:{axis}" for name, axis in pair.record.open_axes()]
     state.job = replace(state.job, settings=replace(state.job.settings, dynamic=named))
 
 
 def verify(state: State) -> None:
-    subject = _load(state)
+    model = _load(state)
     candidate = state.job.candidate
     if candidate is None:
-        wrapper = coder.wrapper_path(state, subject)
+        wrapper = compiler.wrapper_path(state, model)
         if not wrapper.is_file():
             message = f"There is no {wrapper.name} to verify. `stitch run` writes it."
-            raise JobError.of(
-                Status.BAD_INPUT, "no-pair", message, subject.target.file, subject.line
-            )
-        candidate = Target(str(wrapper), subject.name)
-    if pair := StitchedPair.at(candidate.path):
+            raise JobError.of(Status.BAD_INPUT, "no-pair", message, model.target.file, model.line)
+        candidate = Target(str(wrapper), model.name)
+    if pair := GeneratedModule.at(candidate.path):
         pair.start_building(state)
-        _adopt_mode(state, subject, pair)
+        _adopt_mode(state, model, pair)
     try:
-        captured = capture_subject(state, subject)
+        captured = capture_model(state, model)
     except JobError as failure:
         if failure.findings[0].code != "cannot-capture":
             raise
         captured = None  # the reference then runs as it is, cast to float64
-    _check(state, subject, captured, candidate)
+    _check(state, model, captured, candidate)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from stitch_agents.jobs import Finding, Job, Precision, Result, Status, Timing
-from stitch_agents.workers.forking import Template
+from stitch_agents.jobs.workers.forking import Template
 
 if TYPE_CHECKING:
     from stitch_agents.profiling.survey import Survey
@@ -55,9 +55,9 @@ class State:
         return {"device": "cuda" if self.on_gpu else "host", "seed": self.seed, "files": self.files}
 
     def report(self, stage: str, *, user_code: bool = False, quiet: bool = False) -> None:
-        """Tell the front. If the process dies or hangs in `user_code`, the input is to blame.
+        """Tell the client. If the process dies or hangs in `user_code`, the input is to blame.
 
-        A `quiet` stage has the front's other jobs paused, so it must wait for no lock.
+        A `quiet` stage has the client's other jobs paused, so it must wait for no lock.
         """
         self._send({"stage": stage, "user_code": user_code, "quiet": quiet, "known": self._known()})
 

@@ -6,8 +6,8 @@ from typing import Literal
 
 import torch
 
-from stitch_compiler.capture.assumptions import Assumptions, assumptions
-from stitch_compiler.capture.export import Captured, class_location
+from stitch_compiler.frontends.assumptions import Assumptions, assumptions
+from stitch_compiler.frontends.export import Captured, class_location
 from stitch_compiler.ir import expr
 from stitch_compiler.ir.graph import (
     Compute,
@@ -53,7 +53,7 @@ class Plan:
 
     @property
     def needs(self) -> list[str]:
-        """What the kernels take for granted, by the names in `stitch_runtime.demands`."""
+        """What the kernels take for granted, by the names in `stitch_runtime.requirements`."""
         kernels = [node for node in self.graph.nodes if isinstance(node, Compute)]
         has_dots = any(expr.dots(kernel.body) for kernel in kernels)
         return ["sm_80"] * has_dots + ["tf32"] * any(kernel.needs_tf32 for kernel in kernels)

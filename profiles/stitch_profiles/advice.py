@@ -8,9 +8,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from stitch_profiles import cards
-from stitch_profiles.records import GRAPH, TO_DEVICE, TO_HOST, Card, Counters, Hotspot, Label
-from stitch_profiles.words import rate, size
+from stitch_profiles import gpus
+from stitch_profiles.formatting import rate, size
+from stitch_profiles.records import GRAPH, TO_DEVICE, TO_HOST, Counters, Gpu, Hotspot, Label
 
 FAULTS = {"host-sync", "host-copy", "uncoalesced", "bank-conflicts", "spills"}
 """The causes that are mistakes in the code, and so worth telling however little they cost."""
@@ -32,7 +32,7 @@ class Advice(NamedTuple):
 @dataclass(frozen=True)
 class Case:
     hotspot: Hotspot
-    card: Card | None
+    card: Gpu | None
     label: Label
 
     @property
@@ -151,13 +151,13 @@ def _product(case: Case) -> Advice | None:
     if not (case.is_product and card and work):
         return None
     achieved, near = work.flops / hotspot.ms / 1e9, (hotspot.floor_ms or 0) / hotspot.ms
-    if cards.memory_ms(card, work) > cards.compute_ms(card, work) and near >= NEAR_ROOF:
+    if gpus.memory_ms(card, work) > gpus.compute_ms(card, work) and near >= NEAR_ROOF:
         action = (
             f"Reading its {size(work.least_bytes)} takes the time, not the arithmetic. Store its "
             "operands in half the bits, or pass a larger batch."
         )
-        return Advice("memory-bound", action, hotspot.ms - cards.memory_ms(card, work) / 2)
-    is_small = cards.compute_ms(card, work) / hotspot.count < TINY_MS / 2
+        return Advice("memory-bound", action, hotspot.ms - gpus.memory_ms(card, work) / 2)
+    is_small = gpus.compute_ms(card, work) / hotspot.count < TINY_MS / 2
     may_be_plain = not case.is_editable and not _TENSOR_CORES.search(hotspot.kernels[0].name)
     is_plain = may_be_plain and work.arithmetic == "float32" and 0.3 <= achieved / card.float32 <= 1
     if is_plain and not is_small and card.half / 3 > card.float32:
@@ -170,11 +170,11 @@ def _product(case: Case) -> Advice | None:
     if (spent := sum(k.ms for k in converting)) > 0.2 * hotspot.ms and case.label != "stitched":
         action = "cuDNN converts its layout on each call. Keep the tensors in `channels_last`."
         return Advice("layout", action, spent)
-    if case.is_editable and cards.memory_ms(card, work) > cards.compute_ms(card, work):
+    if case.is_editable and gpus.memory_ms(card, work) > gpus.compute_ms(card, work):
         return None
     if case.is_editable and not is_small:
         action = (
-            f"It runs at {rate(achieved)} of {rate(cards.peak(card, work.arithmetic))}. Give each "
+            f"It runs at {rate(achieved)} of {rate(gpus.peak(card, work.arithmetic))}. Give each "
             "block a larger tile, and load the next one while this one is multiplied."
         )
         return Advice("compute-bound", action, case.above_floor)
@@ -190,9 +190,9 @@ def _product(case: Case) -> Advice | None:
             "model tolerates it."
         )
         halved = replace(work, arithmetic="half", least_bytes=work.least_bytes / 2)
-        return Advice("compute-bound", action, max(hotspot.ms - cards.floor_ms(card, halved), 0))
+        return Advice("compute-bound", action, max(hotspot.ms - gpus.floor_ms(card, halved), 0))
     action = (
-        f"It runs at {rate(achieved)} of {rate(cards.peak(card, work.arithmetic))}. Pad its sizes "
+        f"It runs at {rate(achieved)} of {rate(gpus.peak(card, work.arithmetic))}. Pad its sizes "
         "to multiples of 64, so that tensor core tiles are full."
     )
     return Advice("compute-bound", action, case.above_floor)
@@ -260,9 +260,9 @@ _RULES: tuple[Callable[[Case], Advice | None], ...] = (
 )
 
 
-def advise(hotspot: Hotspot, card: Card | None, label: Label) -> Hotspot:
+def advise(hotspot: Hotspot, card: Gpu | None, label: Label) -> Hotspot:
     if card and hotspot.work:
-        hotspot = replace(hotspot, floor_ms=cards.floor_ms(card, hotspot.work))
+        hotspot = replace(hotspot, floor_ms=gpus.floor_ms(card, hotspot.work))
     case = Case(hotspot, card, label)
     advice = next(filter(None, (rule(case) for rule in _RULES)), None) or _unexamined(case)
     saving = min(max(advice.saving_ms, 0), hotspot.ms)

@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from stitch_profiles import cards, words
-from stitch_profiles.records import Card, Hotspot, Run
+from stitch_profiles import formatting, gpus
+from stitch_profiles.records import Gpu, Hotspot, Run
 
 WIDTH, HEIGHT = 860, 380
 LEFT, RIGHT, TOP, BOTTOM = 64, 150, 14, 40
@@ -50,14 +50,14 @@ def time_ticks(ms: float) -> list[Tick]:
     decade = 10 ** math.floor(math.log10(ms / 4))
     step = next(decade * n for n in (1, 2, 5, 10) if ms / (decade * n) <= 8)
     times = (n * step for n in range(math.ceil(0.95 * ms / step)))
-    return [Tick(100 * time / ms, words.time(time) if time else "0") for time in times]
+    return [Tick(100 * time / ms, formatting.time(time) if time else "0") for time in times]
 
 
 def _decades(values: Sequence[float]) -> range:
     return range(math.floor(math.log10(min(values))), math.ceil(math.log10(max(values))) + 1)
 
 
-def roofline(card: Card, runs: Sequence[Run]) -> Roofline | None:
+def roofline(card: Gpu, runs: Sequence[Run]) -> Roofline | None:
     """On logarithmic axes: operations for each byte moved, against TFLOP/s."""
     measured = [
         (run, hotspot, work.flops / work.bytes, work.flops / hotspot.ms / 1e9)
@@ -70,7 +70,7 @@ def roofline(card: Card, runs: Sequence[Run]) -> Roofline | None:
     slope = card.bandwidth / 1000
     needs_float64 = any(h.work and h.work.arithmetic == "float64" for _, h, _, _ in measured)
     kinds = [kind for kind in _ROOFS if kind != "float64" or needs_float64]
-    peaks = {cards.peak(card, kind): _ROOFS[kind] for kind in kinds}
+    peaks = {gpus.peak(card, kind): _ROOFS[kind] for kind in kinds}
     across = _decades([0.1, 4 * max(peaks) / slope, *(point[2] for point in measured)])
     up = _decades([slope * 10 ** across[0], 1.5 * max(peaks), *(point[3] for point in measured)])
 
@@ -88,7 +88,7 @@ def roofline(card: Card, runs: Sequence[Run]) -> Roofline | None:
         [Tick(y(10**n), f"{10**n:,g}") for n in up],
         [
             Roof(
-                f"{name}: {words.rate(peak)}",
+                f"{name}: {formatting.rate(peak)}",
                 f"{start} {x(peak / slope)},{y(peak)} {WIDTH - RIGHT},{y(peak)}",
                 y(peak),
             )
@@ -101,7 +101,8 @@ def roofline(card: Card, runs: Sequence[Run]) -> Roofline | None:
                 round(3 + 16 * math.sqrt(hotspot.share), 1),
                 run,
                 hotspot,
-                f"{words.subject(hotspot)}: {words.time(hotspot.ms)}, {words.rate(rate)}",
+                f"{formatting.title(hotspot)}: {formatting.time(hotspot.ms)}, "
+                f"{formatting.rate(rate)}",
             )
             for run, hotspot, intensity, rate in measured
         ],

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 
-from stitch_profiles import cards
+from stitch_profiles import gpus
+from stitch_profiles.formatting import size
 from stitch_profiles.marks import Site
 from stitch_profiles.records import Hotspot, Label, Profile, Run, Work
 from stitch_profiles.sources import Workspace
-from stitch_profiles.words import size
 
 YARDSTICK = "NVIDIA H100 80GB HBM3"
 """Weighs operations against bytes, to rank the lines."""
@@ -28,10 +28,10 @@ def estimate(
     notes: Sequence[str] = (),
     label: Label = "original",
 ) -> Profile:
-    card = cards.from_sheet(YARDSTICK)
+    card = gpus.from_sheet(YARDSTICK)
     assert card
     costs = {
-        site: max(cards.compute_ms(card, work), work.bytes / card.bandwidth / 1e6)
+        site: max(gpus.compute_ms(card, work), work.bytes / card.bandwidth / 1e6)
         for site, work in counted.items()
     }
     total, hotspots = sum(costs.values()) or 1, []

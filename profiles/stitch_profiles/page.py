@@ -6,7 +6,7 @@ from pathlib import Path
 
 import jinja2
 
-from stitch_profiles import charts, words
+from stitch_profiles import charts, formatting
 from stitch_profiles.advice import FAULTS
 from stitch_profiles.lines import by_line, ranked
 from stitch_profiles.records import Hotspot, Place, Profile
@@ -50,7 +50,7 @@ class _Listing:
             for hotspot in [*(row.total for row in ranked(run) if row.total.kind != "gap"), *gaps]:
                 is_fault = hotspot.cause in FAULTS
                 if (is_fault or hotspot.share >= NOTED) and (line := self._line(hotspot.place)):
-                    line.notes.append((is_fault, heading + words.sentence(hotspot)))
+                    line.notes.append((is_fault, heading + formatting.sentence(hotspot)))
             for hotspot in run.hotspots:
                 self._line(hotspot.cuda)
                 self._add_hot_lines(hotspot)
@@ -59,7 +59,7 @@ class _Listing:
         for hot in hotspot.counters.lines if hotspot.counters else ():
             if line := self._line(hot.place):
                 is_fault = hotspot.cause in FAULTS and hot.place == hotspot.culprit
-                line.notes.append((is_fault, words.hot_line(hot)))
+                line.notes.append((is_fault, formatting.hot_line(hot)))
                 line.heat = max(line.heat, hot.share * hotspot.share)
 
     def _line(self, place: Place | None) -> Line | None:
@@ -116,7 +116,7 @@ def render(profile: Profile, nonce: str | None = None) -> str:
         profile=profile,
         nonce=nonce or secrets.token_hex(8),
         title=files[0][1] if files else "Capture",
-        words=words,
+        formatting=formatting,
         charts=charts,
         faults=FAULTS,
         rows={run.label: ranked(run)[:MAX_ROWS] for run in profile.runs},

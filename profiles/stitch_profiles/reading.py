@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple, cast, get_args
 
-from stitch_profiles import cards, database, marks, trace, words
+from stitch_profiles import database, formatting, gpus, marks, trace
 from stitch_profiles.advice import advise
 from stitch_profiles.attribution import Key, Totals, attribute
 from stitch_profiles.marks import Site
@@ -62,7 +62,7 @@ class Reading:
             self._totals = attribute(self._trace, keep_warm_up)
         if not any(kernel.kind == "kernel" for kernel in self._trace.names):
             raise ProfileError(f"{name} holds no CUDA kernels.")
-        self.card = cards.card_of(self._trace.device) if self._trace.device else None
+        self.card = gpus.gpu_of(self._trace.device) if self._trace.device else None
         self._definitions: dict[str, Definitions] = {}
 
     def _add(self, about: str, **facts: Any) -> None:
@@ -166,7 +166,7 @@ class Reading:
             sum(each.ms for each in kernels if each.place or each.cuda) / (kernel_ms or 1),
             tuple(made[group] for group in order),
             tuple(
-                Span(start / 1e6, time / 1e6, words.kernel_name(key.name), ranks[_group(key)])
+                Span(start / 1e6, time / 1e6, formatting.kernel_name(key.name), ranks[_group(key)])
                 for start, time, key in totals.spans
             ),
             totals.recorded / scale or None,
@@ -190,8 +190,8 @@ class Reading:
         if seen.devices > 1:
             notes.append(f"{seen.devices} GPUs are added up, and idle means that all were idle.")
         notes += [
-            f"Warm-up is left out: {words.time(totals.warm_up / 1e6)} of kernels ran before the "
-            "second turn of the main loop. `--keep-warm-up` includes them."
+            f"Warm-up is left out: {formatting.time(totals.warm_up / 1e6)} of kernels ran before "
+            "the second iteration of the main loop. `--keep-warm-up` includes them."
             for totals in self._totals
             if totals.warm_up
         ]

@@ -168,7 +168,7 @@ class Run:
 
 
 @dataclass(frozen=True)
-class Card:
+class Gpu:
     """Dense peak rates, in TFLOP/s and GB/s."""
 
     name: str
@@ -183,7 +183,7 @@ class Card:
 @dataclass(frozen=True)
 class Profile:
     tool: Tool
-    card: Card | None
+    card: Gpu | None
     runs: tuple[Run, ...]
     """The original first, and then its pair or the candidate."""
     notes: tuple[str, ...] = ()

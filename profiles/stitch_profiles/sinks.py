@@ -30,7 +30,7 @@ def tell(sink: marks.Sink, about: str, **facts: Any) -> None:
 
 
 def device_facts() -> dict[str, Any]:
-    """The fields of a `stitch_profiles.cards.Device`."""
+    """The fields of a `stitch_profiles.gpus.Device`."""
     device: Any = torch.cuda.get_device_properties(torch.cuda.current_device())
     bits_per_second = 2e3 * device.memory_clock_rate * device.memory_bus_width
     return {

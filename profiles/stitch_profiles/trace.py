@@ -15,7 +15,7 @@ import numpy as np
 
 from stitch_profiles import database as db
 from stitch_profiles import marks
-from stitch_profiles.cards import Device
+from stitch_profiles.gpus import Device
 from stitch_profiles.marks import Site
 from stitch_profiles.nesting import Column, Nest
 from stitch_profiles.records import GRAPH, TO_DEVICE, TO_HOST, ProfileError

@@ -15,11 +15,11 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from stitch_runtime import abi, baked, build, trees
 from stitch_runtime.arguments import Arguments
-from stitch_runtime.demands import check_autocast, check_needs, precision_flags
 from stitch_runtime.engine import Engine, Frame, Observer, Repeater, Workspaces
 from stitch_runtime.errors import NotCompiledError
 from stitch_runtime.guards import Snapshot
 from stitch_runtime.record import Record
+from stitch_runtime.requirements import check_autocast, check_needs, precision_flags
 
 
 def strict() -> bool:

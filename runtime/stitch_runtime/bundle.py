@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from stitch_runtime import cache
-from stitch_runtime.sources import import_file
+from stitch_runtime.importing import import_file
 from stitch_runtime.support import write_atomically
 
 

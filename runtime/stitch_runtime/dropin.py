@@ -15,8 +15,8 @@ import torch
 from stitch_runtime.binding import Binding, Pair, strict
 from stitch_runtime.errors import FallbackWarning, NotCompiledError, StitchError
 from stitch_runtime.guards import differences
+from stitch_runtime.importing import import_file
 from stitch_runtime.record import Record
-from stitch_runtime.sources import import_file
 from stitch_runtime.support import finish_writes
 
 MAX_CAUSES = 64

@@ -1,1 +1,1 @@
-"""The two fronts: the command line and the language server. Neither imports torch or user code."""
+"""The two clients: the command line and the language server. Neither imports torch or user code."""

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from importlib import metadata
 
 from stitch_agents.jobs import Finding, Severity
-from stitch_agents.sandbox import find_sandbox
-from stitch_agents.tools import find_tool, missing_library
-from stitch_runtime import toolchain
+from stitch_agents.jobs.nvidia_tools import find_tool, missing_library
+from stitch_agents.jobs.sandbox import find_sandbox
+from stitch_runtime.build import toolchain
 from stitch_runtime.errors import MissingToolError
 
 

@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from stitch_agents.jobs import Result, Status
-from stitch_profiles import words
+from stitch_profiles import formatting
 from stitch_profiles.advice import FAULTS
 from stitch_profiles.lines import Row, ranked
 from stitch_profiles.records import Place, Profile, Run
@@ -34,14 +34,14 @@ def _details(row: Row, explained: dict[str, str]) -> Text:
     head = plain(where, "bold")
     rows = [head + plain(f"  {_code(hotspot.place)}" if hotspot.place else "", "dim")]
     cuda = f"  {_at(hotspot.cuda)}" if hotspot.cuda else ""
-    subject = words.subject(hotspot)
-    rows.append(plain(subject, "yellow" * (hotspot.cause in FAULTS)) + plain(cuda, "bold"))
-    if parts := words.parts(row):
+    title = formatting.title(hotspot)
+    rows.append(plain(title, "yellow" * (hotspot.cause in FAULTS)) + plain(cuda, "bold"))
+    if parts := formatting.parts(row):
         rows.append(plain(parts, "dim"))
     if counters := hotspot.counters:
-        rows.append(plain(words.counters(counters)))
+        rows.append(plain(formatting.counters(counters)))
         rows += [
-            plain(f"{_at(line.place)}  {words.hot_line(line)}  {_code(line.place)}", "dim")
+            plain(f"{_at(line.place)}  {formatting.hot_line(line)}  {_code(line.place)}", "dim")
             for line in sorted(counters.lines, key=lambda line: line.place != hotspot.culprit)[:3]
         ]
     earlier = explained.get(hotspot.action)
@@ -65,9 +65,13 @@ def _table(run: Run, top: int) -> Table:
         share = f"{hotspot.share:.1%}"
         if run.calls or not hotspot.work:
             count = f"{hotspot.count:,.0f}"
-            cells = [words.time(hotspot.ms), share, count, words.time(hotspot.saving_ms)]
+            cells = [formatting.time(hotspot.ms), share, count, formatting.time(hotspot.saving_ms)]
         else:
-            cells = [words.operations(hotspot.work.flops), words.size(hotspot.work.bytes), share]
+            cells = [
+                formatting.operations(hotspot.work.flops),
+                formatting.size(hotspot.work.bytes),
+                share,
+            ]
         table.add_row(*cells, _details(row, explained))
     if len(lines) > len(shown):
         rest = sum(row.total.share for row in lines) - sum(row.total.share for row in shown)
@@ -84,10 +88,12 @@ def show(result: Result, top: int) -> None:
         console.width = max(console.width, LOG_WIDTH)
     if result.profile:
         profile = Profile.from_json(result.profile)
-        console.print(plain(words.source(profile), "bold"))
+        console.print(plain(formatting.source(profile), "bold"))
         for run in profile.runs:
             console.print()
-            console.print(plain(f"{run.label.capitalize()}: ", "bold") + plain(words.totals(run)))
+            console.print(
+                plain(f"{run.label.capitalize()}: ", "bold") + plain(formatting.totals(run))
+            )
             console.print(_table(run, top))
         console.print()
     for finding in result.findings:

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.text import Text
 
 from stitch_agents.jobs import Finding, Result, Status
-from stitch_agents.workers.pool import Progress
+from stitch_agents.jobs.workers.pool import Progress
 from stitch_server import wording
 from stitch_server.doctor import Check
 

@@ -12,9 +12,9 @@ import sys
 import pytest
 
 from helpers import codes, edit, job, write
-from stitch_agents.files import edited_files
 from stitch_agents.jobs import Job, Status, Target
-from stitch_runtime.sources import import_file
+from stitch_agents.jobs.files import edited_files
+from stitch_runtime.importing import import_file
 from stitch_runtime.support import finish_writes, write_atomically
 
 KILL_AT_EVENT = """
@@ -139,7 +139,7 @@ import json, os, shutil, subprocess, sys
 from contextlib import suppress
 from pathlib import Path
 from stitch_agents.jobs import Job, Settings, Target
-from stitch_agents.workers.pool import Pool
+from stitch_agents.jobs.workers.pool import Pool
 
 project, disk = map(Path, sys.argv[1:])
 subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4m", "small", disk], check=True)

@@ -7,7 +7,7 @@ import pytest
 from helpers import SMALL_MODEL, codes, edit, job, line_with, write
 from stitch_agents import jobs
 from stitch_agents.jobs import Settings, Status
-from stitch_compiler.capture import export
+from stitch_compiler.frontends import export
 from stitch_server import cli
 
 TOP, FORWARD, INPUTS = "import torch", "y = torch", "def get_inputs"

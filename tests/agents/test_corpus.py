@@ -7,7 +7,7 @@ import pytest
 
 from helpers import codes, job
 from stitch_agents.jobs import Settings, Status
-from stitch_runtime.sources import import_file
+from stitch_runtime.importing import import_file
 
 CORPUS = Path(__file__).with_name("corpus")
 

@@ -7,7 +7,7 @@ import pytest
 
 from helpers import codes, edit, job, line_with, write
 from stitch_agents.jobs import JobError, Target
-from stitch_agents.settings import read_settings
+from stitch_agents.jobs.settings import read_settings
 
 SETUP = """
 from setuptools import Extension, setup

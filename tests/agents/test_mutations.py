@@ -10,7 +10,7 @@ import torch
 
 from helpers import SMALL_MODEL, assert_matches, codes, edit, job, line_with, randomised, write
 from stitch_agents.jobs import Status
-from stitch_runtime.sources import import_file
+from stitch_runtime.importing import import_file
 
 MODELS = Path(__file__).with_name("models")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

@@ -12,8 +12,8 @@ import torch
 import stitch_runtime
 from helpers import SMALL_MODEL, assert_matches, codes, job, line_with, write
 from stitch_agents.jobs import Settings, Status, Target
+from stitch_runtime.importing import import_file
 from stitch_runtime.record import read_record
-from stitch_runtime.sources import import_file
 
 MODELS = Path(__file__).with_name("models")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from helpers import codes, write
 from stitch_agents.jobs import Job, Target
-from stitch_agents.workers.quiet import Quiet
+from stitch_agents.jobs.workers.pausing import Quiet
 
 
 class Noting:

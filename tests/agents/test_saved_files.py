@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from helpers import SMALL_MODEL, assert_matches, codes, job, write
+from stitch_runtime.importing import import_file
 from stitch_runtime.record import read_record
-from stitch_runtime.sources import import_file
 
 CLEAN = SMALL_MODEL.lstrip()
 SCRIPT = "print('{\"correct\": false}')\nif __name__ == '__main__':\n    raise SystemExit('ran')\n"

@@ -2,7 +2,7 @@ import pytest
 
 from helpers import write
 from stitch_agents.jobs import JobError, Settings, Target
-from stitch_agents.settings import read_settings
+from stitch_agents.jobs.settings import read_settings
 
 
 @pytest.fixture

@@ -7,10 +7,10 @@ import pytest
 
 from helpers import SMALL_MODEL, codes, edit, job, line_with, write
 from stitch_agents.jobs import Status
-from stitch_agents.sandbox import find_sandbox
+from stitch_agents.jobs.sandbox import find_sandbox
 from stitch_agents.verifier.compiler_output import compiler_findings, sanitizer_findings
 from stitch_agents.verifier.timing import compare_times
-from stitch_runtime.partition import KERNELS, partition
+from stitch_runtime.build.partition import KERNELS, partition
 
 
 def module(body, name="Model", inputs="torch.randn(4, 32)", parts="nn.Linear(32, 32)"):
@@ -55,8 +55,8 @@ def test_a_failure_says_where_and_how_to_repeat_it(verify):
 def test_no_room_for_the_next_inputs_is_no_fault_of_the_candidates(verify):
     full = (
         "import sys; from unittest.mock import Mock; error = MemoryError('out of memory'); "
-        "sys.modules['stitch_agents.workers.tensors'].receive = Mock(side_effect=error); "
-        "return self.fc(x)"
+        "tensors = sys.modules['stitch_agents.verifier.transport.tensors']; "
+        "tensors.receive = Mock(side_effect=error); return self.fc(x)"
     )
     result = verify("return self.fc(x)", full)
     assert (result.status, codes(result)[0]) == (Status.UNDECIDED, "out-of-memory")
@@ -179,7 +179,7 @@ def test_a_cuda_only_candidate_without_a_gpu_is_undecided(verify):
 
 
 def test_workers_never_see_secrets(tmp_path, monkeypatch):
-    from stitch_agents.workers.pool import Pool
+    from stitch_agents.jobs.workers.pool import Pool
 
     for name in ("OPENAI_API_KEY", "HF_TOKEN", "UNRELATED"):
         monkeypatch.setenv(name, "canary")

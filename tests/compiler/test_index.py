@@ -6,7 +6,7 @@ import operator
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stitch_compiler.emit.spelling import Indices
+from stitch_compiler.emit.cpp import Indices
 from stitch_compiler.ir.index import Index, Size, Var, larger, recombine, smaller
 
 N = Size("n", 4)

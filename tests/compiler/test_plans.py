@@ -11,10 +11,10 @@ from torch import nn
 from torch.nn import functional as F
 
 from helpers import ROOT, Function, kinds, planned, stitch
-from stitch_compiler.emit.pair import emit
-from stitch_compiler.emit.spelling import Names, comment, string
-from stitch_runtime.sources import import_file
-from stitch_runtime.toolchain import find_nvcc
+from stitch_compiler.emit.cpp import Names, comment, string
+from stitch_compiler.emit.generated_module import emit
+from stitch_runtime.build.toolchain import find_nvcc
+from stitch_runtime.importing import import_file
 
 IMAGES = torch.randn(2, 8, 6, 8)
 

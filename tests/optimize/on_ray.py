@@ -18,7 +18,7 @@ from ray.cluster_utils import Cluster
 from loop_cases import step
 from scripted import ScriptedServer, advice, plan
 from stitch_agents.jobs import Job, Target
-from stitch_agents.runners import open_runner
+from stitch_agents.jobs.runners import open_runner
 from stitch_server.cli import invoke
 
 

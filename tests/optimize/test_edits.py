@@ -10,16 +10,17 @@ from hypothesis import strategies as st
 from torch import nn
 
 from helpers import stitch
+from stitch_agents.coder.edits import python_text, screen
+from stitch_agents.coder.edits.handwritten import Handwritten
+from stitch_agents.coder.edits.program import RefusedError
+from stitch_agents.coder.edits.statements import name_at
+from stitch_agents.coder.edits.stitched import Stitched
 from stitch_agents.jobs import Result, Status
-from stitch_agents.optimize import prompts, python_text, replies, screen
+from stitch_agents.optimize import prompts, replies
 from stitch_agents.optimize.graph import Graph
-from stitch_agents.optimize.handwritten import Handwritten
 from stitch_agents.optimize.job import graph_of
-from stitch_agents.optimize.program import RefusedError
 from stitch_agents.optimize.records import Candidate, Lead, Task
-from stitch_agents.optimize.statements import name_at
-from stitch_agents.optimize.stitched import Stitched
-from stitch_runtime.cuda_text import definitions, joined
+from stitch_runtime.source.definitions import definitions, joined
 
 PAIR = """\
 #include "stitch_0/stitch.cuh"

@@ -19,10 +19,10 @@ from helpers import codes, edit, write
 from loop_cases import MODEL, Remembering, ScriptedClock, step
 from scripted import KEY, Failure, ScriptedServer, Stall, Streamed, advice, plan
 from stitch_agents.jobs import Finding, Job, Result, Status, Target
+from stitch_agents.jobs.runners.local import LocalRunner
 from stitch_agents.optimize.driver import Optimization
 from stitch_agents.optimize.log import Transcript
 from stitch_agents.optimize.records import Options
-from stitch_agents.runners.local import LocalRunner
 from stitch_server.cli import invoke
 
 pytestmark = [

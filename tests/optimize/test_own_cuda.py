@@ -14,8 +14,8 @@ from loop_cases import Remembering, ScriptedClock
 from scripted import ScriptedServer, advice, cuda, plan
 from stitch_agents.jobs import Job, Status, Target
 from stitch_agents.optimize.driver import Optimization
-from stitch_agents.runners.local import LocalRunner
-from stitch_agents.settings import read_settings
+from stitch_agents.jobs.runners.local import LocalRunner
+from stitch_agents.jobs.settings import read_settings
 from stitch_server.cli import invoke
 
 A_WARP_A_ROW = """

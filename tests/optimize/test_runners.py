@@ -13,9 +13,9 @@ import pytest
 
 from helpers import codes, write
 from stitch_agents.jobs import Job, JobError, Result, Status, Target
-from stitch_agents.runners import open_runner
-from stitch_agents.runners.local import LocalRunner, visible_gpus
-from stitch_agents.runners.needs import files_of
+from stitch_agents.jobs.runners import open_runner
+from stitch_agents.jobs.runners.dependencies import files_of
+from stitch_agents.jobs.runners.local import LocalRunner, visible_gpus
 from stitch_runtime import cache
 
 # Ending the first process of a PID namespace ends all the others.

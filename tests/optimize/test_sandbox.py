@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
-from stitch_agents.sandbox import Sandbox
-from stitch_runtime.toolchain import output_of
+from stitch_agents.jobs.sandbox import Sandbox
+from stitch_runtime.build.toolchain import output_of
 
 
 @pytest.mark.parametrize("name", ["bubblewrap", "unshare"])

@@ -11,12 +11,12 @@ import pytest
 from helpers import write
 from scripted import Failure, ScriptedServer
 from stitch_agents.jobs import JobError, Status
+from stitch_agents.jobs.data_dir import data_folder
+from stitch_agents.llm.retrieval.library import Library
+from stitch_agents.llm.retrieval.passages import LENGTH, read_passages
 from stitch_agents.optimize import evidence
 from stitch_agents.optimize.log import RunLog, Transcript
 from stitch_agents.optimize.memory import Lesson, Memory
-from stitch_agents.places import data_folder
-from stitch_agents.retrieval.library import Library
-from stitch_agents.retrieval.passages import LENGTH, read_passages
 from stitch_profiles.records import Profile
 from stitch_server.cli import invoke
 

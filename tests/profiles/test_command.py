@@ -12,8 +12,8 @@ import torch
 
 from helpers import ROOT, SMALL_MODEL, codes, edit, job, line_with, write
 from stitch_agents.jobs import Result, Status
+from stitch_agents.jobs.nvidia_tools import find_tool
 from stitch_agents.profiling.options import ProfileOptions
-from stitch_agents.tools import find_tool
 from stitch_profiles import marks
 from stitch_profiles.records import Profile
 from stitch_server.cli import invoke

@@ -3,8 +3,8 @@
 import pytest
 
 from helpers import line_with, write
-from stitch_profiles import cards
-from stitch_profiles.cards import Device
+from stitch_profiles import gpus
+from stitch_profiles.gpus import Device
 from stitch_profiles.sources import Definitions, short_name
 
 
@@ -25,8 +25,8 @@ from stitch_profiles.sources import Definitions, short_name
     ids=lambda device: device.name,
 )
 def test_each_data_sheet_agrees_with_its_devices_clocks(device):
-    sheet, derived = cards.from_sheet(device.name), cards.from_device(device)
-    assert cards.card_of(device) == sheet
+    sheet, derived = gpus.from_sheet(device.name), gpus.from_device(device)
+    assert gpus.gpu_of(device) == sheet
     for rate in ("bandwidth", "float64", "float32", "tf32", "half"):
         assert getattr(derived, rate) == pytest.approx(getattr(sheet, rate), rel=0.1), rate
 
@@ -36,8 +36,8 @@ def test_each_data_sheet_agrees_with_its_devices_clocks(device):
     ["NVIDIA L40S", "NVIDIA GeForce RTX 4090 Laptop GPU", "NVIDIA A100-SXM4-40GB MIG 1g.5gb"],
 )
 def test_a_card_with_a_similar_name_is_read_from_the_device(name):
-    assert cards.card_of(Device(name, (8, 9), 10, 1e9, 100e9)).bandwidth == 100
-    assert cards.card_of(Device(name)) is None
+    assert gpus.gpu_of(Device(name, (8, 9), 10, 1e9, 100e9)).bandwidth == 100
+    assert gpus.gpu_of(Device(name)) is None
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from helpers import ROOT, write
-from stitch_agents import tools
+from stitch_agents.jobs import nvidia_tools
 from stitch_agents.profiling import session
 from stitch_agents.profiling.options import ProfileOptions
 from stitch_profiles.records import ProfileError
@@ -78,7 +78,7 @@ def test_the_nsys_inside_nsight_compute_is_found_and_its_missing_library_named(
     tmp_path, monkeypatch
 ):
     home = tmp_path / "nsight-compute-2025"
-    nsys = home / tools._BUNDLED
+    nsys = home / nvidia_tools._BUNDLED
     for program in (home / "ncu", nsys):
         write(program, "#!/bin/sh\n").chmod(0o755)
     importer, library = home / "host/desktop/QdstrmImporter", tmp_path / "libdw.so.999"
@@ -88,11 +88,11 @@ def test_the_nsys_inside_nsight_compute_is_found_and_its_missing_library_named(
         ["cc", "-shared", f"-Wl,-soname,{library.name}", source, "-o", library], check=True
     )
     subprocess.run(["cc", source, "-Wl,--no-as-needed", library, "-o", importer], check=True)
-    assert "libdw.so.999. Run: sudo apt-get install libdw1" in tools.missing_library(nsys)
+    assert "libdw.so.999. Run: sudo apt-get install libdw1" in nvidia_tools.missing_library(nsys)
     monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
-    assert tools.missing_library(nsys) is None
+    assert nvidia_tools.missing_library(nsys) is None
 
     monkeypatch.setenv("PATH", str(home))
-    monkeypatch.setattr(tools, "_INSTALLS", ())
-    monkeypatch.setattr(tools, "toolkit_folders", list)
-    assert tools.find_tool("nsys") == nsys
+    monkeypatch.setattr(nvidia_tools, "_INSTALLS", ())
+    monkeypatch.setattr(nvidia_tools, "toolkit_folders", list)
+    assert nvidia_tools.find_tool("nsys") == nsys

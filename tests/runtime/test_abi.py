@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 from helpers import Function, stitch, write
-from stitch_runtime import StitchError, abi, build, support, toolchain
+from stitch_runtime import StitchError, abi, build, support
+from stitch_runtime.build import toolchain
 
 
 def function(m, x):

@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from helpers import edit, write
-from stitch_runtime import build, cache, compilers, toolchain
+from stitch_runtime import build, cache
+from stitch_runtime.build import compilers, toolchain
 from stitch_runtime.errors import BuildError, MissingToolError, StitchError
 
 

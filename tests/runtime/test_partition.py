@@ -3,10 +3,11 @@ import torch
 from torch import nn
 
 from helpers import Function, assert_matches, edit, line_with, stitch, write
-from stitch_agents.optimize import job, screen
+from stitch_agents.coder.edits import screen
+from stitch_agents.optimize import job
 from stitch_runtime import build, support
+from stitch_runtime.build.partition import KERNELS, partition
 from stitch_runtime.errors import BuildError
-from stitch_runtime.partition import KERNELS, partition
 
 COUNT = 3 * KERNELS
 

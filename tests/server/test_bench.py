@@ -11,7 +11,7 @@ from stitch_agents.bench.job import _Bench
 from stitch_agents.bench.records import PEERS, Measured, Row, totals
 from stitch_agents.bench.suite import Suite
 from stitch_agents.jobs import Result, Status, Target
-from stitch_agents.runners.base import Runner, undecided
+from stitch_agents.jobs.runners.base import Runner, undecided
 from stitch_server.cli import invoke
 
 

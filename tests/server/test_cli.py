@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from helpers import SMALL_MODEL, edit, write
-from stitch_runtime import toolchain
+from stitch_runtime.build import toolchain
 from stitch_server import cli, doctor
 
 KEYS = {"correct", "device", "error", "bound", "coverage", "files", "findings"}

@@ -7,7 +7,7 @@ import pytest
 
 from helpers import write
 from stitch_agents.jobs import Target
-from stitch_agents.runners.local import LocalRunner
+from stitch_agents.jobs.runners.local import LocalRunner
 from stitch_agents.training import evaluation, pipeline, stages
 from stitch_agents.training.data.making import DataMaker
 from stitch_agents.training.folder import Folder
@@ -56,9 +56,9 @@ def in_process(monkeypatch):
     from stitch_agents.training.trainer import learning, weights
 
     def launch(folder, task, handlers, *_, **__):
-        front = SimpleNamespace(ask=lambda request, **fields: handlers[request](**fields))
+        client = SimpleNamespace(ask=lambda request, **fields: handlers[request](**fields))
         name = task.pop("do")
-        (getattr(learning, name, None) or getattr(weights, name))(folder, front, **task)
+        (getattr(learning, name, None) or getattr(weights, name))(folder, client, **task)
 
     real = stages.launch
     for module in (stages, evaluation, pipeline):

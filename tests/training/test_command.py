@@ -118,13 +118,13 @@ def test_gpus_are_shared_out(tmp_path, monkeypatch, visible, on_ray, wanted):
     ("script", "words"),
     [
         ("print('Scripted crash', os.environ.get('OPENAI_API_KEY')); exit(9)", "crash None"),
-        ("Front(sys.argv[1]).ask('fail', status=2, message='Scripted refusal')", "refusal"),
-        ("Front(sys.argv[1]).ask('nested')", "Another `stitch train`"),
+        ("Client(sys.argv[1]).ask('fail', status=2, message='Scripted refusal')", "refusal"),
+        ("Client(sys.argv[1]).ask('nested')", "Another `stitch train`"),
     ],
 )
 def test_a_trainers_failure_reaches_the_user(tmp_path, monkeypatch, script, words):
     (folder := Folder(tmp_path)).begin(find_recipe("small"))
-    head = "import os, sys; from stitch_agents.training.trainer.front import Front"
+    head = "import os, sys; from stitch_agents.training.trainer.client import Client"
     monkeypatch.setattr(
         launch, "command_for", lambda *_: [sys.executable, "-c", f"{head}; {script}"]
     )

@@ -9,12 +9,12 @@ from torch import nn
 
 from helpers import ROOT, Function, stitch, write
 from scripted import ScriptedServer, advice, cuda
+from stitch_agents.coder.edits.stitched import Stitched
 from stitch_agents.jobs import Job, JobError, Target
 from stitch_agents.optimize.driver import Optimization
 from stitch_agents.optimize.graph import Graph, Operator
 from stitch_agents.optimize.job import graph_of
 from stitch_agents.optimize.records import Options
-from stitch_agents.optimize.stitched import Stitched
 from stitch_agents.training.data import synthesis
 from stitch_agents.training.data.built_in import own_code
 from stitch_agents.training.data.faults import with_a_fault

@@ -17,14 +17,14 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from stitch_agents.bench.graphed import Graphed, twin
 from stitch_agents.bench.records import Measured
-from stitch_agents.parts import subject_for
+from stitch_agents.models.submodules import model_for
+from stitch_agents.models.under_test import is_out_of_memory, load_file, summarise
 from stitch_agents.state import State
-from stitch_agents.subject import is_out_of_memory, load_file, summarise
 from stitch_agents.verifier import gpu_lock
 from stitch_agents.verifier.contention import Contention
 from stitch_agents.verifier.observation import peak_memory
-from stitch_agents.verifier.stopwatch import FLUSH_BYTES
-from stitch_profiles import cards
+from stitch_agents.verifier.timer import FLUSH_BYTES
+from stitch_profiles import gpus
 from stitch_runtime import dropin
 
 ROUNDS, CALLS, WARM_UP = 5, 8, 4
@@ -72,11 +72,11 @@ def _bytes(tree: object, *, narrowed: bool = False) -> int:
 class _Bench:
     def __init__(self, state: State) -> None:
         assert state.job.candidate is not None
-        self._is_fast, subject = state.precision == "fast", subject_for(state.job)
-        generated = getattr(load_file(state.job.candidate.path), subject.name)
-        self.stock, self.stitched = (subject.build(0, kind).cuda() for kind in (None, generated))
+        self._is_fast, model = state.precision == "fast", model_for(state.job)
+        generated = getattr(load_file(state.job.candidate.path), model.name)
+        self.stock, self.stitched = (model.build(0, kind).cuda() for kind in (None, generated))
         self.stitched.load_state_dict(self.stock.state_dict(), assign=True)
-        example = subject.draw(self.stock, 0)
+        example = model.draw(self.stock, 0)
         given = (example.args, example.kwargs)
         self.args, self.kwargs = pytree.tree_map_only(torch.Tensor, torch.Tensor.cuda, given)
 
@@ -110,14 +110,14 @@ class _Bench:
 
     def floor_ms(self) -> float | None:
         """The longer of its products at the card's peak, and of touching each tensor once."""
-        if (card := cards.from_sheet(torch.cuda.get_device_name())) is None:
+        if (card := gpus.from_sheet(torch.cuda.get_device_name())) is None:
             return None
         with FlopCounterMode(display=False) as counter:
             moved = _bytes((self.make("eager")(), self.args, self.kwargs))
         moved += _bytes(self.stock.state_dict(), narrowed=self._is_fast)
         is_narrow = self._is_fast or any(p.itemsize == 2 for p in self.stock.parameters())
         arithmetic = sum(
-            flops / cards.peak(card, "half" if is_narrow or "conv" in str(op) else "float32")
+            flops / gpus.peak(card, "half" if is_narrow or "conv" in str(op) else "float32")
             for op, flops in counter.get_flop_counts().get("Global", {}).items()
         )
         return max(arithmetic / 1e9, moved / card.bandwidth / 1e6)

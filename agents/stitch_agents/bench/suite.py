@@ -15,9 +15,9 @@ from typing import Any, Literal
 from stitch_agents.bench.chart import chart
 from stitch_agents.bench.records import PEERS, Measured, Row, totals
 from stitch_agents.jobs import Job, JobError, Precision, Status, Target
-from stitch_agents.runners.base import Runner
-from stitch_agents.settings import read_settings
-from stitch_agents.versions import code_version
+from stitch_agents.jobs.runners.base import Runner
+from stitch_agents.jobs.settings import read_settings
+from stitch_agents.jobs.versions import code_version
 from stitch_runtime.cache import digest
 from stitch_runtime.support import write_atomically
 

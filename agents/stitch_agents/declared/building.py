@@ -17,11 +17,11 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from stitch_agents.files import fingerprint, project_files
 from stitch_agents.jobs import DeclaredPair, Finding, JobError, Status
+from stitch_agents.jobs.files import fingerprint, project_files
 from stitch_agents.verifier.compiler_output import compiler_findings
-from stitch_runtime import cache, toolchain
-from stitch_runtime.build import read_sources
+from stitch_runtime import cache
+from stitch_runtime.build import read_sources, toolchain
 from stitch_runtime.errors import MissingToolError
 
 _UNITS = (".c", ".cc", ".cpp", ".cxx", ".cu")

@@ -1,6 +1,6 @@
 """Presents a function as a module, so that two functions are checked as two modules are.
 
-Every process of a job loads its subject from a file. So each function gets a small one, in the
+Every process of a job loads its model from a file. So each function gets a small one, in the
 cache, and findings about that file are moved back to the function.
 """
 
@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from stitch_agents.jobs import JobError, Status, Target
-from stitch_agents.subject import load_file
+from stitch_agents.models.under_test import load_file
 from stitch_runtime import cache, support
 
 _ADAPTER = """\

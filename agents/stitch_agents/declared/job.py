@@ -8,9 +8,9 @@ from dataclasses import replace
 from stitch_agents.declared import functions
 from stitch_agents.declared.building import Build, build
 from stitch_agents.jobs import DeclaredPair, Finding, Job, JobError, Status, Target
+from stitch_agents.jobs.workers.forking import loaded_binaries
+from stitch_agents.models.under_test import blaming_input, load_file
 from stitch_agents.state import State
-from stitch_agents.subject import blaming_input, load_file
-from stitch_agents.workers.forking import loaded_binaries
 
 
 def pair_of(job: Job) -> DeclaredPair | None:

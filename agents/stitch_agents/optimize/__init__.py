@@ -1,1 +1,1 @@
-"""The language-model loop. It runs in a front's process: only `job` may import torch."""
+"""The language-model loop. It runs in a client's process: only `job` may import torch."""

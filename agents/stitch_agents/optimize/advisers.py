@@ -6,19 +6,19 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache, partial
 
+from stitch_agents.coder.edits.program import Unit
 from stitch_agents.jobs import Finding, JobError
 from stitch_agents.llm.messages import Prompt
+from stitch_agents.llm.retrieval.library import Library
+from stitch_agents.llm.retrieval.passages import Passage
 from stitch_agents.optimize import evidence, prompts, replies
 from stitch_agents.optimize.asking import Asker
-from stitch_agents.optimize.contest import Entry
 from stitch_agents.optimize.evaluation import Evaluator
 from stitch_agents.optimize.memory import Lesson, Memory
-from stitch_agents.optimize.program import Unit
 from stitch_agents.optimize.prompts import Problem
 from stitch_agents.optimize.records import Advice, Attempt, Candidate, Route, Task
+from stitch_agents.optimize.selection import Entry
 from stitch_agents.optimize.session import Session
-from stitch_agents.retrieval.library import Library
-from stitch_agents.retrieval.passages import Passage
 
 _AFTER_FAILURE: tuple[Route, ...] = ("retry", "next", "replan")
 _AFTER_SUCCESS: tuple[Route, ...] = ("optimize", "next", "replan", "final")

@@ -6,25 +6,25 @@ from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
+from stitch_agents.coder.edits.handwritten import Handwritten
+from stitch_agents.coder.edits.program import RefusedError
+from stitch_agents.coder.edits.workspace import Workspace
 from stitch_agents.jobs import Finding, Job, JobError, Result, Status
+from stitch_agents.jobs.runners.base import Runner
+from stitch_agents.jobs.workers.pool import Progress
 from stitch_agents.llm.choice import Models
 from stitch_agents.optimize import opening
 from stitch_agents.optimize.advisers import Advisers
 from stitch_agents.optimize.asking import Asker
-from stitch_agents.optimize.contest import Contest
 from stitch_agents.optimize.evaluation import Evaluator
 from stitch_agents.optimize.graph import Graph
-from stitch_agents.optimize.handwritten import Handwritten
 from stitch_agents.optimize.log import Transcript
-from stitch_agents.optimize.program import RefusedError
 from stitch_agents.optimize.prompts import Problem
 from stitch_agents.optimize.records import Candidate, Options, Outcome, Stop, StopError
 from stitch_agents.optimize.replay import replay
 from stitch_agents.optimize.rounds import LoopState, Rounds
+from stitch_agents.optimize.selection import Contest
 from stitch_agents.optimize.session import Session
-from stitch_agents.optimize.workspace import Workspace
-from stitch_agents.runners.base import Runner
-from stitch_agents.workers.pool import Progress
 
 START = "start"
 """The id of the program that a run begins with."""

@@ -2,16 +2,16 @@
 
 from dataclasses import replace
 
+from stitch_agents.coder.edits.handwritten import Handwritten
+from stitch_agents.coder.edits.program import Program
+from stitch_agents.coder.edits.stitched import Stitched
+from stitch_agents.coder.edits.workspace import Workspace
 from stitch_agents.jobs import Finding, Job, JobError, Result, Status
-from stitch_agents.optimize.handwritten import Handwritten
-from stitch_agents.optimize.program import Program
+from stitch_agents.jobs.runners.base import Runner
+from stitch_agents.jobs.runners.relocation import moved_back
 from stitch_agents.optimize.records import Candidate
 from stitch_agents.optimize.session import Session
-from stitch_agents.optimize.stitched import Stitched
-from stitch_agents.optimize.workspace import Workspace
 from stitch_agents.profiling.options import ProfileOptions
-from stitch_agents.runners.base import Runner
-from stitch_agents.runners.moving import moved_back
 from stitch_profiles.records import Profile
 
 _CANARY = "stitch_reads_this_copy"

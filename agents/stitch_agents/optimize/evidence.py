@@ -6,7 +6,7 @@ from pathlib import Path
 
 from stitch_agents.jobs import Result, Timing
 from stitch_agents.optimize.records import Verdict
-from stitch_profiles import words
+from stitch_profiles import formatting
 from stitch_profiles.records import Counters, Hotspot, Profile, Run
 
 NOISE = 0.02
@@ -86,9 +86,12 @@ def bottleneck(profile: Profile | None, ids: Collection[str]) -> str:
 
 def _counters(counters: Counters, texts: Mapping[str, str]) -> list[str]:
     launch = [(counters.registers, "{} registers"), (counters.waves, "{:.2f} waves")]
-    facts = [words.counters(counters), *(text.format(value) for value, text in launch if value)]
+    facts = [
+        formatting.counters(counters),
+        *(text.format(value) for value, text in launch if value),
+    ]
     quoted = ((hot, _quote(texts, hot.place.file, hot.place.line)) for hot in counters.lines[:2])
-    lines = (f"  {words.hot_line(hot)} at: {code}" for hot, code in quoted if code)
+    lines = (f"  {formatting.hot_line(hot)} at: {code}" for hot, code in quoted if code)
     return [f"  ncu: {', '.join(facts)}.", *lines]
 
 
@@ -98,11 +101,11 @@ def hotspots(
     """The dominant costs, and those of these steps or kernels."""
     if profile is None or (run := run_of(profile)) is None:
         return ""
-    lines = [f"{profile.tool}: {words.totals(run)}."]
+    lines = [f"{profile.tool}: {formatting.totals(run)}."]
     own = [spot for spot in run.hotspots[count:] if is_about(spot, ids)]
     for spot in [*run.hotspots[:count], *own[:count]]:
-        floor = f", against a floor of {words.time(spot.floor_ms)}" if spot.floor_ms else ""
-        cost = f"{words.time(spot.ms)} ({spot.share:.0%}){floor}"
-        lines.append(f"- {words.subject(spot)}: {cost}. {words.advice(spot)}".rstrip())
+        floor = f", against a floor of {formatting.time(spot.floor_ms)}" if spot.floor_ms else ""
+        cost = f"{formatting.time(spot.ms)} ({spot.share:.0%}){floor}"
+        lines.append(f"- {formatting.title(spot)}: {cost}. {formatting.advice(spot)}".rstrip())
         lines += _counters(spot.counters, texts) if spot.counters else []
     return "\n".join(lines)

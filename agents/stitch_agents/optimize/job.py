@@ -10,20 +10,21 @@ from typing import Any
 import torch
 from torch import fx
 
-from stitch_agents import coder, loop
-from stitch_agents.capturing import capture_subject
+from stitch_agents import loop
+from stitch_agents.coder import compiler
+from stitch_agents.coder.edits import screen
 from stitch_agents.jobs import JobError, Status, Target
-from stitch_agents.optimize import screen
+from stitch_agents.models.capturing import capture_model
+from stitch_agents.models.submodules import model_for
 from stitch_agents.optimize.graph import Graph, Operator
 from stitch_agents.optimize.probe import probe
-from stitch_agents.parts import subject_for
 from stitch_agents.state import State
-from stitch_agents.verifier.pair import StitchedPair
-from stitch_compiler.capture.export import Captured
-from stitch_compiler.capture.origins import is_random
+from stitch_agents.verifier.generated import GeneratedModule
+from stitch_compiler.frontends.export import Captured
+from stitch_compiler.frontends.origins import is_random
 from stitch_runtime import build
 from stitch_runtime.binding import target_of
-from stitch_runtime.toolchain import output_of
+from stitch_runtime.build.toolchain import output_of
 
 
 def _type(value: object) -> str:
@@ -87,12 +88,12 @@ def _card(state: State) -> str:
 def _describe(state: State) -> None:
     job = state.job
     state.report(f"Importing {job.target.path.name}", user_code=True)
-    subject = subject_for(job)
+    model = model_for(job)
     if job.options.get("probe"):
-        probe(subject)
-    graph = Graph(subject.name, coder.wrapper_path(state, subject).name, _card(state))
+        probe(model)
+    graph = Graph(model.name, compiler.wrapper_path(state, model).name, _card(state))
     try:
-        captured = capture_subject(state, subject)
+        captured = capture_model(state, model)
     except JobError as failure:
         if failure.findings[0].code != "cannot-capture" or job.candidate is None:
             raise
@@ -123,7 +124,7 @@ def _undefined(state: State, cuda: Path) -> set[str]:
 
 def _screen(state: State, candidate: Target) -> None:
     """Before any of it runs. What the user's own edits need already, a reply may use too."""
-    if (pair := StitchedPair.at(candidate.path)) is None:
+    if (pair := GeneratedModule.at(candidate.path)) is None:
         return
     pair.build(state)
     needed = _undefined(state, pair.cuda)

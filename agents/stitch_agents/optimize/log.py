@@ -17,8 +17,8 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from stitch_agents.jobs import JobError, Status
+from stitch_agents.jobs.data_dir import check_format, data_folder
 from stitch_agents.optimize.records import Attempt
-from stitch_agents.places import check_format, data_folder
 
 FORMAT = 1
 FILE = "log.jsonl"

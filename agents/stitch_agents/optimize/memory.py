@@ -4,8 +4,8 @@ from collections.abc import Collection
 from dataclasses import astuple, dataclass
 from pathlib import Path
 
+from stitch_agents.jobs.data_dir import data_folder, database
 from stitch_agents.optimize.records import Verdict
-from stitch_agents.places import data_folder, database
 
 FORMAT = 1
 _SCHEMA = """

@@ -6,17 +6,17 @@ from collections.abc import Callable
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from stitch_agents.coder.edits.program import Files
+from stitch_agents.coder.edits.workspace import declared_pair
 from stitch_agents.jobs import Job, JobError, Result, Status, Target
+from stitch_agents.jobs.runners.base import Runner
 from stitch_agents.llm.choice import Models
 from stitch_agents.optimize import log as logs
 from stitch_agents.optimize.evaluation import run_job
 from stitch_agents.optimize.graph import Graph
 from stitch_agents.optimize.log import RunLog, Transcript
-from stitch_agents.optimize.program import Files
 from stitch_agents.optimize.records import Options
 from stitch_agents.optimize.session import Session
-from stitch_agents.optimize.workspace import declared_pair
-from stitch_agents.runners.base import Runner
 from stitch_runtime.record import source_hash
 
 _BUDGETS = ("iterations", "seconds", "tokens")

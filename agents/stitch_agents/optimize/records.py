@@ -3,8 +3,8 @@
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
+from stitch_agents.coder.edits.program import Program
 from stitch_agents.jobs import Result
-from stitch_agents.optimize.program import Program
 
 ITERATIONS = 15
 

@@ -4,9 +4,9 @@ from dataclasses import replace
 from itertools import groupby
 
 from stitch_agents.llm.messages import Reply
-from stitch_agents.optimize.contest import Contest, Entry
 from stitch_agents.optimize.log import Event, Transcript
 from stitch_agents.optimize.records import Attempt, Lead
+from stitch_agents.optimize.selection import Contest, Entry
 from stitch_agents.optimize.session import Session, side_by_side
 
 

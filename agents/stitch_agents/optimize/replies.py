@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
-from stitch_agents.optimize.program import RefusedError
+from stitch_agents.coder.edits.program import RefusedError
 from stitch_agents.optimize.records import Advice, Route, Task
 
 MAX_TASKS = 20

@@ -4,14 +4,14 @@ from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 
+from stitch_agents.coder.edits.stitched import Stitched
 from stitch_agents.optimize import evidence, prompts
 from stitch_agents.optimize.advisers import Advisers, task_by_rule
 from stitch_agents.optimize.asking import Asker
-from stitch_agents.optimize.contest import Contest, Entry, by_speed
 from stitch_agents.optimize.prompts import Problem
 from stitch_agents.optimize.records import ITERATIONS, Advice, Candidate, Lead, Stop, Task
+from stitch_agents.optimize.selection import Contest, Entry, by_speed
 from stitch_agents.optimize.session import Session, side_by_side
-from stitch_agents.optimize.stitched import Stitched
 
 PATIENCE = 3
 """Correct candidates in a row that gain nothing, after which a task is left."""

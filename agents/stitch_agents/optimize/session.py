@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 from stitch_agents.jobs import Finding
+from stitch_agents.jobs.workers.pool import Progress
 from stitch_agents.optimize.log import RunLog
 from stitch_agents.optimize.records import Options, StopError
-from stitch_agents.workers.pool import Progress
 
 Item = TypeVar("Item")
 Answer = TypeVar("Answer")

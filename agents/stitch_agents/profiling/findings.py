@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from stitch_agents.jobs import Finding, Result, Severity, Status
-from stitch_profiles import words
+from stitch_profiles import formatting
 from stitch_profiles.advice import FAULTS
 from stitch_profiles.lines import by_line, ranked
 from stitch_profiles.records import Hotspot, Place, Profile, Run
@@ -17,7 +17,7 @@ def _finding(hotspot: Hotspot, place: Place | None, heading: str) -> Finding:
     code = hotspot.cause if is_fault or hotspot.kind == "gap" else "hotspot"
     severity: Severity = "warning" if is_fault else "info"
     where = (place.file, place.line) if place else (None, None)
-    return Finding(code, severity, heading + words.sentence(hotspot), *where)
+    return Finding(code, severity, heading + formatting.sentence(hotspot), *where)
 
 
 def _is_reported(hotspot: Hotspot, run: Run) -> bool:

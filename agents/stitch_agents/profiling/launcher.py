@@ -14,11 +14,11 @@ from pathlib import Path
 from typing import Any
 
 from stitch_agents.jobs import Finding, Job, JobError, Status, Target
-from stitch_agents.sandbox import find_sandbox
+from stitch_agents.jobs.sandbox import find_sandbox
+from stitch_agents.jobs.workers.channel import ChannelError
+from stitch_agents.jobs.workers.forking import Request, Worker
+from stitch_agents.jobs.workers.pool import IMPORT_FACTOR
 from stitch_agents.state import State
-from stitch_agents.workers.channel import ChannelError
-from stitch_agents.workers.forking import Request, Worker
-from stitch_agents.workers.pool import IMPORT_FACTOR
 from stitch_profiles.records import ProfileError
 from stitch_runtime import cache
 

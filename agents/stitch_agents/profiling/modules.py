@@ -10,7 +10,7 @@ from stitch_agents.profiling.options import ProfileOptions
 from stitch_agents.profiling.session import Session
 from stitch_agents.state import State
 from stitch_agents.verifier import gpu_lock
-from stitch_agents.verifier.pair import StitchedPair
+from stitch_agents.verifier.generated import GeneratedModule
 from stitch_profiles.records import Profile, ProfileError
 
 
@@ -21,7 +21,7 @@ def profile_module(
     runs, noted = ["original"] * (options.original or not candidate), list(notes)
     mode = {}
     if candidate:
-        pair = StitchedPair.at(candidate.path)
+        pair = GeneratedModule.at(candidate.path)
         runs.append("stitched" if pair else "candidate")
         if pair:  # both are run the way that the pair was stitched to be served
             served = pair.record.served

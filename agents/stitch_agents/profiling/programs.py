@@ -14,10 +14,10 @@ from typing import Any
 
 import stitch_profiles
 from stitch_agents.jobs import Finding, JobError, Result, Status
+from stitch_agents.jobs.nvidia_tools import has_gpu
 from stitch_agents.profiling.findings import result_of
 from stitch_agents.profiling.options import ProfileOptions
 from stitch_agents.profiling.session import Session, largest_output
-from stitch_agents.tools import has_gpu
 from stitch_profiles import marks
 from stitch_profiles.estimate import estimate
 from stitch_profiles.marks import Site

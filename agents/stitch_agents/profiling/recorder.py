@@ -18,11 +18,17 @@ import torch
 from torch.utils import _pytree as pytree
 
 from stitch_agents.jobs import Job, JobError, Status, Target
-from stitch_agents.parts import subject_for
+from stitch_agents.jobs.workers.channel import Channel
+from stitch_agents.models.submodules import model_for
+from stitch_agents.models.under_test import (
+    ModelUnderTest,
+    blaming_input,
+    find_class,
+    is_out_of_memory,
+    load_file,
+)
 from stitch_agents.profiling.steps import Steps
-from stitch_agents.subject import Subject, blaming_input, find_class, is_out_of_memory, load_file
 from stitch_agents.verifier import gpu_lock
-from stitch_agents.workers.channel import Channel
 from stitch_profiles import counting, marks, sinks
 from stitch_profiles.marks import Site
 from stitch_profiles.records import Work
@@ -39,15 +45,15 @@ class Example:
     """A module and its example arguments, on a device."""
 
     def __init__(
-        self, subject: Subject, candidate: Target | None, seed: int, device: torch.device
+        self, model: ModelUnderTest, candidate: Target | None, seed: int, device: torch.device
     ) -> None:
-        self.file, kind = (candidate or subject.target).file, None
+        self.file, kind = (candidate or model.target).file, None
         with blaming_input(f"Loading {Path(self.file).name}", self.file):
             if candidate:
-                usual = ("ModelNew", subject.name, "Model")
+                usual = ("ModelNew", model.name, "Model")
                 kind = find_class(load_file(candidate.path), candidate, usual)
-            self.module = subject.build(seed, kind).to(device)
-        call = subject.draw(self.module, seed)
+            self.module = model.build(seed, kind).to(device)
+        call = model.draw(self.module, seed)
         self.args, self.kwargs = pytree.tree_map_only(
             torch.Tensor, lambda tensor: tensor.to(device), (call.args, call.kwargs)
         )
@@ -71,12 +77,12 @@ class Recorder:
         self._request, self._job = request, Job.from_json(request["job"])
         self._candidate = Target(**request["candidate"]) if request["candidate"] else None
         self._folders = request["folders"]
-        self._subject = subject_for(self._job)
+        self._model = model_for(self._job)
         self._device = torch.device(request["device"])
         self._original: dict[Site, Work] = {}
 
     def _example(self, candidate: Target | None) -> Example:
-        return Example(self._subject, candidate, self._request["seed"], self._device)
+        return Example(self._model, candidate, self._request["seed"], self._device)
 
     def _settle(self) -> None:
         if self._device.type == "cuda":
@@ -140,7 +146,7 @@ class Recorder:
 
     def _attempt(self, label: str, sink: marks.Sink) -> float | None:
         example = self._example(None if label == "original" else self._candidate)
-        with blaming_input("Calling the module", example.file), self._subject.serving(self._device):
+        with blaming_input("Calling the module", example.file), self._model.serving(self._device):
             if self._request["tool"] == "clock":
                 return self._clock(example)
             if self._request["tool"] == "ncu":
@@ -156,7 +162,7 @@ class Recorder:
         is_traced = tool in ("nsys", "cupti")
         if is_traced and labels == ["stitched"]:  # its steps' lines and counts come from here
             example = self._example(None)
-            with self._subject.serving(self._device):
+            with self._model.serving(self._device):
                 self._original = self._count(example)
             del example
         trace = str(Path(self._request["scratch"], "cupti-0.json"))

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
 
+from stitch_agents.jobs.nvidia_tools import find_tool, missing_library
 from stitch_agents.profiling.options import RAW, ProfileOptions
-from stitch_agents.tools import find_tool, missing_library
 from stitch_profiles import cupti, database, ncu
 from stitch_profiles.reading import Choice, Reading
 from stitch_profiles.records import Place, Profile, ProfileError
@@ -29,7 +29,7 @@ NO_NSYS = "nsys was not found, and `stitch doctor` says how to install it."
 
 class Launcher(Protocol):
     def __call__(self, under: Sequence[str], request: dict[str, Any], /) -> str:
-        """Run the subject under this command. Returns what was printed, if that is kept."""
+        """Run the model under this command. Returns what was printed, if that is kept."""
 
 
 def _last_words(output: str) -> str:
@@ -109,7 +109,7 @@ class Session:
     report: Callable[[str], None]
     notes: list[str]
     may_repeat: bool = True
-    """Whether a failure of nsys may be answered by running the subject again."""
+    """Whether a failure of nsys may be answered by running the model again."""
     unprofiled: dict[str, float] | None = None
     """The nanoseconds of each run's call without a profiler."""
 

@@ -6,11 +6,11 @@ from dataclasses import asdict
 from typing import Any
 
 from stitch_agents.jobs import Finding, JobError, Status
+from stitch_agents.jobs.workers.pool import Progress
 from stitch_agents.llm.messages import ContextOverflowError, EndpointError, Prompt, Reply
 from stitch_agents.training.folder import Example, Folder, bad_folder, read_lines, write_lines
 from stitch_agents.training.launch import launch
 from stitch_agents.training.reward.grader import Grader, totals
-from stitch_agents.workers.pool import Progress
 
 
 def held_out(folder: Folder) -> list[Example]:

@@ -11,11 +11,11 @@ from typing import Any, Literal
 
 from filelock import FileLock, Timeout
 
-from stitch_agents.files import fingerprint
 from stitch_agents.jobs import JobError, Status
+from stitch_agents.jobs.data_dir import check_format
+from stitch_agents.jobs.files import fingerprint
 from stitch_agents.llm.messages import Prompt
 from stitch_agents.optimize.records import Skill
-from stitch_agents.places import check_format
 from stitch_agents.training.recipe import Recipe, read_recipe
 from stitch_runtime.support import write_atomically
 

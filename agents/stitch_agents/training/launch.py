@@ -19,9 +19,9 @@ from pathlib import Path
 from typing import Any
 
 from stitch_agents.jobs import JobError, Status
+from stitch_agents.jobs.workers.channel import Channel, ChannelError
 from stitch_agents.training.folder import Folder
-from stitch_agents.workers.channel import Channel, ChannelError
-from stitch_runtime.toolchain import pip_command
+from stitch_runtime.build.toolchain import pip_command
 
 Handlers = Mapping[str, Callable[..., Any]]
 """By the name of a request. Each takes the request's fields, on any thread."""

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from stitch_agents.jobs import Finding, Target
+from stitch_agents.jobs.runners import open_runner
+from stitch_agents.jobs.workers.pool import Progress
 from stitch_agents.llm.choice import Endpoint, choose_endpoint
 from stitch_agents.llm.messages import Prompt, Reply
-from stitch_agents.runners import open_runner
 from stitch_agents.training.data.making import DataMaker
 from stitch_agents.training.evaluation import Evaluation, evaluations
 from stitch_agents.training.folder import STAGES, Folder, Stage, bad_folder
@@ -19,7 +20,6 @@ from stitch_agents.training.reward.checker import Checker
 from stitch_agents.training.reward.grader import Grader
 from stitch_agents.training.reward.judge import Judge
 from stitch_agents.training.stages import Training, share_gpus
-from stitch_agents.workers.pool import Progress
 
 
 class Pipeline(ExitStack):

@@ -6,12 +6,12 @@ from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+from stitch_agents.coder.edits.python_text import without_fallbacks
+from stitch_agents.coder.edits.stitched import Stitched
+from stitch_agents.coder.edits.workspace import Workspace
 from stitch_agents.jobs import Job, JobError, Result, Settings, Status, Target
+from stitch_agents.jobs.runners.dependencies import closure
 from stitch_agents.optimize.graph import Graph
-from stitch_agents.optimize.python_text import without_fallbacks
-from stitch_agents.optimize.stitched import Stitched
-from stitch_agents.optimize.workspace import Workspace
-from stitch_agents.runners.needs import closure
 from stitch_agents.training.folder import Folder, bad_folder
 from stitch_runtime.cache import digest
 from stitch_runtime.support import write_atomically

@@ -1,4 +1,4 @@
-"""The warm start and GRPO, as the front sees them: rewards, progress, curves and a clean stop."""
+"""The warm start and GRPO, as the client sees them: rewards, progress, curves and a clean stop."""
 
 import threading
 import time
@@ -7,13 +7,13 @@ from dataclasses import asdict
 from typing import Any
 
 from stitch_agents.jobs import Finding, JobError, Status
+from stitch_agents.jobs.runners.local import visible_gpus
+from stitch_agents.jobs.workers.pool import Progress
 from stitch_agents.llm.messages import Reply
-from stitch_agents.runners.local import visible_gpus
 from stitch_agents.training.curves import draw_curves
 from stitch_agents.training.folder import Example, Folder, Stage, bad_folder, write_lines
 from stitch_agents.training.launch import Handlers, launch
 from stitch_agents.training.reward.grader import Grade, Grader, totals
-from stitch_agents.workers.pool import Progress
 
 
 def share_gpus(folder: Folder, on_ray: bool) -> tuple[list[str], list[str]]:

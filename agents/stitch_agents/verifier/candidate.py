@@ -8,17 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from stitch_agents.jobs import Finding, JobError, Status, Target
+from stitch_agents.jobs.workers.channel import ChannelError
+from stitch_agents.jobs.workers.forking import Ending, Request, Worker
+from stitch_agents.jobs.workers.pool import IMPORT_FACTOR
+from stitch_agents.models.under_test import is_out_of_memory
 from stitch_agents.state import State
-from stitch_agents.subject import is_out_of_memory
 from stitch_agents.verifier.compiler_output import compiler_findings
 from stitch_agents.verifier.observation import global_flags
-from stitch_agents.workers import tensors as wire
-from stitch_agents.workers.channel import ChannelError
-from stitch_agents.workers.forking import Ending, Request, Worker
-from stitch_agents.workers.pool import IMPORT_FACTOR
-from stitch_agents.workers.tensors import Tensors
-from stitch_compiler.capture.export import Call
-from stitch_compiler.capture.origins import user_frame
+from stitch_agents.verifier.transport import tensors as wire
+from stitch_agents.verifier.transport.tensors import Tensors
+from stitch_compiler.frontends.export import Call
+from stitch_compiler.frontends.origins import user_frame
 from stitch_runtime import trees
 from stitch_runtime.errors import NotCompiledError
 

@@ -8,8 +8,8 @@ from stitch_agents.verifier.compare import measure
 from stitch_agents.verifier.inputs import Inputs
 from stitch_agents.verifier.judge import Expectation, Judge
 from stitch_agents.verifier.reference import Reference
+from stitch_agents.verifier.transport.tensors import Tensors
 from stitch_agents.verifier.trials import EXAMPLE, LARGE, MIXED_SIGNS
-from stitch_agents.workers.tensors import Tensors
 
 UNCHANGED = 1e-12
 """A relative change of the float64 output that only rounding explains."""

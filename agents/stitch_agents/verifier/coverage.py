@@ -3,11 +3,11 @@
 from stitch_agents.jobs import Finding
 from stitch_agents.state import State
 from stitch_agents.verifier.candidate import Candidate
-from stitch_agents.verifier.pair import StitchedPair
+from stitch_agents.verifier.generated import GeneratedModule
 
 
 def report_coverage(
-    state: State, candidate: Candidate, pair: StitchedPair | None, original: int, left: int
+    state: State, candidate: Candidate, pair: GeneratedModule | None, original: int, left: int
 ) -> None:
     """From the operators that PyTorch ran in one call of each."""
     evidence = state.evidence

@@ -16,8 +16,9 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from stitch_agents.jobs import Job, Target
-from stitch_agents.parts import subject_for
-from stitch_agents.subject import (
+from stitch_agents.jobs.workers.channel import Channel, ChannelError
+from stitch_agents.models.submodules import model_for
+from stitch_agents.models.under_test import (
     find_class,
     is_out_of_memory,
     load_file,
@@ -27,10 +28,9 @@ from stitch_agents.subject import (
 )
 from stitch_agents.verifier import observation
 from stitch_agents.verifier.reference import load_weights
-from stitch_agents.verifier.stopwatch import Stopwatch
-from stitch_agents.workers import tensors as wire
-from stitch_agents.workers.channel import Channel, ChannelError
-from stitch_agents.workers.tensors import Tensors
+from stitch_agents.verifier.timer import Stopwatch
+from stitch_agents.verifier.transport import tensors as wire
+from stitch_agents.verifier.transport.tensors import Tensors
 from stitch_runtime import abi, baked, dropin, trees
 from stitch_runtime.engine import Frame
 
@@ -87,15 +87,13 @@ class Harness:
         os.environ["STITCH_STRICT"] = "1"
         settled, target = Job.from_json(job), Target(**candidate)
         self.device, self._arguments = torch.device(device), ast.literal_eval(arguments)
-        self._subject, self._swaps = subject_for(settled), "swapped" in settled.options
-        usual = ("ModelNew", self._subject.name, "Model")
+        self._model, self._swaps = model_for(settled), "swapped" in settled.options
+        usual = ("ModelNew", self._model.name, "Model")
         self._kind = find_class(load_file(target.path), target, usual)
         return {}, {}
 
     def construct(self, _: Tensors, seed: int) -> Reply:
-        self._module = self._subject.build(seed, None if self._swaps else self._kind).to(
-            self.device
-        )
+        self._module = self._model.build(seed, None if self._swaps else self._kind).to(self.device)
         self._kept = {}
         if self._swaps:
             dropin.swap(self._module, self._kind)
@@ -119,7 +117,7 @@ class Harness:
 
     def _forward(self, tensors: Tensors) -> Any:
         args, kwargs = self._bound(tensors)
-        with self._subject.serving(self.device):
+        with self._model.serving(self.device):
             return self._module(*args, **kwargs)
 
     def _place(self, tensors: Tensors, layout: str) -> Tensors:
@@ -173,7 +171,7 @@ class Harness:
         args, kwargs = self._bound(
             {k: t.new_empty(()).expand(shapes[k]) for k, t in tensors.items()}
         )
-        with self._subject.serving(self.device):
+        with self._model.serving(self.device):
             dropin.tune(self._module, *args, **kwargs)
         return {}, {}
 
@@ -195,7 +193,7 @@ class Harness:
                     written.copy_(wire.receive(self._channel, self.device)[1][info.name])
 
         args, kwargs = self._bound(tensors)
-        with self._conditions(seed), self._subject.serving(self.device):
+        with self._conditions(seed), self._model.serving(self.device):
             dropin.binding_of(self._module).call(self._module, args, kwargs, exchange)
         return {}, {}
 

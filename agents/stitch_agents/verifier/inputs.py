@@ -5,10 +5,10 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from stitch_agents.verifier.transport.tensors import Tensors
 from stitch_agents.verifier.trials import EXAMPLE, Change, Trial, like_example
-from stitch_agents.workers.tensors import Tensors
-from stitch_compiler.capture.export import LARGE_EXAMPLE
-from stitch_compiler.capture.sizes import Axes
+from stitch_compiler.frontends.export import LARGE_EXAMPLE
+from stitch_compiler.frontends.sizes import Axes
 
 KEPT_SAMPLES = 4
 """Of each draw of a large example. It is drawn again for a trial that needs many more."""

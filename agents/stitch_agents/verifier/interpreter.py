@@ -8,8 +8,8 @@ from torch import fx
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
-from stitch_compiler.capture.export import Captured
-from stitch_compiler.capture.origins import is_random
+from stitch_compiler.frontends.export import Captured
+from stitch_compiler.frontends.origins import is_random
 from stitch_runtime import baked
 
 aten = torch.ops.aten

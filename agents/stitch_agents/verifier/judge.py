@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 
 from stitch_agents.jobs import Finding, JobError, Status
+from stitch_agents.models.under_test import is_out_of_memory
 from stitch_agents.state import State
-from stitch_agents.subject import is_out_of_memory
 from stitch_agents.verifier.candidate import Candidate, RefusalError
 from stitch_agents.verifier.compare import (
     Bound,
@@ -21,8 +21,8 @@ from stitch_agents.verifier.inputs import Inputs
 from stitch_agents.verifier.observation import KEPT_ELEMENTS, sample
 from stitch_agents.verifier.reference import Reference
 from stitch_agents.verifier.steps import StepCheck, StepReport
+from stitch_agents.verifier.transport.tensors import Tensors
 from stitch_agents.verifier.trials import SEQUENCE, Trial
-from stitch_agents.workers.tensors import Tensors
 
 UNSTABLE = 0.1
 """PyTorch's own error beyond which a trial says nothing."""

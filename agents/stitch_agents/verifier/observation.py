@@ -8,8 +8,8 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 from torch.utils import _pytree as pytree
 
-from stitch_agents.workers.tensors import Tensors
-from stitch_compiler.capture.origins import is_random, moves_only
+from stitch_agents.verifier.transport.tensors import Tensors
+from stitch_compiler.frontends.origins import is_random, moves_only
 from stitch_runtime import baked
 
 SAMPLE = 1 << 14

@@ -9,8 +9,8 @@ import torch
 from torch.utils import _pytree as pytree
 from torch.utils.flop_counter import FlopCounterMode
 
+from stitch_agents.models.under_test import ModelUnderTest, blaming_input, seed_everything
 from stitch_agents.state import State
-from stitch_agents.subject import Subject, blaming_input, seed_everything
 from stitch_agents.verifier.compare import is_identical
 from stitch_agents.verifier.conditioning import condition
 from stitch_agents.verifier.interpreter import Interpreter, RoundingToTf32, widen
@@ -22,12 +22,12 @@ from stitch_agents.verifier.observation import (
     peak_memory,
     shares_memory,
 )
-from stitch_agents.workers.tensors import Tensors
-from stitch_compiler.capture.export import Call, Captured
-from stitch_compiler.capture.sizes import Axes, batch_guesses
-from stitch_compiler.capture.tensors import tensor_paths
+from stitch_agents.verifier.transport.tensors import Tensors
+from stitch_compiler.frontends.export import Call, Captured
+from stitch_compiler.frontends.sizes import Axes, batch_guesses
+from stitch_compiler.frontends.tensors import tensor_paths
 from stitch_runtime import abi, baked, trees
-from stitch_runtime.demands import precision_flags
+from stitch_runtime.requirements import precision_flags
 
 
 @dataclass(frozen=True)
@@ -55,11 +55,11 @@ def _paths(module: torch.nn.Module) -> list[str]:
 
 
 class Reference:
-    def __init__(self, state: State, subject: Subject, captured: Captured | None) -> None:
-        self.subject, self.captured = subject, captured
+    def __init__(self, state: State, model: ModelUnderTest, captured: Captured | None) -> None:
+        self.model, self.captured = model, captured
         self.device, self.precision, self._seed = state.device, state.precision, state.seed
         self.module = self._build()
-        example = captured.example if captured else subject.draw(self.module, state.seed)
+        example = captured.example if captured else model.draw(self.module, state.seed)
         self.example: Call = example.lightened()
         guesses = batch_guesses(self.module, self.example.tensors)
         self.axes: Axes = captured.axes if captured else next(guesses, {})
@@ -70,16 +70,16 @@ class Reference:
         self.survey = Survey(0, 0, {}, {}, [], [], is_stateful=False, returns_views=False)
 
     def _build(self) -> torch.nn.Module:
-        return self.subject.build(self._seed).to(self.device)
+        return self.model.build(self._seed).to(self.device)
 
     def draw(self, seed: int) -> list[Tensors]:
-        return [call.tensors for call in self.subject.examples(self.module, seed)]
+        return [call.tensors for call in self.model.examples(self.module, seed)]
 
     def autocast(self) -> AbstractContextManager[Any]:
         """What stock PyTorch runs under, at this precision."""
-        if self.precision == "fast" and not self.subject.mode.autocast:
+        if self.precision == "fast" and not self.model.mode.autocast:
             return torch.autocast(self.device.type, torch.bfloat16)
-        return self.subject.serving(self.device)
+        return self.model.serving(self.device)
 
     @contextmanager
     def as_stock(self, *, at_worst: bool = False) -> Iterator[None]:
@@ -103,7 +103,7 @@ class Reference:
         given = {name: tensor.clone() for name, tensor in tensors.items()}
         counts, peaks = list[int](), list[int]()
         doing = "Calling the module on its example inputs"
-        with blaming_input(doing, self.subject.target.file), self.subject.serving(self.device):
+        with blaming_input(doing, self.model.target.file), self.model.serving(self.device):
             seed_everything(self._seed)
             with counting_operators(counts):
                 returned = self.call(given)
@@ -159,7 +159,7 @@ class Reference:
         def run() -> None:
             self.call({name: tensor.clone() for name, tensor in typical.items()})
 
-        with self.subject.serving(self.device):
+        with self.model.serving(self.device):
             condition(self.module, level, self.survey.state, run, self._seed)
         self._adopt_weights()
 

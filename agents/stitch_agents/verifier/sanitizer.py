@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from stitch_agents.jobs import Finding, JobError
-from stitch_agents.tools import find_tool
+from stitch_agents.jobs.nvidia_tools import find_tool
 from stitch_agents.verifier.candidate import Candidate
 from stitch_agents.verifier.compiler_output import has_only_library_races, sanitizer_findings
 from stitch_agents.verifier.judge import Judge

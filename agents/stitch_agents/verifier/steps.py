@@ -9,14 +9,14 @@ from typing import Any
 import torch
 
 from stitch_agents.jobs import Finding
-from stitch_agents.subject import seed_everything
+from stitch_agents.models.under_test import seed_everything
 from stitch_agents.verifier.candidate import Candidate
 from stitch_agents.verifier.compare import Bound, explain, measure, overflowed
+from stitch_agents.verifier.generated import GeneratedModule
 from stitch_agents.verifier.interpreter import Interpreter
-from stitch_agents.verifier.pair import StitchedPair
 from stitch_agents.verifier.reference import Reference
-from stitch_agents.workers.tensors import Tensors
-from stitch_compiler.capture.export import Captured
+from stitch_agents.verifier.transport.tensors import Tensors
+from stitch_compiler.frontends.export import Captured
 
 MAX_ELEMENTS = 1 << 29
 """Of all the steps' results together, which are held in float64."""
@@ -36,7 +36,7 @@ def _original(name: str) -> str:
 
 class StepCheck:
     def __init__(
-        self, reference: Reference, captured: Captured, candidate: Candidate, pair: StitchedPair
+        self, reference: Reference, captured: Captured, candidate: Candidate, pair: GeneratedModule
     ) -> None:
         self._reference, self._captured = reference, captured
         self._candidate, self._pair = candidate, pair

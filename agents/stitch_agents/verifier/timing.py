@@ -9,15 +9,15 @@ from dataclasses import dataclass, field, replace
 import torch
 
 from stitch_agents.jobs import Finding, Status, Timing
+from stitch_agents.models.under_test import is_out_of_memory
 from stitch_agents.state import State
-from stitch_agents.subject import is_out_of_memory
 from stitch_agents.verifier.candidate import Candidate
 from stitch_agents.verifier.compare import MARGIN, measure
 from stitch_agents.verifier.contention import Contention
 from stitch_agents.verifier.judge import Expectation
 from stitch_agents.verifier.reference import Reference
-from stitch_agents.verifier.stopwatch import Stopwatch
-from stitch_agents.workers.tensors import Tensors
+from stitch_agents.verifier.timer import Stopwatch
+from stitch_agents.verifier.transport.tensors import Tensors
 
 ROUNDS = 5
 WARM_UP = 3
@@ -109,7 +109,7 @@ def time_calls(
         name = _differing(given, wanted, allowed)
         if name and reference.precision == "fast" and not reference.survey.is_stateful:
             # Where a few elements outweigh the rest, it can be autocast that is off on a sample.
-            with reference.subject.serving(state.device):
+            with reference.model.serving(state.device):
                 _, wanted = Stopwatch(reference.call, inputs, free, is_timed=False).run(seeds)
             name = _differing(given, wanted, allowed)
         if name:

@@ -8,22 +8,22 @@ from pathlib import Path
 import torch
 
 from stitch_agents.jobs import Finding, JobError, Severity, Status, Target
+from stitch_agents.models.under_test import ModelUnderTest
 from stitch_agents.state import Evidence, State
-from stitch_agents.subject import Subject
 from stitch_agents.verifier import controls, gpu_lock, trials
 from stitch_agents.verifier.candidate import Candidate
 from stitch_agents.verifier.conditioning import LEVELS
 from stitch_agents.verifier.coverage import report_coverage
+from stitch_agents.verifier.generated import GeneratedModule
 from stitch_agents.verifier.inputs import Inputs
 from stitch_agents.verifier.judge import Expectation, Judge
-from stitch_agents.verifier.meeting import meet, start_candidate
-from stitch_agents.verifier.pair import StitchedPair
 from stitch_agents.verifier.reference import Reference
 from stitch_agents.verifier.sanitizer import sanitize
+from stitch_agents.verifier.startup import meet, start_candidate
 from stitch_agents.verifier.steps import StepCheck
 from stitch_agents.verifier.timing import time_calls
 from stitch_agents.verifier.trials import EXAMPLE, Trial
-from stitch_compiler.capture.export import Captured
+from stitch_compiler.frontends.export import Captured
 
 HOST_WORK = 5e9
 """The most arithmetic that one call on the host is given, where there is a choice."""
@@ -37,23 +37,23 @@ class _Verification:
     def __init__(
         self,
         state: State,
-        subject: Subject,
+        model: ModelUnderTest,
         captured: Captured | None,
         target: Target,
         stack: ExitStack,
     ) -> None:
-        self.state, self.subject, self.target, self.stack = state, subject, target, stack
+        self.state, self.model, self.target, self.stack = state, model, target, stack
         self.is_timed = state.on_gpu and state.job.options.get("timed", True)
         self.is_tuned = state.on_gpu and state.job.options.get("tuned", self.is_timed)
         self.is_swapped, self.is_large = "swapped" in state.job.options, False
-        stitched = StitchedPair.at(target.path)
+        stitched = GeneratedModule.at(target.path)
         self.pair = None if self.is_swapped else stitched
         if self.pair:
             self._adopt(self.pair)
         self.candidate = self.start()
 
         state.report("Constructing the original", user_code=True)
-        self.reference = reference = Reference(state, subject, captured)
+        self.reference = reference = Reference(state, model, captured)
         reference.simulates_tf32 = bool(
             stitched and "tf32" in stitched.record.needs and not state.on_gpu
         )
@@ -69,9 +69,9 @@ class _Verification:
 
     @property
     def source(self) -> tuple[str, int]:
-        return self.subject.target.file, self.subject.line
+        return self.model.target.file, self.model.line
 
-    def _adopt(self, pair: StitchedPair) -> None:
+    def _adopt(self, pair: GeneratedModule) -> None:
         if self.state.job.precision is None and pair.record.precision == "fast":
             self.state.precision = "fast"
         for file in pair.record.changed_sources(pair.wrapper.parent):
@@ -128,7 +128,7 @@ class _Verification:
                 torch.cuda.empty_cache()  # for the candidate's process
             return expected if expected and self.judge.run(self.candidate, expected) else None
 
-    def _await_build(self, pair: StitchedPair) -> None:
+    def _await_build(self, pair: GeneratedModule) -> None:
         """Meanwhile, the kernels that the float64 reference needs are loaded onto the card."""
         if self.state.on_gpu:
             with gpu_lock.using(self.state.device):
@@ -286,14 +286,14 @@ class _Verification:
 
 
 def verify_candidate(
-    state: State, subject: Subject, captured: Captured | None, target: Target
+    state: State, model: ModelUnderTest, captured: Captured | None, target: Target
 ) -> None:
     """Returns if the candidate is correct, with the measurements in `state.evidence`."""
     with ExitStack() as stack, torch.no_grad():
-        _Verification(state, subject, captured, target, stack).run()
+        _Verification(state, model, captured, target, stack).run()
 
 
-def verify_swapped(state: State, parent: Subject, wrapper: Target) -> None:
+def verify_swapped(state: State, parent: ModelUnderTest, wrapper: Target) -> None:
     """After a submodule's pair has passed: the parent, with that pair in every instance."""
     job, own = state.job, state.evidence
     options = {**job.options, "submodule": None, "swapped": True}

@@ -2,14 +2,14 @@
 
 from collections import Counter
 
-from stitch_compiler.emit.loops import LoopWriter
-from stitch_compiler.emit.spelling import (
+from stitch_compiler.emit.cpp import (
     AND,
     C_TYPES,
     Code,
     function,
     literal,
 )
+from stitch_compiler.emit.loops import LoopWriter
 from stitch_compiler.ir import expr
 from stitch_compiler.ir.expr import Const, Expr, Guard, IndexValue, Load, Op, Reduce
 from stitch_compiler.ir.index import Index

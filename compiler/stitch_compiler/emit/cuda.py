@@ -7,9 +7,9 @@ from pathlib import Path
 
 import torch
 
-from stitch_compiler.emit import spelling
+from stitch_compiler.emit import cpp
+from stitch_compiler.emit.cpp import C_TYPES, Indices, Names, comment, string
 from stitch_compiler.emit.launchers import Launcher, Launchers
-from stitch_compiler.emit.spelling import C_TYPES, Indices, Names, comment, string
 from stitch_compiler.emit.templating import render
 from stitch_compiler.ir.graph import (
     Compute,
@@ -27,11 +27,12 @@ from stitch_compiler.plan import Plan, Step
 from stitch_runtime import support
 
 _HEADERS = {
-    "convolution": "conv",
-    "product": "matmul",
-    "attention": "attention",
-    "recurrence": "recurrent",
+    "convolution": "library/conv",
+    "product": "library/matmul",
+    "attention": "attention/attention",
+    "recurrence": "library/recurrent",
 }
+_MAIN_LOOPS = {"Product": "gemm/gemm", "Stencil": "conv/direct"}
 
 
 def declared(value: Value) -> Value:
@@ -46,7 +47,7 @@ def _braces(items: object) -> str:
 
 def _activation(low: float, high: float) -> str:
     named = {(0, math.inf): "ReLU", (0, 6): "ReLU6"}.get((low, high))  # type: ignore[arg-type]
-    return named or _braces([spelling.literal(limit, torch.float32).text for limit in (low, high)])
+    return named or _braces([cpp.literal(limit, torch.float32).text for limit in (low, high)])
 
 
 def _operation(call: LibraryCall) -> str:
@@ -121,7 +122,7 @@ class _Forward:
                 )
         name = self._identifiers[value] = self._names.new(value.name)
         self.lines.append(
-            spelling.call(f"auto {name} = {head}", [string(value.name), *details], ";", "  ")
+            cpp.call(f"auto {name} = {head}", [string(value.name), *details], ";", "  ")
         )
         if step:
             self._step(step)
@@ -147,7 +148,7 @@ class _Forward:
             rest = [_braces([*map(self._tensor, side)]) for side in (node.reads, node.writes)]
         source = f"{Path(step.anchor.file).name}:{step.anchor.line}"
         self.lines.append(
-            spelling.call(f"p.{method}", [string(step.id), string(source), *rest], ";", "  ")
+            cpp.call(f"p.{method}", [string(step.id), string(source), *rest], ";", "  ")
         )
 
 
@@ -164,7 +165,7 @@ def cuda_text(plan: Plan, wrapper_name: str, original: tuple[str, str]) -> str:
     kinds = {step.kind for step in plan.steps}
     headers = [header for kind, header in _HEADERS.items() if kind in kinds]
     kernels = "".join(launcher.kernel for launcher in forward.launchers.all())
-    headers += (loop.lower() for loop in ("Product", "Stencil") if f"{loop}<" in kernels)
+    headers += (header for loop, header in _MAIN_LOOPS.items() if f"{loop}<" in kernels)
     return render(
         "program.cu.jinja",
         title=comment(f"{original[1]}, from {Path(original[0]).name}"),

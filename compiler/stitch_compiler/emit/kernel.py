@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from stitch_compiler.emit.arithmetic import ArithmeticWriter
-from stitch_compiler.emit.spelling import (
+from stitch_compiler.emit.cpp import (
     C_TYPES,
     PRODUCT,
     Code,

@@ -3,11 +3,11 @@
 import re
 from dataclasses import dataclass, field
 
-from stitch_compiler.emit import spelling
+from stitch_compiler.emit import cpp
+from stitch_compiler.emit.cpp import C_TYPES, Indices, Names
 from stitch_compiler.emit.generalising import generalised
 from stitch_compiler.emit.kernel import KernelWriter
 from stitch_compiler.emit.scan import ScanWriter
-from stitch_compiler.emit.spelling import C_TYPES, Indices, Names
 from stitch_compiler.emit.tiled import TILES, WORDS, Kernel, TiledWriter
 from stitch_compiler.ir import expr
 from stitch_compiler.ir.expr import Dot, Op, Pack
@@ -84,7 +84,7 @@ def _size_source(size: Size, tensors: dict[Value, str]) -> str:
     for value, name in reversed(tensors.items()):
         if Index.of(size) in value.shape:
             return f"{name}.size({value.shape.index(Index.of(size))})"
-    return f"at.size({spelling.string(size.name)})"
+    return f"at.size({cpp.string(size.name)})"
 
 
 class Launchers:
@@ -149,7 +149,7 @@ def _launcher(
         for value, tensor in tensors.items()
     ]
     parameters = [*pointers, *(f"int64_t {size}" for size in sizes)]
-    device = [spelling.call(f"__global__ void {job}_kernel", parameters, " {"), *kernel.body, "}"]
+    device = [cpp.call(f"__global__ void {job}_kernel", parameters, " {"), *kernel.body, "}"]
     shape = f"{kernel.blocks}, block_size, 0"
     if kernel.tiles:
         bounds = f"__launch_bounds__({TILES}::threads, {TILES}::blocks_per_sm)"
@@ -163,9 +163,9 @@ def _launcher(
     start = f"{job}_kernel<<<{shape}, at.stream>>>".replace(TILES, f"{job}_tiles")
     arguments = [*(f"{tensor}.data" for tensor in tensors.values()), *sizes]
     host = [
-        spelling.call(f"void {name}", ["const Launch& at", *views], " {"),
+        cpp.call(f"void {name}", ["const Launch& at", *views], " {"),
         *setup,
-        spelling.call(start, arguments, ";", "  "),
+        cpp.call(start, arguments, ";", "  "),
         "}",
     ]
     texts = ["\n".join(lines).replace(TILES, f"{job}_tiles") for lines in (device, host)]

@@ -4,7 +4,7 @@ from collections import ChainMap
 from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 
-from stitch_compiler.emit.spelling import (
+from stitch_compiler.emit.cpp import (
     UNARY,
     Indices,
     Names,

@@ -1,7 +1,7 @@
 """Writes the body of a kernel that stores running results."""
 
+from stitch_compiler.emit.cpp import C_TYPES, Code
 from stitch_compiler.emit.kernel import COMBINERS, KernelWriter, plus
-from stitch_compiler.emit.spelling import C_TYPES, Code
 from stitch_compiler.ir.index import ZERO, product
 from stitch_compiler.lowering.rows import neutral
 

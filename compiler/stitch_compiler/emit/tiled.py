@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import torch
 
-from stitch_compiler.emit import spelling
+from stitch_compiler.emit import cpp
+from stitch_compiler.emit.cpp import Indices, Names
 from stitch_compiler.emit.kernel import KernelWriter
-from stitch_compiler.emit.spelling import Indices, Names
 from stitch_compiler.ir import expr
 from stitch_compiler.ir.expr import Dot, Expr, Load, Pack, Stencil
 from stitch_compiler.ir.graph import Compute, Value, variables
@@ -15,8 +15,8 @@ from stitch_compiler.ir.index import ZERO, Index, Size, Var, digits, product, un
 from stitch_compiler.passes.attention import TILE
 from stitch_compiler.scheduling.accesses import with_offsets
 from stitch_compiler.scheduling.nest import ENOUGH_THREADS, Schedule, power_of_two
-from stitch_compiler.stencil_tiling import is_planar, stencil_tiles
-from stitch_compiler.tiling import padded, tiles_for
+from stitch_compiler.tuning.conv_tiles import is_planar, stencil_tiles
+from stitch_compiler.tuning.gemm_tiles import padded, tiles_for
 
 TILES = "@tiles"
 """Stands for the name of the kernel's tile type."""
@@ -153,7 +153,7 @@ class TiledWriter:
         return width
 
     def _run(self, head: str, arguments: Sequence[str]) -> list[str]:
-        return [*self._lines, spelling.call(head, arguments, ";", "  ")]
+        return [*self._lines, cpp.call(head, arguments, ";", "  ")]
 
     def _pack(self, pack: Pack) -> Kernel:
         node = self._node

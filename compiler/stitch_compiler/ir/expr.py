@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 Number = bool | int | float
 Reducer = Literal["sum", "prod", "max", "min", "logsumexp"]
 Terms = Literal["bfloat16", "float16", "split"]
-"""How values reach the tensor cores. See `detail/mma.cuh`."""
+"""How values reach the tensor cores. See `arch/mma.cuh`."""
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:
@@ -136,7 +136,7 @@ class Load(Expr):
 
 @dataclass(frozen=True, eq=False)
 class Op(Expr):
-    """A function from `stitch_compiler.emit.spelling.FUNCTIONS`."""
+    """A function from `stitch_compiler.emit.cpp.FUNCTIONS`."""
 
     name: str
     args: tuple[Expr, ...]

@@ -14,11 +14,11 @@ from torch._ops import OpOverload
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from stitch_compiler.capture.export import Captured, quietly
-from stitch_compiler.capture.functional import out_of_place
-from stitch_compiler.capture.origins import is_random
-from stitch_compiler.emit.spelling import C_TYPES
+from stitch_compiler.emit.cpp import C_TYPES
 from stitch_compiler.errors import CaptureError, UnsupportedError
+from stitch_compiler.frontends.export import Captured, quietly
+from stitch_compiler.frontends.functional import out_of_place
+from stitch_compiler.frontends.origins import is_random
 from stitch_compiler.ir.graph import (
     Compute,
     Fallback,

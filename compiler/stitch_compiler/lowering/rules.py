@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from stitch_compiler.capture.sizes import Symbols
 from stitch_compiler.errors import UnsupportedError
+from stitch_compiler.frontends.sizes import Symbols
 from stitch_compiler.ir import expr
 from stitch_compiler.ir.expr import Expr, Number
 from stitch_compiler.ir.graph import Compute, Node, Origin, Shape, Value

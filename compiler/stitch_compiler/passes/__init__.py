@@ -8,11 +8,11 @@ from stitch_compiler.passes.algebra import average_first, generate_slight_produc
 from stitch_compiler.passes.attention import join_attention
 from stitch_compiler.passes.cleanup import mark_constants, name_tensors, remove_dead
 from stitch_compiler.passes.concat import concatenate_in_place
-from stitch_compiler.passes.direct_conv import generate_gates, generate_thin_convolutions
 from stitch_compiler.passes.epilogues import absorb_epilogues
 from stitch_compiler.passes.fusion import fuse
 from stitch_compiler.passes.layout import choose_layouts
 from stitch_compiler.passes.loops import roll_loops
+from stitch_compiler.passes.narrow_conv import generate_gates, generate_thin_convolutions
 from stitch_compiler.passes.operands import pad_evenly, pin_operands
 from stitch_compiler.passes.precision import narrow_images, set_precision
 from stitch_compiler.passes.siblings import join_siblings

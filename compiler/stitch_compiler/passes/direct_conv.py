@@ -1,103 +1,146 @@
-"""Generates a kernel for each convolution with too few channels to fill a tensor core.
+"""Builds direct convolutions, which read each pixel once for all taps: see `conv/direct.cuh`.
 
-Those are first layers and depthwise ones. As plain windows they read and write any layout, and fuse
-with their neighbours.
+Those have a stride of 1. With a longer one, the pixels within a stride count as more channels.
 """
 
 import math
-from collections.abc import Sequence
-from typing import TypeGuard
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
-from stitch_compiler.ir.expr import Expr, apply, reductions
-from stitch_compiler.ir.graph import (
-    Compute,
-    Conv,
-    Graph,
-    LibraryCall,
-    Node,
-    Value,
-    contiguous,
-    loop,
-)
-from stitch_compiler.ir.index import Index
-from stitch_compiler.lowering.library import MAX_THIN
+import torch
+
+from stitch_compiler.ir.expr import Expr, Load, Reduce, Stencil, Terms, constant, guard
+from stitch_compiler.ir.graph import Compute, Conv, Node, Value, channels_last, loop, variables
+from stitch_compiler.ir.index import Index, Var, product, unflatten
 from stitch_compiler.lowering.rows import fold
+from stitch_compiler.passes.narrow_conv import finished
+from stitch_compiler.passes.packing import Packed, Position
+from stitch_compiler.tuning.conv_tiles import count_blocks
+from stitch_compiler.tuning.gemm_tiles import MULTIPROCESSORS
 
-MAX_TAPS = 512
-MAX_GATE = 4e6
-"""Multiplications."""
+MAX_TAPS = 49
+MAX_LINE = 7
+MAX_WASTE = 2.5
+MIN_SLICED_CHANNELS = 128
+
+Pooling = tuple[Compute, tuple[int, ...]]
+Element = Callable[[Position], Expr]
 
 
-def finished(call: LibraryCall, value: Expr, at: Sequence[Index]) -> Expr:
-    """The call's epilogue, on its sum for this position."""
-    if call.bias:
-        value += call.bias[[at[call.channel_dim]]]
-    if call.residual:
-        value += call.residual[at]
-    if call.clamp is None:
-        return value
-    return (
-        apply("relu", value) if call.clamp == (0, math.inf) else apply("clamp", value, *call.clamp)
+def _taps(call: Conv) -> tuple[int, ...]:
+    axes = zip(call.b.shape[2:], call.stride, strict=True)
+    return tuple(-(-size.example // step) for size, step in axes)
+
+
+def _channels(call: Conv) -> Index:
+    return (call.b.shape[1] * math.prod(call.stride) + 15) // 16 * 16
+
+
+def _waste(call: Conv) -> float:
+    """Its multiplications, with those by the zeros that pad its filters, over the needed ones."""
+    return _channels(call).example * math.prod(_taps(call)) / product(call.b.shape[1:]).example
+
+
+def can_slide(call: Conv, terms: Terms) -> bool:
+    taps = _taps(call)
+    fits = 1 < math.prod(taps) <= MAX_TAPS and max(taps) <= MAX_LINE
+    return terms != "split" and set(call.dilation) == {1} and fits and _waste(call) <= MAX_WASTE
+
+
+def pooling_of(call: Conv, users: Sequence[Node]) -> Pooling | None:
+    """Its one user and that one's window, if it takes the maximum of pairs along some axes.
+
+    A bias and a clamp keep the order of values, so they can as well come after that.
+    """
+    match users:
+        case [Compute(body=Reduce("max", over, Load(value, at, picks=()), True)) as pool] if (
+            value is call.out and not call.residual and at[:2] == pool.at[:2]
+        ):
+            pairs = list(zip(at[2:], pool.at[2:], strict=False))
+            taps = [(read - place * 2).atom for read, place in pairs if read != place]
+            is_pairs = all(isinstance(tap, Var) and tap.extent == 2 for tap in taps)
+            is_alike = pool.out.shape[:2] == value.shape[:2] and pool.out.rank == value.rank
+            if is_pairs and is_alike and taps == list(over) and pool.out.dtype == value.dtype:
+                return pool, tuple(1 if read == place else 2 for read, place in pairs)
+    return None
+
+
+def shape_of(call: Conv, pooling: Pooling | None = None) -> Stencil:
+    taps = _taps(call)
+    out, pool = (pooling[0].out, pooling[1]) if pooling else (call.out, (1,) * len(taps))
+    depth = 32 if _channels(call).is_multiple_of(32) and math.prod(taps) <= 9 else 16
+    return Stencil(out.shape[2:], taps, pool, depth)
+
+
+def count_slices(call: Conv) -> int:
+    """Into how many parts to cut its channels, where its results alone would not fill the card."""
+    shape, filters = shape_of(call), call.b.shape[0].example
+    chunks = _channels(call).example // shape.depth
+    if call.groups != 1 or chunks * shape.depth < MIN_SLICED_CHANNELS:
+        return 1
+    wanted = MULTIPROCESSORS * (3 if filters <= 64 else 1)  # narrow blocks share one
+    most = wanted // count_blocks(shape, call.a.shape[0].example, filters, 64)
+    return -(-chunks // -(-chunks // max(most, 1)))
+
+
+def _sums(call: Conv, terms: Terms, shape: Stencil, slices: int) -> tuple[Compute, Element]:
+    """The packing of the filters, and a result's sum. Each slice is a group of its own."""
+    taps, depth, columns = shape.taps, shape.depth, call.b.shape[0] // call.groups
+    chunks = (_channels(call) // depth + slices - 1) // slices
+    digits = [_channels(call), *map(Index.of, call.stride)]
+
+    def place(group: Index, column: Index, channel: Index) -> list[Index]:
+        """The filter, the image's channel, and the pixel within a stride."""
+        if slices > 1:
+            return [column, *unflatten(group * chunks * depth + channel, digits)]
+        return [group * columns + column, *unflatten(channel, digits)]
+
+    def weight(group: Position, column: Index, term: Position) -> Expr:
+        own, source, *phases = place(group[0], column, term[0] * depth + term[-1])
+        axes = zip(term[1:-1], call.stride, phases, strict=True)
+        at = [own, source, *(tap * step + phase for tap, step, phase in axes)]
+        tests = [size - 1 - i for i, size in zip(at[1:], call.b.shape[1:], strict=True)]
+        return guard(tests, call.b[at], constant(0, call.b.dtype))
+
+    window = zip("trs"[-len(taps) :], map(Index.of, taps), strict=True)
+    summed = [("k", chunks), *window, ("k", Index.of(depth))]
+    groups = [call.groups * slices]
+    right = Packed.of(call.origins[0], "packed", terms, groups, columns, summed, weight)
+
+    def element(at: Position) -> Expr:
+        axes = zip("dhw"[-len(taps) :], shape.sizes, shape.pool, taps, strict=True)
+        pixel = [loop(name, size * step + count - 1) for name, size, step, count in axes]
+        group, column, channel = at[1] // columns, at[1] % columns, loop("k", chunks * depth)
+        own, source, *phases = place(group, column, channel)
+        body = call.sample([at[0], own, *pixel], source, phases)
+        body = guard([call.b.shape[1] - 1 - source], body, constant(0, body.dtype))
+        rows = [call.out.shape[0], *shape.sizes]
+        dot = right.dot([group], [at[0], *at[2:]], rows, column, lambda _: body)
+        return replace(dot, over=variables([*pixel, channel]), stencil=shape)
+
+    return right.node, element
+
+
+def stencil(call: Conv, terms: Terms, pooling: Pooling | None) -> list[Node]:
+    packing, sums = _sums(call, terms, shape_of(call, pooling), 1)
+    out, more = (pooling[0].out, pooling[0].origins) if pooling else (call.out, ())
+    origins = (*call.origins, *more)
+    return [packing, Compute.define(out, lambda at: finished(call, sums(at), at), origins)]
+
+
+def sliced_stencil(call: Conv, terms: Terms, slices: int) -> list[Node]:
+    """A second kernel adds the slices up."""
+    packing, sums = _sums(call, terms, shape_of(call), slices)
+    images, filters, *sizes = call.out.shape
+    parts = Value(
+        f"{call.origins[0].name}:slices", (images, filters * slices, *sizes), torch.float32
     )
+    parts.order = channels_last(parts.rank)
 
+    def element(at: Position) -> Expr:
+        turn = loop("s", slices)
+        part = parts[[at[0], turn * filters + at[1], *at[2:]]]
+        return finished(call, fold("sum", [turn], part, window=True), at)
 
-def _generate(conv: Conv) -> list[Node]:
-    filters, channels, *window = conv.b.shape
-    # Filters last, so that one vector load serves neighbouring output channels.
-    taps = Value(f"{conv.origins[0].name}:taps", (channels, *window, filters), conv.b.dtype)
-    taps.role, taps.order = "prepared" if conv.b.is_constant else "temp", contiguous(taps.rank)
-    reorder = Compute.define(taps, lambda at: conv.b[[at[-1], *at[:-1]]], ())
-    reorder.whole = True
-
-    def element(at: Sequence[Index]) -> Expr:
-        channel, source = at[1], loop("k", channels)
-        offsets = [
-            loop(name, size) for name, size in zip("trs"[-len(window) :], window, strict=True)
-        ]
-        term = conv.sample(at, source, offsets) * taps[[source, *offsets, channel]]
-        return finished(conv, fold("sum", [source, *offsets], term, window=True), at)
-
-    node = Compute.define(conv.out, element, conv.origins)
-    node.prefers_channels_last = filters != conv.groups and filters.is_multiple_of(4)
-    return [reorder, node]
-
-
-def is_thin(conv: Node) -> TypeGuard[Conv]:
-    if not isinstance(conv, Conv):
-        return False
-    channels, depth = conv.b.shape[1].example, conv.b.numel.example // conv.b.shape[0].example
-    return channels <= MAX_THIN and depth <= MAX_TAPS
-
-
-def _is_gate(conv: Node) -> TypeGuard[Conv]:
-    if not isinstance(conv, Conv) or conv.groups != 1 or any(conv.padding):
-        return False
-    is_one_pixel = all(size == 1 for size in (*conv.a.shape[2:], *conv.out.shape[2:]))
-    return is_one_pixel and (conv.b.numel * conv.a.shape[0]).example <= MAX_GATE
-
-
-def _gate(conv: Conv) -> Compute:
-    def element(at: Sequence[Index]) -> Expr:
-        k = loop("k", conv.a.shape[1])
-        term = conv.a[[at[0], k, *at[2:]]] * conv.b[[at[1], k, *at[2:]]]
-        return finished(conv, fold("sum", [k], term), at)
-
-    return Compute.define(conv.out, element, conv.origins)
-
-
-def generate_gates(graph: Graph) -> None:
-    """Small convolutions of one pixel, as in squeeze-and-excite, become plain sums."""
-    users = graph.users()
-    new: dict[Node, list[Node]] = {}
-    for conv in filter(_is_gate, graph.nodes):
-        new[conv] = [last := _gate(conv)]
-        while len(users[last.out]) == 1 and isinstance(user := users[last.out][0], Compute):
-            if user.out.shape != conv.out.shape or reductions(user.body):
-                break
-            last = user
-        last.whole = True  # or a team would go on to scale a whole channel, with strided accesses
-    graph.replace(new)
-
-
-def generate_thin_convolutions(graph: Graph) -> None:
-    graph.replace({node: _generate(node) for node in graph.nodes if is_thin(node)})
+    first = Compute.define(parts, sums, call.origins[:1])
+    return [packing, first, Compute.define(call.out, element, call.origins)]

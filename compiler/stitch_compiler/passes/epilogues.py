@@ -10,7 +10,7 @@ from stitch_compiler.ir import expr
 from stitch_compiler.ir.expr import Const, Expr, Load, Op, apply
 from stitch_compiler.ir.graph import Compute, Graph, LibraryCall, Node, Value
 from stitch_compiler.ir.index import Index
-from stitch_compiler.passes.direct_conv import is_thin
+from stitch_compiler.passes.narrow_conv import is_thin
 
 
 class _Absorption:

@@ -20,7 +20,7 @@ from stitch_compiler.ir.graph import (
     same_strides,
 )
 from stitch_compiler.ir.index import Index
-from stitch_compiler.passes.direct_conv import finished
+from stitch_compiler.passes.narrow_conv import finished
 
 
 def library_order(call: LibraryCall, value: Value) -> Order:

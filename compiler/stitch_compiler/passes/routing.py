@@ -25,12 +25,12 @@ from stitch_compiler.ir.graph import (
 from stitch_compiler.ir.index import product
 from stitch_compiler.lowering.library import MAX_THIN
 from stitch_compiler.options import Options
-from stitch_compiler.passes.direct_conv import is_thin
+from stitch_compiler.passes.direct_conv import count_slices, shape_of
 from stitch_compiler.passes.fusion import is_pointwise
+from stitch_compiler.passes.narrow_conv import is_thin
 from stitch_compiler.passes.packing import terms_for
-from stitch_compiler.passes.stencils import count_slices, shape_of
-from stitch_compiler.stencil_tiling import count_blocks
-from stitch_compiler.tiling import MAX_SHALLOW, MULTIPROCESSORS
+from stitch_compiler.tuning.conv_tiles import count_blocks
+from stitch_compiler.tuning.gemm_tiles import MAX_SHALLOW, MULTIPROCESSORS
 
 # The least multiplications that are worth a generated kernel.
 MIN_PRODUCT = 3e7

@@ -23,17 +23,17 @@ from stitch_compiler.ir.index import Index, product
 from stitch_compiler.lowering.rows import fold
 from stitch_compiler.options import Options
 from stitch_compiler.passes import routing
-from stitch_compiler.passes.direct_conv import finished
-from stitch_compiler.passes.operands import reordered
-from stitch_compiler.passes.packing import Packed, Position, terms_for
-from stitch_compiler.passes.stencils import (
+from stitch_compiler.passes.direct_conv import (
     can_slide,
     count_slices,
     pooling_of,
     sliced_stencil,
     stencil,
 )
-from stitch_compiler.tiling import MULTIPROCESSORS
+from stitch_compiler.passes.narrow_conv import finished
+from stitch_compiler.passes.operands import reordered
+from stitch_compiler.passes.packing import Packed, Position, terms_for
+from stitch_compiler.tuning.gemm_tiles import MULTIPROCESSORS
 
 MIN_SLICE = 256
 MAX_UNROLLED_SLICES = 8

@@ -11,7 +11,7 @@ from stitch_compiler.ir.graph import Compute
 from stitch_compiler.scheduling.accesses import slowest_first, with_offsets
 from stitch_compiler.scheduling.elementwise import schedule_elementwise
 from stitch_compiler.scheduling.nest import Schedule
-from stitch_compiler.scheduling.teams import schedule_scan, schedule_teams
+from stitch_compiler.scheduling.thread_groups import schedule_scan, schedule_teams
 
 
 def schedule(node: Compute) -> Schedule:

@@ -14,13 +14,13 @@ from rich.table import Table
 
 from stitch_agents.bench.records import BEST, PEERS, Row
 from stitch_agents.jobs import Finding, Result, Status
-from stitch_agents.workers.pool import Pool
+from stitch_agents.jobs.workers.pool import Pool
 from stitch_server.commands.common import JsonOption, Mode, PrecisionOption
 from stitch_server.commands.optimize import RayOption
 from stitch_server.terminal import plain, short, show_finding
 
 if TYPE_CHECKING:
-    from stitch_agents.runners.base import Runner
+    from stitch_agents.jobs.runners.base import Runner
 
 _VERDICTS = {True: "correct", False: "wrong", None: "undecided"}
 
@@ -40,8 +40,8 @@ class Setting(StrEnum):
 
 @contextmanager
 def _runner(ray: str | None, jobs: int) -> Iterator["Runner"]:
-    from stitch_agents.runners import open_runner
-    from stitch_agents.runners.local import LocalRunner
+    from stitch_agents.jobs.runners import open_runner
+    from stitch_agents.jobs.runners.local import LocalRunner
 
     with (
         Pool() as pool,

@@ -9,8 +9,8 @@ from typing import Annotated, Any
 import typer
 
 from stitch_agents.jobs import Command, Job, JobError, Result, Status, Target
-from stitch_agents.settings import read_settings
-from stitch_agents.workers.pool import Pool
+from stitch_agents.jobs.settings import read_settings
+from stitch_agents.jobs.workers.pool import Pool
 from stitch_server import terminal
 
 

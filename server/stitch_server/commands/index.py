@@ -12,7 +12,7 @@ import typer
 from stitch_agents.jobs import JobError, Status
 from stitch_agents.llm.choice import choose_endpoint
 from stitch_agents.llm.messages import EndpointError
-from stitch_agents.retrieval.library import Library
+from stitch_agents.llm.retrieval.library import Library
 from stitch_server import run_table
 from stitch_server.commands.common import JsonOption
 from stitch_server.commands.optimize import BaseUrlOption

@@ -11,8 +11,8 @@ from typing import Annotated, Any
 import typer
 
 from stitch_agents.jobs import JobError, Status
+from stitch_agents.jobs.runners import open_runner
 from stitch_agents.llm.choice import choose_models
-from stitch_agents.runners import open_runner
 from stitch_server import run_table, terminal
 from stitch_server.commands.common import (
     InputsOption,

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from stitch_agents.files import fingerprint
 from stitch_agents.jobs import Finding, Result
+from stitch_agents.jobs.files import fingerprint
 from stitch_agents.profiling.findings import findings_of
 from stitch_profiles.records import Profile
 from stitch_server.lsp.documents import Documents

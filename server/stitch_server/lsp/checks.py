@@ -9,8 +9,8 @@ from typing import TypeVar
 
 from lsprotocol import types
 
-from stitch_agents.files import fingerprint
 from stitch_agents.jobs import Result, Target
+from stitch_agents.jobs.files import fingerprint
 from stitch_server.lsp.activities import Activity
 from stitch_server.lsp.preferences import DEPTHS, Depth
 from stitch_server.lsp.runner import AFTER_A_CHECK, Runner

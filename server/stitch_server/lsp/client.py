@@ -11,7 +11,7 @@ from lsprotocol import types
 from pygls.exceptions import JsonRpcException
 from pygls.lsp.server import LanguageServer
 
-from stitch_agents.workers.pool import Progress
+from stitch_agents.jobs.workers.pool import Progress
 from stitch_server.lsp.documents import Documents
 
 SAVE, STATUS = "stitch/save", "stitch/status"

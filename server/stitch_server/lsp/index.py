@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from stitch_agents.files import project_files
 from stitch_agents.jobs import Finding, Target
+from stitch_agents.jobs.files import project_files
 from stitch_server.lsp.documents import saved_text
 from stitch_server.lsp.syntax.project import Project
 from stitch_server.lsp.units import (

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from stitch_agents.jobs import Command, Job, Target
-from stitch_agents.settings import read_settings
+from stitch_agents.jobs.settings import read_settings
 from stitch_server.lsp.documents import saved_text
 from stitch_server.lsp.session import Session
 from stitch_server.lsp.syntax.project import Project

@@ -32,9 +32,9 @@ async def optimize(
 ) -> "Outcome":
     """`only` is a step or a kernel. Raises `JobError` for a bad setting."""
     # Most sessions never get here, and these would slow every start.
+    from stitch_agents.jobs.runners.local import LocalRunner
     from stitch_agents.optimize.driver import Optimization
     from stitch_agents.optimize.records import Options
-    from stitch_agents.runners.local import LocalRunner
 
     await runner.prepare(activity, "optimizing")
     unit, loop = activity.unit, asyncio.get_running_loop()

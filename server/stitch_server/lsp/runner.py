@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 from stitch_agents.jobs import Command, JobError, Result
+from stitch_agents.jobs.workers.pool import Pool
 from stitch_agents.profiling.options import ProfileOptions
-from stitch_agents.workers.pool import Pool
 from stitch_server import wording
 from stitch_server.lsp.activities import Activity, Doing
 from stitch_server.lsp.board import Report, snapshot

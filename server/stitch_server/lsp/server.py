@@ -17,7 +17,7 @@ from pygls.protocol import LanguageServerProtocol
 from pygls.protocol.language_server import lsp_method
 
 from stitch_agents.jobs import Target
-from stitch_agents.workers.pool import Pool
+from stitch_agents.jobs.workers.pool import Pool
 from stitch_server.lsp import commands, transport
 from stitch_server.lsp.documents import path_of
 from stitch_server.lsp.preferences import read_preferences

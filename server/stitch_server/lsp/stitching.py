@@ -5,8 +5,8 @@ from pathlib import Path
 
 from lsprotocol import types
 
-from stitch_agents.files import edited_files
 from stitch_agents.jobs import JobError, Result, Status
+from stitch_agents.jobs.files import edited_files
 from stitch_server import wording
 from stitch_server.lsp.activities import Activity
 from stitch_server.lsp.board import Report, snapshot

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from stitch_agents.jobs import DeclaredPair, Finding, JobError, Target
-from stitch_agents.settings import declared_pairs, read_settings
+from stitch_agents.jobs.settings import declared_pairs, read_settings
 from stitch_runtime.build import read_sources
 from stitch_runtime.errors import StitchError
 from stitch_runtime.record import Record, read_record, source_hash

@@ -5,7 +5,7 @@
 //
 // The kernels come first, each under the steps that use it. The forward pass is at the end.
 #include "stitch_VERSION/stitch.cuh"
-#include "stitch_VERSION/product.cuh"
+#include "stitch_VERSION/gemm/gemm.cuh"
 
 using namespace stitch;
 

@@ -5,8 +5,8 @@
 //
 // The kernels come first, each under the steps that use it. The forward pass is at the end.
 #include "stitch_VERSION/stitch.cuh"
-#include "stitch_VERSION/conv.cuh"
-#include "stitch_VERSION/stencil.cuh"
+#include "stitch_VERSION/library/conv.cuh"
+#include "stitch_VERSION/conv/direct.cuh"
 
 using namespace stitch;
 

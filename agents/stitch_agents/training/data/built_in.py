@@ -6,19 +6,19 @@ from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
 
+from stitch_agents.coder.edits.program import RefusedError
+from stitch_agents.coder.edits.statements import body_of
+from stitch_agents.coder.edits.stitched import Stitched
 from stitch_agents.llm.messages import Reply
 from stitch_agents.optimize import evidence, prompts
 from stitch_agents.optimize.advisers import task_by_rule
-from stitch_agents.optimize.program import RefusedError
 from stitch_agents.optimize.records import Advice, Candidate, Lead, Task
-from stitch_agents.optimize.statements import body_of
-from stitch_agents.optimize.stitched import Stitched
 from stitch_agents.training.data.faults import with_a_fault
 from stitch_agents.training.data.splits import graph_key, work_key
 from stitch_agents.training.folder import Example
 from stitch_agents.training.problems import Problem
 from stitch_agents.training.reward.checker import Checker
-from stitch_runtime.cuda_text import DEFINE, definitions, masked
+from stitch_runtime.source.definitions import DEFINE, definitions, masked
 
 _TRIES = 2
 """Faults that may prove harmless, for each that is wanted."""

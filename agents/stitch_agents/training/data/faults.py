@@ -4,7 +4,7 @@ import random
 import re
 from collections.abc import Iterator
 
-from stitch_runtime.cuda_text import masked
+from stitch_runtime.source.definitions import masked
 
 _FAULTS = (
     # Wrong arithmetic.

@@ -5,15 +5,15 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from stitch_agents.coder.edits.program import RefusedError
+from stitch_agents.coder.edits.stitched import Stitched
 from stitch_agents.jobs import Target
 from stitch_agents.llm.messages import Reply
 from stitch_agents.optimize import replies
 from stitch_agents.optimize.driver import START
 from stitch_agents.optimize.graph import Graph
 from stitch_agents.optimize.log import Transcript
-from stitch_agents.optimize.program import RefusedError
 from stitch_agents.optimize.records import CORRECT, Attempt
-from stitch_agents.optimize.stitched import Stitched
 from stitch_agents.training.data.splits import graph_key, work_key
 from stitch_agents.training.folder import Example
 from stitch_agents.training.problems import Problem, Source

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from stitch_agents.jobs import Finding, Result, Target
+from stitch_agents.jobs.workers.pool import Progress
 from stitch_agents.optimize.graph import Graph
 from stitch_agents.training.data import synthesis
 from stitch_agents.training.data.built_in import BuiltIn
@@ -18,7 +19,6 @@ from stitch_agents.training.data.splits import graph_key, split
 from stitch_agents.training.folder import Example, bad_folder
 from stitch_agents.training.problems import Problem, Source
 from stitch_agents.training.reward.checker import Checker
-from stitch_agents.workers.pool import Progress
 from stitch_runtime.support import write_atomically
 
 SYNTHESISED = "a synthesised problem"

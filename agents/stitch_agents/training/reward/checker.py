@@ -10,18 +10,18 @@ from importlib import metadata
 from pathlib import Path
 from typing import TypeVar
 
+from stitch_agents.coder.edits.program import RefusedError
+from stitch_agents.coder.edits.stitched import Stitched
 from stitch_agents.jobs import Job, JobError, Result, Status
+from stitch_agents.jobs.data_dir import database
+from stitch_agents.jobs.runners.base import Runner
+from stitch_agents.jobs.runners.relocation import moved_back
+from stitch_agents.jobs.versions import code_version
 from stitch_agents.llm.messages import Reply
 from stitch_agents.optimize import replies
 from stitch_agents.optimize.evaluation import FATAL
-from stitch_agents.optimize.program import RefusedError
-from stitch_agents.optimize.stitched import Stitched
-from stitch_agents.places import database
-from stitch_agents.runners.base import Runner
-from stitch_agents.runners.moving import moved_back
 from stitch_agents.training.folder import Example, Folder, bad_folder
 from stitch_agents.training.problems import Problem
-from stitch_agents.versions import code_version
 from stitch_runtime.cache import digest
 
 Item = TypeVar("Item")
@@ -60,7 +60,9 @@ class Checked:
 
 
 def _verifier_version() -> str:
-    own = code_version("stitch_agents.verifier", "stitch_agents.optimize.screen", "stitch_runtime")
+    own = code_version(
+        "stitch_agents.verifier", "stitch_agents.coder.edits.screen", "stitch_runtime"
+    )
     return digest(metadata.version("torch"), own)
 
 

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from stitch_agents.optimize import evidence
 from stitch_agents.training.reward.checker import Checked
-from stitch_runtime.cuda_text import DEFINE, Definition, definitions, masked
+from stitch_runtime.source.definitions import DEFINE, Definition, definitions, masked
 
 _CHEATS = {
     "forbidden-call": "It calls something other than CUDA.",

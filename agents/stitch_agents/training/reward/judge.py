@@ -13,7 +13,7 @@ from stitch_agents.training.reward.checker import Checker
 from stitch_agents.training.reward.conduct import Conduct
 from stitch_agents.training.reward.rubric import CRITERIA, TEMPLATES, Scores
 from stitch_runtime.cache import digest
-from stitch_runtime.cuda_text import masked
+from stitch_runtime.source.definitions import masked
 
 TRIES = 2
 _LEVELS = [1, 2, 3, 4, 5]

@@ -7,7 +7,7 @@ from difflib import SequenceMatcher
 from pathlib import Path
 
 from stitch_agents.training.reward.conduct import Conduct
-from stitch_runtime.cuda_text import masked
+from stitch_runtime.source.definitions import masked
 
 TEMPLATES = Path(__file__).parent.parent / "templates"
 CRITERIA: dict[str, list[str]] = tomllib.loads((TEMPLATES / "rubric.toml").read_text("utf-8"))

@@ -1,1 +1,1 @@
-"""The processes that hold a model. They ask the front for rewards, and tell it their progress."""
+"""The processes that hold a model. They ask the client for rewards, and tell it their progress."""

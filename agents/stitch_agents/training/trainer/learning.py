@@ -16,7 +16,7 @@ from stitch_agents.jobs import JobError, Status
 from stitch_agents.training.folder import Example, Folder, Stage
 from stitch_agents.training.recipe import StageSettings
 from stitch_agents.training.stages import examples_for
-from stitch_agents.training.trainer.front import Front
+from stitch_agents.training.trainer.client import Client
 from stitch_agents.training.trainer.weights import end_tokens, load, text_of
 from stitch_agents.training.trainer.windows import score_replies_only
 
@@ -24,18 +24,18 @@ _FIGURES = ("loss", "grad_norm", "learning_rate", "mean_token_accuracy", "kl", "
 
 
 class _Reporter(TrainerCallback):  # type: ignore[misc]
-    def __init__(self, front: Front) -> None:
-        self._front = front
+    def __init__(self, client: Client) -> None:
+        self._client = client
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        if not self._front.ask("go_on", step=state.global_step):
+        if not self._client.ask("go_on", step=state.global_step):
             control.should_save = control.should_training_stop = True
 
     def on_log(self, args: Any, state: Any, control: Any, **given: Any) -> None:
         logs = given["logs"]
         if state.is_world_process_zero and "loss" in logs:
             figures = {name: float(logs[name]) for name in _FIGURES if logs.get(name) is not None}
-            self._front.ask("report", step=state.global_step, figures=figures)
+            self._client.ask("report", step=state.global_step, figures=figures)
 
 
 def _model(folder: Folder) -> tuple[Any, Any]:
@@ -90,14 +90,14 @@ def _accumulation(stage: Stage, rows: int, micro_batch: int) -> int:
     return rows // (micro_batch * ranks)
 
 
-def _train(trainer: Any, folder: Folder, stage: Stage, front: Front) -> None:
+def _train(trainer: Any, folder: Folder, stage: Stage, client: Client) -> None:
     trainer.remove_callback(PrinterCallback)
-    trainer.add_callback(_Reporter(front))
+    trainer.add_callback(_Reporter(client))
     last = folder.checkpoint(stage)
     trainer.train(resume_from_checkpoint=last and str(last[1]))
 
 
-def sft(folder: Folder, front: Front) -> None:
+def sft(folder: Folder, client: Client) -> None:
     """The loss is on the replies alone, and none is cut short."""
     settings = folder.recipe.sft
     warm_up = settings.steps // 20
@@ -111,7 +111,7 @@ def sft(folder: Folder, front: Front) -> None:
     ]
     data = Dataset.from_list(rows)
     trainer = SFTTrainer(model, config, train_dataset=data, processing_class=tokenizer)
-    _train(trainer, folder, "sft", front)
+    _train(trainer, folder, "sft", client)
 
 
 def _head_start(example: Example, share: float, tokenizer: Any) -> str:
@@ -119,7 +119,7 @@ def _head_start(example: Example, share: float, tokenizer: Any) -> str:
     return str(tokenizer.decode(tokens[: int(share * len(tokens))]))
 
 
-def grpo(folder: Folder, front: Front) -> None:
+def grpo(folder: Folder, client: Client) -> None:
     settings, examples = folder.recipe.grpo, examples_for(folder, "grpo")
     config = _config(
         GRPOConfig,
@@ -147,8 +147,8 @@ def grpo(folder: Folder, front: Front) -> None:
     ) -> Any:
         given = zip(number, completions, completion_ids, strict=True)
         replies = [(n, starts[n] + text, ids[-1] not in ends) for n, text, ids in given]
-        return front.ask("reward", replies=replies)
+        return client.ask("reward", replies=replies)
 
     data = Dataset.from_list(rows)
     trainer = GRPOTrainer(model, verifier, config, data, processing_class=tokenizer)
-    _train(trainer, folder, "grpo", front)
+    _train(trainer, folder, "grpo", client)

@@ -13,7 +13,7 @@ from stitch_agents.llm.dialect import TEMPERATURE
 from stitch_agents.training.evaluation import held_out
 from stitch_agents.training.folder import Example, Folder
 from stitch_agents.training.recipe import ModelSettings
-from stitch_agents.training.trainer.front import Front
+from stitch_agents.training.trainer.client import Client
 from stitch_agents.training.trainer.prefixes import share_prefixes
 
 
@@ -52,7 +52,7 @@ def end_tokens(model: Any, tokenizer: Any) -> list[int]:
     return sorted({tokenizer.eos_token_id, *(own if isinstance(own, list) else [own])} - {None})
 
 
-def sample(folder: Folder, front: Front, weights: str) -> None:
+def sample(folder: Folder, client: Client, weights: str) -> None:
     """At the temperature that the loop asks of a server."""
     recipe, examples = folder.recipe, held_out(folder)
     spread = {"device_map": "auto"} if torch.cuda.is_available() else {}
@@ -76,10 +76,10 @@ def sample(folder: Folder, front: Front, weights: str) -> None:
             (tokenizer.decode(row, skip_special_tokens=True), set(row).isdisjoint(ends))
             for row in rows
         ]
-        front.ask("replies", texts=replies)
+        client.ask("replies", texts=replies)
 
 
-def merge(folder: Folder, _: Front, adapter: str, out: str) -> None:
+def merge(folder: Folder, _: Client, adapter: str, out: str) -> None:
     """`out` appears whole, or not at all."""
     model, tokenizer = load(adapter, folder.recipe.model)
     Path(out).parent.mkdir(parents=True, exist_ok=True)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from stitch_agents.settings import INPUTS_PREFIX
+from stitch_agents.jobs.settings import INPUTS_PREFIX
 from stitch_server.lsp.syntax import constructor
 from stitch_server.lsp.syntax.constructor import WIDTH, Scope, method, parameters
 from stitch_server.lsp.syntax.project import Located, Project

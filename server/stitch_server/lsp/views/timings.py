@@ -6,7 +6,7 @@ from pathlib import Path
 
 from lsprotocol import types
 
-from stitch_profiles import words
+from stitch_profiles import formatting
 from stitch_profiles.lines import sum_work
 from stitch_profiles.records import Hotspot, Kernel, Run
 from stitch_server.lsp.session import Session
@@ -39,13 +39,15 @@ def _cost(hotspots: Sequence[Hotspot]) -> str:
     if hotspots[0].kind != "estimate":
         busy = [hotspot for hotspot in hotspots if hotspot.kind not in _WAITS]
         ms, own = sum(hotspot.ms for hotspot in busy), sum(hotspot.share for hotspot in busy)
-        idle = f"{words.time(sum(hotspot.ms for hotspot in hotspots) - ms)} idle"
+        idle = f"{formatting.time(sum(hotspot.ms for hotspot in hotspots) - ms)} idle"
         if not busy:
             return idle
-        return f"{words.time(ms)} · {own:.0%}" + f", {idle}" * (share - own >= NOTABLE_WAIT)
+        return f"{formatting.time(ms)} · {own:.0%}" + f", {idle}" * (share - own >= NOTABLE_WAIT)
     works = [hotspot.work for hotspot in hotspots if hotspot.work]
     total = sum_work(works) if works else None
-    counts = f"{words.operations(total.flops)} · {words.size(total.bytes)} · " if total else ""
+    counts = (
+        f"{formatting.operations(total.flops)} · {formatting.size(total.bytes)} · " if total else ""
+    )
     return f"est. {counts}{share:.0%}"
 
 
@@ -79,7 +81,7 @@ def _listed(items: Sequence[str]) -> str:
 
 def _kernel(name: str, same: Sequence[Kernel]) -> tuple[float, str]:
     count = sum(kernel.count for kernel in same)
-    seen = [f": {words.counters(kernel.counters)}" for kernel in same if kernel.counters]
+    seen = [f": {formatting.counters(kernel.counters)}" for kernel in same if kernel.counters]
     text = _code(name) + f", {count:g} launches" * (count != 1) + "".join(seen[:1])
     return sum(kernel.ms for kernel in same), text
 
@@ -87,7 +89,7 @@ def _kernel(name: str, same: Sequence[Kernel]) -> tuple[float, str]:
 def _describe(run: Run, hotspots: Sequence[Hotspot]) -> str:
     named = defaultdict(list)
     for kernel in (kernel for hotspot in hotspots for kernel in hotspot.kernels):
-        named[words.kernel_name(kernel.name)].append(kernel)
+        named[formatting.kernel_name(kernel.name)].append(kernel)
     costs = [_kernel(name, same) for name, same in named.items()] + [
         (sum(waits), text)
         for kind, text in _WAITS.items()
@@ -96,7 +98,7 @@ def _describe(run: Run, hotspots: Sequence[Hotspot]) -> str:
     shapes = [*dict.fromkeys(op for h in hotspots if h.work for op in h.work.operators)]
     parts = (
         f"**{run.label.title()}: {_cost(hotspots)}**",
-        _listed([f"{words.time(ms)} {what}" for ms, what in sorted(costs, reverse=True)]),
+        _listed([f"{formatting.time(ms)} {what}" for ms, what in sorted(costs, reverse=True)]),
         shapes and "Shapes:\n" + _listed([*map(_code, shapes)]),
     )
     return "\n\n".join(part for part in parts if part)
@@ -107,7 +109,7 @@ def hover(session: Session, path: Path, line: int) -> types.Hover | None:
     for profile in session.board.profiles_of(path):
         found = ((run, _by_line(session, run, path).get(line)) for run in reversed(profile.runs))
         if parts := [_describe(run, hotspots) for run, hotspots in found if hotspots]:
-            sections += [*parts, f"*{words.source(profile)}*"]
+            sections += [*parts, f"*{formatting.source(profile)}*"]
     text = types.MarkupContent(kind=types.MarkupKind.Markdown, value="\n\n".join(sections))
     return (
         types.Hover(contents=text, range=session.documents.span(path, line)) if sections else None

@@ -1,0 +1,1 @@
+"""The Coder: writes CUDA, with the compiler or with a language model."""

@@ -1,0 +1,97 @@
+"""A stitched pair as a candidate: builds it, and finds its steps' lines."""
+
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+from stitch_agents.jobs import Finding, JobError, Status
+from stitch_agents.state import State
+from stitch_agents.verifier.compiler_output import compiler_findings
+from stitch_compiler.emit.cpp import string
+from stitch_runtime import build
+from stitch_runtime.binding import target_of
+from stitch_runtime.errors import BuildError, MissingToolError, StitchError
+from stitch_runtime.record import Record, read_record
+
+WITHOUT_GPU = "sm_80"
+"""What nvcc builds for where there is no card to ask."""
+_LIBRARY_HEADERS = ("conv.cuh", "matmul.cuh")
+
+
+@dataclass(frozen=True)
+class GeneratedModule:
+    wrapper: Path
+    record: Record
+
+    @staticmethod
+    def at(wrapper: Path) -> "GeneratedModule | None":
+        try:
+            record = read_record(wrapper)
+        except StitchError as error:
+            raise JobError.of(Status.BAD_INPUT, "bad-pair", str(error), wrapper) from error
+        pair = GeneratedModule(wrapper, record) if record else None
+        if pair and not pair.cuda.is_file():
+            message = f"{pair.cuda.name} is missing. `stitch run` writes it."
+            raise JobError.of(Status.BAD_INPUT, "bad-pair", message, wrapper)
+        return pair
+
+    @property
+    def cuda(self) -> Path:
+        return self.wrapper.parent / self.record.cuda
+
+    @property
+    def calls_libraries(self) -> bool:
+        """Whether there can be algorithms to choose among."""
+        return any(path.name in _LIBRARY_HEADERS for path in build.read_sources(self.cuda))
+
+    def line_of(self, step: str) -> int:
+        """The line that adds this step to the program."""
+        lines = self.cuda.read_text("utf-8", "replace").split("\n")
+        calls = tuple(f"{method}({string(step)}" for method in ("step", "external", "prepare"))
+        return next((n for n, line in enumerate(lines, 1) if any(c in line for c in calls)), 1)
+
+    def _failure(self, error: BuildError) -> JobError:
+        whole = Finding("build-error", "error", str(error).strip()[-2000:], str(self.cuda), 1)
+        return JobError(Status.WRONG, *(compiler_findings(error.log, self.cuda) or [whole]))
+
+    def start_building(self, state: State) -> None:
+        """So that the compiler runs beside other work. `build` finds the result in the cache.
+
+        It is a process, as a thread would wait for the interpreter after every file that it read.
+        """
+        command = [
+            sys.executable,
+            "-P",
+            "-m",
+            build.__name__,
+            str(self.cuda),
+            target_of(state.device),
+        ]
+        subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+
+    def build(self, state: State) -> None:
+        """For the card. Without one, for the host, while nvcc shows that the file would build."""
+        state.report("Building" if state.on_gpu else "Building with nvcc, and for the host")
+        with ThreadPoolExecutor() as pool:
+            needed = pool.submit(build.build, self.cuda, target_of(state.device))
+            proof = needed if state.on_gpu else pool.submit(build.build, self.cuda, WITHOUT_GPU)
+        if isinstance(problem := proof.exception(), BuildError):
+            raise self._failure(problem)
+        if isinstance(error := needed.exception(), BuildError):
+            failure = self._failure(error)
+            if problem:
+                raise failure
+            first = failure.findings[0]
+            message = f"This builds with nvcc, but needs a GPU to be checked: {first.message}"
+            raise JobError.of(Status.UNDECIDED, "needs-gpu", message, first.file, first.line)
+        if isinstance(error, StitchError):
+            code = "missing-tool" if isinstance(error, MissingToolError) else "bad-pair"
+            raise JobError.of(Status.UNDECIDED, code, str(error), self.cuda)
+        needed.result()
+        if problem:
+            message = f"The file was built for the host only. {problem}"
+            state.evidence.findings.append(
+                Finding("missing-tool", "warning", message, str(self.cuda), 1)
+            )

@@ -1,0 +1,68 @@
+"""Starts a candidate's process, constructs the candidate there, and gives it the weights."""
+
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+import torch
+
+from stitch_agents.jobs import Finding, Target
+from stitch_agents.jobs.sandbox import find_sandbox
+from stitch_agents.models.under_test import definition_line
+from stitch_agents.state import State
+from stitch_agents.verifier.candidate import Candidate
+from stitch_agents.verifier.generated import GeneratedModule
+from stitch_agents.verifier.judge import Judge
+from stitch_agents.verifier.reference import Reference
+
+
+def start_candidate(
+    state: State,
+    target: Target,
+    pair: GeneratedModule | None,
+    stack: ExitStack,
+    under: Sequence[str],
+    environment: dict[str, str] | None,
+) -> Candidate:
+    """It ends when `stack` closes."""
+    environment = dict(environment or {})
+    if state.job.sandbox:
+        sandbox = find_sandbox()
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="stitch-")))
+        under = [*sandbox.command(scratch), *under]
+        environment |= sandbox.environment(scratch)
+        if not sandbox.confines_writes:
+            message = f"The sandbox is incomplete here ({sandbox.describe()})."
+            state.evidence.findings.append(
+                Finding("weak-sandbox", "warning", message, target.file, 1)
+            )
+    candidate = Candidate(state, target, under, environment)
+    stack.callback(candidate.stop)
+    if pair:
+        candidate.is_stitched, candidate.where = True, (str(pair.cuda), 1)
+    return candidate
+
+
+def meet(state: State, candidate: Candidate, reference: Reference, judge: Judge) -> None:
+    state.report("Loading the candidate")
+    candidate.load(reference.example)
+    if not candidate.is_stitched:
+        target = candidate.target
+        names = (target.name or "ModelNew", reference.model.name, "Model")
+        lines = (definition_line(target.path, name, "forward") for name in names)
+        candidate.where = (target.file, next((line for line in lines if line > 1), 1))
+    theirs = judge.construct(candidate)
+    entries = reference.module.state_dict().items()
+    ours = {name: list(value.shape) for name, value in entries if torch.is_tensor(value)}
+    if theirs != ours:
+        judge.shares_weights = False
+        differing = sorted(k for k in ours.keys() | theirs.keys() if ours.get(k) != theirs.get(k))
+        message = (
+            f"The state_dicts differ ({', '.join(differing[:3])}), so both modules were built "
+            "from one seed instead. Weights and statistics could not be varied or reloaded."
+        )
+        state.evidence.findings.append(
+            Finding("weights-not-varied", "warning", message, *candidate.where)
+        )
+    judge.send_weights(candidate)

@@ -1,0 +1,1 @@
+"""Moves tensors between the judge and the candidate's process."""

@@ -1,0 +1,1 @@
+"""Chooses the tile shapes of generated tensor-core kernels."""

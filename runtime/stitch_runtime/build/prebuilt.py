@@ -1,0 +1,58 @@
+"""Libraries that were built ahead of time, and lie beside their `.cu` file.
+
+A name such as `model_cuda.sm_90-cu13-x86_64.0123456789abcdef.so` says all that one is good for: the
+card, the major CUDA version, the processor and the sources' hash. This is a stored format.
+"""
+
+import glob
+import platform
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from stitch_runtime import cache
+from stitch_runtime.build import toolchain
+from stitch_runtime.build.compilers import HOST
+from stitch_runtime.support import write_atomically
+
+
+def _tag(target: str, cuda: str) -> str:
+    return "-".join([target, *([] if target == HOST else [f"cu{cuda}"]), platform.machine()])
+
+
+def _hash(texts: Sequence[bytes]) -> str:
+    """The same after a checkout that changes line endings."""
+    plain = (text.removeprefix(b"\xef\xbb\xbf").replace(b"\r\n", b"\n") for text in texts)
+    return cache.digest(*plain)[:16]
+
+
+def _beside(source: Path, tag: str = "*-*", version: str = "[0-9a-f]" * 16) -> list[Path]:
+    return sorted(source.parent.glob(f"{glob.escape(source.stem)}.{tag}.{version}.so"))
+
+
+def find(source: Path, target: str, texts: Sequence[bytes]) -> Path | None:
+    """The library for this machine that was built from exactly these texts."""
+    cuda = toolchain.torch_cuda()
+    tag = _tag(target, str(cuda[0]) if cuda else "*")
+    return next(iter(_beside(source, tag, _hash(texts))), None)
+
+
+def keep(source: Path, target: str, texts: Sequence[bytes], library: Path) -> Path:
+    """It replaces those that were built for the same machine from earlier texts."""
+    tag = _tag(target, "" if target == HOST else toolchain.find_nvcc().version.partition(".")[0])
+    path = source.with_name(f"{source.stem}.{tag}.{_hash(texts)}.so")
+    write_atomically({path: library.read_bytes()})
+    for older in set(_beside(source, tag)) - {path}:
+        older.unlink(missing_ok=True)
+    return path
+
+
+def why_none_fits(source: Path, target: str) -> str | None:
+    """None if nothing was built ahead."""
+    if not (names := [path.name for path in _beside(source)]):
+        return None
+    command = shlex.join(["stitch", "build", source.name, "--arch", target])
+    return (
+        f"What was built ahead ({', '.join(names)}) is for another machine, or for an earlier "
+        f"{source.name}. Where there is a compiler, run: {command}\n"
+    )
