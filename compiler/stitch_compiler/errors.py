@@ -11,3 +11,8 @@ class CaptureError(Exception):
 
 class UnsupportedError(Exception):
     """A lowering rule does not cover this use of its operator."""
+
+
+def require(condition: object, what: str) -> None:
+    if not condition:
+        raise UnsupportedError(what)

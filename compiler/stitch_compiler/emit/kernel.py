@@ -11,9 +11,9 @@ from stitch_compiler.emit.cpp import (
     Code,
 )
 from stitch_compiler.ir import expr
+from stitch_compiler.ir.builders import neutral
 from stitch_compiler.ir.expr import Expr, Guard, Load, Reduce
 from stitch_compiler.ir.index import ZERO, Index, Var, product
-from stitch_compiler.lowering.rows import neutral
 
 MAX_UNROLLED = 600
 """Terms of a window, over all lanes, that are written out in full."""

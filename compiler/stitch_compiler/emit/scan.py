@@ -2,8 +2,8 @@
 
 from stitch_compiler.emit.cpp import C_TYPES, Code
 from stitch_compiler.emit.kernel import COMBINERS, KernelWriter, plus
+from stitch_compiler.ir.builders import neutral
 from stitch_compiler.ir.index import ZERO, product
-from stitch_compiler.lowering.rows import neutral
 
 
 class ScanWriter(KernelWriter):

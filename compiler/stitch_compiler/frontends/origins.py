@@ -4,14 +4,15 @@ import operator
 import re
 import sysconfig
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from torch import fx
 
-from stitch_compiler.ir.graph import Origin
+from stitch_compiler.ir.graph import Origin, Scope
 
-_FRAME = re.compile(r'File "(.+)", line (\d+)')
+_FRAME = re.compile(r'File "(.+)", line (\d+), in (.+)')
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _TORCH = str(Path(torch.__file__).parent) + "/"
 _OURS = re.compile(r"/stitch_(agents|compiler|profiles|runtime)/")
@@ -59,6 +60,11 @@ def _operator_name(node: fx.Node) -> str:
     return _FAMILIAR.get(name, name).strip("_")
 
 
+def _scopes(node: fx.Node) -> tuple[Scope, ...]:
+    stack = node.meta.get("nn_module_stack", {}).values()
+    return tuple(Scope(re.sub(r"@\d+", "", path), kind.rpartition(".")[2]) for path, kind in stack)
+
+
 def _base_name(node: fx.Node, module: torch.nn.Module) -> str:
     stack = list(node.meta.get("nn_module_stack", {}).values())
     path, kind = stack[-1] if stack else ("", "")
@@ -91,11 +97,14 @@ def name_nodes(
         if node.target is operator.getitem and node.args[0] in origins:
             whole = origins[node.args[0]]
             name = unique(f"{whole.name}.{node.args[1]}") if node.args[1] else whole.name
-            origins[node] = Origin(name, whole.operator, whole.file, whole.line, True)
+            origins[node] = replace(whole, name=name, moves_only=True)
         elif isinstance(node.meta.get("val"), torch.Tensor | tuple | list):
             frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-            file, line = user_frame((file, int(line)) for file, line in frames) or default
+            file, line = user_frame((file, int(line)) for file, line, _ in frames) or default
             moves = isinstance(node.target, torch._ops.OpOverload) and moves_only(node.target)
             name = unique(_base_name(node, module))
-            origins[node] = Origin(name, _operator_name(node), file, line, moves)
+            function = next((f[2] for f in frames if f[:2] == (file, str(line))), "forward")
+            origins[node] = Origin(
+                name, _operator_name(node), file, line, moves, function, _scopes(node)
+            )
     return origins

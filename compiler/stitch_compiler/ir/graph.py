@@ -28,6 +28,15 @@ Shape = tuple[Index, ...]
 Order = tuple[int, ...]
 """Dimensions as they lie in memory, outermost first."""
 
+DTYPES = frozenset(
+    {
+        *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+        *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+        *(torch.complex64, torch.complex128),
+    }
+)
+"""The element types that a tensor may have."""
+
 
 def contiguous(rank: int) -> Order:
     return tuple(range(rank))
@@ -49,15 +58,32 @@ def same_strides(shape: Shape, a: Shape, b: Shape) -> bool:
 
 
 @dataclass(frozen=True)
+class Scope:
+    """One call of a submodule."""
+
+    path: str
+    """As `get_submodule` takes it: "model.layers.3.mlp"."""
+    kind: str
+    """Its class's name: "LlamaMLP"."""
+
+
+@dataclass(frozen=True)
 class Origin:
-    """One operator of the captured graph, and the line of the user's that ran it."""
+    """One operator of the captured graph, and the innermost line outside torch that ran it."""
 
     name: str
     operator: str
+    """As `forward` called it, before any decomposition: "rms_norm", "gelu", "linear"."""
     file: str
     line: int
     moves_only: bool = False
     """It computes nothing: a view or a copy."""
+    function: str = ""
+    """The function that holds the line: "forward", "apply_rotary_pos_emb"."""
+    scopes: tuple[Scope, ...] = ()
+    """The modules whose calls it ran in, outermost first. The root's path is empty."""
+    caller: tuple[str, int] | None = None
+    """Where the line is a library's: the innermost line of the user's own that led to it."""
 
 
 @dataclass(frozen=True)

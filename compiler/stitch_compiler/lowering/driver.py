@@ -14,12 +14,12 @@ from torch._ops import OpOverload
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from stitch_compiler.emit.cpp import C_TYPES
-from stitch_compiler.errors import CaptureError, UnsupportedError
+from stitch_compiler.errors import CaptureError, UnsupportedError, require
 from stitch_compiler.frontends.export import Captured, quietly
 from stitch_compiler.frontends.functional import out_of_place
 from stitch_compiler.frontends.origins import is_random
 from stitch_compiler.ir.graph import (
+    DTYPES,
     Compute,
     Fallback,
     Graph,
@@ -30,7 +30,7 @@ from stitch_compiler.ir.graph import (
     contiguous,
 )
 from stitch_compiler.lowering.complex_numbers import can_lower
-from stitch_compiler.lowering.rules import RULES, Site, require
+from stitch_compiler.lowering.rules import RULES, Site
 from stitch_runtime import trees
 from stitch_runtime.record import Tree
 
@@ -162,7 +162,7 @@ class _Lowering:
         return tuple(sorted(range(fake.ndim), key=lambda d: -steps[d]))
 
     def tensor(self, name: str, fake: torch.Tensor) -> Value:
-        if fake.dtype not in C_TYPES:
+        if fake.dtype not in DTYPES:
             raise UnsupportedError(f"tensors of {fake.dtype} are not supported")
         return Value(name, tuple(map(self.captured.symbols.index, fake.shape)), fake.dtype)
 

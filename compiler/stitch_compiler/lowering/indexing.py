@@ -10,12 +10,13 @@ from typing import Any
 
 import torch
 
+from stitch_compiler.errors import require
 from stitch_compiler.ir import expr
+from stitch_compiler.ir.builders import fold, put
 from stitch_compiler.ir.expr import Expr, apply, compare, where
 from stitch_compiler.ir.graph import Shape, Value, loop
 from stitch_compiler.ir.index import ONE, Index, flatten, product, smaller, unflatten
-from stitch_compiler.lowering.rows import fold
-from stitch_compiler.lowering.rules import Operand, Site, lowers, put, read, require
+from stitch_compiler.lowering.rules import Operand, Site, lowers, read
 from stitch_compiler.lowering.views import reshaped
 
 FEW_POSITIONS = 64

@@ -4,16 +4,15 @@ from collections.abc import Sequence
 
 import torch
 
+from stitch_compiler.errors import require
+from stitch_compiler.ir.builders import fold, matmul_as_reduction
 from stitch_compiler.ir.expr import Expr
-from stitch_compiler.ir.graph import Compute, Conv, Matmul, Value, loop
+from stitch_compiler.ir.graph import Conv, Matmul, Value, loop
 from stitch_compiler.ir.index import ONE, Index
-from stitch_compiler.lowering.rows import fold
-from stitch_compiler.lowering.rules import Operand, Site, lowers, per_axis, read, require
+from stitch_compiler.lowering.rules import Operand, Site, lowers, per_axis, read
 from stitch_compiler.lowering.views import reshaped
 
 Ints = Sequence[int]
-MAX_THIN = 7
-"""Channels per group that are too few to fill a tensor core."""
 _LIBRARY_TYPES = {torch.float32, torch.float16, torch.bfloat16}
 
 
@@ -24,17 +23,6 @@ def _check(*operands: Value) -> None:
     require(all(operand.numel != 0 for operand in operands), "an operand is empty")
 
 
-def plain_product(call: Matmul) -> Compute:
-    """As an ordinary reduction, for what no library takes or is worth taking."""
-
-    def element(at: Sequence[Index]) -> Expr:
-        k = loop("k", depth := call.a.shape[-1])
-        term = call.a[[*at[:-1], k]] * call.right(at[:-2], k, at[-1])
-        return fold("sum", [k], term, window=depth.example < 32 or call.out.numel.example > 1 << 16)
-
-    return Compute.define(call.out, element, call.origins)
-
-
 def product_of(
     site: Site, a: Value, b: Value, *, transposed: bool = False, keeps_precision: bool = False
 ) -> Value:
@@ -43,7 +31,7 @@ def product_of(
     call = Matmul(a=a, b=b, out=out, origins=(site.origin,), transposed=transposed)
     call.keeps_precision = keeps_precision
     if a.dtype not in _LIBRARY_TYPES or a.shape[-1] == 1:
-        site.nodes.append(plain_product(call))
+        site.nodes.append(matmul_as_reduction(call))
         return out
     _check(a, b)
     site.nodes.append(call)

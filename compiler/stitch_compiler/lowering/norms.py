@@ -6,13 +6,15 @@ from typing import Any
 
 import torch
 
+from stitch_compiler.errors import require
 from stitch_compiler.ir import expr
+from stitch_compiler.ir.chunks import Chunks
 from stitch_compiler.ir.expr import Expr, apply, compare, where
 from stitch_compiler.ir.graph import Softmax, Value
 from stitch_compiler.ir.index import Index
 from stitch_compiler.lowering.reductions import listed_dims
-from stitch_compiler.lowering.rows import Chunks, reduce
-from stitch_compiler.lowering.rules import Site, lowers, require
+from stitch_compiler.lowering.rows import reduce
+from stitch_compiler.lowering.rules import Site, lowers
 from stitch_compiler.lowering.statistics import moments, peak_and_total
 from stitch_compiler.lowering.views import reshaped
 

@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 
+from stitch_compiler.errors import require
 from stitch_compiler.ir import expr
 from stitch_compiler.ir.expr import Expr, Op, apply
 from stitch_compiler.ir.graph import Value
 from stitch_compiler.ir.index import Index
 from stitch_compiler.lowering.complex_numbers import parts
-from stitch_compiler.lowering.rules import Operand, Site, lowers, read, require
+from stitch_compiler.lowering.rules import Operand, Site, lowers, read
 
 _FLOAT_FUNCTIONS = (
     *("exp", "exp2", "expm1", "log", "log2", "log10", "log1p", "sqrt", "rsqrt", "erf", "erfc"),

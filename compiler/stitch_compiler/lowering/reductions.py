@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from stitch_compiler.errors import require
 from stitch_compiler.ir import expr
 from stitch_compiler.ir.expr import (
     Expr,
@@ -18,7 +19,7 @@ from stitch_compiler.ir.expr import (
 from stitch_compiler.ir.graph import Value
 from stitch_compiler.ir.index import Index, flatten, product
 from stitch_compiler.lowering.rows import reduce
-from stitch_compiler.lowering.rules import Site, lowers, read, require
+from stitch_compiler.lowering.rules import Site, lowers, read
 from stitch_compiler.lowering.statistics import moments
 from stitch_compiler.lowering.views import reshaped
 

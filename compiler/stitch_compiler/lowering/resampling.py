@@ -6,12 +6,14 @@ from fractions import Fraction
 
 import torch
 
+from stitch_compiler.errors import require
 from stitch_compiler.ir import expr
+from stitch_compiler.ir.builders import fold, put
 from stitch_compiler.ir.expr import Expr, apply, compare, constant, guard, where, within
 from stitch_compiler.ir.graph import Value, loop
 from stitch_compiler.ir.index import Index
-from stitch_compiler.lowering.rows import fold, reduce
-from stitch_compiler.lowering.rules import Site, lowers, put, read, require
+from stitch_compiler.lowering.rows import reduce
+from stitch_compiler.lowering.rules import Site, lowers, read
 
 Filter = tuple[int, Callable[[Expr], Expr]]
 """How far it reaches, and its weight at a distance within that."""

@@ -11,15 +11,15 @@ from typing import Any, TypeVar
 
 import torch
 
-from stitch_compiler.errors import UnsupportedError
+from stitch_compiler.errors import require
 from stitch_compiler.frontends.sizes import Symbols
 from stitch_compiler.ir import expr
+from stitch_compiler.ir.builders import Element
 from stitch_compiler.ir.expr import Expr, Number
 from stitch_compiler.ir.graph import Compute, Node, Origin, Shape, Value
 from stitch_compiler.ir.index import Index, IndexLike
 
 Rule = Callable[..., Value | Sequence[Value | None]]
-Element = Callable[[Sequence[Index]], Expr]
 Operand = Value | Index | Expr | Number
 R = TypeVar("R", bound=Rule)
 
@@ -36,11 +36,6 @@ def lowers(*names: str) -> Callable[[R], R]:
         return rule
 
     return register
-
-
-def require(condition: object, what: str) -> None:
-    if not condition:
-        raise UnsupportedError(what)
 
 
 @dataclass(frozen=True)
@@ -110,11 +105,6 @@ def read(operand: Operand, at: Sequence[Index], dtype: torch.dtype) -> Expr:
         return expr.number(operand).to(dtype)
     require(isinstance(operand, bool | int | float), "an operand is not a real number")
     return expr.constant(operand, dtype)
-
-
-def put(at: Sequence[Index], dim: int, index: IndexLike) -> list[Index]:
-    """`at` with one coordinate replaced."""
-    return [Index.of(index) if d == dim % len(at) else old for d, old in enumerate(at)]
 
 
 def per_axis(values: Sequence[IndexLike] | int, count: int) -> tuple[int, ...]:

@@ -4,10 +4,11 @@ from typing import Any
 
 import torch
 
+from stitch_compiler.ir.builders import Element
 from stitch_compiler.ir.expr import Reducer, constant
 from stitch_compiler.ir.graph import Value
 from stitch_compiler.lowering.reductions import LAST, position_of, ranked
-from stitch_compiler.lowering.rules import Element, Site, lowers
+from stitch_compiler.lowering.rules import Site, lowers
 
 
 def _register_scan(name: str, op: Reducer) -> None:

@@ -6,14 +6,16 @@ from typing import Any
 
 import torch
 
+from stitch_compiler.errors import require
 from stitch_compiler.ir import expr
+from stitch_compiler.ir.builders import Element, joined, put
 from stitch_compiler.ir.expr import Expr, apply, compare, constant, where
 from stitch_compiler.ir.graph import Recurrence, Value
 from stitch_compiler.ir.index import Index
 from stitch_compiler.lowering.library import product_of, stacked
 from stitch_compiler.lowering.norms import softmax_of
-from stitch_compiler.lowering.rules import Element, Site, lowers, put, read, require
-from stitch_compiler.lowering.views import joined, reshaped
+from stitch_compiler.lowering.rules import Site, lowers, read
+from stitch_compiler.lowering.views import reshaped
 
 
 @lowers("aten.scaled_dot_product_attention")

@@ -5,11 +5,13 @@ from collections.abc import Callable, Sequence
 import torch
 
 from stitch_compiler.ir import expr
+from stitch_compiler.ir.builders import Element, moved
+from stitch_compiler.ir.chunks import Chunks
 from stitch_compiler.ir.expr import Expr, apply
 from stitch_compiler.ir.graph import Value
 from stitch_compiler.ir.index import Index, larger, product
-from stitch_compiler.lowering.rows import Chunks, moved, reduce
-from stitch_compiler.lowering.rules import Element, Site, read
+from stitch_compiler.lowering.rows import reduce, two_per_chunk
+from stitch_compiler.lowering.rules import Site, read
 
 Position = Sequence[Index]
 
@@ -28,7 +30,7 @@ def _chunk_moments(site: Site, a: Value, chunks: Chunks) -> tuple[Element, Eleme
         mean = first + rise / read(chunks.count(at), (), dtype)
         return mean, chunks.fold("sum", lambda each: _squared(a[each] - mean), at)
 
-    return chunks.pairs(site, dtype, both)
+    return two_per_chunk(site, chunks, dtype, both)
 
 
 def moments(
@@ -72,7 +74,7 @@ def peak_and_total(
         peak = apply("maximum", largest, torch.finfo(dtype).min)
         return peak, chunks.fold("sum", lambda each: apply("exp", a[each].to(dtype) - peak), at)
 
-    peaks, totals = chunks.pairs(site, dtype, both)
+    peaks, totals = two_per_chunk(site, chunks, dtype, both)
     peak = reduce(site, "max", peaks, chunks.shape, dims, dtype)
 
     def term(at: Position) -> Expr:

@@ -8,11 +8,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from stitch_compiler.errors import require
+from stitch_compiler.ir.builders import MAX_THIN
 from stitch_compiler.ir.expr import Expr, constant, guard, within
 from stitch_compiler.ir.graph import Value
 from stitch_compiler.ir.index import Index, flatten, product, unflatten
-from stitch_compiler.lowering.library import MAX_THIN, Ints, batched, biased, conv, convolve
-from stitch_compiler.lowering.rules import Site, lowers, per_axis, require
+from stitch_compiler.lowering.library import Ints, batched, biased, conv, convolve
+from stitch_compiler.lowering.rules import Site, lowers, per_axis
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
-
+from stitch_compiler.errors import require
+from stitch_compiler.ir.builders import joined, put
 from stitch_compiler.ir.expr import Expr, guard, within
 from stitch_compiler.ir.graph import Shape, Value
 from stitch_compiler.ir.index import (
-    ZERO,
     Index,
     IndexLike,
     flatten,
@@ -17,7 +16,7 @@ from stitch_compiler.ir.index import (
     total,
     unflatten,
 )
-from stitch_compiler.lowering.rules import Operand, Site, lowers, put, read, require
+from stitch_compiler.lowering.rules import Operand, Site, lowers, read
 
 
 @lowers(
@@ -112,18 +111,6 @@ def split(site: Site, a: Value, _: object, dim: int) -> list[Value]:
 
     shapes = [site.shape_of(fake) for fake in site.fake_result]
     return [piece(total(s[dim] for s in shapes[:n]), shape) for n, shape in enumerate(shapes)]
-
-
-def joined(
-    parts: Sequence[Value], dim: int, at: Sequence[Index], dtype: torch.dtype, start: Index = ZERO
-) -> Expr:
-    """An element of the parts' concatenation."""
-    if len(parts) == 1:
-        return parts[0][put(at, dim, at[dim] - start)].to(dtype)
-    left, right = parts[: len(parts) // 2], parts[len(parts) // 2 :]
-    middle = start + total(part.shape[dim] for part in left)
-    halves = joined(left, dim, at, dtype, start), joined(right, dim, at, dtype, middle)
-    return guard([middle - 1 - at[dim]], *halves)
 
 
 @lowers("aten.cat", "prims.cat")

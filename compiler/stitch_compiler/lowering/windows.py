@@ -5,12 +5,14 @@ from dataclasses import dataclass
 
 import torch
 
+from stitch_compiler.errors import require
+from stitch_compiler.ir.builders import fold, neutral
 from stitch_compiler.ir.expr import Expr, Reducer, guard, within
 from stitch_compiler.ir.graph import Value, loop
 from stitch_compiler.ir.index import Index, flatten, larger, product, smaller
 from stitch_compiler.lowering.reductions import first_extreme, mean_of, position_of, ranked
-from stitch_compiler.lowering.rows import fold, neutral, reduce
-from stitch_compiler.lowering.rules import Site, lowers, per_axis, read, require
+from stitch_compiler.lowering.rows import reduce
+from stitch_compiler.lowering.rules import Site, lowers, per_axis, read
 
 Ints = Sequence[int]
 

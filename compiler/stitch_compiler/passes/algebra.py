@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from stitch_compiler.ir import expr
+from stitch_compiler.ir.builders import matmul_as_reduction
 from stitch_compiler.ir.expr import Const, Expr, Load, Op, Reduce
 from stitch_compiler.ir.graph import Compute, Conv, Graph, Matmul, Node, Value
 from stitch_compiler.ir.index import Index, product
-from stitch_compiler.lowering.library import plain_product
 
 SHALLOW = 8
 NARROW = 4
@@ -23,7 +23,7 @@ def _is_slight(call: Matmul) -> bool:
 def generate_slight_products(graph: Graph) -> None:
     """Stacks of tiny matrices suit no library. As plain sums they read any layout, and fuse."""
     stacks = (node for node in graph.nodes if isinstance(node, Matmul) and node.b.rank > 2)
-    graph.replace({node: [plain_product(node)] for node in stacks if _is_slight(node)})
+    graph.replace({node: [matmul_as_reduction(node)] for node in stacks if _is_slight(node)})
 
 
 def _is_pointwise_linear(conv: Conv) -> bool:

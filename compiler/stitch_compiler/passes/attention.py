@@ -11,10 +11,10 @@ from dataclasses import dataclass, replace
 import torch
 
 from stitch_compiler.ir import expr
+from stitch_compiler.ir.builders import fold
 from stitch_compiler.ir.expr import Const, Expr, Load, Op, apply, where
 from stitch_compiler.ir.graph import Compute, Graph, Matmul, Node, Value, loop
 from stitch_compiler.ir.index import Index, smaller
-from stitch_compiler.lowering.rows import fold
 from stitch_compiler.options import Options
 from stitch_compiler.passes.packing import Packed, Position, terms_for
 

@@ -3,9 +3,9 @@
 from collections import Counter
 
 from stitch_compiler.ir import expr
+from stitch_compiler.ir.builders import matmul_as_reduction
 from stitch_compiler.ir.graph import Compute, Fallback, Graph, Matmul, Value
 from stitch_compiler.ir.index import Size
-from stitch_compiler.lowering.library import plain_product
 
 MAX_PREPARED_PRODUCT = 1e10
 """Multiplications."""
@@ -48,7 +48,7 @@ def mark_constants(graph: Graph) -> None:
     for position, node in enumerate(graph.nodes):
         if isinstance(node, Matmul) and node.reads == [node.a, node.b] and node.a.is_constant:
             is_small = (node.out.numel * node.a.shape[-1]).example <= MAX_PREPARED_PRODUCT
-            if is_small and is_fixed(plain := plain_product(node)):
+            if is_small and is_fixed(plain := matmul_as_reduction(node)):
                 node = graph.nodes[position] = plain
         if isinstance(node, Compute) and is_fixed(node):
             largest = max((value.numel.example for value in node.reads), default=0)

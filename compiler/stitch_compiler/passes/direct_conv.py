@@ -9,10 +9,10 @@ from dataclasses import replace
 
 import torch
 
+from stitch_compiler.ir.builders import fold
 from stitch_compiler.ir.expr import Expr, Load, Reduce, Stencil, Terms, constant, guard
 from stitch_compiler.ir.graph import Compute, Conv, Node, Value, channels_last, loop, variables
 from stitch_compiler.ir.index import Index, Var, product, unflatten
-from stitch_compiler.lowering.rows import fold
 from stitch_compiler.passes.narrow_conv import finished
 from stitch_compiler.passes.packing import Packed, Position
 from stitch_compiler.tuning.conv_tiles import count_blocks

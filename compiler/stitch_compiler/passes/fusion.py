@@ -8,10 +8,10 @@ from collections import defaultdict
 from dataclasses import replace
 
 from stitch_compiler.ir import expr
+from stitch_compiler.ir.chunks import Chunks
 from stitch_compiler.ir.expr import Const, Dot, Expr, Guard, Load, Op, Pack, Reduce
 from stitch_compiler.ir.graph import Compute, Graph, Node, Value, loop, variables
 from stitch_compiler.ir.index import Binary, Index, Var, digits, product
-from stitch_compiler.lowering.rows import Chunks
 
 MAX_NODES = 400
 MAX_TENSORS = 32

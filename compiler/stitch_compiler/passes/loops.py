@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 
-from stitch_compiler.errors import UnsupportedError
+from stitch_compiler.errors import UnsupportedError, require
 from stitch_compiler.ir import expr
+from stitch_compiler.ir.builders import Element, put
 from stitch_compiler.ir.expr import Expr, Load, Op
 from stitch_compiler.ir.graph import Compute, Graph, Matmul, Node, Origin, Recurrence, Value
 from stitch_compiler.ir.index import ONE, Index
-from stitch_compiler.lowering.rules import Element, put, require
 
 MIN_TURNS = 8
 MAX_DEPTH = 12

@@ -8,6 +8,7 @@ import math
 from collections.abc import Sequence
 from typing import TypeGuard
 
+from stitch_compiler.ir.builders import MAX_THIN, fold
 from stitch_compiler.ir.expr import Expr, apply, reductions
 from stitch_compiler.ir.graph import (
     Compute,
@@ -20,8 +21,6 @@ from stitch_compiler.ir.graph import (
     loop,
 )
 from stitch_compiler.ir.index import Index
-from stitch_compiler.lowering.library import MAX_THIN
-from stitch_compiler.lowering.rows import fold
 
 MAX_TAPS = 512
 MAX_GATE = 4e6

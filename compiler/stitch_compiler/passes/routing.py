@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from stitch_compiler.ir import expr
+from stitch_compiler.ir.builders import MAX_THIN
 from stitch_compiler.ir.expr import Terms
 from stitch_compiler.ir.graph import (
     Compute,
@@ -23,7 +24,6 @@ from stitch_compiler.ir.graph import (
     channels_last,
 )
 from stitch_compiler.ir.index import product
-from stitch_compiler.lowering.library import MAX_THIN
 from stitch_compiler.options import Options
 from stitch_compiler.passes.direct_conv import count_slices, shape_of
 from stitch_compiler.passes.fusion import is_pointwise

@@ -7,9 +7,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
+from stitch_compiler.ir.builders import joined
 from stitch_compiler.ir.graph import Compute, Conv, Graph, LibraryCall, Matmul, Node, Value
 from stitch_compiler.ir.index import ZERO, Index, total
-from stitch_compiler.lowering.views import joined
 from stitch_compiler.options import Options
 from stitch_compiler.passes.fusion import is_pointwise
 from stitch_compiler.passes.routing import suits_product

@@ -6,6 +6,7 @@ from operator import add
 import torch
 
 from stitch_compiler.ir import expr
+from stitch_compiler.ir.builders import fold
 from stitch_compiler.ir.expr import Expr, Terms
 from stitch_compiler.ir.graph import (
     Compute,
@@ -20,7 +21,6 @@ from stitch_compiler.ir.graph import (
     loop,
 )
 from stitch_compiler.ir.index import Index, product
-from stitch_compiler.lowering.rows import fold
 from stitch_compiler.options import Options
 from stitch_compiler.passes import routing
 from stitch_compiler.passes.direct_conv import (
