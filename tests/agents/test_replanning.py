@@ -119,7 +119,7 @@ def test_a_miss_with_tf32_in_a_generated_kernel_is_planned_again(pool, tmp_path)
     # TF32 holds these weights exactly, until BatchNorm is folded into them.
     result = job(pool, "run", write(tmp_path / "model.py", WHOLE_NUMBERS))
     assert result.correct and "replanned" in codes(result), result.findings
-    assert "Terms::float16" not in (tmp_path / "model_cuda.cu").read_text()
+    assert "MmaPrecision::float16" not in (tmp_path / "model_cuda.cu").read_text()
 
 
 @pytest.mark.gpu
@@ -127,4 +127,4 @@ def test_a_miss_of_the_bound_with_tf32_is_planned_again(pool, tmp_path):
     result = job(pool, "run", write(tmp_path / "model.py", EXACT_ALL_THE_SAME))
     assert result.correct and result.bound == 1e-4, result.findings
     assert "replanned" in codes(result)
-    assert "Terms::split" in (tmp_path / "model_cuda.cu").read_text()
+    assert "MmaPrecision::split" in (tmp_path / "model_cuda.cu").read_text()

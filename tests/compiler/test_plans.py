@@ -119,7 +119,7 @@ def test_short_rows_are_unrolled_whole_and_ragged_ones_are_not(check):
 
     text = check(function, torch.randn(2, 64, 96)).cuda.read_text()
     kernels = text.split("__global__")[1:]
-    assert ["team::rank() + turn" in kernel for kernel in kernels] == [True, True, False]
+    assert ["threads::rank() + turn" in kernel for kernel in kernels] == [True, True, False]
 
 
 @pytest.mark.parametrize("name", ["gated_mlp", "unet"])

@@ -145,7 +145,7 @@ def test_stencils_take_in_what_comes_before_and_after(check, precision):
         stem=nn.Conv2d(3, 8, (7, 5), 2, 3),
     )
     assert kinds(pair.plan) == ["kernel"] * 7
-    assert pair.cuda.read_text().count("Stencil<") == 7
+    assert pair.cuda.read_text().count("DirectConv<") == 7
 
 
 def test_a_stencil_with_few_results_cuts_its_channels_into_slices(check):
@@ -161,7 +161,7 @@ def test_a_stencil_with_few_results_cuts_its_channels_into_slices(check):
 def test_a_stencil_with_taps_across_its_results_fits_in_shared_memory(tmp_path, device, strict):
     module = Function(lambda m, x: m.conv(x), conv=nn.Conv3d(16, 8, (7, 7, 1)))
     pair = stitch(tmp_path, module, torch.empty(128, 16, 7, 7, 192), options=TF32)
-    assert "Stencil<" in pair.cuda.read_text()
+    assert "DirectConv<" in pair.cuda.read_text()
     original, drop_in = pair.instances(device)
     x = torch.randn(2, 16, 7, 7, 192).to(device)
     assert_matches(drop_in(x), original(x), 2e-3)
@@ -192,7 +192,7 @@ def test_a_stencil_keeps_float32s_range_and_each_infinity_in_its_place(tmp_path,
 def test_a_generated_fast_product_keeps_eleven_bits_at_any_scale(check, scale):
     x, fc = torch.randn(2, 70, 192) * scale, nn.Linear(192, 48, bias=False)
     pair = check(lambda m, x: m.fc(x), x, tolerance=5e-4, precision="fast", options=ALWAYS, fc=fc)
-    assert "Terms::float16" in pair.cuda.read_text() and pair.plan.needs == ["sm_80"]
+    assert "MmaPrecision::float16" in pair.cuda.read_text() and pair.plan.needs == ["sm_80"]
 
 
 def test_fast_convolutions_keep_their_images_in_bfloat16(check):

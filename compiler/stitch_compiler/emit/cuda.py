@@ -32,7 +32,7 @@ _HEADERS = {
     "attention": "attention/attention",
     "recurrence": "library/recurrent",
 }
-_MAIN_LOOPS = {"Product": "gemm/gemm", "Stencil": "conv/direct"}
+_MAIN_LOOPS = {"Gemm": "gemm/gemm", "DirectConv": "conv/direct"}
 
 
 def declared(value: Value) -> Value:

@@ -33,13 +33,13 @@ class KernelWriter(ArithmeticWriter):
             self._unpack("thread", plan.rows)
         else:
             stride = f", {plan.team_stride}" if plan.team_stride > 1 else ""
-            self._line(f"using team = Team<{plan.team_size}{stride}>;")
+            self._line(f"using threads = ThreadGroup<{plan.team_size}{stride}>;")
             if plan.rows:
                 self._line(
-                    "// Spare teams redo the last row, since every thread must reach the barriers."
+                    "// Spare groups redo the last row, since every thread must reach the barriers."
                 )
                 last = self._indices.code(plan.row_count - 1).text
-                self._line(f"const int64_t row = minimum(team::index(), {last});")
+                self._line(f"const int64_t row = minimum(threads::index(), {last});")
                 self._unpack("row", plan.rows)
 
         self._work(count)
@@ -50,8 +50,8 @@ class KernelWriter(ArithmeticWriter):
         plan = self._plan
         self._hold_row_values(plan.body)
         if plan.team_size > 1:
-            idle = "" if plan.columns else " || team::rank() != 0"
-            self._line(f"if (team::index() >= {count.text}{idle}) return;")
+            idle = "" if plan.columns else " || threads::rank() != 0"
+            self._line(f"if (threads::index() >= {count.text}{idle}) return;")
         with self._shared_loop(plan.columns):
             self._store()
 
@@ -132,7 +132,7 @@ class KernelWriter(ArithmeticWriter):
             self._evaluate(node.body, inner, lambda term: _COMBINE[node.op].format(held, term.text))
         if not node.window and self._plan.team_size > 1:
             with self._lane_loops(lanes):
-                self._line(f"{held} = team::reduce({held}, {COMBINERS[node.op]}());")
+                self._line(f"{held} = threads::reduce({held}, {COMBINERS[node.op]}());")
         self._known[node] = held
 
     @contextmanager

@@ -18,7 +18,7 @@ from stitch_compiler.scheduling import schedule
 _KERNEL_WORDS = (
     "thread",
     "row",
-    "team",
+    "threads",
     "result",
     "load",
     "store",

@@ -74,7 +74,7 @@ class LoopWriter:
         size, count = self._plan.team_size, product(var.extent for var in loops)
         name = self._name(loops[0]) if len(loops) == 1 else self._names.new("turn")
         kind = "int" if fits_int(count + size) else "int64_t"
-        start, step = ("team::rank()", f"{name} += {size}") if size > 1 else ("0", f"++{name}")
+        start, step = ("threads::rank()", f"{name} += {size}") if size > 1 else ("0", f"++{name}")
         turns = self._held_turns(count)
         self._line("#pragma unroll" if turns else "#pragma unroll 4")
         head = f"for ({kind} {name} = {start}; {name} < {self._indices.code(count).text}; {step})"
@@ -83,7 +83,7 @@ class LoopWriter:
             head = f"for (int {turn} = 0; {turn} < {turns}; ++{turn})"
         with self._block(head):
             if turns:
-                self._line(f"const int {name} = team::rank() + {turn} * {size};")
+                self._line(f"const int {name} = threads::rank() + {turn} * {size};")
             if len(loops) > 1:
                 self._unpack(name, loops)
             yield

@@ -16,12 +16,14 @@ class ScanWriter(KernelWriter):
         if size == 1:
             self._line("#pragma unroll 4")
         with self._block(f"for (int64_t first = 0; first < {turns}; first += {size})"):
-            turn = f"minimum(first + team::rank(), {turns} - 1)" if size > 1 else "first"
+            turn = f"minimum(first + threads::rank(), {turns} - 1)" if size > 1 else "first"
             self._unpack(turn, plan.columns)
             width = self._vector(plan.body, "result")
-            self._line(f"Team<{size}>::scan(result, so_far, {COMBINERS[op]}());")
+            self._line(f"ThreadGroup<{size}>::scan(result, so_far, {COMBINERS[op]}());")
             offset = self._indices.code(plan.offset.substitute(dict.fromkeys(plan.lanes, ZERO)))
-            is_own = f"if (team::index() < {rows} && first + team::rank() < {turns}) " * (size > 1)
+            is_own = f"if (threads::index() < {rows} && first + threads::rank() < {turns}) " * (
+                size > 1
+            )
             self._line(
                 f"{is_own}store<{width}>({plus(self._parameters[plan.out], offset)}, result);"
             )

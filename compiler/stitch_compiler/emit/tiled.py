@@ -166,7 +166,7 @@ class TiledWriter:
         most = 64 if teams.example * 16 < ENOUGH_THREADS else 16
         size = power_of_two(min(most, 2 * padded(depth.example) // 16 - 1))
         arguments = [*map(self._code, (groups, columns, depth)), self._tensors[node.out], "read"]
-        lines = self._run(f"pack<Terms::{pack.terms}, {size}>", arguments)
+        lines = self._run(f"pack<MmaPrecision::{pack.terms}, {size}>", arguments)
         return Kernel(lines, f"blocks_for({self._code(teams)}, block_size / {size})")
 
     def _product(self, dot: Dot, counters: Counters) -> Kernel:
@@ -233,7 +233,7 @@ class TiledWriter:
             "score",
             "write",
         ]
-        kinds = f"Terms::{dot.terms}, Weights::{dot.weights}"
+        kinds = f"MmaPrecision::{dot.terms}, Weights::{dot.weights}"
         return Kernel(
             self._run(f"{TILES}::run<{key_width}, {width}>", arguments),
             f"{TILES}::blocks({self._code(groups)}, {self._code(rows)})",

@@ -84,4 +84,4 @@ def stencil_tiles(dot: Dot, stencil: Stencil) -> str:
         for sizes in (tile, stencil.taps, stencil.pool)
     )
     sizes = f"{columns}, {stencil.depth}, {line}, {stages}"
-    return f"Stencil<Terms::{dot.terms}, {', '.join(boxes)}, {sizes}>"
+    return f"DirectConv<MmaPrecision::{dot.terms}, {', '.join(boxes)}, {sizes}>"

@@ -47,7 +47,7 @@ def tiles_for(dot: Dot) -> Tiles:
 
     if count.constant and terms <= MAX_SHALLOW and (blocks() >= 4 * ENOUGH_BLOCKS or columns <= 64):
         sizes = f"{even(all_columns, 64)}, {padded(terms)}"
-        return Tiles(f"ShallowProduct<Terms::{dot.terms}, {sizes}>", padded(terms))
+        return Tiles(f"SmallKGemm<MmaPrecision::{dot.terms}, {sizes}>", padded(terms))
 
     depth, stages = _depth(dot, terms), 3
     # With a single chunk, nvcc keeps more than 64 columns' sums in local memory.
@@ -61,4 +61,4 @@ def tiles_for(dot: Dot) -> Tiles:
     if is_flat and columns <= 32 and blocks() < 2 * ENOUGH_BLOCKS:
         depth, stages = 128, 4  # latency rules, so fewer turns are faster
     stages = min(stages, max(2, -(-terms // depth)))
-    return Tiles(f"Product<Terms::{dot.terms}, {rows}, {columns}, {depth}, {stages}>", depth)
+    return Tiles(f"Gemm<MmaPrecision::{dot.terms}, {rows}, {columns}, {depth}, {stages}>", depth)

@@ -1,4 +1,4 @@
-// What kernels are written with: vector accesses, NaN-preserving activations, team reductions.
+// What kernels are written with: vector accesses, NaN-preserving activations, thread-group reductions.
 #pragma once
 
 #include "base.cuh"
@@ -143,10 +143,10 @@ struct LogSumExp {
 // (Stride 1) suit a row that is contiguous in memory; otherwise neighbouring threads take
 // neighbouring rows. Both are powers of two.
 template <int Size, int Stride = 1>
-struct Team {
+struct ThreadGroup {
   static constexpr int width = Size * Stride;
   static constexpr int per_block = block_size / Size;
-  static_assert(block_size % width == 0, "teams must tile the block");
+  static_assert(block_size % width == 0, "thread groups must tile the block");
 
   __device__ static int rank() { return threadIdx.x / Stride % Size; }
 
@@ -154,7 +154,7 @@ struct Team {
     return int64_t(blockIdx.x) * per_block + threadIdx.x / width * Stride + threadIdx.x % Stride;
   }
 
-  // Gives every member the team's result. The whole block must call it.
+  // Gives every member the group's result. The whole block must call it.
   template <class T, class Combine>
   __device__ static T reduce(T value, Combine combine) {
 #pragma unroll

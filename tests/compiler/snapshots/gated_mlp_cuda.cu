@@ -12,24 +12,24 @@ using namespace stitch;
 // mean
 __global__ void pow_mean_add_kernel(const float* __restrict__ x, const float* __restrict__ gain,
                                     float* __restrict__ out, int64_t batch) {
-  using team = Team<32>;
-  // Spare teams redo the last row, since every thread must reach the barriers.
-  const int64_t row = minimum(team::index(), batch * 64 - 1);
+  using threads = ThreadGroup<32>;
+  // Spare groups redo the last row, since every thread must reach the barriers.
+  const int64_t row = minimum(threads::index(), batch * 64 - 1);
   const int64_t ij = row;
   float sum = 0.0f;
 #pragma unroll
   for (int turn = 0; turn < 2; ++turn) {
-    const int r4 = team::rank() + turn * 32;
+    const int r4 = threads::rank() + turn * 32;
     const auto x_v = load<4>(x + ij * 256 + r4 * 4);
 #pragma unroll
     for (int dr = 0; dr < 4; ++dr) sum += x_v[dr] * x_v[dr];
   }
-  sum = team::reduce(sum, Sum());
+  sum = threads::reduce(sum, Sum());
   const float t = rsqrt(sum / 256.0f + 1e-06f);
-  if (team::index() >= batch * 64) return;
+  if (threads::index() >= batch * 64) return;
 #pragma unroll
   for (int turn_2 = 0; turn_2 < 2; ++turn_2) {
-    const int k4 = team::rank() + turn_2 * 32;
+    const int k4 = threads::rank() + turn_2 * 32;
     const auto x_v_2 = load<4>(x + ij * 256 + k4 * 4);
     const auto gain_v = load<4>(gain + k4 * 4);
     Vec<float, 4> result;
@@ -46,7 +46,7 @@ void launch_pow_mean_add(const Launch& at, In<float> x, In<float> gain, Out<floa
 }
 
 // gate
-using linear_tiles = Product<Terms::split, 64, 64, 64, 3>;
+using linear_tiles = Gemm<MmaPrecision::split, 64, 64, 64, 3>;
 
 __launch_bounds__(linear_tiles::threads, linear_tiles::blocks_per_sm)
 __global__ void linear_kernel(const float* __restrict__ x, const float16* __restrict__ packed,
@@ -75,7 +75,7 @@ __global__ void prepare_packed_kernel(const float* __restrict__ weight, float16*
     const auto weight_v = load<4>(weight + column * 256 + quad * 4);
     return weight_v;
   };
-  pack<Terms::split, 16>(1, 704, 256, out, read);
+  pack<MmaPrecision::split, 16>(1, 704, 256, out, read);
 }
 
 void launch_prepare_packed(const Launch& at, In<float> weight, Out<float16> out) {
@@ -84,7 +84,7 @@ void launch_prepare_packed(const Launch& at, In<float> weight, Out<float16> out)
 }
 
 // up
-using silu_linear_mul_tiles = Product<Terms::split, 64, 64, 64, 3>;
+using silu_linear_mul_tiles = Gemm<MmaPrecision::split, 64, 64, 64, 3>;
 
 __launch_bounds__(silu_linear_mul_tiles::threads, silu_linear_mul_tiles::blocks_per_sm)
 __global__ void silu_linear_mul_kernel(const float* __restrict__ x, const float* __restrict__ y,
@@ -114,7 +114,7 @@ void launch_silu_linear_mul(const Launch& at, In<float> x, In<float> y, In<float
 }
 
 // down
-using linear_add_tiles = Product<Terms::split, 64, 32, 64, 3>;
+using linear_add_tiles = Gemm<MmaPrecision::split, 64, 32, 64, 3>;
 
 __launch_bounds__(linear_add_tiles::threads, linear_add_tiles::blocks_per_sm)
 __global__ void linear_add_kernel(const float* __restrict__ x, const float16* __restrict__ packed,
@@ -150,7 +150,7 @@ __global__ void prepare_packed_2_kernel(const float* __restrict__ weight,
     const auto weight_v = load<4>(weight + column * 704 + quad * 4);
     return weight_v;
   };
-  pack<Terms::split, 64>(1, 256, 704, out, read);
+  pack<MmaPrecision::split, 64>(1, 256, 704, out, read);
 }
 
 void launch_prepare_packed_2(const Launch& at, In<float> weight, Out<float16> out) {

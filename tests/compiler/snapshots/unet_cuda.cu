@@ -81,9 +81,9 @@ void launch_prepare_taps(const Launch& at, In<float> weight, Out<float> out) {
 // down.1, up.1
 __global__ void group_norm_kernel(const float* __restrict__ x, float* __restrict__ out,
                                   int64_t batch) {
-  using team = Team<32, 8>;
-  // Spare teams redo the last row, since every thread must reach the barriers.
-  const int64_t row = minimum(team::index(), batch * 32 - 1);
+  using threads = ThreadGroup<32, 8>;
+  // Spare groups redo the last row, since every thread must reach the barriers.
+  const int64_t row = minimum(threads::index(), batch * 32 - 1);
   const int64_t i = row / 32;
   const int within = row % 32;
   const int l = within / 4;
@@ -92,20 +92,20 @@ __global__ void group_norm_kernel(const float* __restrict__ x, float* __restrict
   float sum[4] = {};
 #pragma unroll
   for (int turn = 0; turn < 16; ++turn) {
-    const int r = team::rank() + turn * 32;
+    const int r = threads::rank() + turn * 32;
     const auto x_v_2 = load<4>(x + i * 65536 + l * 8192 + r * 16 + jk4 * 4);
 #pragma unroll
     for (int djk = 0; djk < 4; ++djk) sum[djk] += x_v_2[djk] - x_v[djk];
   }
 #pragma unroll
-  for (int djk = 0; djk < 4; ++djk) sum[djk] = team::reduce(sum[djk], Sum());
+  for (int djk = 0; djk < 4; ++djk) sum[djk] = threads::reduce(sum[djk], Sum());
   float t[4];
 #pragma unroll
   for (int djk = 0; djk < 4; ++djk) t[djk] = x_v[djk] + sum[djk] / 512.0f;
   float sum_2[4] = {};
 #pragma unroll
   for (int turn_2 = 0; turn_2 < 16; ++turn_2) {
-    const int r_2 = team::rank() + turn_2 * 32;
+    const int r_2 = threads::rank() + turn_2 * 32;
     const auto x_v_3 = load<4>(x + i * 65536 + l * 8192 + r_2 * 16 + jk4 * 4);
 #pragma unroll
     for (int djk = 0; djk < 4; ++djk) {
@@ -114,10 +114,10 @@ __global__ void group_norm_kernel(const float* __restrict__ x, float* __restrict
     }
   }
 #pragma unroll
-  for (int djk = 0; djk < 4; ++djk) sum_2[djk] = team::reduce(sum_2[djk], Sum());
-  if (team::index() >= batch * 32) return;
+  for (int djk = 0; djk < 4; ++djk) sum_2[djk] = threads::reduce(sum_2[djk], Sum());
+  if (threads::index() >= batch * 32) return;
 #pragma unroll 4
-  for (int n = team::rank(); n < 2; n += 32) {
+  for (int n = threads::rank(); n < 2; n += 32) {
 #pragma unroll
     for (int djk = 0; djk < 4; ++djk) {
       out[i * 256 + jk4 * 64 + djk * 16 + l * 2 + n] = int64_t(n) == int64_t(0) ? t[djk] : sum_2[djk];
@@ -134,16 +134,16 @@ void launch_group_norm(const Launch& at, In<float> x, Out<float> out) {
 // down.1:2, up.1:2
 __global__ void group_norm_2_kernel(const float* __restrict__ x, float* __restrict__ out,
                                     int64_t batch) {
-  using team = Team<16>;
-  // Spare teams redo the last row, since every thread must reach the barriers.
-  const int64_t row = minimum(team::index(), batch * 4 - 1);
+  using threads = ThreadGroup<16>;
+  // Spare groups redo the last row, since every thread must reach the barriers.
+  const int64_t row = minimum(threads::index(), batch * 4 - 1);
   const int64_t nc = row;
   float sum = 0.0f;
 #pragma unroll 4
-  for (int r = team::rank(); r < 32; r += 16) sum += (x[nc * 64 + r * 2] - x[nc * 64]) * 512.0f;
-  sum = team::reduce(sum, Sum());
+  for (int r = threads::rank(); r < 32; r += 16) sum += (x[nc * 64 + r * 2] - x[nc * 64]) * 512.0f;
+  sum = threads::reduce(sum, Sum());
   const float t = x[nc * 64] + sum / 16384.0f;
-  if (team::index() >= batch * 4 || team::rank() != 0) return;
+  if (threads::index() >= batch * 4 || threads::rank() != 0) return;
   out[nc] = t;
 }
 
@@ -156,19 +156,19 @@ void launch_group_norm_2(const Launch& at, In<float> x, Out<float> out) {
 // down.1:3, up.1:3
 __global__ void group_norm_3_kernel(const float* __restrict__ x, const float* __restrict__ y,
                                     float* __restrict__ out, int64_t batch) {
-  using team = Team<16>;
-  // Spare teams redo the last row, since every thread must reach the barriers.
-  const int64_t row = minimum(team::index(), batch * 4 - 1);
+  using threads = ThreadGroup<16>;
+  // Spare groups redo the last row, since every thread must reach the barriers.
+  const int64_t row = minimum(threads::index(), batch * 4 - 1);
   const int64_t nc = row;
   float sum = 0.0f;
 #pragma unroll 4
-  for (int r = team::rank(); r < 32; r += 16) {
+  for (int r = threads::rank(); r < 32; r += 16) {
     const float t = x[nc * 64 + r * 2] - y[nc];
     sum += t * t * 512.0f + x[nc * 64 + r * 2 + 1];
   }
-  sum = team::reduce(sum, Sum());
+  sum = threads::reduce(sum, Sum());
   const float mean = sum / 16384.0f;
-  if (team::index() >= batch * 4 || team::rank() != 0) return;
+  if (threads::index() >= batch * 4 || threads::rank() != 0) return;
   out[nc] = mean;
 }
 
@@ -243,7 +243,7 @@ void launch_avg_pool2d(const Launch& at, In<float> x, Out<float> out) {
 }
 
 // middle.0
-using conv2d_2_tiles = Stencil<Terms::float16, Box<1, 8, 8>, Box<1, 3, 3>, Box<1, 1, 1>, 64, 16, 9, 2>;
+using conv2d_2_tiles = DirectConv<MmaPrecision::float16, Box<1, 8, 8>, Box<1, 3, 3>, Box<1, 1, 1>, 64, 16, 9, 2>;
 
 __launch_bounds__(conv2d_2_tiles::threads, conv2d_2_tiles::blocks_per_sm)
 __global__ void conv2d_2_kernel(const float* __restrict__ x, const float16* __restrict__ packed,
@@ -286,7 +286,7 @@ __global__ void prepare_packed_kernel(const float* __restrict__ weight, float16*
     }
     return result;
   };
-  pack<Terms::float16, 16>(1, 64, 144, out, read);
+  pack<MmaPrecision::float16, 16>(1, 64, 144, out, read);
 }
 
 void launch_prepare_packed(const Launch& at, In<float> weight, Out<float16> out) {
@@ -297,26 +297,26 @@ void launch_prepare_packed(const Launch& at, In<float> weight, Out<float16> out)
 // middle.1
 __global__ void group_norm_4_kernel(const float* __restrict__ x, float* __restrict__ out,
                                     int64_t batch) {
-  using team = Team<256>;
-  // Spare teams redo the last row, since every thread must reach the barriers.
-  const int64_t row = minimum(team::index(), batch * 32 - 1);
+  using threads = ThreadGroup<256>;
+  // Spare groups redo the last row, since every thread must reach the barriers.
+  const int64_t row = minimum(threads::index(), batch * 32 - 1);
   const int64_t i = row / 32;
   const int jk = row % 32;
   float sum = 0.0f;
 #pragma unroll
   for (int turn = 0; turn < 4; ++turn) {
-    const int r = team::rank() + turn * 256;
+    const int r = threads::rank() + turn * 256;
     const auto x_v = load<2>(x + i * 65536 + r * 64 + jk * 2);
     const float x_v_2 = x[i * 65536 + jk * 2];
 #pragma unroll
     for (int dr = 0; dr < 2; ++dr) sum += x_v[dr] - x_v_2;
   }
-  sum = team::reduce(sum, Sum());
+  sum = threads::reduce(sum, Sum());
   const float t = x[i * 65536 + jk * 2] + sum / 2048.0f;
   float sum_2 = 0.0f;
 #pragma unroll
   for (int turn_2 = 0; turn_2 < 4; ++turn_2) {
-    const int r_2 = team::rank() + turn_2 * 256;
+    const int r_2 = threads::rank() + turn_2 * 256;
     const auto x_v_3 = load<2>(x + i * 65536 + r_2 * 64 + jk * 2);
 #pragma unroll
     for (int dr_2 = 0; dr_2 < 2; ++dr_2) {
@@ -324,8 +324,8 @@ __global__ void group_norm_4_kernel(const float* __restrict__ x, float* __restri
       sum_2 += t_2 * t_2;
     }
   }
-  sum_2 = team::reduce(sum_2, Sum());
-  if (team::index() >= batch * 32 || team::rank() != 0) return;
+  sum_2 = threads::reduce(sum_2, Sum());
+  if (threads::index() >= batch * 32 || threads::rank() != 0) return;
   Vec<float, 2> result;
 #pragma unroll
   for (int dn = 0; dn < 2; ++dn) result[dn] = int64_t(dn) == int64_t(0) ? t : sum_2;
@@ -341,16 +341,16 @@ void launch_group_norm_4(const Launch& at, In<float> x, Out<float> out) {
 // middle.1:2
 __global__ void group_norm_5_kernel(const float* __restrict__ x, float* __restrict__ out,
                                     int64_t batch) {
-  using team = Team<4>;
-  // Spare teams redo the last row, since every thread must reach the barriers.
-  const int64_t row = minimum(team::index(), batch * 4 - 1);
+  using threads = ThreadGroup<4>;
+  // Spare groups redo the last row, since every thread must reach the barriers.
+  const int64_t row = minimum(threads::index(), batch * 4 - 1);
   const int64_t nc = row;
   float sum = 0.0f;
 #pragma unroll 4
-  for (int r = team::rank(); r < 8; r += 4) sum += (x[nc * 16 + r * 2] - x[nc * 16]) * 2048.0f;
-  sum = team::reduce(sum, Sum());
+  for (int r = threads::rank(); r < 8; r += 4) sum += (x[nc * 16 + r * 2] - x[nc * 16]) * 2048.0f;
+  sum = threads::reduce(sum, Sum());
   const float t = x[nc * 16] + sum / 16384.0f;
-  if (team::index() >= batch * 4 || team::rank() != 0) return;
+  if (threads::index() >= batch * 4 || threads::rank() != 0) return;
   out[nc] = t;
 }
 
@@ -363,19 +363,19 @@ void launch_group_norm_5(const Launch& at, In<float> x, Out<float> out) {
 // middle.1:3
 __global__ void group_norm_6_kernel(const float* __restrict__ x, const float* __restrict__ y,
                                     float* __restrict__ out, int64_t batch) {
-  using team = Team<4>;
-  // Spare teams redo the last row, since every thread must reach the barriers.
-  const int64_t row = minimum(team::index(), batch * 4 - 1);
+  using threads = ThreadGroup<4>;
+  // Spare groups redo the last row, since every thread must reach the barriers.
+  const int64_t row = minimum(threads::index(), batch * 4 - 1);
   const int64_t nc = row;
   float sum = 0.0f;
 #pragma unroll 4
-  for (int r = team::rank(); r < 8; r += 4) {
+  for (int r = threads::rank(); r < 8; r += 4) {
     const float t = x[nc * 16 + r * 2] - y[nc];
     sum += t * t * 2048.0f + x[nc * 16 + r * 2 + 1];
   }
-  sum = team::reduce(sum, Sum());
+  sum = threads::reduce(sum, Sum());
   const float mean = sum / 16384.0f;
-  if (team::index() >= batch * 4 || team::rank() != 0) return;
+  if (threads::index() >= batch * 4 || threads::rank() != 0) return;
   out[nc] = mean;
 }
 
@@ -435,7 +435,7 @@ void launch_group_norm_silu_pixel_shuffle(const Launch& at, In<float> x, In<floa
 }
 
 // up.0
-using conv2d_3_tiles = Stencil<Terms::float16, Box<1, 8, 16>, Box<1, 3, 3>, Box<1, 1, 1>, 16, 32, 9, 2>;
+using conv2d_3_tiles = DirectConv<MmaPrecision::float16, Box<1, 8, 16>, Box<1, 3, 3>, Box<1, 1, 1>, 16, 32, 9, 2>;
 
 __launch_bounds__(conv2d_3_tiles::threads, conv2d_3_tiles::blocks_per_sm)
 __global__ void conv2d_3_kernel(const float* __restrict__ x, const float16* __restrict__ packed,
@@ -479,7 +479,7 @@ __global__ void prepare_packed_2_kernel(const float* __restrict__ weight,
     }
     return result;
   };
-  pack<Terms::float16, 32>(1, 16, 288, out, read);
+  pack<MmaPrecision::float16, 32>(1, 16, 288, out, read);
 }
 
 void launch_prepare_packed_2(const Launch& at, In<float> weight, Out<float16> out) {

@@ -14,9 +14,9 @@ CRITERIA: dict[str, list[str]] = tomllib.loads((TEMPLATES / "rubric.toml").read_
 
 _TECHNIQUES = (
     r"\b(?:load|store)<(?!1\b)|\b(?:float|int|uint|half|double)[24]\s*(?:const\s*)?\*",
-    r"(?s)__shared__.*__syncthreads|\bproduct_\w+|\bStages\b",
+    r"(?s)__shared__.*__syncthreads|\bproduct_\w+|\bPipeline\b",
     r"__shfl_\w+|::(?:reduce|scan)\(",
-    r"\bw?mma\b|\b(?:Packed|Product|Attention)\w*<",
+    r"\bw?mma\b|\b(?:Packed|Gemm|Attention)\w*<",
     r"\b(?:Linear|Matmul|Conv)\s*\{",
 )
 """Vector accesses, shared memory, reductions, tensor cores and libraries."""

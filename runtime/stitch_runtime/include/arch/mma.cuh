@@ -9,29 +9,29 @@
 namespace stitch {
 
 // How float32 values reach the 16-bit tensor cores.
-enum class Terms {
+enum class MmaPrecision {
   bfloat16,  // rounded, as under autocast
   float16,   // scaled by a power of two, then rounded: TF32's accuracy and range at twice its rate
   split,     // scaled, then split into two float16 parts: float32's accuracy for three products
 };
 
-template <Terms T> constexpr int parts = T == Terms::split ? 2 : 1;
+template <MmaPrecision T> constexpr int parts = T == MmaPrecision::split ? 2 : 1;
 
 // Two values as one register of each part.
-template <Terms T>
+template <MmaPrecision T>
 __device__ void narrow(float a, float b, uint32_t& high, uint32_t& low) {
 #ifdef STITCH_HOST
-  using Half = std::conditional_t<T == Terms::bfloat16, bfloat16, float16>;
+  using Half = std::conditional_t<T == MmaPrecision::bfloat16, bfloat16, float16>;
   high = Half(a).bits | uint32_t(Half(b).bits) << 16;
-  if (T == Terms::split) low = Half(a - Half(a)).bits | uint32_t(Half(b - Half(b)).bits) << 16;
+  if (T == MmaPrecision::split) low = Half(a - Half(a)).bits | uint32_t(Half(b - Half(b)).bits) << 16;
 #else
   const auto bits = [](auto pair) { return reinterpret_cast<const uint32_t&>(pair); };
-  if constexpr (T == Terms::bfloat16) {
+  if constexpr (T == MmaPrecision::bfloat16) {
     high = bits(__floats2bfloat162_rn(a, b));
   } else {
     const __half2 rounded = __floats2half2_rn(a, b);
     high = bits(rounded);
-    if constexpr (T == Terms::split)
+    if constexpr (T == MmaPrecision::split)
       low = bits(__floats2half2_rn(a - __low2float(rounded), b - __high2float(rounded)));
   }
 #endif
@@ -45,7 +45,7 @@ __device__ inline int own_row() { return threadIdx.x / 32 * 16 + threadIdx.x % 3
 __device__ inline int own_quad() { return threadIdx.x % 4; }
 
 // A thread's share of the left operand, over `Steps` times 16 terms.
-template <Terms T, int Steps>
+template <MmaPrecision T, int Steps>
 struct Fragments {
   uint32_t words[parts<T>][Steps][4];
 
@@ -59,7 +59,7 @@ struct Fragments {
 
 // A thread's share of the result.
 template <int Columns>
-struct Sums {
+struct Accumulator {
   float values[Columns / 2];
 
   __device__ float& operator()(int row, int step, int i) {
@@ -87,10 +87,10 @@ struct Sums {
                : STITCH_##count(sums, 0)                                                   \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(tile), "r"(int(adds)))
 #define STITCH_WGMMA(...)                                                  \
-  if constexpr (T == Terms::bfloat16) STITCH_WGMMA_AS("bf16", __VA_ARGS__); \
+  if constexpr (T == MmaPrecision::bfloat16) STITCH_WGMMA_AS("bf16", __VA_ARGS__); \
   else STITCH_WGMMA_AS("f16", __VA_ARGS__)
 
-template <Terms T, int Columns>
+template <MmaPrecision T, int Columns>
 __device__ __forceinline__ void wgmma(float* sums, const uint32_t (&a)[4], uint64_t tile, bool adds) {
   constexpr int first = Columns >= 128 ? 128 : Columns >= 64 ? 64 : Columns >= 32 ? 32 : 16;
   if constexpr (first == 128) { STITCH_WGMMA(128, 64, "{%64,%65,%66,%67}, %68", "%69"); }
@@ -106,10 +106,10 @@ __device__ __forceinline__ void wgmma(float* sums, const uint32_t (&a)[4], uint6
 //
 // `tile` is [2 * Steps][parts][Stride] of 16 bytes: 8 terms of one column each. The small products
 // come first, because the tensor cores round each running sum towards zero.
-template <int Stride, Terms T, int Columns, int Steps>
-__device__ __forceinline__ void multiply(Sums<Columns>& sums, Fragments<T, Steps>& a,
+template <int Stride, MmaPrecision T, int Columns, int Steps>
+__device__ __forceinline__ void multiply(Accumulator<Columns>& sums, Fragments<T, Steps>& a,
                                          const uint4* tile, bool adds) {
-  constexpr int slab = parts<T> * Stride, products = T == Terms::split ? 3 : 1;
+  constexpr int slab = parts<T> * Stride, products = T == MmaPrecision::split ? 3 : 1;
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL)
   // Where the tile starts, and the distances to the next 8 terms and the next 8 columns.
   const uint64_t start = uint32_t(__cvta_generic_to_shared(tile)) % (1 << 18) / 16 |
@@ -153,13 +153,13 @@ __device__ __forceinline__ void multiply(Sums<Columns>& sums, Fragments<T, Steps
       "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                                \
       : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                       \
       : "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]), "r"(b[2 * half]), "r"(b[2 * half + 1]))
-        if constexpr (T == Terms::bfloat16) STITCH_MMA("bf16");
+        if constexpr (T == MmaPrecision::bfloat16) STITCH_MMA("bf16");
         else STITCH_MMA("f16");
       }
     }
   }
 #elif defined(STITCH_HOST)
-  using Half = std::conditional_t<T == Terms::bfloat16, bfloat16, float16>;
+  using Half = std::conditional_t<T == MmaPrecision::bfloat16, bfloat16, float16>;
   static const std::vector<float> table = [] {
     std::vector<float> values(1 << 16);
     for (int bits = 0; bits < 1 << 16; ++bits) values[bits] = stitch_host::bit_cast<Half>(uint16_t(bits));
@@ -167,7 +167,7 @@ __device__ __forceinline__ void multiply(Sums<Columns>& sums, Fragments<T, Steps
   }();
   const auto widen = [values = table.data()](const void* high, int to_low, int i) {
     const uint16_t* halves = static_cast<const uint16_t*>(high);
-    return values[halves[i]] + (T == Terms::split ? values[halves[to_low + i]] : 0);
+    return values[halves[i]] + (T == MmaPrecision::split ? values[halves[to_low + i]] : 0);
   };
   if (!adds) sums = {};
   // One lane does the warp's work, so that the tile is widened once.

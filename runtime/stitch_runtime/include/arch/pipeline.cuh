@@ -11,7 +11,7 @@ __device__ inline uint4* shared_memory() {
 }
 
 // __syncthreads, for warps that meet at different places in the code.
-__device__ inline void meet() {
+__device__ inline void block_barrier() {
 #ifdef __CUDA_ARCH__
   asm volatile("bar.sync 0;" ::: "memory");
 #else
@@ -22,11 +22,11 @@ __device__ inline void meet() {
 // `Count` stages of `Units` times 16 bytes, for a block of `Threads`. For each turn, every thread
 // calls, in this order: `expect`, `copy` as needed, `commit`, then later `settle`, `meet`, `take`.
 template <int Count, int Units, int Threads>
-class Stages {
+class Pipeline {
  public:
   static constexpr int bytes = Count * (Units * 16 + 8);
 
-  __device__ Stages() {
+  __device__ Pipeline() {
 #if __CUDA_ARCH__ >= 900
     if (threadIdx.x < Count) {
       asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(barrier(threadIdx.x)));
@@ -77,7 +77,7 @@ class Stages {
 
   // Waits for this thread's copies, but for the last `Later` turns'.
   template <int Later>
-  __device__ void settle() const {
+  __device__ void wait_copies() const {
 #if __CUDA_ARCH__ >= 800 && __CUDA_ARCH__ < 900
     asm volatile("cp.async.wait_group %0;" ::"n"(Later) : "memory");
 #endif

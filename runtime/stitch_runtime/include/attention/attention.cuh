@@ -14,15 +14,15 @@ enum class Weights {
 };
 
 // A block takes 64 rows, and 64 keys at a time. `Depth` and `Columns` are padded to 16.
-template <Terms T, Weights W, int Depth, int Columns>
+template <MmaPrecision T, Weights W, int Depth, int Columns>
 struct Attention {
   static constexpr int threads = 128, tile = 64;
   static constexpr int key_lines = Depth / 8 * parts<T>, value_lines = tile / 8 * parts<T>;
   static constexpr int units = key_lines * tile + value_lines * Columns;
   static constexpr int ahead = units * 32 < 99 << 10;  // every card has room for that much
-  using Ring = Stages<1 + ahead, units, threads>;
+  using Ring = Pipeline<1 + ahead, units, threads>;
   static constexpr int shared_bytes = Ring::bytes;
-  static constexpr bool is_scaled = T != Terms::bfloat16;
+  static constexpr bool is_scaled = T != MmaPrecision::bfloat16;
   // As few as do without spills, since only other blocks keep the tensor cores busy during a softmax.
   static constexpr int registers = maximum(Depth / 4 * parts<T> + Columns / 2 + (is_scaled ? 96 : 72), 96);
   static constexpr int blocks_per_sm = maximum(65536 / threads / registers, 2);
@@ -64,21 +64,21 @@ struct Attention {
       narrow_rows(values, queries, query_inverse);
     }
 
-    Sums<Columns> sums = {};
+    Accumulator<Columns> sums = {};
     float peak[2] = {-INFINITY, -INFINITY}, total[2] = {};
 #pragma unroll 1
     for (int turn = 0; turn < turns; ++turn) {
-      if (!ahead) meet(), request(turn);
+      if (!ahead) block_barrier(), request(turn);
       Vec<float, 4> scales[tile / 16];  // asked for now, so that they arrive during the product
       if constexpr (is_scaled) {
 #pragma unroll
         for (int step = 0; step < tile / 16; ++step) scales[step] = k.scales(turn * tile + step * 16 + own_quad() * 4);
       }
-      ring.template settle<0>();
-      meet();
+      ring.template wait_copies<0>();
+      block_barrier();
       if (ahead) request(turn + 1);
       const uint4* stage = ring.take(turn);
-      Sums<tile> products = {};
+      Accumulator<tile> products = {};
       multiply<tile>(products, queries, stage, false);
 
       Vec<float, 4> weights[2][tile / 16];
@@ -162,11 +162,11 @@ struct Attention {
 
   // sums = sums * kept + left * values * inverse, at most 64 columns at a time to spare registers.
   template <int First>
-  __device__ __forceinline__ static void accumulate(Sums<Columns>& sums, Fragments<T, tile / 16>& left,
+  __device__ __forceinline__ static void accumulate(Accumulator<Columns>& sums, Fragments<T, tile / 16>& left,
                                                     const uint4* values, const float (&inverse)[2],
                                                     const float (&kept)[2]) {
     constexpr int count = minimum(Columns - First, 64);
-    Sums<count> partial = {};
+    Accumulator<count> partial = {};
     multiply<Columns>(partial, left, values + First, false);
 #pragma unroll
     for (int i = 0; i < count / 2; ++i) {

@@ -23,30 +23,30 @@ struct Box {
 enum class Along { channels, pixels };
 
 // `columns` and `channels` are those of one group. `sizes` are those of a result, after any pooling.
-struct Images {
+struct ConvShape {
   int64_t groups, count, columns, channels, sizes[3];
 };
 
-// A block makes a `Tile` of pixels by `Columns` filters, each the maximum over a `Pool`. It holds
-// `Depth` channels (16 or 32) at a time, and `Count` stages of the weights with `Line` taps in each.
-template <Terms T, class Tile, class Taps, class Pool, int Columns, int Depth, int Line, int Count>
-struct Stencil {
+// A block makes a `Tile` of pixels by `BLOCK_N` filters, each the maximum over a `Pool`. It holds
+// `BLOCK_K` channels (16 or 32) at a time, and `STAGES` stages of the weights with `Line` taps in each.
+template <MmaPrecision T, class Tile, class Taps, class Pool, int BLOCK_N, int BLOCK_K, int Line, int STAGES>
+struct DirectConv {
   __host__ __device__ static constexpr int reach(int axis) {
     return Tile::size(axis) * Pool::size(axis) + Taps::size(axis) - 1;
   }
   using Halo = Box<reach(0), reach(1), reach(2)>;
-  static constexpr int threads = 128 * tiles_of(Tile::volume * Pool::volume, 64), steps = Depth / 16;
+  static constexpr int threads = 128 * tiles_of(Tile::volume * Pool::volume, 64), steps = BLOCK_K / 16;
   static constexpr int slots = tiles_of(Halo::volume, threads / 4), lines = Taps::volume / Line;
-  static constexpr int together = Line * steps <= (Columns > 96 && Columns <= 128 ? 5 : 8) ? Line : 1;
-  using Ring = Stages<Count, Line * Depth / 8 * Columns, threads>;
+  static constexpr int together = Line * steps <= (BLOCK_N > 96 && BLOCK_N <= 128 ? 5 : 8) ? Line : 1;
+  using Ring = Pipeline<STAGES, Line * BLOCK_K / 8 * BLOCK_N, threads>;
   static constexpr int halo_start = tiles_of(Ring::bytes + 4, 128) * 128;
   static constexpr int shared_bytes = halo_start + slots * threads * steps * 8;
-  static constexpr int registers = Columns / 2 + (slots + together) * steps * 4 + 28;
+  static constexpr int registers = BLOCK_N / 2 + (slots + together) * steps * 4 + 28;
   static constexpr int blocks_per_sm = maximum(65536 / threads / registers, 1);
-  static_assert(parts<T> == 1 && Count >= 2 && Taps::volume % Line == 0 && 16 % Pool::volume == 0);
+  static_assert(parts<T> == 1 && STAGES >= 2 && Taps::volume % Line == 0 && 16 % Pool::volume == 0);
 
-  static unsigned blocks(Images e) {
-    int64_t count = e.groups * e.count * tiles_of(e.columns, Columns);
+  static unsigned blocks(ConvShape e) {
+    int64_t count = e.groups * e.count * tiles_of(e.columns, BLOCK_N);
     for (int axis = 0; axis < 3; ++axis) count *= tiles_of(e.sizes[axis], Tile::size(axis));
     return blocks_for(count, 1);
   }
@@ -54,18 +54,18 @@ struct Stencil {
   // read(group, row, pixel, quad) gives channels 4 * quad and on, for a pixel of the padded image
   // whose results start at `row`. write(group, row, column / Width, sums) takes `Width` results.
   template <int Width, Along Lanes, class Read, class Write>
-  __device__ __forceinline__ static void run(Images e, const void* packed, Read read, Write write) {
+  __device__ __forceinline__ static void run(ConvShape e, const void* packed, Read read, Write write) {
     unsigned block = blockIdx.x;
     const auto digit = [&](unsigned base) {
       const unsigned value = block % base;
       return block /= base, int(value);
     };
-    const int first_column = digit(tiles_of(e.columns, Columns)) * Columns, group = digit(e.groups);
+    const int first_column = digit(tiles_of(e.columns, BLOCK_N)) * BLOCK_N, group = digit(e.groups);
     int corner[3];
 #pragma unroll
     for (int axis = 2; axis >= 0; --axis) corner[axis] = digit(tiles_of(e.sizes[axis], Tile::size(axis))) * Tile::size(axis);
     const int64_t first_row = block * e.sizes[0] * e.sizes[1] * e.sizes[2];
-    const int chunks = e.channels / Depth;
+    const int chunks = e.channels / BLOCK_K;
 
     const int quad = Lanes == Along::channels ? own_quad() : threadIdx.x / 32 % 4;
     const int first_pixel = Lanes == Along::channels ? threadIdx.x / 4 : threadIdx.x / 128 * 32 + threadIdx.x % 32;
@@ -89,30 +89,30 @@ struct Stencil {
     const Ring ring;
     const auto request = [&](int turn) {
       if (turn < chunks * lines) {
-        ring.expect(turn, Line * Depth / 8 * right.length(first_column, Columns));
-        right.template fetch<Columns, Line * Depth>(ring, turn, 0, first_column, int64_t(turn) * Line * Depth);
+        ring.expect(turn, Line * BLOCK_K / 8 * right.length(first_column, BLOCK_N));
+        right.template fetch<BLOCK_N, Line * BLOCK_K>(ring, turn, 0, first_column, int64_t(turn) * Line * BLOCK_K);
       }
       ring.commit();
     };
     const auto advance = [&](int turn) {  // all are done with the turn before this one
-      ring.template settle<Count - 2>();
-      meet();
-      request(turn + Count - 1);
+      ring.template wait_copies<STAGES - 2>();
+      block_barrier();
+      request(turn + STAGES - 1);
     };
-    for (int turn = 0; turn < Count - 1; ++turn) request(turn);
-    if (T == Terms::float16) meet();
+    for (int turn = 0; turn < STAGES - 1; ++turn) request(turn);
+    if (T == MmaPrecision::float16) block_barrier();
 
     const Cell* const own[2] = {halo() + own_pixel(0) * 4 + own_quad(), halo() + own_pixel(1) * 4 + own_quad()};
-    Sums<Columns> sums = {};
+    Accumulator<BLOCK_N> sums = {};
     Scale scale;
 #pragma unroll 1
     for (int chunk = 0; chunk < chunks; ++chunk) {
-      if (T == Terms::float16) offer(values, scale);
+      if (T == MmaPrecision::float16) offer(values, scale);
       advance(chunk * lines);
-      if (T == Terms::float16) rescale(scale, sums);
-      keep(values, T == Terms::float16 ? scale.factor() : 1, halo() + first_pixel * 4 + quad);
+      if (T == MmaPrecision::float16) rescale(scale, sums);
+      keep(values, T == MmaPrecision::float16 ? scale.factor() : 1, halo() + first_pixel * 4 + quad);
       if (chunk + 1 < chunks) fetch(chunk + 1);
-      meet();
+      block_barrier();
 #pragma unroll 1
       for (int line = 0; line < lines; ++line) {
         if (line > 0) advance(chunk * lines + line);
@@ -120,7 +120,7 @@ struct Stencil {
 #pragma unroll
         for (int tap = 0; tap < Line; tap += together) {
           auto left = shifted(own, line * Line, tap);
-          multiply<Columns>(sums, left, weights + tap * Depth / 8 * Columns, true);
+          multiply<BLOCK_N>(sums, left, weights + tap * BLOCK_K / 8 * BLOCK_N, true);
         }
       }
     }
@@ -136,7 +136,7 @@ struct Stencil {
         exists &= place < e.sizes[axis], pixel = pixel * e.sizes[axis] + place;
       }
       if (!exists) continue;
-      hand_out<Width>(sums, row, T == Terms::float16 ? scale.left_inverse() : 1, right, first_column, e.columns,
+      hand_out<Width>(sums, row, T == MmaPrecision::float16 ? scale.left_inverse() : 1, right, first_column, e.columns,
                       [&](int column, auto results) { write(group, first_row + pixel, column, results); });
     }
   }
@@ -181,7 +181,7 @@ struct Stencil {
     if (largest >= scale.limit()) atomicMax(peak(), __float_as_uint(largest));
   }
 
-  __device__ static void rescale(Scale& scale, Sums<Columns>& sums) {
+  __device__ static void rescale(Scale& scale, Accumulator<BLOCK_N>& sums) {
     const Scale wider = Scale::of(__uint_as_float(*peak()), 4);
     if (wider.exponent == scale.exponent) return;
 #pragma unroll
@@ -215,9 +215,9 @@ struct Stencil {
   }
 
   // Scales are positive, so the largest sum gives the largest result.
-  __device__ static void pool(Sums<Columns>& sums) {
+  __device__ static void pool(Accumulator<BLOCK_N>& sums) {
 #pragma unroll
-    for (int i = 0; i < Columns / 4; ++i) {
+    for (int i = 0; i < BLOCK_N / 4; ++i) {
       float& largest = sums(0, i / 4, i % 4);
       largest = maximum(largest, sums(1, i / 4, i % 4));
 #pragma unroll

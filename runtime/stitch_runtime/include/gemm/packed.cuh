@@ -43,7 +43,7 @@ __device__ float over_row(float value, Combine combine) {
 
 // One matrix of `columns` by `depth`, both padded to 16, out of several:
 // [depth / 8][parts][columns] of 16 bytes, and then one more line that holds each column's scale.
-template <Terms T>
+template <MmaPrecision T>
 struct Packed {
   int64_t columns, slabs;
   uint4* data;
@@ -75,10 +75,10 @@ struct Packed {
 // 4 * k4 and the three after it, and 0 for those past the depth.
 //
 // A column that is not all finite gets a NaN for its scale, so no result can hide it.
-template <Terms T, int Size, class Read>
+template <MmaPrecision T, int Size, class Read>
 __device__ void pack(int64_t groups, int64_t columns, int64_t depth, void* out, Read read) {
-  using team = Team<Size, block_size / Size>;
-  const int64_t padded = tiles_of(columns, 16) * 16, index = minimum(team::index(), groups * padded - 1);
+  using threads = ThreadGroup<Size, block_size / Size>;
+  const int64_t padded = tiles_of(columns, 16) * 16, index = minimum(threads::index(), groups * padded - 1);
   const int64_t group = index / padded, column = index % padded, steps = tiles_of(depth, 16);
   Vec<float, 4> values[4];
   const auto fetch = [&](int step) {
@@ -87,20 +87,20 @@ __device__ void pack(int64_t groups, int64_t columns, int64_t depth, void* out, 
   };
 
   float largest = 0;
-  for (int step = team::rank(); step < steps; step += Size) {
+  for (int step = threads::rank(); step < steps; step += Size) {
     fetch(step);
 #pragma unroll
     for (int i = 0; i < 16; ++i) largest = maximum(largest, fabsf(values[i / 4][i % 4]));
   }
-  largest = team::reduce(largest, Max());
-  if (team::index() != index) return;
+  largest = threads::reduce(largest, Max());
+  if (threads::index() != index) return;
 
   const Packed<T> packed(out, group, columns, depth);
   const Scale scale = Scale::of(largest);
-  const float factor = T == Terms::bfloat16 ? 1 : scale.factor();
-  if (team::rank() == 0)
-    packed.scales()[column] = !(largest < INFINITY) ? NAN : T == Terms::bfloat16 ? 1 : scale.right_inverse();
-  for (int step = team::rank(); step < steps; step += Size) {
+  const float factor = T == MmaPrecision::bfloat16 ? 1 : scale.factor();
+  if (threads::rank() == 0)
+    packed.scales()[column] = !(largest < INFINITY) ? NAN : T == MmaPrecision::bfloat16 ? 1 : scale.right_inverse();
+  for (int step = threads::rank(); step < steps; step += Size) {
     if (steps > Size) fetch(step);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -117,12 +117,12 @@ __device__ void pack(int64_t groups, int64_t columns, int64_t depth, void* out, 
 }
 
 // Scales and narrows a thread's two rows, and gives what undoes each one's scale.
-template <Terms T, int Steps>
+template <MmaPrecision T, int Steps>
 __device__ void narrow_rows(const Vec<float, 4> (&values)[2][Steps], Fragments<T, Steps>& to, float (&inverse)[2]) {
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
     float factor = inverse[row] = 1;
-    if constexpr (T != Terms::bfloat16) {
+    if constexpr (T != MmaPrecision::bfloat16) {
       const Scale scale = Scale::of(over_row(magnitude(values[row]), [](float a, float b) { return fmaxf(a, b); }));
       factor = scale.factor(), inverse[row] = scale.left_inverse();
     }
@@ -132,8 +132,8 @@ __device__ void narrow_rows(const Vec<float, 4> (&values)[2][Steps], Fragments<T
 }
 
 // Hands one row of results, from column `first` on, to write(column / Width, Vec<float, Width>).
-template <int Width, Terms T, int Columns, class Write>
-__device__ __forceinline__ void hand_out(Sums<Columns>& sums, int row, float factor, const Packed<T>& right,
+template <int Width, MmaPrecision T, int Columns, class Write>
+__device__ __forceinline__ void hand_out(Accumulator<Columns>& sums, int row, float factor, const Packed<T>& right,
                                          int64_t first, int64_t columns, Write write) {
 #pragma unroll
   for (int step = 0; step < Columns / 16; ++step) {
