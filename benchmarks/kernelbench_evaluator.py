@@ -12,7 +12,7 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from stitch_agents.jobs import Job, Target
+from stitch_agents.jobs import Job, Run, Serving, Target
 from stitch_agents.jobs.workers.pool import Pool
 
 TOLERANCES = (1e-2, 1e-4)
@@ -38,8 +38,9 @@ def evaluate(problem: Path, exported: Path) -> str:
 
 
 def judge(pool: Pool, problem: Path, out: str) -> None:
-    options = {"kernelbench": True, "training": True, "survey": False, "timed": False}
-    result = pool.start(Job("run", Target(str(problem)), out, out=out, options=options)).wait()
+    request = Run(kernelbench=True, survey=False, timed=False, tuned=False)
+    job = Job(request, Target(str(problem)), out, out=out, serving=Serving(training=True))
+    result = pool.start(job).wait()
     verdict = "; ".join(finding.message for finding in result.findings)
     if exported := (result.files or {}).get("kernelbench"):
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:

@@ -11,6 +11,7 @@ import sys
 import tempfile
 from pathlib import Path
 
+from stitch_agents.jobs import parse
 from stitch_agents.jobs.nvidia_tools import find_tool
 from stitch_profiles.records import Profile
 
@@ -39,7 +40,7 @@ def main() -> None:
             result = json.loads(done.stdout)
             if not result["profile"]:
                 sys.exit(f"{file}: {result['findings'][0]['message']}")
-            profile = Profile.from_json(result["profile"])
+            profile = parse(Profile, result["profile"])
             if not profile.run("stitched"):
                 sys.exit(f"{file} has no pair that runs. {' '.join(profile.notes)}")
             for run in profile.runs:

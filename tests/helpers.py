@@ -3,14 +3,14 @@
 import copy
 import inspect
 import textwrap
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 
 import torch
 from torch import nn
 from torch.utils import _pytree as pytree
 
-from stitch_agents.jobs import Job, Target
+from stitch_agents.jobs import Build, Job, Profiling, Run, Serving, Target, Verify
 from stitch_compiler.emit.generated_module import emit
 from stitch_compiler.frontends.export import Call, capture
 from stitch_compiler.options import Options
@@ -117,12 +117,16 @@ def line_with(path, text):
 
 
 def job(pool, command, target, candidate=None, **options):
+    """Each option is a field of the request, of `Serving`, or of the job."""
+
+    def made(kind):
+        return kind(**{f.name: options.pop(f.name) for f in fields(kind) if f.name in options})
+
+    request = made({"run": Run, "verify": Verify, "build": Build, "profile": Profiling}[command])
     target = Target.parse(str(target))
-    candidate = candidate and Target.parse(str(candidate))
+    options |= {"serving": made(Serving), "candidate": candidate and Target.parse(str(candidate))}
     options.setdefault("seed", 1)
-    return pool.start(
-        Job(command, target, str(target.path.parent), candidate=candidate, **options)
-    ).wait()
+    return pool.start(Job(request, target, str(target.path.parent), **options)).wait()
 
 
 def codes(result):

@@ -70,9 +70,10 @@ class Remembering(Runner):
     def run(self, job, progress=lambda _: None, cancelled=None):
         self.jobs.append(job)
         folder, code = _code_of(job)
-        key = (job.command, _TIME.sub("", code))
-        if job.options.get("describe"):
-            folder, key = Path(job.out), "describe"
+        is_edit = bool(getattr(job.request, "trusted_cuda", None))
+        key = (job.request.command, is_edit, _TIME.sub("", code))
+        if job.request.command == "describe":
+            key = "describe"
         if key not in self.known:
             result = self.real.run(job, progress, cancelled)
             paths = closure(map(Path, (result.files or {}).values()))
@@ -94,7 +95,7 @@ class ScriptedClock(Runner):
 
     def run(self, job, progress=lambda _: None, cancelled=None):
         result = self.real.run(job, progress, cancelled)
-        if not result.correct or job.options.get("describe"):
+        if not result.correct or job.request.command == "describe":
             return result
         ms = min(map(float, _TIME.findall(_code_of(job)[1])), default=10)
         timing = Timing(ms, 0.1, 20, 0.1, 20 / ms, "faster")

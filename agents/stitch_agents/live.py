@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from stitch_agents.jobs import Job, Precision, Settings, Target
+from stitch_agents.jobs import Job, Precision, Run, Serving, Settings, Target
 from stitch_agents.jobs.workers.pool import Pool
 from stitch_compiler.frontends.origins import is_library_file
 from stitch_runtime.errors import StitchError
@@ -73,11 +73,7 @@ def stitch(
     kind, folder = type(module), Path(out).resolve()
     source = _home(kind, folder)
     autocast = autocast_state("cuda") or autocast_state("cpu")
-    options = {
-        "training": module.training,
-        "autocast": autocast and autocast[1],
-        "names_axes": True,
-    }
+    serving = Serving(module.training, autocast[1] if autocast else None)
     with tempfile.TemporaryDirectory(prefix="stitch-") as scratch, Pool() as pool:
         saved, inputs = Path(scratch, "example.pt"), Path(scratch, "stitch_live_example.py")
         arguments = (args,) if isinstance(args, torch.Tensor) else tuple(args)
@@ -96,13 +92,13 @@ def stitch(
         )
         target = Target(str(source), kind.__name__)
         job = Job(
-            "run",
+            Run(requires_axes=True),
             target,
             str(Path.cwd()),
             settings,
             out=str(folder),
             precision=precision,
-            options=options,
+            serving=serving,
         )
         result = pool.start(job).wait()
     if not (result.correct and result.files):

@@ -6,6 +6,8 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple, cast, get_args
 
+from pydantic import TypeAdapter
+
 from stitch_profiles import database, formatting, gpus, marks, trace
 from stitch_profiles.advice import advise
 from stitch_profiles.attribution import Key, Totals, attribute
@@ -21,9 +23,10 @@ from stitch_profiles.records import (
     Run,
     Span,
     Work,
-    parse,
 )
 from stitch_profiles.sources import Definitions, Workspace, fingerprint
+
+_COUNTERS, _WORK = TypeAdapter(Counters), TypeAdapter(Work)
 
 
 class Choice(NamedTuple):
@@ -106,7 +109,7 @@ class Reading:
     def _counters(self, run: str) -> dict[tuple[Site, str], Counters]:
         found = {}
         for note in self._notes("counters", run):
-            counters = parse(Counters, note["counters"])
+            counters = _COUNTERS.validate_python(note["counters"])
             lines = tuple(
                 replace(hot, place=Place(str(self.workspace.find(hot.place.file)), hot.place.line))
                 for hot in counters.lines
@@ -117,7 +120,10 @@ class Reading:
     def _run(self, totals: Totals) -> Run:
         label = cast(Label, totals.label if totals.label in get_args(Label) else "candidate")
         definitions, counters = self.definitions(totals.label), self._counters(totals.label)
-        work = {Site(*n["site"]): parse(Work, n["work"]) for n in self._notes("work", totals.label)}
+        work = {
+            Site(*n["site"]): _WORK.validate_python(n["work"])
+            for n in self._notes("work", totals.label)
+        }
         groups: dict[Key, list[Key]] = defaultdict(list)
         for key, _ in totals.times.most_common():
             groups[_group(key)].append(key)

@@ -3,11 +3,8 @@
 Times are milliseconds for one call of `forward`, or for the whole of a program.
 """
 
-import types
-import typing
-from dataclasses import asdict, dataclass, fields, is_dataclass
-from functools import cache
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Literal
 
 FORMAT = 1
 
@@ -193,30 +190,6 @@ class Profile:
     def run(self, *labels: Label) -> Run | None:
         return next((run for run in self.runs if run.label in labels), None)
 
-    def to_json(self) -> dict[str, Any]:
-        return asdict(self)
-
-    @staticmethod
-    def from_json(data: dict[str, Any]) -> "Profile":
-        if (version := data.get("format", FORMAT)) > FORMAT:
-            raise ProfileError(f"This profile has format {version}. Upgrade stitch-ls to read it.")
-        profile: Profile = parse(Profile, data)
-        return profile
-
-
-_hints = cache(typing.get_type_hints)
-
-
-def parse(kind: Any, data: Any) -> Any:
-    """The record, or tuple of records, that `asdict` made this from."""
-    if data is None:
-        return None
-    if isinstance(kind, types.UnionType) or typing.get_origin(kind) is tuple:
-        inner = typing.get_args(kind)[0]
-        if isinstance(kind, types.UnionType):
-            return parse(inner, data)
-        return tuple(parse(inner, item) for item in data)
-    if isinstance(kind, type) and is_dataclass(kind):
-        names = (field.name for field in fields(kind) if field.name in data)
-        return kind(**{name: parse(_hints(kind)[name], data[name]) for name in names})
-    return data
+    def __post_init__(self) -> None:
+        if self.format > FORMAT:
+            raise ProfileError(f"This profile has format {self.format}. Upgrade stitch-ls.")

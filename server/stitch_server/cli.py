@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from enum import StrEnum
 from importlib import metadata
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from stitch_agents.jobs import Finding, JobError, Result, Status
+from stitch_agents.jobs import Finding, JobError, Result, Run, Serving, Status, Verify
 from stitch_server import commands, terminal
 from stitch_server.commands.common import (
     InputsOption,
@@ -47,8 +47,8 @@ TrainingOption = Annotated[
 AutocastOption = Annotated[Narrow | None, typer.Option(help="For calls under this autocast.")]
 
 
-def _served(submodule: str | None, training: bool, autocast: Narrow | None) -> dict[str, Any]:
-    return {"submodule": submodule, "training": training, "autocast": autocast and autocast.value}
+def _serving(submodule: str | None, training: bool, autocast: Narrow | None) -> Serving:
+    return Serving(training, autocast.value if autocast else None, submodule)
 
 
 def _show_version(wanted: bool) -> None:
@@ -95,9 +95,9 @@ def run(
     as_json: JsonOption = False,
 ) -> int:
     """Write NAME_cuda.cu and NAME_cuda.py for a module, then verify and time them."""
-    options = _served(submodule, training or kernelbench, autocast)
-    options |= {"kernelbench": kernelbench, "names_axes": bool(dynamic)}
-    job = make_job("run", target, inputs, out, precision, force=force, seed=seed, options=options)
+    request = Run(force, kernelbench, requires_axes=bool(dynamic))
+    job = make_job(request, target, inputs, out, precision)
+    job = replace(job, seed=seed, serving=_serving(submodule, training or kernelbench, autocast))
     if dynamic:
         job = replace(job, settings=replace(job.settings, dynamic=dynamic))
     return finish(do(job), as_json)
@@ -127,9 +127,8 @@ def verify(
     as_json: JsonOption = False,
 ) -> int:
     """Check the stitched pair as it is on disk, or any other candidate, against the module."""
-    options: dict[str, Any] = {"seed": seed, "sanitize": sanitize, "sandbox": sandbox}
-    options["options"] = _served(submodule, training, autocast)
-    job = make_job("verify", target, inputs, out, precision, candidate, **options)
+    job = make_job(Verify(sanitize), target, inputs, out, precision, candidate)
+    job = replace(job, seed=seed, sandbox=sandbox, serving=_serving(submodule, training, autocast))
     return finish(do(job), as_json)
 
 

@@ -11,7 +11,7 @@ from stitch_agents.jobs import Result, Status
 from stitch_profiles import formatting
 from stitch_profiles.advice import FAULTS
 from stitch_profiles.lines import Row, ranked
-from stitch_profiles.records import Place, Profile, Run
+from stitch_profiles.records import Place, Run
 from stitch_profiles.sources import text_of
 from stitch_server.terminal import plain, short, show_finding
 
@@ -87,7 +87,7 @@ def show(result: Result, top: int) -> None:
     if not console.is_terminal:
         console.width = max(console.width, LOG_WIDTH)
     if result.profile:
-        profile = Profile.from_json(result.profile)
+        profile = result.profile
         console.print(plain(formatting.source(profile), "bold"))
         for run in profile.runs:
             console.print()

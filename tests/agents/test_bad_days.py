@@ -12,7 +12,7 @@ import sys
 import pytest
 
 from helpers import codes, edit, job, write
-from stitch_agents.jobs import Job, Status, Target
+from stitch_agents.jobs import Job, Run, Status, Target
 from stitch_agents.jobs.files import edited_files
 from stitch_runtime.importing import import_file
 from stitch_runtime.support import finish_writes, write_atomically
@@ -77,7 +77,7 @@ def test_a_replaced_file_keeps_its_mode_and_its_link(tmp_path):
 
 def restitching(source):
     """A job that writes another pair than the one that is there."""
-    return Job("run", Target(str(source)), str(source.parent), precision="fast", seed=1)
+    return Job(Run(), Target(str(source)), str(source.parent), precision="fast", seed=1)
 
 
 def assert_nothing_is_lost(source, before):
@@ -111,7 +111,7 @@ def test_a_kill_while_the_pair_is_written(pool, moved, moment):
 STAGES = ["Planning", "Writing", "Running", "Building", "Conditioning", "Checking repeated"]
 KILL_IN_STAGE = """
 import itertools, os, sys
-from stitch_agents.state import State
+from stitch_agents.jobs.context import State
 
 def report(state, stage, report=State.report, calls=itertools.count(), **more):
     report(state, stage, **more)
@@ -148,7 +148,7 @@ files = lambda: {path: path.is_file() and path.read_bytes() for path in work.rgl
 before, told = files(), {}
 
 def do(name, command, **fields):
-    result = pool.start(Job(command, Target(str(work / "model.py")), str(work), **fields)).wait()
+    result = job(pool, command, work / "model.py", **fields)
     told[name] = [result.status, " ".join(f.message for f in result.findings), files() == before]
 
 def fill(leave):

@@ -5,8 +5,7 @@ import json
 import pytest
 
 from helpers import SMALL_MODEL, codes, edit, job, line_with, write
-from stitch_agents import jobs
-from stitch_agents.jobs import Settings, Status
+from stitch_agents.jobs import Settings, Status, targets
 from stitch_compiler.frontends import export
 from stitch_server import cli
 
@@ -89,7 +88,11 @@ def test_a_graph_is_refused_as_soon_as_it_passes_the_limit(pool, tmp_path):
 @pytest.mark.parametrize(
     ("name", "make", "words"),
     [
-        ("model.py", lambda path: path.write_bytes(bytes(jobs.MAX_SOURCE_BYTES + 1)), "may have"),
+        (
+            "model.py",
+            lambda path: path.write_bytes(bytes(targets.MAX_SOURCE_BYTES + 1)),
+            "may have",
+        ),
         ("model.pt", lambda path: path.touch(), "is a saved model"),
         ("model.ipynb", lambda path: path.touch(), "is a notebook"),
         ("model.py", lambda path: path.symlink_to("gone.py"), "link to a file that does not"),

@@ -26,7 +26,7 @@ def test_a_decoders_blocks_are_swapped_in_and_generate_the_same_tokens(pool, tmp
     assert (refused.status, finding.line) == (Status.BAD_INPUT, line_with(source, "while "))
     assert "--submodule: blocks.*, head, words." in finding.message
 
-    result = job(pool, "run", source, options={"submodule": "blocks.*"})
+    result = job(pool, "run", source, submodule="blocks.*")
     assert result.correct and result.coverage == 1, result.findings
     assert "parent-verified" in codes(result)
 
@@ -47,7 +47,7 @@ def test_a_part_that_takes_an_object_is_refused_with_those_that_do_not(pool, tmp
     text = (MODELS / "generator.py").read_text()
     text = text.replace("x, positions):", "x, positions, cache):")
     source = write(tmp_path / "m.py", text.replace("(x, positions)", "(x, positions, object())"))
-    (finding,) = job(pool, "run", source, options={"submodule": "blocks.*"}).findings
+    (finding,) = job(pool, "run", source, submodule="blocks.*").findings
     assert "The argument cache is of type object" in finding.message
     assert "--submodule: blocks.*.qkv, blocks.*.out, head, words" in finding.message
 
@@ -75,12 +75,12 @@ def test_a_part_that_keeps_a_result_is_not_suggested(pool, tmp_path):
 def test_a_parent_whose_parts_refuse_other_batch_sizes_is_correct_with_a_warning(pool, tmp_path):
     text = SMALL_MODEL.replace("nn.LayerNorm(64)", "nn.Sequential(Fixed())")
     text += "class Fixed(nn.Module):\n    def forward(self, x): return x * int(x.shape[0])\n"
-    result = job(pool, "run", write(tmp_path / "m.py", text), options={"submodule": "norm"})
+    result = job(pool, "run", write(tmp_path / "m.py", text), submodule="norm")
     assert result.correct and "refused" in codes(result), result.findings
 
 
 def test_a_pattern_that_matches_nothing_lists_what_there_is(pool, tmp_path):
-    result = job(pool, "run", write(tmp_path / "m.py", SMALL_MODEL), options={"submodule": "fcc"})
+    result = job(pool, "run", write(tmp_path / "m.py", SMALL_MODEL), submodule="fcc")
     assert result.status == Status.BAD_INPUT
     assert "no submodule fcc. It has: fc, norm." in result.findings[0].message
 
@@ -235,7 +235,7 @@ def get_inputs():
 
 def test_training_mode_and_the_file_for_kernelbench(pool, tmp_path, strict):
     source = write(tmp_path / "net.py", STATEFUL)
-    result = job(pool, "run", source, options={"training": True, "kernelbench": True})
+    result = job(pool, "run", source, training=True, kernelbench=True)
     assert result.correct and result.coverage == 1, result.findings
 
     text, namespace = Path(result.files["kernelbench"]).read_text(), {}
@@ -252,7 +252,7 @@ def test_training_mode_and_the_file_for_kernelbench(pool, tmp_path, strict):
 
 def test_a_module_stitched_for_autocast_runs_only_under_it(pool, tmp_path, strict):
     source = write(tmp_path / "m.py", SMALL_MODEL)
-    result = job(pool, "run", source, options={"autocast": "bfloat16"})
+    result = job(pool, "run", source, autocast="bfloat16")
     assert result.correct and result.coverage == 1, result.findings
     assert "bfloat16" in Path(result.files["cuda"]).read_text()
     model = import_file(Path(result.files["module"])).Model().eval().to(DEVICE)

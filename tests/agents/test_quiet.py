@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from helpers import codes, write
-from stitch_agents.jobs import Job, Target
+from stitch_agents.jobs import Job, Target, Verify
 from stitch_agents.jobs.workers.pausing import Quiet
 
 
@@ -52,7 +52,7 @@ def test_a_job_and_its_children_pause_resume_and_can_be_cancelled_while_paused(p
         child.wait()
     """
     running = pool.start(
-        Job("verify", Target(str(write(tmp_path / "m.py", source))), str(tmp_path))
+        Job(Verify(), Target(str(write(tmp_path / "m.py", source))), str(tmp_path))
     )
     timer = Noting()
     with ThreadPoolExecutor(1) as thread:

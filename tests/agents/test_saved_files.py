@@ -87,7 +87,7 @@ def test_names_stay_text_in_cuda_python_and_commands(pool, tmp_path, strict):
     folder.mkdir()
     source = folder / "9_Res \"Net\" 'é'.v2.py"
     source.write_text(textwrap.dedent(ODD).lstrip(), "latin-1")
-    result = job(pool, "run", source, options={"kernelbench": True, "training": True})
+    result = job(pool, "run", source, kernelbench=True, training=True)
     assert (result.correct, result.coverage, codes(result)) == (True, 1, [])
     assert not list(tmp_path.rglob("ran"))
 

@@ -17,7 +17,7 @@ from ray.cluster_utils import Cluster
 
 from loop_cases import step
 from scripted import ScriptedServer, advice, plan
-from stitch_agents.jobs import Job, Target
+from stitch_agents.jobs import Job, Run, Target
 from stitch_agents.jobs.runners import open_runner
 from stitch_server.cli import invoke
 
@@ -51,7 +51,7 @@ def main(project):
     small = {"object_store_memory": 80 << 20, "include_dashboard": False}
     cluster.add_node(num_cpus=0, **small)
     workers = [cluster.add_node(num_cpus=1, **small) for _ in range(2)]
-    job = Job("run", Target(str(project / "model.py")), str(project), seed=1)
+    job = Job(Run(), Target(str(project / "model.py")), str(project), seed=1)
     told = lose_a_worker(cluster, workers, job) | optimize(cluster, job)
     (project.parent / "told.json").write_text(json.dumps(told))
 

@@ -16,10 +16,10 @@ from stitch_agents.coder.edits.program import RefusedError
 from stitch_agents.coder.edits.statements import name_at
 from stitch_agents.coder.edits.stitched import Stitched
 from stitch_agents.jobs import Result, Status
+from stitch_agents.jobs.graph import Graph
 from stitch_agents.optimize import prompts, replies
-from stitch_agents.optimize.graph import Graph
-from stitch_agents.optimize.job import graph_of
 from stitch_agents.optimize.records import Candidate, Lead, Task
+from stitch_agents.worker.describing import graph_of
 from stitch_runtime.source.definitions import definitions, joined
 
 PAIR = """\

@@ -18,7 +18,7 @@ import torch
 from helpers import codes, edit, write
 from loop_cases import MODEL, Remembering, ScriptedClock, step
 from scripted import KEY, Failure, ScriptedServer, Stall, Streamed, advice, plan
-from stitch_agents.jobs import Finding, Job, Result, Status, Target
+from stitch_agents.jobs import Finding, Job, Result, Run, Status, Target, Verify
 from stitch_agents.jobs.runners.local import LocalRunner
 from stitch_agents.optimize.driver import Optimization
 from stitch_agents.optimize.log import Transcript
@@ -61,14 +61,14 @@ def real(pool):
 def project(tmp_path, real):
     """With the stitched pair in it."""
     source = write(tmp_path / "project" / "model.py", MODEL)
-    assert real.run(Job("run", Target(str(source)), str(source.parent), seed=1)).correct
+    assert real.run(Job(Run(), Target(str(source)), str(source.parent), seed=1)).correct
     return source.parent
 
 
 @pytest.fixture
 def optimize(project, real):
     def run(script, runner=None, improved=lambda _: None, started=lambda _: None, **options):
-        job = Job("optimize", Target(str(project / "model.py")), str(project), seed=1)
+        job = Job(Verify(), Target(str(project / "model.py")), str(project), seed=1)
         with ScriptedServer(**script) as server:
             models = None if "replay" in options else server.models(stall_seconds=5)
             loop = Optimization(job, models, runner or real, Options(**options), improved=improved)
@@ -126,7 +126,7 @@ def test_every_route_is_taken_and_only_faster_programs_reach_the_disk(optimize, 
     assert "own_mul" in text and "cube" not in text.replace("return cube(", "")
     assert "fallbacks" not in (project / "model_cuda.py").read_text()
     final = real.jobs[-1]
-    assert (final.command, final.candidate.path) == ("verify", project / "model_cuda.py")
+    assert (final.request, final.candidate.path) == (Verify(), project / "model_cuda.py")
     assert all(job.sandbox for job in real.jobs if "candidates" in str(job.candidate))
 
 
@@ -212,7 +212,7 @@ def with_less_coverage(job, result):
 
 
 def failing_at_the_end(job, result):
-    is_final = job.command == "verify" and result.timing.ms < 10
+    is_final = job.request == Verify() and result.timing.ms < 10
     return Result(Status.WRONG, (Finding("wrong-result", "error", "Off."),)) if is_final else result
 
 

@@ -1,5 +1,6 @@
 """The loop on a hand-written pair, with scripted replies."""
 
+from stitch_agents.jobs import Run, Verify
 import json
 import re
 import shutil
@@ -58,7 +59,7 @@ def project(tmp_path):
 def optimize(project, runner, candidate="norm_own.py", **script):
     target = Target(str(project / "norm.py"))
     named = candidate and Target(str(project / candidate))
-    job = Job("optimize", target, str(project), read_settings(target), named, seed=1)
+    job = Job(Verify(), target, str(project), read_settings(target), named, seed=1)
     with ScriptedServer(**script) as server:
         return Optimization(job, server.models(), runner).run()
 

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from helpers import codes, write
-from stitch_agents.jobs import Job, JobError, Result, Status, Target
+from stitch_agents.jobs import Job, JobError, Result, Status, Target, Verify, parse
 from stitch_agents.jobs.runners import open_runner
 from stitch_agents.jobs.runners.dependencies import files_of
 from stitch_agents.jobs.runners.local import LocalRunner, visible_gpus
@@ -51,14 +51,14 @@ def test_each_gpu_has_one_job_at_a_time(monkeypatch):
             return Result(Status.CORRECT, gpu=gpu, seed=self.job.seed)
 
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,5")
-    jobs = [Job("verify", Target("m.py"), ".", seed=seed) for seed in range(6)]
+    jobs = [Job(Verify(), Target("m.py"), ".", seed=seed) for seed in range(6)]
     results = list(LocalRunner(Noting()).map(jobs))
     assert [r.seed for r in results] == [*range(6)] and {r.gpu for r in results} == {"3", "5"}
 
 
 def test_a_running_job_can_be_cancelled(pool, tmp_path):
     source, cancelled = write(tmp_path / "m.py", "while True: pass"), threading.Event()
-    job = Job("verify", Target(str(source)), str(tmp_path))
+    job = Job(Verify(), Target(str(source)), str(tmp_path))
     assert codes(LocalRunner(pool).run(job, lambda _: cancelled.set(), cancelled)) == ["cancelled"]
 
 
@@ -75,7 +75,7 @@ def test_only_the_files_that_a_job_names_travel(tmp_path):
     }
     for name, text in (files | {".env": "", "nets/other.py": ""}).items():
         write(tmp_path / name, text)
-    job = Job("verify", Target(str(tmp_path / "nets/model.py")), str(tmp_path))
+    job = Job(Verify(), Target(str(tmp_path / "nets/model.py")), str(tmp_path))
     assert files_of(job) == {tmp_path / name for name in files}
 
 
@@ -127,7 +127,7 @@ def test_jobs_on_a_ray_cluster_survive_the_loss_of_a_worker(tmp_path):
     subprocess.run([*ISOLATED, f"{LOOPBACK} && {script}"], env=environment, check=True, timeout=900)
 
     told = json.loads((tmp_path / "told.json").read_text())
-    stitched = Result.from_json(told["stitched"])
+    stitched = parse(Result, told["stitched"])
     assert told["slots"] == 2 and stitched.correct and codes(stitched) == ["worker-lost"]
     assert stitched.files["cuda"] == str(project / "model_cuda.cu")
     assert told["optimized"]["correct"], told["optimized"]

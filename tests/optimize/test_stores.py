@@ -10,7 +10,7 @@ import pytest
 
 from helpers import write
 from scripted import Failure, ScriptedServer
-from stitch_agents.jobs import JobError, Status
+from stitch_agents.jobs import JobError, Status, parse
 from stitch_agents.jobs.data_dir import data_folder
 from stitch_agents.llm.retrieval.library import Library
 from stitch_agents.llm.retrieval.passages import LENGTH, read_passages
@@ -126,7 +126,7 @@ def test_a_log_of_format_1_opens_whole(capsys):
 def test_a_recorded_profile_is_quoted_with_its_figures_and_lines():
     log = Transcript(STORED)
     *_, recorded = (e["result"]["profile"] for e in log.of("job") if e["purpose"] == "profiling")
-    profile = Profile.from_json(recorded)
+    profile = parse(Profile, recorded)
     texts = {"norm_own.cu": "\n".join(f"line {number}" for number in range(1, 30))}
     said = evidence.hotspots(profile, texts, 2)
     assert said.startswith("nsys: 64.3 µs a call") and "76% of samples at: line 14" in said

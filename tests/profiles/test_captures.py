@@ -1,15 +1,17 @@
 """Reads real captures, recorded on an H200 from the programs beside them."""
 
 import gzip
+import json
 import shutil
 import sqlite3
 from contextlib import closing
+from dataclasses import asdict
 
 import pytest
 
 from helpers import ROOT, edit, line_with
+from stitch_agents.jobs import Profiling, parse
 from stitch_agents.profiling.findings import findings_of
-from stitch_agents.profiling.options import ProfileOptions
 from stitch_agents.profiling.session import read_capture
 from stitch_profiles import database, marks
 from stitch_profiles.lines import by_line, ranked
@@ -23,7 +25,7 @@ def here(tmp_path):
 
 
 def read(capture, **options):
-    return read_capture([capture.parent], ProfileOptions(capture=str(capture), **options))
+    return read_capture([capture.parent], Profiling(capture=str(capture), **options))
 
 
 def sql(capture, statement, *values):
@@ -60,7 +62,7 @@ def test_planted_faults_are_on_their_lines(here):
 def test_all_time_is_accounted_for(here, name):
     profile = read(here / name)
     assert (profile.tool, profile.card.bandwidth) == ("nsys", 4800)
-    assert Profile.from_json(profile.to_json()) == profile
+    assert parse(Profile, json.loads(json.dumps(asdict(profile)))) == profile
     for run in profile.runs:
         assert run.attributed == pytest.approx(1)
         assert sum(hotspot.share for hotspot in run.hotspots) == pytest.approx(1, abs=0.01)

@@ -11,11 +11,9 @@ import pytest
 import torch
 
 from helpers import ROOT, SMALL_MODEL, codes, edit, job, line_with, write
-from stitch_agents.jobs import Result, Status
+from stitch_agents.jobs import Result, Status, parse
 from stitch_agents.jobs.nvidia_tools import find_tool
-from stitch_agents.profiling.options import ProfileOptions
 from stitch_profiles import marks
-from stitch_profiles.records import Profile
 from stitch_server.cli import invoke
 
 without_gpu = pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU would measure it")
@@ -33,9 +31,9 @@ def here(tmp_path, monkeypatch):
 def stitch_profile(capfd):
     def run(*arguments):
         status = invoke(["profile", "--json", *map(str, arguments)])
-        result = Result.from_json(json.loads(capfd.readouterr().out))
+        result = parse(Result, json.loads(capfd.readouterr().out))
         assert result.status == status
-        return result, result.profile and Profile.from_json(result.profile)
+        return result, result.profile
 
     return run
 
@@ -103,8 +101,7 @@ def test_bad_usage(here, stitch_profile, arguments, code):
 
 def test_a_job_reads_a_capture_without_running_the_module(here, pool):
     edit(here / "planted.py", "import ctypes", "raise SystemExit")
-    options = ProfileOptions(capture=str(here / "planted.sqlite")).to_json()
-    result = job(pool, "profile", here / "planted.py", options=options)
+    result = job(pool, "profile", here / "planted.py", capture=str(here / "planted.sqlite"))
     assert ("host-sync", "planted.py", line_with(here / "planted.py", ".item()")) in placed(result)
 
 
@@ -115,7 +112,7 @@ def test_without_a_gpu_lines_get_estimates(tmp_path, pool, needs_values):
     if needs_values:  # which no capture can follow
         edit(path, "* 2", "* 2 if y.sum().item() > 0 else y")
     result = job(pool, "profile", path)
-    profile = Profile.from_json(result.profile)
+    profile = result.profile
     work = {(h.place.line, h.module): h.work for h in profile.runs[0].hotspots}
     assert (profile.tool, work[line_with(path, "self.fc(x)"), "fc"].flops) == (
         "estimate",
@@ -170,8 +167,8 @@ def test_planted_faults_on_a_gpu(here, stitch_profile):
 def test_a_pair_on_a_gpu_through_cupti(tmp_path, pool):
     path = write(tmp_path / "model.py", SMALL_MODEL)
     assert job(pool, "run", path).correct
-    result = job(pool, "profile", path, options=ProfileOptions(tool="cupti", kernels=0).to_json())
-    profile = Profile.from_json(result.profile)
+    result = job(pool, "profile", path, tool="cupti", kernels=0)
+    profile = result.profile
     assert (profile.tool, [run.label for run in profile.runs]) == (
         "cupti",
         ["original", "stitched"],

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from helpers import SMALL_MODEL, line_with, stitch, write
-from stitch_agents.planner import rules
+from stitch_agents.planner import summary
 from stitch_agents.profiling.steps import Steps
 from stitch_profiles import counting, marks
 from stitch_profiles.marks import Site
@@ -176,6 +176,6 @@ def test_the_planner_orders_steps_by_the_originals_time(pair):
         for text, module, ms in costs
     )
     profile = Profile("cupti", None, (Run("original", 1, 10, 10, 0, 1, hotspots),))
-    ordered = [(step.id, share) for step, share in rules.order(stitched.plan, profile)]
+    ordered = [(step.id, share) for step, share in summary.order(stitched.plan, profile)]
     assert ordered == [("second", 0.6), ("softmax", 0.3), ("first", 0.1)]
-    assert rules.summary(stitched.plan, profile)[1].endswith("second 60%, softmax 30%, first 10%")
+    assert summary.summary(stitched.plan, profile)[1].endswith("second 60%, softmax 30%, first 10%")

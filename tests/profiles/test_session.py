@@ -9,9 +9,8 @@ from pathlib import Path
 import pytest
 
 from helpers import ROOT, write
-from stitch_agents.jobs import nvidia_tools
+from stitch_agents.jobs import Profiling, nvidia_tools
 from stitch_agents.profiling import session
-from stitch_agents.profiling.options import ProfileOptions
 from stitch_profiles.records import ProfileError
 
 CAPTURES = ROOT / "tests/profiles/captures"
@@ -33,7 +32,7 @@ def profile_with(tmp_path, monkeypatch):
                 shutil.copy(CAPTURES / "generate.sqlite", tmp_path / "nsys.sqlite")
             return DENIED if request["tool"] == "ncu" else "Importer error status: unknown."
 
-        asked = ProfileOptions(**options)
+        asked = Profiling(**options)
         return session.Session(launch, [CAPTURES], tmp_path, asked, lambda _: None, []).profile()
 
     return run

@@ -4,7 +4,7 @@ from torch import nn
 
 from helpers import Function, assert_matches, edit, line_with, stitch, write
 from stitch_agents.coder.edits import screen
-from stitch_agents.optimize import job
+from stitch_agents.verifier import symbols
 from stitch_runtime import build, support
 from stitch_runtime.build.partition import KERNELS, partition
 from stitch_runtime.errors import BuildError
@@ -103,9 +103,9 @@ def test_the_screen_of_a_reply_sees_every_part(source):
     class OnHost:
         device = torch.device("cpu")
 
-    assert screen.foreign_symbols(job._undefined(OnHost, source), on_host=True) == []
+    assert screen.foreign_symbols(symbols._undefined(OnHost, source), on_host=True) == []
     edit(source, "  add_20<<<", "  if (system(nullptr)) return;\n  add_20<<<")
-    assert screen.foreign_symbols(job._undefined(OnHost, source), on_host=True) == ["system"]
+    assert screen.foreign_symbols(symbols._undefined(OnHost, source), on_host=True) == ["system"]
 
 
 def test_a_generated_program_runs_from_its_parts(tmp_path, device, strict):

@@ -9,6 +9,7 @@ import torch
 from lsprotocol import types
 
 from helpers import ROOT, SMALL_MODEL, edit, line_with, write
+from stitch_agents.jobs import Run, Serving
 
 pytest.importorskip("pytest_lsp")
 
@@ -265,6 +266,6 @@ def test_stitching_again_keeps_what_the_pair_was_stitched_for(stored, tmp_path):
     served = {"training": True, "autocast": ("cuda", "float16")}
     unit = replace(unit, record=replace(unit.record, served=served, arguments=arguments))
     window = SimpleNamespace(roots=list, workspace_of=lambda _: tmp_path)
-    job = make_job(window, "run", unit)
-    assert job.options == {"training": True, "autocast": "float16"}
+    job = make_job(window, Run(), unit)
+    assert job.serving == Serving(training=True, autocast="float16")
     assert job.settings.dynamic == ["x:1"]

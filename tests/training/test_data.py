@@ -10,10 +10,9 @@ from torch import nn
 from helpers import ROOT, Function, stitch, write
 from scripted import ScriptedServer, advice, cuda
 from stitch_agents.coder.edits.stitched import Stitched
-from stitch_agents.jobs import Job, JobError, Target
+from stitch_agents.jobs import Job, JobError, Target, Verify
+from stitch_agents.jobs.graph import Graph, Operator
 from stitch_agents.optimize.driver import Optimization
-from stitch_agents.optimize.graph import Graph, Operator
-from stitch_agents.optimize.job import graph_of
 from stitch_agents.optimize.records import Options
 from stitch_agents.training.data import synthesis
 from stitch_agents.training.data.built_in import own_code
@@ -24,6 +23,7 @@ from stitch_agents.training.data.splits import graph_key, split, work_key
 from stitch_agents.training.folder import Example
 from stitch_agents.training.recipe import DataSettings
 from stitch_agents.training.reward.checker import Checker
+from stitch_agents.worker.describing import graph_of
 from training_cases import POINTWISE, recipe
 
 pytestmark = pytest.mark.xdist_group("training")
@@ -60,7 +60,7 @@ def test_prompts_are_the_loops_own_and_logs_keep_only_feedback_that_helped(
     verifier = [{"route": "retry"}, advice("final")]
     with ScriptedServer(planner=["No plan."], coder=coder, verifier=verifier) as server:
         job, options = (
-            Job("optimize", Target(str(source)), str(tmp_path)),
+            Job(Verify(), Target(str(source)), str(tmp_path)),
             Options(from_scratch=True),
         )
         outcome = Optimization(job, server.models(), runner, options).run()

@@ -73,7 +73,9 @@ def test_a_correct_reply_is_verified_once_and_in_a_sandbox(grader, example, prep
         assert [finding.code for finding in grader.findings][:1] == ["speed-up-fixed"]
     again = Checker(prepared, runner)
     assert Grader(again).grade(example, Reply(example.reply)) == first and again.jobs == 0
-    assert {job.sandbox for job in runner.jobs if "start" in job.options} == {True}
+    assert {job.sandbox for job in runner.jobs if getattr(job.request, "trusted_cuda", None)} == {
+        True
+    }
 
 
 @pytest.mark.parametrize(
@@ -215,7 +217,7 @@ def test_a_failure_of_the_workers_is_neither_kept_nor_blamed_on_the_reply(copy_w
         slots, code = 1, "out-of-memory"
 
         def run(self, job, cancelled):
-            if job.options.get("describe"):
+            if job.request.command == "describe":
                 return Result(Status.CORRECT)
             return Result(Status.UNDECIDED, (Finding(self.code, "warning", "Scripted."),))
 

@@ -1,12 +1,9 @@
 """The worker that times one stitched pair beside every stock PyTorch setting."""
 
-import json
 import os
 import statistics
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,10 +13,10 @@ from torch.utils import _pytree as pytree
 from torch.utils.flop_counter import FlopCounterMode
 
 from stitch_agents.bench.graphed import Graphed, twin
-from stitch_agents.bench.records import Measured
+from stitch_agents.jobs import Bench, Measured, Result, Status
+from stitch_agents.models.context import Context
 from stitch_agents.models.submodules import model_for
 from stitch_agents.models.under_test import is_out_of_memory, load_file, summarise
-from stitch_agents.state import State
 from stitch_agents.verifier import gpu_lock
 from stitch_agents.verifier.contention import Contention
 from stitch_agents.verifier.observation import peak_memory
@@ -70,10 +67,10 @@ def _bytes(tree: object, *, narrowed: bool = False) -> int:
 
 
 class _Bench:
-    def __init__(self, state: State) -> None:
-        assert state.job.candidate is not None
-        self._is_fast, model = state.precision == "fast", model_for(state.job)
-        generated = getattr(load_file(state.job.candidate.path), model.name)
+    def __init__(self, context: Context) -> None:
+        assert context.job.candidate is not None
+        self._is_fast, model = context.job.precision == "fast", model_for(context.job)
+        generated = getattr(load_file(context.job.candidate.path), model.name)
         self.stock, self.stitched = (model.build(0, kind).cuda() for kind in (None, generated))
         self.stitched.load_state_dict(self.stock.state_dict(), assign=True)
         example = model.draw(self.stock, 0)
@@ -150,13 +147,15 @@ class _Bench:
         return {name: statistics.median(taken) for name, taken in times.items()}
 
 
-def _prepare(state: State, bench: _Bench) -> tuple[dict[str, Call], dict[str, str]]:
+def _prepare(
+    context: Context, bench: _Bench, peers: Sequence[str]
+) -> tuple[dict[str, Call], dict[str, str]]:
     """Each setting warmed up, or why it failed."""
     calls, failures = {}, {}
-    for name in ("stitch", *state.job.options["peers"]):
-        state.report(f"Preparing {name}")
+    for name in ("stitch", *peers):
+        context.report(f"Preparing {name}")
         try:
-            with _using_unless_compiling(state.device), bench.setting(name):
+            with _using_unless_compiling(context.device), bench.setting(name):
                 call = bench.make(name)
                 for _ in range(WARM_UP):
                     call()
@@ -170,22 +169,19 @@ def _prepare(state: State, bench: _Bench) -> tuple[dict[str, Call], dict[str, st
 
 
 @torch.no_grad()
-def main(state: State) -> None:
-    """`options` has the "peers" to time, and the file to "write" to."""
+def measure(context: Context, request: Bench) -> Result:
     os.environ["STITCH_STRICT"] = "1"
-    state.report("Constructing the modules")
-    with gpu_lock.using(state.device):
-        bench = _Bench(state)
+    context.report("Constructing the modules")
+    with gpu_lock.using(context.device):
+        bench = _Bench(context)
         peaks, floor = bench.peaks(), bench.floor_ms()
-    graphs = sum("graph" in name for name in state.job.options["peers"])  # each keeps its memory
-    with gpu_lock.reserving(state.device, 1e6 * (peaks["stitch"] + peaks["eager"] * graphs)):
-        calls, failures = _prepare(state, bench)
-        with gpu_lock.using(state.device, alone=True):
-            state.report("Timing", quiet=True)
-            ms = bench.time(calls, contention := Contention(state.device))
-            state.report("Writing the times")
+    graphs = sum("graph" in name for name in request.peers)  # each keeps its memory
+    with gpu_lock.reserving(context.device, 1e6 * (peaks["stitch"] + peaks["eager"] * graphs)):
+        calls, failures = _prepare(context, bench, request.peers)
+        with gpu_lock.using(context.device, alone=True):
+            context.report("Timing", quiet=True)
+            ms = bench.time(calls, contention := Contention(context.device))
+            context.report("Writing the times")
             torch.cuda.empty_cache()
     measured = Measured(ms, failures, peaks, floor, str(torch.__version__), not contention.is_busy)
-    out = Path(state.job.out or state.job.folder, state.job.options["write"])
-    out.write_text(json.dumps(asdict(measured)))
-    state.files = {"measured": str(out)}
+    return Result(Status.CORRECT, measured=measured)

@@ -5,22 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from stitch_agents.jobs import Finding, Measured
+
 PEERS = ("eager", "eager_graph", "compile", "compile_frozen_graph")
 BEST = "best"
-
-
-@dataclass(frozen=True)
-class Measured:
-    """Medians in milliseconds. A peer that failed has its reason in `failures` instead."""
-
-    ms: dict[str, float] = field(default_factory=dict)
-    failures: dict[str, str] = field(default_factory=dict)
-    peak_mb: dict[str, float] = field(default_factory=dict)
-    """Of "stitch" and "eager", weights and inputs included, and prepared weights left out."""
-    floor_ms: float | None = None
-    torch: str = ""
-    reliable: bool = True
-    """False if another program used the card meanwhile."""
 
 
 @dataclass(frozen=True)
@@ -36,16 +24,12 @@ class Row:
     coverage: float | None
     stitch_seconds: float
     gpu: str | None
-    findings: list[dict[str, Any]]
+    findings: list[Finding]
     measured: Measured = field(default_factory=Measured)
     side_by_side: bool = False
     """The peers were timed in the same process as Stitch, and not taken from an earlier run."""
     pair: str | None = None
     """The wrapper's path, from the folder of the results."""
-
-    @staticmethod
-    def from_json(data: dict[str, Any]) -> "Row":
-        return Row(**{**data, "measured": Measured(**data["measured"])})
 
     def peer_ms(self, peer: str) -> float | None:
         ms = self.measured.ms

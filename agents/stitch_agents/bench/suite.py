@@ -13,8 +13,19 @@ from pathlib import Path
 from typing import Any, Literal
 
 from stitch_agents.bench.chart import chart
-from stitch_agents.bench.records import PEERS, Measured, Row, totals
-from stitch_agents.jobs import Job, JobError, Precision, Status, Target
+from stitch_agents.bench.records import PEERS, Row, totals
+from stitch_agents.jobs import (
+    Bench,
+    Finding,
+    Job,
+    JobError,
+    Measured,
+    Precision,
+    Run,
+    Status,
+    Target,
+    parse,
+)
 from stitch_agents.jobs.runners.base import Runner
 from stitch_agents.jobs.settings import read_settings
 from stitch_agents.jobs.versions import code_version
@@ -53,8 +64,8 @@ def _name(target: Target) -> str:
     return f"{target.path.parent.name}/{target.path.stem}" + f":{target.name}" * bool(target.name)
 
 
-def _is_shortage(finding: dict[str, Any]) -> bool:
-    return bool(finding["code"] == "out-of-memory")
+def _is_shortage(finding: Finding) -> bool:
+    return finding.code == "out-of-memory"
 
 
 @dataclass
@@ -78,7 +89,7 @@ class Suite:
             stored = json.loads(self.file.read_bytes())
             if stored["format"] > FORMAT:
                 raise ValueError(f"its format {stored['format']} needs a newer Stitch")
-            return {row["problem"]: Row.from_json(row) for row in stored["rows"]}
+            return {row["problem"]: parse(Row, row) for row in stored["rows"]}
         except (OSError, ValueError, KeyError, TypeError) as error:
             message = f"This is no result file that can be resumed ({error}). Choose another --out."
             raise JobError.of(Status.BAD_INPUT, "bad-results", message, self.file) from error
@@ -97,14 +108,12 @@ class Suite:
 
     def _job(self, target: Target) -> Job:
         return Job(
-            "run",
+            Run(force=True, survey=False, timed=False, tuned=self.peers != "none"),
             target,
             str(Path.cwd()),
             read_settings(target),
             out=str(self.out / target.path.parent.name),
             precision=self.precision,
-            force=True,
-            options={"survey": False, "timed": False, "tuned": self.peers != "none"},
         )
 
     def _keys(self, job: Job) -> tuple[str, str]:
@@ -113,7 +122,7 @@ class Suite:
             job.target.path.read_bytes(), settings, self.precision, metadata.version("torch")
         )
         own = code_version("stitch_agents.verifier", "stitch_compiler", "stitch_runtime")
-        return digest(peers, own, json.dumps(job.options))[:16], peers[:16]
+        return digest(peers, own, repr(job.request))[:16], peers[:16]
 
     def _verified(self, target: Target) -> Row:
         job, old = self._job(target), self._rows.get(_name(target))
@@ -124,11 +133,10 @@ class Suite:
         result = self.runner.run(job, lambda _: started.append(time.monotonic()), self._cancelled)
         seconds = time.monotonic() - min(started, default=time.monotonic())
         figures = (result.error, result.bound, result.coverage, seconds, result.gpu)
-        findings = [asdict(finding) for finding in result.findings]
-        pair = result.files and os.path.relpath(result.files["module"], self.out)
-        row = Row(
-            _name(target), key, peers_key, result.correct, *figures, findings, pair=pair or None
-        )
+        findings = [*result.findings]
+        wrapper = (result.files or {}).get("module")
+        pair = wrapper and os.path.relpath(wrapper, self.out)
+        row = Row(_name(target), key, peers_key, result.correct, *figures, findings, pair=pair)
         if old and old.measured.reliable and (old.peers_key, old.gpu) == (peers_key, row.gpu):
             known = {peer: ms for peer, ms in old.measured.ms.items() if peer in PEERS}
             row = replace(row, measured=Measured(known))
@@ -151,14 +159,12 @@ class Suite:
         wrapper, wanted = self.out / row.pair, [peer for peer in self.against if peer not in kept]
         job = replace(
             self._job(target),
-            command="bench",
+            request=Bench(tuple(wanted)),
             candidate=Target(str(wrapper)),
-            options={"peers": wanted, "write": f"{wrapper.stem}.json"},
         )
         timed = self.runner.run(job, cancelled=self._cancelled)
-        if not timed.files:
-            return replace(row, findings=[*row.findings, *map(asdict, timed.findings)])
-        measured = Measured(**json.loads(Path(timed.files["measured"]).read_bytes()))
+        if (measured := timed.measured) is None:
+            return replace(row, findings=[*row.findings, *timed.findings])
         return replace(
             row, measured=replace(measured, ms=kept | measured.ms), side_by_side=not kept
         )

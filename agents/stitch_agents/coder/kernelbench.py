@@ -1,15 +1,13 @@
-"""Writes a pair as the one file, with a class `ModelNew`, that KernelBench's harness loads."""
+"""Exports a generated module as the one file with a `ModelNew` that KernelBench loads."""
 
 import os
 from pathlib import Path
 
-from stitch_agents.coder.compiler import write_unless_changed
-from stitch_agents.jobs import JobError, Status
-from stitch_agents.models.under_test import ModelUnderTest
-from stitch_agents.state import State
 from stitch_compiler.emit.templating import render
 from stitch_runtime.build import units_of
-from stitch_runtime.record import read_record
+from stitch_runtime.record import read_record, text_hash
+
+_CHECKSUM = "\n\n# Checksum of the text above: "
 
 
 def _literal(text: str) -> str:
@@ -23,21 +21,27 @@ def _text(path: Path) -> str:
     return path.read_text("utf-8-sig", "surrogateescape")
 
 
-def write_model_new(state: State, model: ModelUnderTest, wrapper: Path) -> None:
-    """The harness runs the file's text from no folder, so it holds all that the pair needs."""
+def path_of(wrapper: Path) -> Path:
+    return wrapper.with_name(f"{wrapper.stem.removesuffix('_cuda')}_kernelbench.py")
+
+
+def is_edited(path: Path) -> bool:
+    """Whether the file exists and is not what `export` gave."""
+    if not path.is_file():
+        return False
+    text, _, checksum = _text(path).rpartition(_CHECKSUM)
+    return checksum.strip() != text_hash(text.encode(errors="replace").decode())
+
+
+def export(wrapper: Path, name: str) -> str:
+    """The harness runs the file's text from no folder, so it holds all that the module needs."""
     record = read_record(wrapper)
     assert record is not None
     cuda = wrapper.with_suffix(".cu")
     support = {file for texts in units_of(cuda).values() for file in texts}
-    sources = [Path(os.path.normpath(wrapper.parent.resolve() / name)) for name in record.sources]
+    sources = [Path(os.path.normpath(wrapper.parent.resolve() / file)) for file in record.sources]
     paths = list(dict.fromkeys([cuda.resolve(), wrapper.resolve(), *sources, *sorted(support)]))
     root = Path(os.path.commonpath([path.parent for path in paths]))
     files = [(path.relative_to(root).as_posix(), _literal(_text(path))) for path in paths]
-    text = render("model_new.py.jinja", name=model.name, files=files, wrapper=files[1][0])
-    out = wrapper.with_name(f"{wrapper.stem.removesuffix('_cuda')}_kernelbench.py")
-    try:
-        write_unless_changed(state, {out: text.encode()})
-    except OSError as error:
-        message = f"{out} cannot be written: {error.strerror}."
-        raise JobError.of(Status.BAD_INPUT, "cannot-write", message, model.target.file) from error
-    state.files = {**(state.files or {}), "kernelbench": str(out)}
+    text = render("model_new.py.jinja", name=name, files=files, wrapper=files[1][0])
+    return f"{text}{_CHECKSUM}{text_hash(text)}\n"

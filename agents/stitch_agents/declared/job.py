@@ -1,16 +1,25 @@
 """Fits a job to the declared pair that it is about."""
 
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from stitch_agents.declared import functions
 from stitch_agents.declared.building import Build, build
-from stitch_agents.jobs import DeclaredPair, Finding, Job, JobError, Status, Target
+from stitch_agents.jobs import (
+    DeclaredPair,
+    Finding,
+    Job,
+    JobError,
+    Profiling,
+    Result,
+    Status,
+    Target,
+    Verify,
+)
 from stitch_agents.jobs.workers.forking import loaded_binaries
+from stitch_agents.models.context import Context
 from stitch_agents.models.under_test import blaming_input, load_file
-from stitch_agents.state import State
 
 
 def pair_of(job: Job) -> DeclaredPair | None:
@@ -23,14 +32,14 @@ def pair_of(job: Job) -> DeclaredPair | None:
     return next(filter(is_meant, job.settings.pairs), None)
 
 
-def build_pair(state: State, pair: DeclaredPair) -> Build:
+def build_pair(context: Context, pair: DeclaredPair) -> Build:
     if pair.build:
-        state.report(f"Building: {pair.build}", user_code=True)
+        context.report(f"Building: {pair.build}", user_code=True)
     return build(pair)
 
 
-def _is_function(state: State, target: Target) -> bool:
-    state.report(f"Importing {target.path.name}", user_code=True)
+def _is_function(context: Context, target: Target) -> bool:
+    context.report(f"Importing {target.path.name}", user_code=True)
     with blaming_input(f"Importing {target.path.name}", target.file):
         found = getattr(load_file(target.path), target.name or "", None)
     if not callable(found):
@@ -39,55 +48,48 @@ def _is_function(state: State, target: Target) -> bool:
     return not isinstance(found, type)
 
 
-def _fit(state: State, pair: DeclaredPair) -> dict[str, Target]:
-    """Changes the job. Returns the function behind each adapter's file."""
+def _fit(context: Context, pair: DeclaredPair) -> tuple[Context, dict[str, Target]]:
+    """The job about the pair's modules, and the function behind each adapter's file."""
     reference, candidate, adapted = pair.reference, pair.candidate, {}
-    inputs = pair.inputs or state.job.settings.inputs
-    if _is_function(state, reference):
+    inputs = pair.inputs or context.job.settings.inputs
+    if _is_function(context, reference):
         inputs = pair.inputs or Target(reference.file, "get_inputs")
         reference, candidate = (functions.adapter(side, inputs) for side in (reference, candidate))
         adapted = {reference.file: pair.reference, candidate.file: pair.candidate}
         inputs = Target(reference.file, "example")
-    settings = replace(state.job.settings, inputs=inputs)
-    state.job = replace(state.job, target=reference, candidate=candidate, settings=settings)
-    return adapted
+    settings = replace(context.job.settings, inputs=inputs)
+    job = replace(context.job, target=reference, candidate=candidate, settings=settings)
+    return replace(context, job=job), adapted
 
 
-def _moved(findings: Iterable[Finding], adapted: dict[str, Target]) -> list[Finding]:
-    return [
+def _moved(findings: Iterable[Finding], adapted: dict[str, Target]) -> tuple[Finding, ...]:
+    return tuple(
         replace(finding, file=real.file, line=functions.line_of(real))
         if (real := adapted.get(finding.file or ""))
         else finding
         for finding in findings
-    ]
+    )
 
 
-@contextmanager
-def honouring_declaration(state: State) -> Iterator[None]:
+def honouring_declaration(context: Context, answer: Callable[[Context], Result]) -> Result:
     """Builds the pair before the job, and lets a verdict stand only if that build is what ran."""
-    job, pair = state.job, pair_of(state.job)
-    if pair is None or job.command not in ("verify", "profile") or job.options.get("capture"):
-        yield
-        return
+    request, pair = context.job.request, pair_of(context.job)
+    is_verdict = isinstance(request, Verify)
+    if pair is None or not (is_verdict or (isinstance(request, Profiling) and not request.capture)):
+        return answer(context)
     torchs = loaded_binaries(os.getpid())
-    built = build_pair(state, pair)
-    adapted = _fit(state, pair)
-
-    def check_binaries() -> None:
-        try:
-            if job.command == "verify":
-                built.check_ran(state.template.binaries - torchs)
-        except JobError:
-            state.evidence.timing = None
-            raise
-
+    built = build_pair(context, pair)
+    context, adapted = _fit(context, pair)
     try:
-        yield
+        result = answer(context)
     except JobError as failure:
-        if failure.findings[0].code == "wrong-result":
-            check_binaries()
-        raise JobError(failure.status, *_moved(failure.findings, adapted)) from None
-    finally:
-        state.findings = _moved(state.findings, adapted)
-        state.evidence.findings = _moved(state.evidence.findings, adapted)
-    check_binaries()
+        result = Result(failure.status, failure.findings)
+    try:
+        if is_verdict and (result.correct or result.findings[0].code == "wrong-result"):
+            built.check_ran(context.template.binaries - torchs)
+    except JobError as failure:
+        notes = [finding for finding in result.findings if finding.severity != "error"]
+        result = replace(
+            result, status=failure.status, findings=(*failure.findings, *notes), timing=None
+        )
+    return replace(result, findings=_moved(result.findings, adapted))

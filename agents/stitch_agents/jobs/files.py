@@ -25,8 +25,8 @@ def fingerprint(content: Path | bytes) -> str | None:
         return None
 
 
-def edited_files(wrapper: Path) -> list[Path]:
-    """Those of the pair's files that exist and are not what Stitch wrote."""
+def edited_files(wrapper: Path, cuda: Path | None = None) -> list[Path]:
+    """Those of a generated module's files that exist and are not what Stitch wrote."""
     try:
         record = read_record(wrapper)
     except StitchError:
@@ -34,7 +34,7 @@ def edited_files(wrapper: Path) -> list[Path]:
     hashes = record.generated if record else {}
     return [
         path
-        for key, path in (("cuda", wrapper.with_suffix(".cu")), ("module", wrapper))
+        for key, path in (("cuda", cuda or wrapper.with_suffix(".cu")), ("module", wrapper))
         if path.exists() and text_hash(path.read_text("utf-8", "replace")) != hashes.get(key)
     ]
 

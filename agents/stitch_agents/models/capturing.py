@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
 
-from stitch_agents.jobs import JobError, Status
+from stitch_agents.jobs import JobError, Run, Status
+from stitch_agents.models.context import Context
 from stitch_agents.models.submodules import Part, recorded_calls
 from stitch_agents.models.under_test import ModelUnderTest
-from stitch_agents.state import State
 from stitch_compiler.errors import CaptureError
 from stitch_compiler.frontends.assumptions import assumptions
 from stitch_compiler.frontends.export import Call, Captured, capture
@@ -18,14 +18,14 @@ from stitch_runtime.dropin import matching
 MAX_SUGGESTIONS = 6
 
 
-def _named_axes(state: State, model: ModelUnderTest, example: Call) -> list[tuple[str, int]]:
-    found = []
-    for given in state.job.settings.dynamic:
+def _named_axes(context: Context, model: ModelUnderTest, example: Call) -> list[tuple[str, int]]:
+    found, request = [], context.job.request
+    for given in context.job.settings.dynamic:
         name, _, axis = given.rpartition(":")
         rank = example.tensors[name].ndim if name in example.tensors else 0
         if axis.removeprefix("-").isdecimal() and -rank <= int(axis) < rank:
             found.append((name, int(axis) % rank))
-        elif name in example.tensors or state.job.options.get("names_axes"):
+        elif name in example.tensors or (isinstance(request, Run) and request.requires_axes):
             shapes = ", ".join(f"{k} {list(t.shape)}" for k, t in example.tensors.items())
             message = f"{given} is no axis of {model.name}'s arguments, which are: {shapes}."
             raise JobError.of(
@@ -34,33 +34,35 @@ def _named_axes(state: State, model: ModelUnderTest, example: Call) -> list[tupl
     return found
 
 
-def open_axes(state: State, model: ModelUnderTest, examples: Sequence[Call]) -> Axes:
+def open_axes(context: Context, model: ModelUnderTest, examples: Sequence[Call]) -> Axes:
     forms = [call.form(lambda _, tensor: (tensor.dtype, tensor.ndim)) for call in examples]
     if name := next((k for form in forms for k in form if form[k] != forms[0][k]), None):
         raise CaptureError(
             f"The example calls of {model.name} differ in more than sizes: in {name}. "
             "One program takes one form of call, so pass a number that changes as a tensor."
         )
-    return varying_axes([call.tensors for call in examples], _named_axes(state, model, examples[0]))
+    return varying_axes(
+        [call.tensors for call in examples], _named_axes(context, model, examples[0])
+    )
 
 
 def _pattern(path: str) -> str:
     return ".".join("*" if name.isdecimal() else name for name in path.split("."))
 
 
-def _stitchable_parts(state: State, model: ModelUnderTest) -> list[str]:
+def _stitchable_parts(context: Context, model: ModelUnderTest) -> list[str]:
     """The outermost submodules that can be captured, one pattern for those that repeat.
 
     Those with the most weights come first, and so each comes before what is inside it.
     """
-    whole = model.build(state.seed)
+    whole = model.build(context.seed)
     parts = {path: part for path, part in whole.named_modules() if path}
-    calls = recorded_calls(model, whole, parts, state.seed)
+    calls = recorded_calls(model, whole, parts, context.seed)
     weights = Counter[str]()
     for path, part in parts.items():
         weights[_pattern(path)] += sum(parameter.numel() for parameter in part.parameters())
     # A call may have filled an attribute, and --submodule takes a part that has had none.
-    whole = model.build(state.seed)
+    whole = model.build(context.seed)
     parts = {path: part for path, part in whole.named_modules() if path in calls}
     found: dict[str, bool] = {}
     for path in sorted(parts, key=lambda path: -weights[_pattern(path)]):
@@ -77,20 +79,20 @@ def _stitchable_parts(state: State, model: ModelUnderTest) -> list[str]:
             siblings = {type(other) for other in matching(whole, pattern).values()}
             pattern = pattern if len(siblings) == 1 else path
             try:
-                assumptions(capture(part, calls[path][0], open_axes(state, model, calls[path])))
+                assumptions(capture(part, calls[path][0], open_axes(context, model, calls[path])))
                 found[pattern] = True
             except CaptureError:
                 found[pattern] = False
     return [pattern for pattern, works in found.items() if works]
 
 
-def refusal(state: State, model: ModelUnderTest, error: CaptureError) -> JobError:
+def refusal(context: Context, model: ModelUnderTest, error: CaptureError) -> JobError:
     message = str(error)
-    if state.job.command == "run":
-        state.report("Trying its submodules", user_code=True)
+    if isinstance(context.job.request, Run):
+        context.report("Trying its submodules", user_code=True)
         with suppress(JobError):
             whole = model.parent if isinstance(model, Part) else model
-            if patterns := _stitchable_parts(state, whole):
+            if patterns := _stitchable_parts(context, whole):
                 message += (
                     f" These can be stitched as they are, with --submodule: {', '.join(patterns)}."
                 )
@@ -99,14 +101,14 @@ def refusal(state: State, model: ModelUnderTest, error: CaptureError) -> JobErro
     return JobError.of(Status.BAD_INPUT, "cannot-capture", message, *where)
 
 
-def capture_model(state: State, model: ModelUnderTest) -> Captured:
-    state.report("Capturing the module", user_code=True)
-    module = model.build(state.seed)
-    examples = model.examples(module, state.seed)
+def capture_model(context: Context, model: ModelUnderTest) -> Captured:
+    context.report("Capturing the module", user_code=True)
+    module = model.build(context.seed)
+    examples = model.examples(module, context.seed)
     if model.mode.autocast:  # its rules differ from device to device
-        module.to(state.device)
+        module.to(context.device)
     try:
-        with model.serving(state.device):
-            return capture(module, examples[0], open_axes(state, model, examples))
+        with model.serving(context.device):
+            return capture(module, examples[0], open_axes(context, model, examples))
     except CaptureError as error:
-        raise refusal(state, model, error) from error
+        raise refusal(context, model, error) from error

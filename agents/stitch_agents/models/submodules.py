@@ -11,6 +11,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from stitch_agents.jobs import Job, JobError, Status
+from stitch_agents.models.context import Context
 from stitch_agents.models.under_test import (
     Mode,
     ModelUnderTest,
@@ -99,7 +100,13 @@ class Part(ModelUnderTest):
 
 
 def model_for(job: Job) -> ModelUnderTest:
-    """`job.options` may have "training", "autocast" (a type's name) and "submodule" (a pattern)."""
-    mode = Mode(bool(job.options.get("training")), job.options.get("autocast"))
-    whole = ModelUnderTest(job.target, job.settings.inputs, mode)
-    return Part(whole, pattern) if (pattern := job.options.get("submodule")) else whole
+    serving = job.serving
+    whole = ModelUnderTest(
+        job.target, job.settings.inputs, Mode(serving.training, serving.autocast)
+    )
+    return Part(whole, serving.submodule) if serving.submodule else whole
+
+
+def load_model(context: Context) -> ModelUnderTest:
+    context.report(f"Importing {context.job.target.path.name}", user_code=True)
+    return model_for(context.job)

@@ -10,6 +10,7 @@ from stitch_agents.coder.edits.handwritten import Handwritten
 from stitch_agents.coder.edits.program import RefusedError
 from stitch_agents.coder.edits.workspace import Workspace
 from stitch_agents.jobs import Finding, Job, JobError, Result, Status
+from stitch_agents.jobs.graph import Graph
 from stitch_agents.jobs.runners.base import Runner
 from stitch_agents.jobs.workers.pool import Progress
 from stitch_agents.llm.choice import Models
@@ -17,7 +18,6 @@ from stitch_agents.optimize import opening
 from stitch_agents.optimize.advisers import Advisers
 from stitch_agents.optimize.asking import Asker
 from stitch_agents.optimize.evaluation import Evaluator
-from stitch_agents.optimize.graph import Graph
 from stitch_agents.optimize.log import Transcript
 from stitch_agents.optimize.prompts import Problem
 from stitch_agents.optimize.records import Candidate, Options, Outcome, Stop, StopError

@@ -6,12 +6,21 @@ from stitch_agents.coder.edits.handwritten import Handwritten
 from stitch_agents.coder.edits.program import Program
 from stitch_agents.coder.edits.stitched import Stitched
 from stitch_agents.coder.edits.workspace import Workspace
-from stitch_agents.jobs import Finding, Job, JobError, Result, Status
+from stitch_agents.jobs import (
+    Finding,
+    Job,
+    JobError,
+    Profiling,
+    Request,
+    Result,
+    Status,
+    Verify,
+    parse,
+)
 from stitch_agents.jobs.runners.base import Runner
 from stitch_agents.jobs.runners.relocation import moved_back
 from stitch_agents.optimize.records import Candidate
 from stitch_agents.optimize.session import Session
-from stitch_agents.profiling.options import ProfileOptions
 from stitch_profiles.records import Profile
 
 _CANARY = "stitch_reads_this_copy"
@@ -37,17 +46,20 @@ class Evaluator:
         self.profiles: dict[str, Profile] = {}
         """Those taken so far, by candidate."""
 
-    def _on_copy(self, purpose: str, name: str, program: Program, **changes: object) -> Result:
+    def _on_copy(
+        self, purpose: str, name: str, program: Program, request: Request, seed: int | None = None
+    ) -> Result:
         workspace = self._workspace
 
         def run() -> dict[str, object]:
-            job = replace(workspace.lay_out(name, program), sandbox=True, **changes)  # type: ignore[arg-type]
+            job = workspace.lay_out(name, program)
+            job = replace(job, request=request, sandbox=True, seed=seed or job.seed)
             result = run_job(self._session, self._runner, job, f"{purpose} {name}")
             result = moved_back(result, workspace.folder_of(name), workspace.root)
             return {"candidate": name, "purpose": purpose, "result": result.to_json()}
 
         event = self._session.log.once("job", f"{purpose} {name} {program.digest}", run)
-        result = Result.from_json(event["result"])
+        result = parse(Result, event["result"])
         notable = (f for f in result.findings if f.code in ("weak-sandbox", "worker-lost"))
         self._session.note(*notable)
         return result
@@ -55,32 +67,28 @@ class Evaluator:
     def check(self, name: str, program: Program, against: str | None = None) -> Result:
         """The full Verifier. A second check, `against` a rival, has another seed."""
         job, start = self._workspace.job, self._start
-        changes: dict[str, object] = {"sanitize": job.sanitize and against is not None}
-        if against and job.seed is not None:
-            changes["seed"] = job.seed + 1
-        if isinstance(start, Stitched):
-            options = job.options | {"start": start.files[start.cuda]}
-            changes |= {"command": "optimize", "options": options}
+        sanitize = isinstance(job.request, Verify) and job.request.sanitize and against is not None
+        seed = job.seed + 1 if against and job.seed is not None else None
+        trusted = start.files[start.cuda] if isinstance(start, Stitched) else None
         purpose = f"against {against}, checking" if against else "checking"
-        return self._on_copy(purpose, name, program, **changes)
+        return self._on_copy(purpose, name, program, Verify(sanitize, trusted), seed)
 
     def profile(self, candidate: Candidate) -> Profile | None:
         """None without a GPU. A profiler's failure costs only its figures."""
         if candidate.result.device != "cuda":
             return None
-        if self._workspace.job.options.get("submodule"):
+        if self._workspace.job.serving.submodule:
             message = "A submodule's candidates are timed, but not profiled."
             self._session.note(Finding("not-profiled", "info", message))
             return None
-        options = ProfileOptions(original=False).to_json()
         result = self._on_copy(
-            "profiling", candidate.id, candidate.program, command="profile", options=options
+            "profiling", candidate.id, candidate.program, Profiling(original=False)
         )
         if result.profile is None:
             why = result.findings[0].message if result.findings else "It gave no profile."
             self._session.note(Finding("not-profiled", "warning", f"Profiling failed. {why}"))
             return None
-        profile = self.profiles[candidate.id] = Profile.from_json(result.profile)
+        profile = self.profiles[candidate.id] = result.profile
         self._session.note(*(Finding("profile-note", "info", note) for note in profile.notes))
         return profile
 
@@ -91,7 +99,7 @@ class Evaluator:
             result = run_job(self._session, self._runner, self._workspace.job, purpose)
             return {"purpose": purpose, "result": result.to_json()}
 
-        return Result.from_json(self._session.log.once("job", purpose, run)["result"])
+        return parse(Result, self._session.log.once("job", purpose, run)["result"])
 
     def only_what_is_built(self, program: Handwritten) -> Handwritten:
         """Without the sources that a copy does not really compile.
@@ -102,7 +110,7 @@ class Evaluator:
         self._session.stage = "Finding the CUDA that is really built"
         for number, source in enumerate(program.sources):
             broken = program.with_text(source, f"#error {_CANARY}\n{program.text_of(source)}")
-            result = self._on_copy("probing", f"probe-{number + 1}", broken)
+            result = self._on_copy("probing", f"probe-{number + 1}", broken, Verify())
             if result.correct is False and any(_CANARY in f.message for f in result.findings):
                 built.append(source)
             elif result.correct:

@@ -16,7 +16,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from stitch_agents.jobs import JobError, Status
+from stitch_agents.jobs import JobError, Status, parse
 from stitch_agents.jobs.data_dir import check_format, data_folder
 from stitch_agents.optimize.records import Attempt
 
@@ -82,7 +82,7 @@ class Transcript:
 
     @property
     def attempts(self) -> tuple[Attempt, ...]:
-        return tuple(Attempt.from_json(event["attempt"]) for event in self.of("candidate"))
+        return tuple(parse(Attempt, event["attempt"]) for event in self.of("candidate"))
 
 
 class RunLog(Transcript):

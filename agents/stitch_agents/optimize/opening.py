@@ -1,6 +1,5 @@
 """How a run begins: its log, the original's graph, and the verified program that it starts from."""
 
-import json
 import secrets
 from collections.abc import Callable
 from dataclasses import asdict, replace
@@ -8,12 +7,12 @@ from pathlib import Path
 
 from stitch_agents.coder.edits.program import Files
 from stitch_agents.coder.edits.workspace import declared_pair
-from stitch_agents.jobs import Job, JobError, Result, Status, Target
+from stitch_agents.jobs import Describe, Job, JobError, Result, Run, Status, Target, Verify, parse
+from stitch_agents.jobs.graph import Graph
 from stitch_agents.jobs.runners.base import Runner
 from stitch_agents.llm.choice import Models
 from stitch_agents.optimize import log as logs
 from stitch_agents.optimize.evaluation import run_job
-from stitch_agents.optimize.graph import Graph
 from stitch_agents.optimize.log import RunLog, Transcript
 from stitch_agents.optimize.records import Options
 from stitch_agents.optimize.session import Session
@@ -80,26 +79,18 @@ def describe(session: Session, runner: Runner, job: Job) -> Graph:
     """Empty for the user's own pair, if its reference is a function or cannot be imported."""
 
     def run() -> dict[str, object]:
-        folder = session.log.folder
-        options = job.options | {"describe": True}
-        asked = replace(job, command="optimize", out=str(folder), options=options)
-        result = run_job(session, runner, asked, "Reading the module")
-        if not result.files and job.candidate is None:
+        result = run_job(session, runner, replace(job, request=Describe()), "Reading the module")
+        if result.graph is None and job.candidate is None:
             raise UnsoundStartError(result)
-        written = folder / "graph.json"
-        graph = json.loads(written.read_bytes()) if result.files else asdict(Graph())
-        written.unlink(missing_ok=True)
-        return {"graph": graph}
+        return {"graph": asdict(result.graph or Graph())}
 
-    return Graph.from_json(session.log.once("graph", "of the original", run)["graph"])
+    return parse(Graph, session.log.once("graph", "of the original", run)["graph"])
 
 
 def with_candidate(job: Job) -> Job:
-    """As a "verify" job. Its candidate is still None if that is the stitched pair."""
+    """Its candidate is still None if that is the generated module."""
     declared = declared_pair(job)
-    return replace(
-        job, command="verify", candidate=declared.candidate if declared else job.candidate
-    )
+    return replace(job, candidate=declared.candidate if declared else job.candidate)
 
 
 def verified_start(session: Session, runner: Runner, job: Job, graph: Graph) -> tuple[Job, Result]:
@@ -108,7 +99,7 @@ def verified_start(session: Session, runner: Runner, job: Job, graph: Graph) -> 
 
     def run() -> dict[str, object]:
         is_missing = job.candidate is None and not wrapper.exists()
-        asked = replace(job, command="run" if is_missing else "verify", sanitize=False)
+        asked = replace(job, request=Run() if is_missing else Verify())
         result = run_job(
             session, runner, asked, "Stitching" if is_missing else "Checking the start"
         )
@@ -116,6 +107,6 @@ def verified_start(session: Session, runner: Runner, job: Job, graph: Graph) -> 
             raise UnsoundStartError(result)
         return {"purpose": "start", "result": result.to_json()}
 
-    result = Result.from_json(session.log.once("job", "start", run)["result"])
+    result = parse(Result, session.log.once("job", "start", run)["result"])
     named = job.candidate or Target(str(wrapper), graph.name)
     return replace(job, candidate=named, seen={}), result

@@ -13,10 +13,10 @@ from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from stitch_agents.coder.edits.program import Unit
 from stitch_agents.coder.edits.stitched import Stitched
+from stitch_agents.jobs.graph import Graph
 from stitch_agents.llm.messages import Prompt
 from stitch_agents.llm.retrieval.passages import Passage
 from stitch_agents.optimize import replies
-from stitch_agents.optimize.graph import Graph
 from stitch_agents.optimize.records import Attempt, Lead, Route, Task
 from stitch_runtime.source.definitions import Piece, definitions
 

@@ -117,10 +117,6 @@ class Attempt:
     reason: str
     ms: float | None = None
 
-    @staticmethod
-    def from_json(data: dict[str, Any]) -> "Attempt":
-        return replace(Attempt(**data), steps=tuple(data["steps"]))
-
 
 @dataclass(frozen=True)
 class Outcome:

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from itertools import groupby
 
+from stitch_agents.jobs import parse
 from stitch_agents.llm.messages import Reply
 from stitch_agents.optimize.log import Event, Transcript
 from stitch_agents.optimize.records import Attempt, Lead
@@ -18,7 +19,7 @@ def replay(session: Session, contest: Contest, earlier: Transcript) -> None:
     made = {start.id: start}
 
     def enter(event: Event) -> Entry | None:
-        was = Attempt.from_json(event["attempt"])
+        was = parse(Attempt, event["attempt"])
         parent = made.get(was.parent)
         if parent is None or any(parent.program.resolve(step) != [step] for step in was.steps):
             return None

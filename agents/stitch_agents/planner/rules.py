@@ -1,31 +1,63 @@
-"""The built-in Planner: rules over the captured graph, with its steps ordered by a profile."""
+"""The built-in Planner: compiles at the precision asked for, and more exactly after a miss."""
 
-import os
-from collections import Counter, defaultdict
+from dataclasses import replace
 
-from stitch_agents.jobs import Finding
+import torch
+
+from stitch_agents.jobs import Finding, Result
 from stitch_agents.models.capturing import refusal
+from stitch_agents.models.context import Context
 from stitch_agents.models.under_test import ModelUnderTest
-from stitch_agents.profiling.steps import module_of
-from stitch_agents.state import State
+from stitch_agents.planner.summary import summary
+from stitch_agents.profiling.survey import Survey
 from stitch_compiler.errors import CaptureError
 from stitch_compiler.frontends.export import Captured
 from stitch_compiler.ir.graph import Fallback
 from stitch_compiler.options import Options
-from stitch_compiler.plan import Plan, Step, plan
-from stitch_profiles.records import Place, Profile
+from stitch_compiler.plan import Plan, plan
+from stitch_profiles.records import Profile
+from stitch_runtime import abi
+from stitch_runtime.requirements import precision_flags
 
-FIRST_STEPS = 5
+_IMPRECISE = {"wrong-result", "step-diverges"}
 
 
-def make_plan(state: State, model: ModelUnderTest, captured: Captured, options: Options) -> Plan:
-    state.report("Planning")
-    try:
-        made = plan(captured, options)
-    except CaptureError as error:
-        raise refusal(state, model, error) from error
-    state.plan = summary(made, state.survey.finish() if state.survey else None)
-    state.findings += [
+def _first_options(context: Context) -> Options:
+    flags = precision_flags()
+    is_old = context.on_gpu and torch.cuda.get_device_capability(context.device) < (8, 0)
+    return Options(
+        context.job.precision or "match",
+        tf32_convolutions=bool(flags & abi.TF32_CONV),
+        tf32_products=bool(flags & abi.TF32_MATMUL),
+        tensor_cores="never" if is_old else "where faster",
+    )
+
+
+def _more_exact(context: Context, plan: Plan, failure: Finding) -> tuple[Options, str] | None:
+    """What to plan with after this failure, and what to tell the user."""
+    options = plan.options
+    if failure.code == "cannot-judge" and options.precision == "fast":
+        message = (
+            "This is a `match` module: the `fast` tolerance cannot tell right from wrong here."
+        )
+        return replace(options, precision="match"), message
+    if failure.code not in _IMPRECISE:
+        return None
+    # Autocast leaves some products in float32, and rounds elsewhere than fused kernels do.
+    if options.rounds_to_bfloat16 and plan.uses_16_bits:
+        message = "Planned as for `match`: in 16 bits the error was outside the tolerance."
+        return replace(options, bfloat16=False), message
+    # cuDNN runs some small convolutions in float32 even where TF32 is allowed. PyTorch is then
+    # more exact than its flags demand, and so the program must be too. With few outputs it can
+    # also be more exact by luck. On the CPU, only generated kernels round to TF32.
+    if options.tf32_convolutions and (plan.uses_tf32 if context.on_gpu else "tf32" in plan.needs):
+        message = "Convolutions stay in float32: with TF32 the error was outside the tolerance."
+        return replace(options, tf32_convolutions=False), message
+    return None
+
+
+def _fallbacks(made: Plan) -> list[Finding]:
+    return [
         Finding(
             "fallback",
             "warning",
@@ -37,71 +69,46 @@ def make_plan(state: State, model: ModelUnderTest, captured: Captured, options: 
         for step in made.steps
         if step.kind == "fallback" and isinstance(step.node, Fallback)
     ]
-    return made
 
 
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+class RulePlanner:
+    def __init__(
+        self, context: Context, model: ModelUnderTest, captured: Captured, survey: Survey | None
+    ) -> None:
+        self._survey = survey
+        self._profile: Profile | None = None
+        self._context, self._model, self._captured = context, model, captured
+        self._plans: list[Plan] = []
+        self._replans: list[Finding] = []
 
+    @property
+    def latest(self) -> Plan:
+        return self._plans[-1]
 
-def order(made: Plan, profile: Profile) -> list[tuple[Step, float]]:
-    """Each step with the share of the original's kernel time that it takes over, largest first."""
-    run = profile.runs[0]
-    steps = [step for step in made.steps if step.kind != "prepare"]
-    hotspots = [hotspot for hotspot in run.hotspots if hotspot.kind == "kernel"]
-    modules = {hotspot.module for hotspot in hotspots}
-    inside: dict[str, list[tuple[Place, str]]] = defaultdict(list)
-    for step in steps:
-        for origin in step.origins:
-            place = Place(os.path.realpath(origin.file), origin.line)
-            if not origin.moves_only:
-                inside[module_of(origin.name, modules)].append((place, step.id))
-    shares: dict[str, float] = defaultdict(float)
-    for hotspot in hotspots:
-        # Capture sees only frames named `forward`, so a line in a helper matches by submodule.
-        near = inside[hotspot.module]
-        takers = [pair for pair in near if pair[0] == hotspot.place] or near
-        for _, step_id in takers:
-            shares[step_id] += hotspot.ms / run.kernel_ms / len(takers)
-    return sorted(((step, shares[step.id]) for step in steps), key=lambda pair: -pair[1])
+    def summary(self) -> tuple[str, ...]:
+        return summary(self.latest, self._profile)
 
+    def findings(self) -> list[Finding]:
+        return [*self._replans, *_fallbacks(self.latest)]
 
-def summary(made: Plan, profile: Profile | None = None) -> tuple[str, ...]:
-    """The plan in a few lines. With a profile of the original, what matters most comes first."""
-    ranked = order(made, profile) if profile else []
-    steps = [step for step, _ in ranked] or [s for s in made.steps if s.kind != "prepare"]
-    operators = sum(not origin.moves_only for origin in made.captured.origins.values())
-    sizes = " and ".join(size.name for size in made.graph.sizes)
-    lines = [
-        f"{_count(operators, 'operator')} in {_count(len(steps), 'step')}, "
-        + (f"with {sizes} set at run time" if sizes else "for the example's sizes only")
-    ]
-    if ranked:
-        first = ", ".join(f"{step.id} {share:.0%}" for step, share in ranked[:FIRST_STEPS])
-        lines.append(
-            f"By the original's kernel time: {first}{', ...' * (len(ranked) > FIRST_STEPS)}"
-        )
-    kinds = [
-        ("convolution", "convolution", " through cuDNN"),
-        ("product", "matrix product", " through cuBLASLt"),
-        ("attention", "fused attention", ""),
-        ("recurrence", "recurrent layer", ""),
-        ("kernel", "generated kernel", ""),
-        ("draw", "random draw", " by PyTorch"),
-        ("fallback", "operator", " left in PyTorch"),
-    ]
-    kinds.sort(key=lambda entry: -sum(share for step, share in ranked if step.kind == entry[0]))
-    for kind, noun, place in kinds:
-        chosen = [step for step in steps if step.kind == kind]
-        jobs = Counter(
-            " + ".join([*dict.fromkeys(o.operator for o in step.origins if not o.moves_only)][:4])
-            or "copy"
-            for step in chosen
-        )
-        listed = [f"{n}x {job}" if n > 1 else job for job, n in jobs.most_common(3)]
-        if chosen:
-            more = ", ..." * (len(jobs) > 3)
-            lines.append(f"{_count(len(chosen), noun)}{place}: {', '.join(listed)}{more}")
-    if prepared := len(made.steps) - len(steps):
-        lines.append(f"{_count(prepared, 'weight tensor')} folded or reordered ahead of time")
-    return tuple(lines)
+    def plan(self, verdict: Result | None) -> Plan | None:
+        if verdict is None:
+            return self._compile(_first_options(self._context))
+        if verdict.correct:
+            return None
+        if (retry := _more_exact(self._context, self.latest, cause := verdict.findings[0])) is None:
+            return None
+        message, model = f"{retry[1]} The plan before: {cause.message}", self._model
+        self._replans.append(Finding("replanned", "info", message, model.target.file, model.line))
+        return self._compile(retry[0])
+
+    def _compile(self, options: Options) -> Plan:
+        self._context.report("Planning")
+        try:
+            with self._model.serving(self._context.device):
+                self._plans.append(plan(self._captured, options))
+        except CaptureError as error:
+            raise refusal(self._context, self._model, error) from error
+        if self._survey:  # it must have left the GPU before anything is timed
+            self._profile = self._survey.finish()
+        return self.latest

@@ -54,5 +54,5 @@ def result_of(profile: Profile) -> Result:
         tuple(findings_of(profile)),
         "host" if profile.tool == "estimate" else "cuda",
         profile.card.name if profile.card else None,
-        profile=profile.to_json(),
+        profile=profile,
     )

@@ -5,17 +5,16 @@ from collections.abc import Mapping
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from stitch_agents.coder import compiler
-from stitch_agents.jobs import JobError, Status, Target
-from stitch_agents.models.submodules import model_for
+from stitch_agents.coder.compiler import wrapper_path
+from stitch_agents.jobs import JobError, Profiling, Result, Status, Target
+from stitch_agents.models.context import Context
+from stitch_agents.models.submodules import load_model
 from stitch_agents.models.under_test import ModelUnderTest, blaming_input
 from stitch_agents.profiling.findings import findings_of
 from stitch_agents.profiling.launcher import folders_of
 from stitch_agents.profiling.modules import profile_module
-from stitch_agents.profiling.options import ProfileOptions
 from stitch_agents.profiling.recorder import Example
 from stitch_agents.profiling.session import read_capture
-from stitch_agents.state import State
 from stitch_agents.verifier.generated import GeneratedModule
 from stitch_profiles.estimate import estimate
 from stitch_profiles.marks import Site
@@ -23,65 +22,58 @@ from stitch_profiles.records import Profile, ProfileError, Work
 from stitch_profiles.sources import Workspace
 
 
-def _load(state: State) -> ModelUnderTest:
-    state.report(f"Importing {state.job.target.path.name}", user_code=True)
-    return model_for(state.job)
-
-
-def _count(state: State, model: ModelUnderTest) -> Mapping[Site, Work]:
+def _count(context: Context, model: ModelUnderTest) -> Mapping[Site, Work]:
     """From shapes alone, unless the module needs its tensors' values."""
-    folders = list(map(str, folders_of(state.job)))
-    example = Example(model, None, state.seed, state.device)
+    folders = list(map(str, folders_of(context.job)))
+    example = Example(model, None, context.seed, context.device)
     try:
         with FakeTensorMode(allow_non_fake_inputs=True):
             return example.count(folders)
     except Exception:
         del example  # it may hold fake tensors now
-    example = Example(model, None, state.seed, state.device)
+    example = Example(model, None, context.seed, context.device)
     with blaming_input("Calling the module", model.target.file):
         example.call()  # so that a failure is the module's own, and on its line
     return example.count(folders)
 
 
-def _estimate(state: State, options: ProfileOptions) -> Profile:
+def _estimate(context: Context, options: Profiling) -> Profile:
     if options.save or options.tool:
         message = "There is no GPU here, so nothing can be recorded."
-        raise JobError.of(Status.UNDECIDED, "needs-gpu", message, state.job.target.file)
-    model = _load(state)
-    state.report("Counting operations", user_code=True)
+        raise JobError.of(Status.UNDECIDED, "needs-gpu", message, context.job.target.file)
+    model = load_model(context)
+    context.report("Counting operations", user_code=True)
     with torch.no_grad():
-        counted = _count(state, model)
-    notes = ["The candidate is left out: only a GPU can profile it."] * bool(state.job.candidate)
-    return estimate(counted, Workspace(folders_of(state.job)), notes)
+        counted = _count(context, model)
+    notes = ["The candidate is left out: only a GPU can profile it."] * bool(context.job.candidate)
+    return estimate(counted, Workspace(folders_of(context.job)), notes)
 
 
-def _measure(state: State, options: ProfileOptions) -> Profile:
-    if state.job.candidate:
-        return profile_module(state, state.job.candidate, options)
-    model = _load(state)
-    wrapper = compiler.wrapper_path(state, model)
+def _measure(context: Context, options: Profiling) -> Profile:
+    if context.job.candidate:
+        return profile_module(context, context.job.candidate, options)
+    model = load_model(context)
+    wrapper = wrapper_path(context.job, model)
     try:
         pair = GeneratedModule.at(wrapper)
         if pair and (changed := pair.record.changed_sources(wrapper.parent)):
             message = f"{changed[0]} has changed since it was stitched. Run `stitch run` again."
             raise JobError.of(Status.BAD_INPUT, "bad-pair", message)
         if pair:
-            pair.build(state)
+            pair.build(context)
     except JobError as error:
-        return profile_module(state, None, options, [f"The stitched pair is left out. {error}"])
-    return profile_module(state, Target(str(wrapper), model.name) if pair else None, options)
+        return profile_module(context, None, options, [f"The stitched pair is left out. {error}"])
+    return profile_module(context, Target(str(wrapper), model.name) if pair else None, options)
 
 
-def main(state: State) -> None:
-    options = ProfileOptions.from_json(state.job.options)
+def profile(context: Context, options: Profiling) -> Result:
     if options.capture:
-        state.report("Reading the capture")
+        context.report("Reading the capture")
         try:
-            profile = read_capture(folders_of(state.job, state.job.candidate), options)
+            found = read_capture(folders_of(context.job, context.job.candidate), options)
         except ProfileError as error:
-            file = state.job.target.file
+            file = context.job.target.file
             raise JobError.of(Status.BAD_INPUT, "bad-capture", str(error), file) from error
     else:
-        profile = _measure(state, options) if state.on_gpu else _estimate(state, options)
-    state.profile = profile.to_json()
-    state.findings += findings_of(profile)
+        found = _measure(context, options) if context.on_gpu else _estimate(context, options)
+    return Result(Status.CORRECT, profile=found).noting(*findings_of(found))

@@ -7,9 +7,9 @@ import re
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from stitch_agents.jobs.sandbox import find_sandbox
 from stitch_agents.jobs.workers.channel import ChannelError
 from stitch_agents.jobs.workers.forking import Request, Worker
 from stitch_agents.jobs.workers.pool import IMPORT_FACTOR
-from stitch_agents.state import State
+from stitch_agents.models.context import Context
 from stitch_profiles.records import ProfileError
 from stitch_runtime import cache
 
@@ -45,24 +45,20 @@ def _with_own_tmp(bwrap: list[str], scratch: Path, needed: Iterable[str]) -> lis
 class ModuleLauncher:
     def __init__(
         self,
-        state: State,
+        context: Context,
         candidate: Target | None,
         runs: list[str],
         share: bool = False,
-        mode: Mapping[str, Any] | None = None,
     ) -> None:
-        """With `share`, the caller holds no GPU lock, and the recorder takes a shared one.
-
-        `mode` adds to the job's options, which say how the module is served.
-        """
-        self._state, self._job = state, state.job
-        self._file = (candidate or state.job.target).file
-        self._seconds = state.job.settings.timeout * IMPORT_FACTOR
+        """With `share`, the caller holds no GPU lock, and the recorder takes a shared one."""
+        self._context, self._job = context, context.job
+        self._file = (candidate or context.job.target).file
+        self._seconds = context.job.settings.timeout * IMPORT_FACTOR
         self._request = {
-            "job": asdict(replace(state.job, options={**state.job.options, **(mode or {})})),
+            "job": asdict(context.job),
             "candidate": asdict(candidate) if candidate else None,
-            "device": str(state.device),
-            "seed": state.seed,
+            "device": str(context.device),
+            "seed": context.seed,
             "runs": runs,
             "share": share,
             "seconds": self._seconds,
@@ -81,7 +77,7 @@ class ModuleLauncher:
     def _forked(self, under: list[str], environment: dict[str, str], request: Any) -> str:
         settings = self._job.settings
         asked = Request(RECORDER, self._job.folder, environment, settings.memory_limit_gb, under)
-        worker = self._worker = Worker(self._state.template, asked)
+        worker = self._worker = Worker(self._context.template, asked)
         worker.channel.allow(self._seconds)
         try:
             with suppress(ChannelError):

@@ -13,15 +13,14 @@ from pathlib import Path
 from typing import Any
 
 import stitch_profiles
-from stitch_agents.jobs import Finding, JobError, Result, Status
+from stitch_agents.jobs import Finding, JobError, Profiling, Result, Status, parse
 from stitch_agents.jobs.nvidia_tools import has_gpu
 from stitch_agents.profiling.findings import result_of
-from stitch_agents.profiling.options import ProfileOptions
 from stitch_agents.profiling.session import Session, largest_output
 from stitch_profiles import marks
 from stitch_profiles.estimate import estimate
 from stitch_profiles.marks import Site
-from stitch_profiles.records import Profile, ProfileError, Work, parse
+from stitch_profiles.records import Profile, ProfileError, Work
 from stitch_profiles.sources import Workspace
 
 
@@ -69,7 +68,7 @@ def _estimate(launch: _Program, folders: Sequence[Path], scratch: Path) -> Profi
 
 
 def profile_program(
-    command: Sequence[str], options: ProfileOptions, report: Callable[[str], None], quiet: bool
+    command: Sequence[str], options: Profiling, report: Callable[[str], None], quiet: bool
 ) -> Result:
     """With `quiet`, what the program prints goes to stderr."""
     if not shutil.which(command[0]):

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
-from stitch_agents.jobs import Job, JobError, Status, Target
+from stitch_agents.jobs import Job, JobError, Status, Target, parse
 from stitch_agents.jobs.workers.channel import Channel
 from stitch_agents.models.submodules import model_for
 from stitch_agents.models.under_test import (
@@ -74,7 +74,7 @@ class Example:
 
 class Recorder:
     def __init__(self, request: dict[str, Any]) -> None:
-        self._request, self._job = request, Job.from_json(request["job"])
+        self._request, self._job = request, parse(Job, request["job"])
         self._candidate = Target(**request["candidate"]) if request["candidate"] else None
         self._folders = request["folders"]
         self._model = model_for(self._job)

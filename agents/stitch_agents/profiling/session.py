@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
 
+from stitch_agents.jobs import Profiling
 from stitch_agents.jobs.nvidia_tools import find_tool, missing_library
-from stitch_agents.profiling.options import RAW, ProfileOptions
+from stitch_agents.jobs.requests import RAW_CAPTURE
 from stitch_profiles import cupti, database, ncu
 from stitch_profiles.reading import Choice, Reading
 from stitch_profiles.records import Place, Profile, ProfileError
@@ -70,7 +71,7 @@ def as_sqlite(capture: Path, scratch: Path) -> Path:
     if start.removeprefix(b"\xef\xbb\xbf").lstrip().startswith((b"{", b"\x1f\x8b")):
         cupti.convert(capture, converted)
         return converted
-    if not start or capture.suffix not in (RAW, ".qdrep"):
+    if not start or capture.suffix not in (RAW_CAPTURE, ".qdrep"):
         kinds = "an .nsys-rep, its .sqlite export, or a trace of torch.profiler"
         raise ProfileError(f"{capture.name} is {'not' if start else 'empty, and not'} {kinds}.")
     if not (nsys := find_tool("nsys")):
@@ -87,7 +88,7 @@ def as_sqlite(capture: Path, scratch: Path) -> Path:
     return converted
 
 
-def read_capture(folders: Sequence[Path], options: ProfileOptions) -> Profile:
+def read_capture(folders: Sequence[Path], options: Profiling) -> Profile:
     """The profile in `options.capture`, on the files under these folders."""
     assert options.capture
     capture = Path(options.capture)
@@ -105,7 +106,7 @@ class Session:
     folders: Sequence[Path]
     scratch: Path
     """Private, since a raw report holds the environment of what it recorded."""
-    options: ProfileOptions
+    options: Profiling
     report: Callable[[str], None]
     notes: list[str]
     may_repeat: bool = True
@@ -153,7 +154,7 @@ class Session:
                 if not self.may_repeat:
                     raise
                 problem = str(error)
-        if self.options.tool == "nsys" or (self.options.save or "").endswith(RAW):
+        if self.options.tool == "nsys" or (self.options.save or "").endswith(RAW_CAPTURE):
             raise ProfileError(problem)
         self.notes.append(f"CUPTI was used in place of Nsight Systems. {problem}")
         return self._with_cupti()
@@ -208,12 +209,12 @@ class Session:
                 self.notes.append(f"Nsight Compute did not see {short_name(choice.kernel)}.")
 
     def _save(self, export: Path, reading: Reading, destination: Path) -> None:
-        if destination.suffix != RAW:
+        if destination.suffix != RAW_CAPTURE:
             reading.add_fingerprints()
             database.save(export, destination, reading.added)
             return
         try:
-            shutil.move(export.with_suffix(RAW), destination)
+            shutil.move(export.with_suffix(RAW_CAPTURE), destination)
         except OSError as error:
             raise ProfileError(f"{destination} cannot be written: {error.strerror}.") from error
         self.notes.append(

@@ -8,12 +8,12 @@ import tempfile
 import threading
 from contextlib import suppress
 from pathlib import Path
+from typing import Self
 
-from stitch_agents.jobs import JobError
+from stitch_agents.jobs import JobError, Profiling
+from stitch_agents.models.context import Context
 from stitch_agents.profiling.launcher import ModuleLauncher, folders_of
-from stitch_agents.profiling.options import ProfileOptions
 from stitch_agents.profiling.session import Session
-from stitch_agents.state import State
 from stitch_profiles.records import Profile, ProfileError
 
 PATIENCE = 5
@@ -21,15 +21,21 @@ PATIENCE = 5
 
 
 class Survey:
-    def __init__(self, state: State) -> None:
-        self._launcher = ModuleLauncher(state, None, ["original"], share=True)
-        self._folders = folders_of(state.job)
+    def __init__(self, context: Context) -> None:
+        self._launcher = ModuleLauncher(context, None, ["original"], share=True)
+        self._folders = folders_of(context.job)
         self._profile: Profile | None = None
         self._thread = threading.Thread(target=self._take, daemon=True)
         self._thread.start()
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.finish(0)
+
     def _take(self) -> None:
-        options = ProfileOptions(tool="cupti", kernels=0)
+        options = Profiling(tool="cupti", kernels=0)
         # Whatever is wrong with the module, the Verifier will say, and say it better.
         with (
             tempfile.TemporaryDirectory(prefix="stitch-") as name,

@@ -9,9 +9,9 @@ from pathlib import Path
 from stitch_agents.coder.edits.python_text import without_fallbacks
 from stitch_agents.coder.edits.stitched import Stitched
 from stitch_agents.coder.edits.workspace import Workspace
-from stitch_agents.jobs import Job, JobError, Result, Settings, Status, Target
+from stitch_agents.jobs import Job, JobError, Result, Run, Settings, Status, Target, Verify, parse
+from stitch_agents.jobs.graph import Graph
 from stitch_agents.jobs.runners.dependencies import closure
-from stitch_agents.optimize.graph import Graph
 from stitch_agents.training.folder import Folder, bad_folder
 from stitch_runtime.cache import digest
 from stitch_runtime.support import write_atomically
@@ -62,8 +62,8 @@ class Problem:
             return None
         try:
             stored = json.loads(path.read_bytes())
-            result = stored["result"] and Result.from_json(stored["result"])
-            graph = Graph.from_json(stored["graph"])
+            result = stored["result"] and parse(Result, stored["result"])
+            graph = parse(Graph, stored["graph"])
             return Problem(folder, id, stored["entry"], stored["name"], graph, result)
         except (ValueError, LookupError, TypeError) as error:
             raise bad_folder(f"This is no record of a problem: {error!r}.", path) from error
@@ -82,9 +82,9 @@ class Problem:
         """The one that stitches it."""
         recipe = self.folder.recipe
         target = Target(str(self.path / self.entry), self.name)
-        settings, options = Settings(timeout=recipe.reward.timeout), {"survey": False}
+        settings = Settings(timeout=recipe.reward.timeout)
         precision = recipe.data.precision
-        return Job("run", target, str(self.path), settings, precision=precision, options=options)
+        return Job(Run(survey=False), target, str(self.path), settings, precision=precision)
 
     def workspace(self, copies: Path) -> Workspace:
         job = self.job
@@ -92,7 +92,7 @@ class Problem:
         if not wrapper.is_file():
             raise bad_folder(f"{wrapper} is missing. Run `stitch train data` in a new folder.")
         candidate = Target(str(wrapper), self.graph.name)
-        return Workspace(replace(job, command="verify", candidate=candidate, options={}), copies)
+        return Workspace(replace(job, request=Verify(), candidate=candidate), copies)
 
     @cached_property
     def program(self) -> Stitched:

@@ -11,8 +11,8 @@ from stitch_agents.jobs import Finding, JobError, Status, Target
 from stitch_agents.jobs.workers.channel import ChannelError
 from stitch_agents.jobs.workers.forking import Ending, Request, Worker
 from stitch_agents.jobs.workers.pool import IMPORT_FACTOR
+from stitch_agents.models.context import Context
 from stitch_agents.models.under_test import is_out_of_memory
-from stitch_agents.state import State
 from stitch_agents.verifier.compiler_output import compiler_findings
 from stitch_agents.verifier.observation import global_flags
 from stitch_agents.verifier.transport import tensors as wire
@@ -35,18 +35,20 @@ class RefusalError(JobError):
 class Candidate:
     def __init__(
         self,
-        state: State,
+        context: Context,
         target: Target,
         under: Sequence[str] = (),
         environment: dict[str, str] | None = None,
     ) -> None:
-        self._state, self.target = state, target
+        self._context, self.target = context, target
         self.where: tuple[str, int] = (target.file, 1)
         """Where findings go that have no better place."""
         self.is_stitched = False
-        self.allowance = state.job.settings.timeout
+        self.is_swapped = False
+        """It replaces submodules of the model under test, and not the whole."""
+        self.allowance = context.job.settings.timeout
         """Seconds for one call."""
-        job = state.job
+        job = context.job
         request = Request(
             "stitch_agents.verifier.harness",
             job.folder,
@@ -54,11 +56,11 @@ class Candidate:
             job.settings.memory_limit_gb,
             list(under),
         )
-        self._worker = Worker(state.template, request)
-        self._is_warming = state.on_gpu
+        self._worker = Worker(context.template, request)
+        self._is_warming = context.on_gpu
         if self._is_warming:  # it starts CUDA while the reference does, and `ask` takes the reply
             with suppress(ChannelError):
-                wire.send(self._worker.channel, {"request": "warm", "device": str(state.device)})
+                wire.send(self._worker.channel, {"request": "warm", "device": str(context.device)})
 
     def stop(self, grace: float = 0) -> Ending:
         return self._worker.stop(grace)
@@ -78,16 +80,17 @@ class Candidate:
             if id(value) not in names:
                 message = f"An argument of type {type(value).__name__} is not supported."
                 raise JobError.of(
-                    Status.BAD_INPUT, "no-inputs", message, self._state.job.target.file
+                    Status.BAD_INPUT, "no-inputs", message, self._context.job.target.file
                 )
             return {"tensor": names[id(value)]}
 
         self.ask(
             "load",
             "while being imported",
-            job=asdict(self._state.job),
+            job=asdict(self._context.job),
             candidate=asdict(self.target),
-            device=str(self._state.device),
+            swaps=self.is_swapped,
+            device=str(self._context.device),
             arguments=repr(trees.spell((example.args, example.kwargs), leaf)),
         )
 
@@ -100,7 +103,7 @@ class Candidate:
         **fields: object,
     ) -> tuple[dict[str, Any], Tensors]:
         """Have the harness do something. `exchange` answers the steps that it sends meanwhile."""
-        channel, device = self._worker.channel, self._state.device
+        channel, device = self._worker.channel, self._context.device
         is_call = request in ("call", "steps", "time")
         seconds = self.allowance * (1 if is_call else IMPORT_FACTOR)
         channel.allow(seconds)
@@ -176,7 +179,7 @@ class Candidate:
         if found := compiler_findings(text, Path(where[0]), where[1]):
             return JobError(Status.WRONG, *found)
         is_generated = self.is_stitched or failure["type"] == NotCompiledError.__name__
-        if not (self._state.on_gpu or is_generated) and _NEEDS_GPU.search(text):
+        if not (self._context.on_gpu or is_generated) and _NEEDS_GPU.search(text):
             message = f"The candidate needs a GPU, and there is none here: {summary}"
             return error(Status.UNDECIDED, "needs-gpu", message)
         finding = Finding("exception", "error", f"The candidate failed {when}: {summary}", *where)

@@ -3,11 +3,11 @@
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from stitch_agents.jobs import Finding, JobError, Status
-from stitch_agents.state import State
+from stitch_agents.jobs import Finding, JobError, Serving, Status
+from stitch_agents.models.context import Context
 from stitch_agents.verifier.compiler_output import compiler_findings
 from stitch_compiler.emit.cpp import string
 from stitch_runtime import build
@@ -46,6 +46,13 @@ class GeneratedModule:
         """Whether there can be algorithms to choose among."""
         return any(path.name in _LIBRARY_HEADERS for path in build.read_sources(self.cuda))
 
+    def serving(self, given: Serving) -> Serving:
+        """The mode that it was stitched for, unless another is given."""
+        served = self.record.served
+        training = given.training or bool(served.get("training"))
+        autocast = given.autocast or served.get("autocast", (None, None))[1]
+        return replace(given, training=training, autocast=autocast)
+
     def line_of(self, step: str) -> int:
         """The line that adds this step to the program."""
         lines = self.cuda.read_text("utf-8", "replace").split("\n")
@@ -56,7 +63,7 @@ class GeneratedModule:
         whole = Finding("build-error", "error", str(error).strip()[-2000:], str(self.cuda), 1)
         return JobError(Status.WRONG, *(compiler_findings(error.log, self.cuda) or [whole]))
 
-    def start_building(self, state: State) -> None:
+    def start_building(self, context: Context) -> None:
         """So that the compiler runs beside other work. `build` finds the result in the cache.
 
         It is a process, as a thread would wait for the interpreter after every file that it read.
@@ -67,16 +74,16 @@ class GeneratedModule:
             "-m",
             build.__name__,
             str(self.cuda),
-            target_of(state.device),
+            target_of(context.device),
         ]
         subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
 
-    def build(self, state: State) -> None:
+    def build(self, context: Context) -> list[Finding]:
         """For the card. Without one, for the host, while nvcc shows that the file would build."""
-        state.report("Building" if state.on_gpu else "Building with nvcc, and for the host")
+        context.report("Building" if context.on_gpu else "Building with nvcc, and for the host")
         with ThreadPoolExecutor() as pool:
-            needed = pool.submit(build.build, self.cuda, target_of(state.device))
-            proof = needed if state.on_gpu else pool.submit(build.build, self.cuda, WITHOUT_GPU)
+            needed = pool.submit(build.build, self.cuda, target_of(context.device))
+            proof = needed if context.on_gpu else pool.submit(build.build, self.cuda, WITHOUT_GPU)
         if isinstance(problem := proof.exception(), BuildError):
             raise self._failure(problem)
         if isinstance(error := needed.exception(), BuildError):
@@ -90,8 +97,5 @@ class GeneratedModule:
             code = "missing-tool" if isinstance(error, MissingToolError) else "bad-pair"
             raise JobError.of(Status.UNDECIDED, code, str(error), self.cuda)
         needed.result()
-        if problem:
-            message = f"The file was built for the host only. {problem}"
-            state.evidence.findings.append(
-                Finding("missing-tool", "warning", message, str(self.cuda), 1)
-            )
+        message = f"The file was built for the host only. {problem}"
+        return [Finding("missing-tool", "warning", message, str(self.cuda), 1)] if problem else []

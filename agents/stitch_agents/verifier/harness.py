@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from stitch_agents.jobs import Job, Target
+from stitch_agents.jobs import Job, Target, parse
 from stitch_agents.jobs.workers.channel import Channel, ChannelError
 from stitch_agents.models.submodules import model_for
 from stitch_agents.models.under_test import (
@@ -83,11 +83,12 @@ class Harness:
         candidate: dict[str, Any],
         device: str,
         arguments: str,
+        swaps: bool,
     ) -> Reply:
         os.environ["STITCH_STRICT"] = "1"
-        settled, target = Job.from_json(job), Target(**candidate)
+        settled, target = parse(Job, job), Target(**candidate)
         self.device, self._arguments = torch.device(device), ast.literal_eval(arguments)
-        self._model, self._swaps = model_for(settled), "swapped" in settled.options
+        self._model, self._swaps = model_for(settled), swaps
         usual = ("ModelNew", self._model.name, "Model")
         self._kind = find_class(load_file(target.path), target, usual)
         return {}, {}

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 
 from stitch_agents.jobs import Finding, JobError, Status
+from stitch_agents.models.context import Context
 from stitch_agents.models.under_test import is_out_of_memory
-from stitch_agents.state import State
 from stitch_agents.verifier.candidate import Candidate, RefusalError
 from stitch_agents.verifier.compare import (
     Bound,
@@ -17,6 +17,7 @@ from stitch_agents.verifier.compare import (
     measure,
     overflowed,
 )
+from stitch_agents.verifier.evidence import Evidence
 from stitch_agents.verifier.inputs import Inputs
 from stitch_agents.verifier.observation import KEPT_ELEMENTS, sample
 from stitch_agents.verifier.reference import Reference
@@ -58,8 +59,11 @@ class Expectation:
 
 
 class Judge:
-    def __init__(self, state: State, reference: Reference, inputs: Inputs) -> None:
-        self._state, self._reference, self._inputs = state, reference, inputs
+    def __init__(
+        self, context: Context, reference: Reference, inputs: Inputs, evidence: Evidence
+    ) -> None:
+        self.evidence = evidence
+        self._context, self._reference, self._inputs = context, reference, inputs
         self.example = reference.example
         self.weights = "the module's own weights"
         self.shares_weights = True
@@ -105,7 +109,7 @@ class Judge:
 
     def construct(self, candidate: Candidate) -> dict[str, list[int]]:
         self._earlier = {}
-        reply, _ = candidate.ask("construct", "while being constructed", seed=self._state.seed)
+        reply, _ = candidate.ask("construct", "while being constructed", seed=self._context.seed)
         return dict(reply["weights"])
 
     def send_weights(self, candidate: Candidate) -> None:
@@ -126,7 +130,7 @@ class Judge:
         """The candidate's calls must have left its weights alone."""
         if not self.shares_weights:
             return
-        seed, state = self._state.seed, self._reference.survey.state
+        seed, state = self._context.seed, self._reference.survey.state
         _, theirs = candidate.ask("get_weights", "at the end", seed=seed, count=WEIGHT_SAMPLE)
         for name, weight in self._reference.weights().items():
             ours = sample(weight, seed, WEIGHT_SAMPLE)
@@ -141,7 +145,7 @@ class Judge:
 
     def run(self, candidate: Candidate, expected: Expectation) -> bool:
         """Raises if the candidate fails. False if it refused, or the trial could not tell."""
-        trial, evidence = expected.trial, self._state.evidence
+        trial, evidence = expected.trial, self.evidence
         self.restart(candidate)
         self.last = (trial, expected.calls[0])
         results = []
@@ -173,7 +177,7 @@ class Judge:
                 evidence.error, evidence.bound = distance.error, bound.error
 
         steps = self._check_steps(candidate, expected) if failures or trial.checks_steps else ()
-        repeat = f" Repeat it with --seed {self._state.seed}."
+        repeat = f" Repeat it with --seed {self._context.seed}."
         if failures:
             call, name, distance, bound = failures[0]
             detail = explain(results[call][name], expected.truth[call][name], distance, bound)
@@ -200,7 +204,7 @@ class Judge:
             expected.calls[0], seed, self.when(trial), spreads=trial.spreads
         )
         if report.checked > self.steps.checked:
-            self.steps, self._state.evidence.steps_checked = report, report.checked
+            self.steps, self.evidence.steps_checked = report, report.checked
         return report.findings
 
     def _call(self, candidate: Candidate, expected: Expectation, number: int) -> Tensors:

@@ -9,8 +9,9 @@ import torch
 from torch.utils import _pytree as pytree
 from torch.utils.flop_counter import FlopCounterMode
 
+from stitch_agents.jobs import Precision
+from stitch_agents.models.context import Context
 from stitch_agents.models.under_test import ModelUnderTest, blaming_input, seed_everything
-from stitch_agents.state import State
 from stitch_agents.verifier.compare import is_identical
 from stitch_agents.verifier.conditioning import condition
 from stitch_agents.verifier.interpreter import Interpreter, RoundingToTf32, widen
@@ -55,11 +56,17 @@ def _paths(module: torch.nn.Module) -> list[str]:
 
 
 class Reference:
-    def __init__(self, state: State, model: ModelUnderTest, captured: Captured | None) -> None:
+    def __init__(
+        self,
+        context: Context,
+        model: ModelUnderTest,
+        captured: Captured | None,
+        precision: Precision,
+    ) -> None:
         self.model, self.captured = model, captured
-        self.device, self.precision, self._seed = state.device, state.precision, state.seed
+        self.device, self.precision, self._seed = context.device, precision, context.seed
         self.module = self._build()
-        example = captured.example if captured else model.draw(self.module, state.seed)
+        example = captured.example if captured else model.draw(self.module, context.seed)
         self.example: Call = example.lightened()
         guesses = batch_guesses(self.module, self.example.tensors)
         self.axes: Axes = captured.axes if captured else next(guesses, {})

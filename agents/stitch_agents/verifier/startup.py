@@ -9,8 +9,8 @@ import torch
 
 from stitch_agents.jobs import Finding, Target
 from stitch_agents.jobs.sandbox import find_sandbox
+from stitch_agents.models.context import Context
 from stitch_agents.models.under_test import definition_line
-from stitch_agents.state import State
 from stitch_agents.verifier.candidate import Candidate
 from stitch_agents.verifier.generated import GeneratedModule
 from stitch_agents.verifier.judge import Judge
@@ -18,7 +18,7 @@ from stitch_agents.verifier.reference import Reference
 
 
 def start_candidate(
-    state: State,
+    context: Context,
     target: Target,
     pair: GeneratedModule | None,
     stack: ExitStack,
@@ -27,25 +27,22 @@ def start_candidate(
 ) -> Candidate:
     """It ends when `stack` closes."""
     environment = dict(environment or {})
-    if state.job.sandbox:
+    if context.job.sandbox:
         sandbox = find_sandbox()
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="stitch-")))
         under = [*sandbox.command(scratch), *under]
         environment |= sandbox.environment(scratch)
-        if not sandbox.confines_writes:
-            message = f"The sandbox is incomplete here ({sandbox.describe()})."
-            state.evidence.findings.append(
-                Finding("weak-sandbox", "warning", message, target.file, 1)
-            )
-    candidate = Candidate(state, target, under, environment)
+    candidate = Candidate(context, target, under, environment)
     stack.callback(candidate.stop)
     if pair:
         candidate.is_stitched, candidate.where = True, (str(pair.cuda), 1)
     return candidate
 
 
-def meet(state: State, candidate: Candidate, reference: Reference, judge: Judge) -> None:
-    state.report("Loading the candidate")
+def load_candidate(
+    context: Context, candidate: Candidate, reference: Reference, judge: Judge
+) -> None:
+    context.report("Loading the candidate")
     candidate.load(reference.example)
     if not candidate.is_stitched:
         target = candidate.target
@@ -62,7 +59,7 @@ def meet(state: State, candidate: Candidate, reference: Reference, judge: Judge)
             f"The state_dicts differ ({', '.join(differing[:3])}), so both modules were built "
             "from one seed instead. Weights and statistics could not be varied or reloaded."
         )
-        state.evidence.findings.append(
+        judge.evidence.findings.append(
             Finding("weights-not-varied", "warning", message, *candidate.where)
         )
     judge.send_weights(candidate)

@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 
 import torch
 
-from stitch_agents.jobs import Finding, Status, Timing
+from stitch_agents.jobs import Status, Timing
+from stitch_agents.models.context import Context
 from stitch_agents.models.under_test import is_out_of_memory
-from stitch_agents.state import State
 from stitch_agents.verifier.candidate import Candidate
 from stitch_agents.verifier.compare import MARGIN, measure
 from stitch_agents.verifier.contention import Contention
@@ -86,14 +86,17 @@ def _differing(theirs: Tensors, ours: Tensors, allowed: float) -> str | None:
 
 
 def time_calls(
-    state: State,
+    context: Context,
     reference: Reference,
     candidate: Candidate,
     expected: Expectation,
     free: list[str],
     is_timed: bool,
-) -> Timing | None:
-    """Unless `is_timed`, the calls are only made and checked."""
+) -> tuple[Timing | None, float]:
+    """Unless `is_timed`, the calls are only made and checked.
+
+    Also gives the share of the time for which another program held the GPU.
+    """
 
     def stock(tensors: Tensors) -> object:
         with reference.autocast():
@@ -109,17 +112,17 @@ def time_calls(
         name = _differing(given, wanted, allowed)
         if name and reference.precision == "fast" and not reference.survey.is_stateful:
             # Where a few elements outweigh the rest, it can be autocast that is off on a sample.
-            with reference.model.serving(state.device):
+            with reference.model.serving(context.device):
                 _, wanted = Stopwatch(reference.call, inputs, free, is_timed=False).run(seeds)
             name = _differing(given, wanted, allowed)
         if name:
             message = f"The candidate's {name} is right in the trials, and wrong {WHEN}."
             raise candidate.error(Status.WRONG, "wrong-when-timed", message)
 
-    inputs, generator = expected.calls[0], random.Random(state.seed)
+    inputs, generator = expected.calls[0], random.Random(context.seed)
     candidate.ask("start_timing", WHEN, inputs, free=free, is_timed=is_timed)
     ours, theirs = _Side(Stopwatch(stock, inputs, free, is_timed).run), _Side(ask)
-    count, contention = WARM_UP, Contention(state.device)
+    count, contention = WARM_UP, Contention(context.device)
     for number in range(ROUNDS + 1):
         seeds = [generator.randrange(1, 2**31) for _ in range(count)]
         try:
@@ -127,21 +130,25 @@ def time_calls(
         except Exception as error:
             if is_out_of_memory(error) or not reference.survey.is_stateful:
                 raise
-            return None  # its cache is full
+            return None, 0  # its cache is full
         check(theirs.block(seeds), wanted, seeds)
         if is_timed:
             contention.probe()
         if number == 0:
             slower = max(ours.times[-1], theirs.times[-1])
             count = (
-                min(max(int(BLOCK_MS / slower), 4), 25) if slower > 0 else 4 if state.on_gpu else 8
+                min(max(int(BLOCK_MS / slower), 4), 25)
+                if slower > 0
+                else 4
+                if context.on_gpu
+                else 8
             )
             ours, theirs = _Side(ours.run), _Side(theirs.run)
     if not is_timed:
-        return None
+        return None, 0
 
     written = sum(t.nbytes for name, t in expected.pytorch[0].items() if name.startswith("output"))
-    floor = 0 if reference.survey.returns_views else floor_ms(written, state.device)
+    floor = 0 if reference.survey.returns_views else floor_ms(written, context.device)
     claimed = statistics.median(theirs.times)
     hidden = min(theirs.unexplained) - 2 * max(ours.unexplained)
     if claimed <= floor or hidden > max(claimed, 1):
@@ -152,10 +159,5 @@ def time_calls(
         )
         message = f"The candidate's process reports {claimed:.3f} ms a call, but {least} ms."
         raise candidate.error(Status.WRONG, "impossible-time", message)
-    if contention.is_busy:
-        message = (
-            f"Another program held the GPU for {contention.share:.0%} of the time, "
-            "so these timings are unreliable."
-        )
-        state.evidence.findings.append(Finding("gpu-busy", "warning", message, *candidate.where))
-    return replace(compare_times(theirs.times, ours.times), reliable=not contention.is_busy)
+    timing = compare_times(theirs.times, ours.times)
+    return replace(timing, reliable=not contention.is_busy), contention.share

@@ -7,19 +7,22 @@ from pathlib import Path
 
 import torch
 
-from stitch_agents.jobs import Finding, JobError, Severity, Status, Target
+from stitch_agents.jobs import Finding, JobError, Result, Run, Severity, Status, Target, Verify
+from stitch_agents.models.context import Context
+from stitch_agents.models.errors import as_job_error
+from stitch_agents.models.submodules import Part
 from stitch_agents.models.under_test import ModelUnderTest
-from stitch_agents.state import Evidence, State
 from stitch_agents.verifier import controls, gpu_lock, trials
 from stitch_agents.verifier.candidate import Candidate
 from stitch_agents.verifier.conditioning import LEVELS
 from stitch_agents.verifier.coverage import report_coverage
+from stitch_agents.verifier.evidence import Evidence
 from stitch_agents.verifier.generated import GeneratedModule
 from stitch_agents.verifier.inputs import Inputs
 from stitch_agents.verifier.judge import Expectation, Judge
 from stitch_agents.verifier.reference import Reference
 from stitch_agents.verifier.sanitizer import sanitize
-from stitch_agents.verifier.startup import meet, start_candidate
+from stitch_agents.verifier.startup import load_candidate, start_candidate
 from stitch_agents.verifier.steps import StepCheck
 from stitch_agents.verifier.timing import time_calls
 from stitch_agents.verifier.trials import EXAMPLE, Trial
@@ -36,44 +39,48 @@ LOOSE = 1e-2
 class _Verification:
     def __init__(
         self,
-        state: State,
+        context: Context,
         model: ModelUnderTest,
         captured: Captured | None,
         target: Target,
         stack: ExitStack,
+        evidence: Evidence,
+        is_swapped: bool,
     ) -> None:
-        self.state, self.model, self.target, self.stack = state, model, target, stack
-        self.is_timed = state.on_gpu and state.job.options.get("timed", True)
-        self.is_tuned = state.on_gpu and state.job.options.get("tuned", self.is_timed)
-        self.is_swapped, self.is_large = "swapped" in state.job.options, False
+        self.context, self.model, self.target, self.stack = context, model, target, stack
+        self.evidence, request = evidence, context.job.request
+        self.is_timed = context.on_gpu and (not isinstance(request, Run) or request.timed)
+        self.is_tuned = context.on_gpu and (not isinstance(request, Run) or request.tuned)
+        self.is_sanitized = isinstance(request, Verify) and request.sanitize
+        self.is_swapped, self.is_large = is_swapped, False
         stitched = GeneratedModule.at(target.path)
         self.pair = None if self.is_swapped else stitched
         if self.pair:
             self._adopt(self.pair)
         self.candidate = self.start()
 
-        state.report("Constructing the original", user_code=True)
-        self.reference = reference = Reference(state, model, captured)
+        context.report("Constructing the original", user_code=True)
+        self.reference = reference = Reference(context, model, captured, evidence.precision)
         reference.simulates_tf32 = bool(
-            stitched and "tf32" in stitched.record.needs and not state.on_gpu
+            stitched and "tf32" in stitched.record.needs and not context.on_gpu
         )
         example = reference.example.tensors
-        self.inputs = Inputs(example, reference.draw, reference.axes, state.seed, state.device)
+        self.inputs = Inputs(example, reference.draw, reference.axes, context.seed, context.device)
         torch.cuda.empty_cache()
-        self.judge = Judge(state, reference, self.inputs)
+        self.judge = Judge(context, reference, self.inputs, evidence)
         if self.pair and captured:
             self.judge.step_check = StepCheck(reference, captured, self.candidate, self.pair)
 
     def note(self, code: str, severity: Severity, message: str, where: tuple[str, int]) -> None:
-        self.state.evidence.findings.append(Finding(code, severity, message, *where))
+        self.evidence.findings.append(Finding(code, severity, message, *where))
 
     @property
     def source(self) -> tuple[str, int]:
         return self.model.target.file, self.model.line
 
     def _adopt(self, pair: GeneratedModule) -> None:
-        if self.state.job.precision is None and pair.record.precision == "fast":
-            self.state.precision = "fast"
+        if self.context.job.precision is None and pair.record.precision == "fast":
+            self.evidence.precision = "fast"
         for file in pair.record.changed_sources(pair.wrapper.parent):
             message = (
                 f"{Path(file).name} changed after it was stitched, so outside this check "
@@ -84,14 +91,18 @@ class _Verification:
     def start(
         self, under: Sequence[str] = (), environment: dict[str, str] | None = None
     ) -> Candidate:
-        return start_candidate(self.state, self.target, self.pair, self.stack, under, environment)
+        candidate = start_candidate(
+            self.context, self.target, self.pair, self.stack, under, environment
+        )
+        candidate.is_swapped = self.is_swapped
+        return candidate
 
     def _survey(self) -> None:
         inputs, reference = self.inputs, self.reference
-        if self.state.on_gpu:  # a wait for another job must not count against the module's time
-            self.state.report("Waiting for the GPU")
-        with gpu_lock.using(self.state.device):
-            self.state.report("Running the original", user_code=True)
+        if self.context.on_gpu:  # a wait for another job must not count against the module's time
+            self.context.report("Waiting for the GPU")
+        with gpu_lock.using(self.context.device):
+            self.context.report("Running the original", user_code=True)
             try:
                 reference.take_survey(inputs.make(EXAMPLE))
             except JobError:
@@ -102,27 +113,27 @@ class _Verification:
                 reference.take_survey(inputs.make(EXAMPLE))
         self.bytes_per_sample = reference.survey.trial_bytes / (inputs.batch or 1)
         self.work_per_sample = reference.survey.work / (inputs.batch or 1)
-        if not self.state.on_gpu:
+        if not self.context.on_gpu:
             self.candidate.allowance += reference.survey.work / 1e8
 
     def _affordable(self, batch: int | None, calls: int = 1) -> bool:
-        return self.state.on_gpu or self.work_per_sample * (batch or 1) * calls <= HOST_WORK
+        return self.context.on_gpu or self.work_per_sample * (batch or 1) * calls <= HOST_WORK
 
     def _make_room(self, batch: int | None) -> None:
         """From its first large call to its end, a job holds the memory for its full size."""
         needed = self.bytes_per_sample * (batch or self.inputs.batch or 1)
         if needed > LARGE_BYTES and not self.is_large:
-            self.state.report("Waiting for the GPU's memory")
+            self.context.report("Waiting for the GPU's memory")
             needed = max(needed, self.bytes_per_sample * (self.inputs.full_batch or 1))
-            self.stack.enter_context(gpu_lock.reserving(self.state.device, needed))
+            self.stack.enter_context(gpu_lock.reserving(self.context.device, needed))
             self.stack.callback(self.candidate.stop)
             self.is_large = True
 
     def _try(self, trial: Trial) -> Expectation | None:
         """The trial's expectation, if it could be held and the candidate passed it."""
         self._make_room(trial.batch)
-        self.state.report(f"Checking: {trial.name}")
-        with gpu_lock.using(self.state.device):
+        self.context.report(f"Checking: {trial.name}")
+        with gpu_lock.using(self.context.device):
             expected = self.judge.expect(trial)
             if self.is_large:
                 torch.cuda.empty_cache()  # for the candidate's process
@@ -130,17 +141,17 @@ class _Verification:
 
     def _await_build(self, pair: GeneratedModule) -> None:
         """Meanwhile, the kernels that the float64 reference needs are loaded onto the card."""
-        if self.state.on_gpu:
-            with gpu_lock.using(self.state.device):
+        if self.context.on_gpu:
+            with gpu_lock.using(self.context.device):
                 self.judge.expect(EXAMPLE)
-        pair.build(self.state)
+        self.evidence.findings += pair.build(self.context)
 
     def _tune(self) -> None:
         if self.pair and self.is_tuned and self.pair.calls_libraries:
-            self.state.report("Choosing library algorithms")
+            self.context.report("Choosing library algorithms")
             shapes = {name: list(t.shape) for name, t in self.reference.example.tensors.items()}
             example = self.inputs.make(EXAMPLE)
-            with gpu_lock.using(self.state.device, alone=True):
+            with gpu_lock.using(self.context.device, alone=True):
                 self.candidate.ask("tune", "while choosing algorithms", example, shapes=shapes)
 
     def _first_trial(self) -> None:
@@ -154,10 +165,10 @@ class _Verification:
     def _condition(self) -> controls.Power:
         """Change the reference's weights until the controls are rejected, and pass them on."""
         reference, judge, inputs = self.reference, self.judge, self.inputs
-        self.state.report("Conditioning the weights")
+        self.context.report("Conditioning the weights")
         reference.restart()
         has_weights = any(tensor.is_floating_point() for tensor in reference.weights().values())
-        with gpu_lock.using(self.state.device):
+        with gpu_lock.using(self.context.device):
             if not (judge.shares_weights and has_weights):
                 return controls.assess(judge, reference, inputs, None)
             judge.check_weights(self.candidate)
@@ -187,7 +198,7 @@ class _Verification:
         for batch in sorted({1, 3, 7, inputs.full_batch + 1} - usual):
             # One more than the example's exposes a fixed grid or buffer, if that is not too dear.
             is_small = batch <= 3 or self.work_per_sample * batch <= HOST_WORK * (
-                20 if self.state.on_gpu else 1
+                20 if self.context.on_gpu else 1
             )
             if is_small:
                 self._try(trials.at_batch(batch, proof.change))
@@ -208,22 +219,28 @@ class _Verification:
         if self.is_large:
             torch.cuda.empty_cache()
         if self._affordable(batch, calls=100):
-            self.state.report("Timing" if self.is_timed else "Checking repeated calls")
-            with gpu_lock.using(self.state.device, alone=self.is_timed):
+            self.context.report("Timing" if self.is_timed else "Checking repeated calls")
+            with gpu_lock.using(self.context.device, alone=self.is_timed):
                 self.judge.restart(self.candidate)
-                timing = time_calls(
-                    self.state,
+                timing, share = time_calls(
+                    self.context,
                     self.reference,
                     self.candidate,
                     expected,
                     self.inputs.free,
                     self.is_timed,
                 )
-            self.state.evidence.timing = timing
+            self.evidence.timing = timing
+            if timing and not timing.reliable:
+                message = (
+                    f"Another program held the GPU for {share:.0%} of the time, "
+                    "so these timings are unreliable."
+                )
+                self.note("gpu-busy", "warning", message, self.candidate.where)
 
     def check(self) -> None:
         self._survey()
-        meet(self.state, self.candidate, self.reference, self.judge)
+        load_candidate(self.context, self.candidate, self.reference, self.judge)
         if self.pair:
             self._await_build(self.pair)
         self._tune()
@@ -239,9 +256,12 @@ class _Verification:
             for trial in self.inputs.other_sizes(telling.change):
                 self._try(trial)
         finally:
-            if self.state.evidence.trials:
+            if self.evidence.trials:
                 counts = self.reference.survey.operators, self.judge.operators
-                report_coverage(self.state, self.candidate, self.pair, *counts)
+                is_generated = self.pair or self.is_swapped
+                report_coverage(
+                    self.evidence, None if is_generated else self.candidate.where, *counts
+                )
         if power.proof is None or not passed[power.proof.trial]:
             reason = power.reason or "PyTorch itself is unstable on them"
             message = f"No trial failed, but the trials cannot tell right from wrong: {reason}."
@@ -251,7 +271,7 @@ class _Verification:
         self.judge.check_weights(self.candidate)
         steps = self.judge.steps
         has_steps = self.is_swapped or (steps.checked > 0 and 2 * steps.checked >= steps.total)
-        if self.state.precision == "match" and power.proof.loosest > LOOSE and not has_steps:
+        if self.evidence.precision == "match" and power.proof.loosest > LOOSE and not has_steps:
             message = (
                 "No trial failed, but PyTorch's own error makes the bound "
                 f"{power.proof.loosest:.1e}, which can hide a wrong layer, and this candidate's "
@@ -263,50 +283,59 @@ class _Verification:
         try:
             self.check()
         except JobError as failure:
-            self.state.evidence.timing = None
             has_crashed = failure.findings[0].code == "crash"
-            wanted = has_crashed or (self.state.job.sanitize and failure.status == Status.WRONG)
-            found = self._sanitize() if wanted and self.state.on_gpu and self.judge.last else []
+            wanted = has_crashed or (self.is_sanitized and failure.status == Status.WRONG)
+            found = self._sanitize() if wanted and self.context.on_gpu and self.judge.last else []
             raise JobError(failure.status, *failure.findings, *found) from None
-        if self.state.job.sanitize:
+        if self.is_sanitized:
             found = self._sanitize()
             if found[0].severity == "error":
-                self.state.evidence.timing = None
                 raise JobError(Status.WRONG, *found)
-            self.state.evidence.findings += found
+            self.evidence.findings += found
 
     def _sanitize(self) -> list[Finding]:
-        if not self.state.on_gpu:
+        if not self.context.on_gpu:
             message = "compute-sanitizer needs a GPU, and there is none here."
             return [Finding("not-sanitized", "warning", message, *self.candidate.where)]
-        self.state.report("Running compute-sanitizer")
+        self.context.report("Running compute-sanitizer")
         self.candidate.stop()
-        with gpu_lock.using(self.state.device):
+        with gpu_lock.using(self.context.device):
             return sanitize(self.start, self.judge, self.candidate)
 
 
 def verify_candidate(
-    state: State, model: ModelUnderTest, captured: Captured | None, target: Target
-) -> None:
-    """Returns if the candidate is correct, with the measurements in `state.evidence`."""
-    with ExitStack() as stack, torch.no_grad():
-        _Verification(state, model, captured, target, stack).run()
-
-
-def verify_swapped(state: State, parent: ModelUnderTest, wrapper: Target) -> None:
-    """After a submodule's pair has passed: the parent, with that pair in every instance."""
-    job, own = state.job, state.evidence
-    options = {**job.options, "submodule": None, "swapped": True}
-    state.job, state.evidence = replace(job, options=options), Evidence(own.findings)
+    context: Context,
+    model: ModelUnderTest,
+    captured: Captured | None,
+    target: Target,
+    is_swapped: bool = False,
+) -> Result:
+    """The verdict. With `is_swapped`, `target` replaces submodules of the model, not the whole."""
+    evidence = Evidence(context.job.precision or "match")
     try:
-        verify_candidate(state, parent, None, wrapper)
-    finally:
-        state.job = job
-    whole, state.evidence = state.evidence, replace(own, timing=state.evidence.timing)
+        with ExitStack() as stack, torch.no_grad():
+            _Verification(context, model, captured, target, stack, evidence, is_swapped).run()
+    except BaseException as error:
+        failure = as_job_error(error, context.job)
+        return evidence.result(failure.status, failure.findings)
+    return evidence.result(Status.CORRECT)
+
+
+def verify_with_parent(
+    context: Context, model: ModelUnderTest, captured: Captured | None, target: Target
+) -> Result:
+    """A submodule's program is verified alone, and then in every instance in its parent."""
+    own = verify_candidate(context, model, captured, target)
+    if not (own.correct and isinstance(model, Part) and GeneratedModule.at(target.path)):
+        return own
+    parent, serving = model.parent, replace(context.job.serving, submodule=None)
+    job = replace(context.job, serving=serving, precision=own.precision)
+    whole = verify_candidate(replace(context, job=job), parent, None, target, is_swapped=True)
+    if not whole.correct:
+        return whole.noting(*own.findings)
     message = (
         f"{parent.name} is correct with them swapped in, on {whole.trials} trials, "
         f"and {whole.coverage or 0:.0%} of its operators are then outside PyTorch."
     )
-    own.findings.append(
-        Finding("parent-verified", "info", message, parent.target.file, parent.line)
-    )
+    verified = Finding("parent-verified", "info", message, parent.target.file, parent.line)
+    return replace(own, timing=whole.timing).noting(*whole.findings, verified)

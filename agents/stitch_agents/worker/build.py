@@ -1,4 +1,4 @@
-"""The "build" job: compiles a pair, or any one `.cu` file, and runs nothing that it builds."""
+"""The "build" job: compiles a generated module or a one `.cu` file, and runs none of it."""
 
 import json
 import os
@@ -13,8 +13,8 @@ from pathlib import Path
 import torch
 
 from stitch_agents.declared.job import build_pair, pair_of
-from stitch_agents.jobs import Finding, JobError, Status
-from stitch_agents.state import State
+from stitch_agents.jobs import Finding, JobError, Result, Status
+from stitch_agents.models.context import Context
 from stitch_agents.verifier.compiler_output import compiler_findings, spill_findings
 from stitch_agents.verifier.generated import WITHOUT_GPU, GeneratedModule
 from stitch_runtime.binding import target_of
@@ -56,14 +56,14 @@ def _include_flags(source: Path, root: Path) -> list[str]:
     return [f"-I{folder}" for folder in own] + [f"-Xcompiler=-idirafter{f}" for f in others]
 
 
-def _compile(state: State, source: Path) -> None:
-    state.report(f"Compiling {source.name}", user_code=True)
+def _compile(context: Context, source: Path) -> list[Finding]:
+    context.report(f"Compiling {source.name}", user_code=True)
     texts, flags = read_sources(source), _recorded_flags(source)
     given = {flag.lstrip("-").partition("=")[0] for flag in flags}
-    arch = target_of(state.device) if state.on_gpu else WITHOUT_GPU
+    arch = target_of(context.device) if context.on_gpu else WITHOUT_GPU
     flags += [f"-{k}={v}" for k, v in (("arch", arch), ("std", "c++17")) if k not in given]
     flags += ["--expt-relaxed-constexpr", "--extended-lambda", "-DTORCH_EXTENSION_NAME=extension"]
-    flags += [*_include_flags(source, Path(state.job.folder)), "-Xptxas=-v", "-c", str(source)]
+    flags += [*_include_flags(source, Path(context.job.folder)), "-Xptxas=-v", "-c", str(source)]
     check_nvcc_arguments(flags)
     nvcc, host = toolchain.find_nvcc(), toolchain.find_host_compiler()
     with tempfile.TemporaryDirectory(prefix="stitch-") as scratch:
@@ -77,8 +77,7 @@ def _compile(state: State, source: Path) -> None:
         )
     log = done.stdout + done.stderr
     if done.returncode == 0:
-        state.findings += spill_findings(log, texts)
-        return
+        return spill_findings(log, texts)
     whole = Finding("build-error", "error", log.strip()[-2000:], str(source), 1)
     first, *_ = found = compiler_findings(log, source) or [whole]
     if "No such file or directory" in first.message:
@@ -87,20 +86,23 @@ def _compile(state: State, source: Path) -> None:
     raise JobError(Status.WRONG, *found)
 
 
-def main(state: State) -> None:
-    job, declared = state.job, pair_of(state.job)
+def build(context: Context) -> Result:
+    job, declared = context.job, pair_of(context.job)
+    findings: list[Finding] = []
     try:
         if job.target.path.suffix == ".cu":
-            _compile(state, job.target.path.resolve())
+            findings += _compile(context, job.target.path.resolve())
         elif declared and declared.build:
-            build_pair(state, declared)
+            build_pair(context, declared)
         elif declared:
             for source in (Path(file) for file in declared.sources if file.endswith(".cu")):
-                _compile(state, source)
-        elif job.candidate and (pair := GeneratedModule.at(job.candidate.path)):
-            pair.build(state)
+                findings += _compile(context, source)
+        elif job.candidate and (generated := GeneratedModule.at(job.candidate.path)):
+            findings += generated.build(context)
         else:
-            raise JobError.of(Status.BAD_INPUT, "no-pair", "There is no pair.", job.target.file)
+            message = "There is no generated module."
+            raise JobError.of(Status.BAD_INPUT, "no-pair", message, job.target.file)
     except StitchError as error:
         code = "missing-tool" if isinstance(error, MissingToolError) else "not-built"
         raise JobError.of(Status.UNDECIDED, code, str(error), job.target.file) from error
+    return Result(Status.CORRECT).noting(*findings)

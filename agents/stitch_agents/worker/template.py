@@ -10,10 +10,7 @@ from pathlib import Path
 
 from stitch_agents.jobs.workers.forking import serve
 
-_NEEDED = (
-    *("stitch_agents.worker.main", "stitch_agents.loop", "stitch_agents.verifier.harness"),
-    "torch._dynamo",
-)
+_NEEDED = ("stitch_agents.worker.main", "stitch_agents.verifier.harness", "torch._dynamo")
 _USEFUL = ("torch.export._trace", "torch._inductor.sizevars", "sympy.tensor.tensor")
 """A capture spends half of its time on these. They are private, and any torch may change them."""
 

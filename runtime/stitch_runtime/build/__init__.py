@@ -2,7 +2,6 @@
 
 import os
 import re
-import sys
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -123,7 +122,3 @@ def build_ahead(source: Path, target: str) -> Path:
     units = units_of(source)
     library = _library(units, target, portable=True)
     return prebuilt.keep(source, target, _contents(units.values()), library)
-
-
-if __name__ == "__main__":
-    print(build(Path(sys.argv[1]), sys.argv[2]))

@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.table import Table
 
 from stitch_agents.bench.records import BEST, PEERS, Row
-from stitch_agents.jobs import Finding, Result, Status
+from stitch_agents.jobs import Result, Status, parse
 from stitch_agents.jobs.workers.pool import Pool
 from stitch_server.commands.common import JsonOption, Mode, PrecisionOption
 from stitch_server.commands.optimize import RayOption
@@ -102,8 +102,8 @@ def _show(report: dict[str, Any], rows: list[Row], out: Path) -> None:
     console.print(table)
     for row in rows:
         for finding in row.findings:
-            if row.correct is not True or finding["code"] == "replanned":
-                show_finding(console, Finding(**finding))
+            if row.correct is not True or finding.code == "replanned":
+                show_finding(console, finding)
     lines = ["{correct} of {problems} correct, {whole} with coverage 1.".format(**totals)]
     for peer, against in totals["against"].items():
         if against["compared"]:
@@ -162,7 +162,7 @@ def bench(
             runner, folder, (precision or Mode.match).value, peers.value, announce, chosen
         )
         report = suite.run(targets)
-    rows = [Row.from_json(row) for row in report["rows"]]
+    rows = [parse(Row, row) for row in report["rows"]]
     verdicts = {row.correct for row in rows}
     status = (
         Status.WRONG

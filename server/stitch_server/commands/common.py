@@ -4,11 +4,11 @@ import json
 from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
-from stitch_agents.jobs import Command, Job, JobError, Result, Status, Target
+from stitch_agents.jobs import Job, JobError, Request, Result, Status, Target
 from stitch_agents.jobs.settings import read_settings
 from stitch_agents.jobs.workers.pool import Pool
 from stitch_server import terminal
@@ -37,13 +37,12 @@ JsonOption = Annotated[bool, typer.Option("--json", help="Print one JSON object 
 
 
 def make_job(
-    command: Command,
+    request: Request,
     target: str,
     inputs: str | None = None,
     out: Path | None = None,
     precision: Mode | None = None,
     candidate: str | None = None,
-    **fields: Any,
 ) -> Job:
     """Raises `JobError` for a bad target or setting."""
     parsed = Target.parse(target)
@@ -52,12 +51,15 @@ def make_job(
         settings = replace(settings, inputs=Target.parse(inputs))
     if settings.inputs and not settings.inputs.name:
         raise JobError.of(Status.BAD_INPUT, "usage", "--inputs takes FILE:FUNCTION.")
-    fields |= {
-        "candidate": Target.parse(candidate) if candidate else None,
-        "out": out and str(out.resolve()),
-        "precision": precision and precision.value,
-    }
-    return Job(command, parsed, str(Path.cwd()), settings, **fields)
+    return Job(
+        request,
+        parsed,
+        str(Path.cwd()),
+        settings,
+        candidate=Target.parse(candidate) if candidate else None,
+        out=str(out.resolve()) if out else None,
+        precision=precision.value if precision else None,
+    )
 
 
 def do(job: Job) -> Result:

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-from stitch_agents.jobs import JobError, Status
+from stitch_agents.jobs import JobError, Serving, Status, Verify
 from stitch_agents.jobs.runners import open_runner
 from stitch_agents.llm.choice import choose_models
 from stitch_server import run_table, terminal
@@ -102,10 +102,8 @@ def optimize(
     if resume and (log or replay):
         message = "--resume goes on in the run's own folder, so it takes no --log or --replay."
         raise JobError.of(Status.BAD_INPUT, "usage", message)
-    job = make_job(
-        "optimize", target, inputs, out, precision, candidate, seed=seed, sanitize=sanitize
-    )
-    job = replace(job, options={"submodule": submodule})
+    job = make_job(Verify(sanitize), target, inputs, out, precision, candidate)
+    job = replace(job, seed=seed, serving=Serving(submodule=submodule))
     folder = find_run(resume) if resume else log
     options = Options(
         iterations,

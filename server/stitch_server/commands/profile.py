@@ -12,10 +12,10 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from stitch_agents.jobs import Finding, JobError, Result, Status, Target
+from stitch_agents.jobs import Finding, JobError, Profiling, Result, Status, Target
+from stitch_agents.jobs.requests import RAW_CAPTURE
 from stitch_agents.profiling.findings import result_of
-from stitch_agents.profiling.options import RAW, ProfileOptions
-from stitch_profiles.records import Profile, ProfileError
+from stitch_profiles.records import ProfileError
 from stitch_runtime.support import write_atomically
 from stitch_server import hotspots
 from stitch_server.commands.common import InputsOption, JsonOption, OutOption, do, make_job
@@ -49,7 +49,7 @@ def _check_output(flag: str, path: Path | None, suffixes: Sequence[str]) -> None
         raise JobError.of(Status.BAD_INPUT, "cannot-write", message)
 
 
-def _read(targets: Sequence[str | None], options: ProfileOptions) -> Result:
+def _read(targets: Sequence[str | None], options: Profiling) -> Result:
     from stitch_agents.profiling.session import read_capture
 
     folders = [Target.parse(target).path.parent for target in targets if target]
@@ -64,7 +64,7 @@ def _write_page(result: Result, html: Path) -> Result:
 
     assert result.profile
     try:
-        write_atomically({html: render(Profile.from_json(result.profile)).encode(errors="replace")})
+        write_atomically({html: render(result.profile).encode(errors="replace")})
     except OSError as error:
         failure = Finding("cannot-write", "error", f"{html} cannot be written: {error.strerror}.")
         return replace(result, status=Status.BAD_INPUT, findings=(failure, *result.findings))
@@ -110,15 +110,15 @@ def profile(
         raise _usage("Give a module (FILE or FILE:Class), or a program after --.")
     _check_output("--html", html, (".html", ".htm"))
     _check_output(
-        "--save", save, (".sqlite",) if capture or tool == Tool.cupti else (".sqlite", RAW)
+        "--save", save, (".sqlite",) if capture or tool == Tool.cupti else (".sqlite", RAW_CAPTURE)
     )
     if capture and save and save.resolve() == capture.resolve():
         raise _usage("--save would replace the capture that --from reads. Name another file.")
-    options = ProfileOptions(
+    options = Profiling(
         capture=str(capture.absolute()) if capture else None,
         save=str(save.absolute()) if save else None,
         tool=tool.value if tool else None,
-        kernels=(0 if program else ProfileOptions.kernels) if kernels is None else kernels,
+        kernels=(0 if program else Profiling.kernels) if kernels is None else kernels,
         keep_warm_up=keep_warm_up,
     )
     if program:
@@ -131,9 +131,7 @@ def profile(
         result = _read([target, candidate], options)
     else:
         assert target
-        result = do(
-            make_job("profile", target, inputs, out, None, candidate, options=options.to_json())
-        )
+        result = do(make_job(options, target, inputs, out, None, candidate))
     if html and result.profile:
         result = _write_page(result, html)
     if as_json:

@@ -34,7 +34,7 @@ class Report:
 
     @cached_property
     def profile(self) -> Profile | None:
-        return Profile.from_json(self.result.profile) if self.result.profile else None
+        return self.result.profile
 
     @cached_property
     def hotspots(self) -> list[Finding]:

@@ -10,9 +10,8 @@ from typing import Any, Protocol
 from lsprotocol import types
 from pygls.exceptions import JsonRpcInvalidParams
 
-from stitch_agents.jobs import JobError, Result, Status
+from stitch_agents.jobs import JobError, Profiling, Result, Status
 from stitch_agents.llm.choice import Models, choose_models
-from stitch_agents.profiling.options import ProfileOptions
 from stitch_server.lsp.activities import Activity, Doing
 from stitch_server.lsp.board import is_current
 from stitch_server.lsp.checks import Checks
@@ -140,7 +139,7 @@ class Commands:
         await self._runner.prepare(activity, "profiling")
         folder = self._session.workspace_of(activity.unit.target.path)
         path = capture and str(folder / (path_of(capture) or capture))
-        result = await self._runner.profile(activity, ProfileOptions(capture=path))
+        result = await self._runner.profile(activity, Profiling(capture=path))
         if result.profile is None:
             announce(self._session, activity.unit, result)
         elif notes := [finding.message for finding in result.findings if finding.file is None]:

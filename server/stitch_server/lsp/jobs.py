@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from stitch_agents.jobs import Command, Job, Target
+from stitch_agents.jobs import Build, Job, Profiling, Request, Run, Serving, Target
 from stitch_agents.jobs.settings import read_settings
 from stitch_server.lsp.documents import saved_text
 from stitch_server.lsp.session import Session
@@ -36,25 +35,25 @@ def example_owner(unit: Unit, roots: Sequence[Path]) -> Target | None:
     return target if inputs or (has_inputs and is_variant) else None
 
 
-def make_job(session: Session, command: Command, unit: Unit, **fields: Any) -> Job:
+def make_job(session: Session, request: Request, unit: Unit) -> Job:
     """Raises `JobError` for a bad setting."""
     folder, record = str(session.workspace_of(unit.target.path)), unit.record
     if unit.is_lone_cuda:
-        return Job(command, unit.target, folder)
+        return Job(request, unit.target, folder)
     owner = example_owner(unit, session.roots()) or unit.target
     settings = replace(read_settings(owner), pairs=[unit.declared] if unit.declared else [])
-    job = Job(command, owner, folder, settings, **fields)
-    if unit.declared or command == "build":
+    job = Job(request, owner, folder, settings)
+    if unit.declared or isinstance(request, Build):
         job = replace(job, candidate=unit.candidate)
     if unit.wrapper:
         job = replace(job, out=str(unit.wrapper.parent))
-    if owner != unit.target and command != "profile":
+    if owner != unit.target and not isinstance(request, Profiling):
         pattern = record.part_of[2] if record and record.part_of else unit.name
-        job = replace(job, options={"submodule": pattern})
-    if record and command == "run":
+        job = replace(job, serving=Serving(submodule=pattern))
+    if record and isinstance(request, Run):
         _, autocast = record.served.get("autocast", (None, None))
-        served = {"training": bool(record.served.get("training")), "autocast": autocast}
+        serving = Serving(bool(record.served.get("training")), autocast, job.serving.submodule)
         axes = [f"{name}:{axis}" for name, axis in record.open_axes()]
         settings = replace(settings, dynamic=settings.dynamic or axes)
-        job = replace(job, settings=settings, options=job.options | served)
+        job = replace(job, settings=settings, serving=serving)
     return job

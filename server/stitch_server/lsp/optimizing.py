@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from lsprotocol import types
 
-from stitch_agents.jobs import JobError, Result, Status
+from stitch_agents.jobs import JobError, Result, Status, Verify
 from stitch_agents.llm.choice import Models, choose_models
 from stitch_server.lsp.activities import Activity
 from stitch_server.lsp.board import Report, snapshot
@@ -43,7 +43,7 @@ async def optimize(
         activity.files = activity.files | snapshot(unit.outputs)
         loop.call_soon_threadsafe(runner.post, Report(unit, result, activity.files))
 
-    job, options = make_job(session, "optimize", unit), Options(only=(only,) if only else ())
+    job, options = make_job(session, Verify(), unit), Options(only=(only,) if only else ())
     async with session.client.progress(f"Optimize {only or unit.name}", activity.cancel) as report:
         workers = await asyncio.to_thread(LocalRunner, runner.pool)
         run = Optimization(job, models, workers, options, report, improved)

@@ -4,11 +4,11 @@ import asyncio
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any, TypeVar
 
-from stitch_agents.jobs import Command, JobError, Result
+from stitch_agents.jobs import Build, JobError, Profiling, Request, Result, Verify
 from stitch_agents.jobs.workers.pool import Pool
-from stitch_agents.profiling.options import ProfileOptions
 from stitch_server import wording
 from stitch_server.lsp.activities import Activity, Doing
 from stitch_server.lsp.board import Report, snapshot
@@ -17,7 +17,7 @@ from stitch_server.lsp.session import Session
 
 T = TypeVar("T")
 
-AFTER_A_CHECK = ProfileOptions(kernels=1, original=False)
+AFTER_A_CHECK = Profiling(kernels=1, original=False)
 """Nsight Compute takes seconds for each kernel, and a save has not changed the original's time."""
 
 
@@ -46,19 +46,19 @@ class Runner:
         self._session.show()
 
     async def execute(
-        self, activity: Activity, title: str, command: Command, **fields: Any
+        self, activity: Activity, title: str, request: Request, **fields: Any
     ) -> Result:
         unit, client = activity.unit, self._session.client
         self._session.unseen.update(self._session.unsaved(unit))
         try:
-            job = make_job(self._session, command, unit, **fields)
+            job = replace(make_job(self._session, request, unit), **fields)
         except JobError as error:
             return Result(error.status, error.findings)
         began = time.monotonic()
         async with client.progress(title, activity.cancel) as report:
             running = self.pool.start(job)
             result = await in_thread(lambda: running.wait(report), running.cancel)
-        is_done = result.correct and command in ("build", "profile")
+        is_done = result.correct and isinstance(request, Build | Profiling)
         said = wording.verdict(result), wording.accuracy(result), wording.speed(result)
         facts = ["Done"] if is_done else filter(None, said)
         client.log(f"{title}, in {time.monotonic() - began:.1f} s: {'; '.join(facts)}.")
@@ -71,15 +71,15 @@ class Runner:
     async def verify(self, activity: Activity, *, build_only: bool = False) -> Result:
         await self.prepare(activity, "building" if build_only else "checking")
         title = f"{'Build' if build_only else 'Verify'} {activity.unit.name}"
-        result = await self.execute(activity, title, "build" if build_only else "verify")
+        result = await self.execute(activity, title, Build() if build_only else Verify())
         self.post(Report(activity.unit, result, activity.files, is_build_only=build_only))
         return result
 
-    async def profile(self, activity: Activity, options: ProfileOptions) -> Result:
+    async def profile(self, activity: Activity, options: Profiling) -> Result:
         """Of the text that the activity has noted."""
         activity.doing = "profiling"
         self._session.show()
         title = f"Profile {activity.unit.name}"
-        result = await self.execute(activity, title, "profile", options=options.to_json())
+        result = await self.execute(activity, title, options)
         self.post(Report(activity.unit, result, activity.files), is_profile=True)
         return result

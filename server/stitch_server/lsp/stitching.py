@@ -5,7 +5,7 @@ from pathlib import Path
 
 from lsprotocol import types
 
-from stitch_agents.jobs import JobError, Result, Status
+from stitch_agents.jobs import JobError, Result, Run, Status
 from stitch_agents.jobs.files import edited_files
 from stitch_server import wording
 from stitch_server.lsp.activities import Activity
@@ -95,8 +95,9 @@ class Stitcher:
 
         async def attempt(*, force: bool) -> Result:
             seen = {str(path): was for path, was in activity.files.items()}
-            fields = {"precision": precision, "force": force, "seen": seen}
-            return await self._runner.execute(activity, TITLE, "run", **fields)
+            return await self._runner.execute(
+                activity, TITLE, Run(force), precision=precision, seen=seen
+            )
 
         await self._runner.prepare(activity, "stitching")
         # The job itself brings back any support file that is missing.
@@ -111,7 +112,7 @@ class Stitcher:
 
     async def _post(self, activity: Activity, result: Result) -> None:
         session, files = self._session, activity.files
-        if result.files:
+        if result.correct and result.files:
             wrapper = Path(result.files["module"]).resolve()
             await session.index.update({wrapper})
             activity.unit = session.index.find(activity.unit.key) or activity.unit

@@ -16,7 +16,7 @@ from stitch_agents.coder.edits.program import (
     merged,
     with_includes,
 )
-from stitch_agents.optimize.graph import Graph
+from stitch_agents.jobs.graph import Graph
 from stitch_runtime.source.definitions import Definition, definitions, joined, reached
 
 Source = tuple[str, int]

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from stitch_agents.optimize.graph import Graph
+from stitch_agents.jobs.graph import Graph
 from stitch_runtime.cache import digest
 from stitch_runtime.source.definitions import Definition
 

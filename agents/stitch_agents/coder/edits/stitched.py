@@ -19,7 +19,7 @@ from stitch_agents.coder.edits.program import (
 )
 from stitch_agents.coder.edits.python_text import without_fallbacks
 from stitch_agents.coder.edits.statements import Statement, body_of
-from stitch_agents.optimize.graph import Graph
+from stitch_agents.jobs.graph import Graph
 from stitch_runtime.source.definitions import (
     DEFINE,
     Definition,

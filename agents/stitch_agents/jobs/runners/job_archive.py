@@ -9,7 +9,7 @@ import tempfile
 from dataclasses import asdict
 from pathlib import Path
 
-from stitch_agents.jobs import Job, JobError, Result, Status
+from stitch_agents.jobs import Job, JobError, Result, Run, Status, parse
 from stitch_agents.jobs.files import keep_copy
 from stitch_agents.jobs.runners.base import Runner
 from stitch_agents.jobs.runners.dependencies import closure, files_of
@@ -39,7 +39,7 @@ def carry_out(parcel: Parcel, runner: Runner) -> Parcel:
     text, files = parcel
     with tempfile.TemporaryDirectory(prefix="stitch-") as scratch:
         root = str(Path(scratch).resolve())
-        job = moved_job(Job.from_json(json.loads(text)), root.__add__)
+        job = moved_job(parse(Job, json.loads(text)), root.__add__)
         Path(job.folder).mkdir(parents=True, exist_ok=True)
         write_atomically({Path(root + name): data for name, data in files.items()})
         result = runner.run(job)
@@ -51,20 +51,20 @@ def carry_out(parcel: Parcel, runner: Runner) -> Parcel:
 
 def unpack(job: Job, sent: Parcel, answer: Parcel) -> Result:
     """Back here. Only the job's own output folder is written to, and no newer edit is lost."""
-    folder = Path(job.out or job.target.path.parent)
+    folder, request = Path(job.out or job.target.path.parent), job.request
     files = {Path(name): data for name, data in answer[1].items() if ".." not in Path(name).parts}
     files = {path: data for path, data in files.items() if path.is_relative_to(folder)}
     try:
         for path in [path for path in files if path.exists()]:
-            if str(path) not in sent[1] and job.command == "run":  # another pair's support code
+            if str(path) not in sent[1] and isinstance(request, Run):  # another pair's support code
                 del files[path]
             elif path.read_bytes() != sent[1].get(str(path), path.read_bytes()):
                 message = f"{path.name} changed while the job ran, so nothing was written."
                 raise JobError.of(Status.UNDECIDED, "changed-meanwhile", message, path)
-            elif job.force:
+            elif isinstance(request, Run) and request.force:
                 keep_copy(path)
         write_atomically(files)
     except OSError as error:
         message = f"The job's files cannot be written to {folder}: {error.strerror}."
         raise JobError.of(Status.BAD_INPUT, "cannot-write", message, job.target.file) from error
-    return Result.from_json(json.loads(answer[0]))
+    return parse(Result, json.loads(answer[0]))

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from stitch_agents.jobs import DeclaredPair, Job, Result, Target
+from stitch_agents.jobs import DeclaredPair, Job, Result, Target, parse
 
 
 def moved_job(job: Job, move: Callable[[str], str]) -> Job:
@@ -37,4 +37,4 @@ def moved_job(job: Job, move: Callable[[str], str]) -> Job:
 def moved_back(result: Result, copy: Path, home: Path) -> Result:
     """With every path below `copy`, in messages too, put below `home`."""
     old, new = (json.dumps(f"{str(folder).rstrip('/')}/")[1:-1] for folder in (copy, home))
-    return Result.from_json(json.loads(json.dumps(result.to_json()).replace(old, new)))
+    return parse(Result, json.loads(json.dumps(result.to_json()).replace(old, new)))

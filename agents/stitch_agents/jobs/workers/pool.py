@@ -11,7 +11,7 @@ from pathlib import Path
 from types import TracebackType
 from typing import Self
 
-from stitch_agents.jobs import Job, JobError, Result, Status
+from stitch_agents.jobs import Job, JobError, Result, Status, parse
 from stitch_agents.jobs.files import fingerprint
 from stitch_agents.jobs.workers import crash_stack
 from stitch_agents.jobs.workers.channel import ChannelError
@@ -54,7 +54,7 @@ class RunningJob:
                 progress(stage)
                 # Elsewhere the worker keeps time itself, or waits its turn for the GPU.
                 channel.allow(self._job.settings.timeout * IMPORT_FACTOR if in_user_code else None)
-            return Result.from_json(message["result"])
+            return parse(Result, message["result"])
         except (ChannelError, TimeoutError) as failure:
             error = self._ended(stage, in_user_code, is_late=isinstance(failure, TimeoutError))
             return Result(error.status, error.findings, **known)

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from stitch_agents.coder.edits.program import RefusedError
 from stitch_agents.coder.edits.stitched import Stitched
-from stitch_agents.jobs import Target
+from stitch_agents.jobs import Target, parse
+from stitch_agents.jobs.graph import Graph
 from stitch_agents.llm.messages import Reply
 from stitch_agents.optimize import replies
 from stitch_agents.optimize.driver import START
-from stitch_agents.optimize.graph import Graph
 from stitch_agents.optimize.log import Transcript
 from stitch_agents.optimize.records import CORRECT, Attempt
 from stitch_agents.training.data.splits import graph_key, work_key
@@ -24,7 +24,7 @@ from stitch_runtime.record import source_hash
 class Logged:
     def __init__(self, folder: Path) -> None:
         self.folder, self._log = folder, Transcript(folder)
-        graphs = (Graph.from_json(event["graph"]) for event in self._log.of("graph"))
+        graphs = (parse(Graph, event["graph"]) for event in self._log.of("graph"))
         self._graph = next(graphs, Graph())
         self._files: dict[str, str] = next((e["files"] for e in self._log.of("start")), {})
 
@@ -56,7 +56,7 @@ class Logged:
         """By the id of the attempt that made each."""
         made = {START: self._start(problem)} if problem else {}
         for event in self._log.of("candidate"):
-            attempt = Attempt.from_json(event["attempt"])
+            attempt = parse(Attempt, event["attempt"])
             if attempt.verdict in CORRECT and (parent := made.get(attempt.parent)):
                 with suppress(RefusedError):
                     code = replies.read_code(Reply(**event["reply"]).answer)
@@ -71,7 +71,7 @@ class Logged:
         log, programs = self._log, self._programs(problem)
         asked = {e["name"]: e for e in log.of("exchange") if e["role"] == "coder"}
         for event in log.of("candidate"):
-            attempt = Attempt.from_json(event["attempt"])
+            attempt = parse(Attempt, event["attempt"])
             is_correct, parent = attempt.verdict in CORRECT, programs.get(attempt.parent)
             if attempt.id not in asked or not (is_correct or (parent and attempt.skill == "write")):
                 continue

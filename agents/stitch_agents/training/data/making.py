@@ -1,6 +1,5 @@
 """Makes a data set. Whatever was stitched or checked stays, so a second run goes on from there."""
 
-import json
 import shutil
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -9,9 +8,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from stitch_agents.jobs import Finding, Result, Target
+from stitch_agents.jobs import Describe, Finding, Result, Target
+from stitch_agents.jobs.graph import Graph
 from stitch_agents.jobs.workers.pool import Progress
-from stitch_agents.optimize.graph import Graph
 from stitch_agents.training.data import synthesis
 from stitch_agents.training.data.built_in import BuiltIn
 from stitch_agents.training.data.logged import Logged
@@ -57,14 +56,12 @@ class DataMaker:
             return known
         problem = Problem(self._folder, source.id, source.entry, source.name, Graph())
         write_atomically({problem.path / name: data for name, data in source.files.items()})
-        options = {"describe": True, "probe": source.origin == SYNTHESISED}
-        job = replace(problem.job, command="optimize", out=str(problem.path), options=options)
-        if not (result := self._checker.run(job)).files:
+        request = Describe(probe=source.origin == SYNTHESISED)
+        result = self._checker.run(replace(problem.job, request=request))
+        if result.graph is None:
             self._drop(source, result)
             return None
-        written = Path(result.files["graph"])
-        problem = replace(problem, graph=Graph.from_json(json.loads(written.read_bytes())))
-        written.unlink()
+        problem = replace(problem, graph=result.graph)
         problem.save()
         return problem
 

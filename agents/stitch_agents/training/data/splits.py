@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from stitch_agents.optimize.graph import Graph
+from stitch_agents.jobs.graph import Graph
 from stitch_agents.training.folder import Example, Split
 from stitch_runtime.cache import digest
 

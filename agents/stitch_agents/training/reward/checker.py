@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from stitch_agents.coder.edits.program import RefusedError
 from stitch_agents.coder.edits.stitched import Stitched
-from stitch_agents.jobs import Job, JobError, Result, Status
+from stitch_agents.jobs import Describe, Job, JobError, Result, Status, Verify, parse
 from stitch_agents.jobs.data_dir import database
 from stitch_agents.jobs.runners.base import Runner
 from stitch_agents.jobs.runners.relocation import moved_back
@@ -119,9 +119,9 @@ class Checker:
 
     def card(self, problem: Problem) -> str:
         """What the jobs run on now, which need not be what the data was made on. Empty for none."""
-        with self._card_lock, tempfile.TemporaryDirectory(prefix="stitch-") as out:
+        with self._card_lock:
             if self._card is None:
-                job = replace(problem.job, command="optimize", out=out, options={"describe": True})
+                job = replace(problem.job, request=Describe())
                 if not (result := self.run(job)).correct:
                     raise JobError(Status.UNDECIDED, *result.findings)
                 self._card = result.gpu or ""
@@ -133,8 +133,8 @@ class Checker:
             with tempfile.TemporaryDirectory(prefix="check-", dir=self.folder.path) as copies:
                 workspace = problem.workspace(Path(copies))
                 job = workspace.lay_out("reply", program)
-                options = {"start": problem.program.files[program.cuda]}
-                result = self.run(replace(job, command="optimize", sandbox=True, options=options))
+                request = Verify(trusted_cuda=problem.program.files[program.cuda])
+                result = self.run(replace(job, request=request, sandbox=True))
                 result = moved_back(result, workspace.folder_of("reply"), workspace.root)
             is_decided = result.correct is not None or result.findings[0].code in _LASTING
             is_calm = result.timing is None or result.timing.reliable
@@ -143,7 +143,7 @@ class Checker:
         job = problem.job
         setting = f"{self.card(problem)} {job.precision} {job.settings.timeout}"
         key = digest(_verifier_version(), setting, problem.id, program.digest)
-        return Result.from_json(json.loads(self.once(key, run)))
+        return parse(Result, json.loads(self.once(key, run)))
 
     def check(self, example: Example, reply: Reply) -> Checked:
         problem = self.problem(example)

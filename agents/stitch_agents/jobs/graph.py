@@ -1,8 +1,7 @@
-"""The original's operators and the card, as a worker described them."""
+"""The original's operators and the GPU, as a worker described them."""
 
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 
 @dataclass(frozen=True)
@@ -20,7 +19,7 @@ class Operator:
 class Graph:
     name: str = ""
     wrapper: str = ""
-    """The module's class, and the file name of its stitched pair."""
+    """The module's class, and the file name of its generated module."""
     card: str = ""
     tensors: dict[str, str] = field(default_factory=dict)
     """The types of inputs and weights."""
@@ -28,11 +27,6 @@ class Graph:
     """By the name of their result, in order. Empty if the module cannot be captured."""
     draws: list[str] = field(default_factory=list)
     """The random ones, which only PyTorch can repeat."""
-
-    @staticmethod
-    def from_json(data: dict[str, Any]) -> "Graph":
-        operators = {name: Operator(**fields) for name, fields in data["operators"].items()}
-        return Graph(**{**data, "operators": operators})
 
     def are_pointwise(self, lines: Sequence[str]) -> bool:
         """Of lines that `behind` gave."""

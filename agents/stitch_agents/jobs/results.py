@@ -1,0 +1,72 @@
+"""What a worker answers."""
+
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any, Literal
+
+from stitch_agents.jobs.findings import Finding, Status
+from stitch_agents.jobs.graph import Graph
+from stitch_agents.jobs.requests import Precision
+from stitch_profiles.records import Profile
+
+_INTERNAL = ("graph", "measured")
+"""Fields that no command prints."""
+
+
+@dataclass(frozen=True)
+class Timing:
+    """Medians and interquartile ranges of whole calls, in milliseconds."""
+
+    ms: float
+    spread_ms: float
+    reference_ms: float
+    reference_spread_ms: float
+    speedup: float
+    change: Literal["faster", "slower", "no change"]
+    reliable: bool = True
+    """False if another program was using the GPU meanwhile."""
+
+
+@dataclass(frozen=True)
+class Measured:
+    """Medians in milliseconds. A peer that failed has its reason in `failures` instead."""
+
+    ms: dict[str, float] = field(default_factory=dict)
+    failures: dict[str, str] = field(default_factory=dict)
+    peak_mb: dict[str, float] = field(default_factory=dict)
+    """Of "stitch" and "eager", weights and inputs included, and prepared weights left out."""
+    floor_ms: float | None = None
+    torch: str = ""
+    reliable: bool = True
+    """False if another program used the GPU meanwhile."""
+
+
+@dataclass(frozen=True)
+class Result:
+    status: Status
+    findings: tuple[Finding, ...] = ()
+    device: Literal["cuda", "host"] = "host"
+    gpu: str | None = None
+    precision: Precision | None = None
+    error: float | None = None
+    bound: float | None = None
+    coverage: float | None = None
+    trials: int = 0
+    steps_checked: int = 0
+    seed: int | None = None
+    timing: Timing | None = None
+    files: dict[str, str] | None = None
+    plan: tuple[str, ...] = ()
+    profile: Profile | None = None
+    graph: Graph | None = None
+    measured: Measured | None = None
+
+    @property
+    def correct(self) -> bool | None:
+        return {Status.CORRECT: True, Status.WRONG: False}.get(self.status)
+
+    def noting(self, *findings: Finding) -> "Result":
+        return replace(self, findings=tuple(dict.fromkeys([*self.findings, *findings])))
+
+    def to_json(self) -> dict[str, Any]:
+        fields = {k: v for k, v in asdict(self).items() if v or k not in _INTERNAL}
+        return {"correct": self.correct, **fields}

@@ -1,0 +1,74 @@
+"""The jobs of `stitch run` and `stitch verify`."""
+
+import tempfile
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+from stitch_agents.coder.compiler import CompilerCoder, wrapper_path
+from stitch_agents.coder.publishing import Publisher
+from stitch_agents.jobs import JobError, Result, Run, Status, Target, Verify
+from stitch_agents.loop import iterate
+from stitch_agents.models.capturing import capture_model
+from stitch_agents.models.context import Context
+from stitch_agents.models.submodules import Part, load_model
+from stitch_agents.models.under_test import ModelUnderTest
+from stitch_agents.planner.rules import RulePlanner
+from stitch_agents.profiling.survey import Survey
+from stitch_agents.verifier.coverage import fallback_findings
+from stitch_agents.verifier.generated import GeneratedModule
+from stitch_agents.verifier.rules import RuleVerifier
+from stitch_agents.verifier.symbols import screen_symbols
+from stitch_agents.verifier.verify import verify_with_parent
+from stitch_agents.verifier.warmup import start_warming
+
+
+def run(context: Context, request: Run) -> Result:
+    start_warming(context.device)
+    model = load_model(context)
+    publisher = Publisher(context.job, request, model)
+    with ExitStack() as stack:
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="stitch-")))
+        survey = stack.enter_context(Survey(context)) if context.on_gpu and request.survey else None
+        captured = capture_model(context, model)
+        planner = RulePlanner(context, model, captured, survey)
+        coder = CompilerCoder(context, model, scratch)
+        verdict = iterate(planner, coder, RuleVerifier(context, model, captured))
+        assert verdict is not None and coder.latest is not None
+        verdict = replace(verdict, plan=planner.summary()).noting(*planner.findings())
+        return publisher.publish(coder.latest, verdict)
+
+
+def _as_stitched(context: Context, model: ModelUnderTest, generated: GeneratedModule) -> Context:
+    """A generated module is checked in the mode, and for the sizes, that it was stitched for."""
+    serving = generated.serving(context.job.serving)
+    model.mode = replace(model.mode, training=serving.training, autocast=serving.autocast)
+    if isinstance(model, Part):
+        model.parent.mode = model.mode
+    axes = [f"{name}:{axis}" for name, axis in generated.record.open_axes()]
+    settings = replace(context.job.settings, dynamic=axes)
+    return replace(context, job=replace(context.job, serving=serving, settings=settings))
+
+
+def verify(context: Context, request: Verify) -> Result:
+    start_warming(context.device)
+    model, candidate = load_model(context), context.job.candidate
+    if candidate is None:
+        wrapper = wrapper_path(context.job, model)
+        if not wrapper.is_file():
+            message = f"There is no {wrapper.name} to verify. `stitch run` writes it."
+            raise JobError.of(Status.BAD_INPUT, "no-pair", message, model.target.file, model.line)
+        candidate = Target(str(wrapper), model.name)
+    if generated := GeneratedModule.at(candidate.path):
+        if request.trusted_cuda is not None:
+            screen_symbols(context, generated, request.trusted_cuda)
+        generated.start_building(context)
+        context = _as_stitched(context, model, generated)
+    try:
+        captured = capture_model(context, model)
+    except JobError as failure:
+        if failure.findings[0].code != "cannot-capture":
+            raise
+        captured = None  # the reference then runs as it is, cast to float64
+    verdict = verify_with_parent(context, model, captured, candidate)
+    return verdict.noting(*fallback_findings(generated)) if generated else verdict
