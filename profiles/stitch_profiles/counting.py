@@ -2,6 +2,7 @@
 
 import math
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -38,14 +39,14 @@ def _tensors(tree: Any) -> list[torch.Tensor]:
     return [tensor for tensor in tensors if tensor.layout == torch.strided and not tensor.is_nested]
 
 
-def _product_flops(func: Any, args: Any, kwargs: Any, result: Any) -> float:
+def _matmul_flops(func: Any, args: Any, kwargs: Any, result: Any) -> float:
     """0 for an operator that multiplies no matrices."""
     name, given = func.overloadpacket.__name__, _tensors(args)
     if "scaled_dot_product" in name and "backward" not in name and len(given) >= 3:
         query, key, value = given[:3]
         named = dict(zip((a.name for a in func._schema.arguments), args, strict=False)) | kwargs
-        pairs = math.prod(query.shape[:-1]) * key.shape[-2] / (2 if named.get("is_causal") else 1)
-        return 2.0 * pairs * (query.shape[-1] + value.shape[-1])
+        scores = math.prod(query.shape[:-1]) * key.shape[-2] / (2 if named.get("is_causal") else 1)
+        return 2.0 * scores * (query.shape[-1] + value.shape[-1])
     if name in _RECURRENT:
         weights = _tensors(args[1]) if name == "_cudnn_rnn" else given[1:3]
         return 2.0 * math.prod(given[0].shape[:-1]) * sum(w.numel() for w in weights if w.ndim == 2)
@@ -61,14 +62,29 @@ def _arithmetic(name: str, dtype: torch.dtype) -> str:
     if dtype is not torch.float32:
         return "float64" if dtype is torch.float64 else "half"
     backends: Any = torch.backends
-    is_cudnn = "conv" in name or name in _RECURRENT
-    switch = backends.cudnn.conv if is_cudnn else backends.cuda.matmul
+    cudnn, matmul = backends.cudnn, backends.cuda.matmul
+    switch = cudnn.conv if "conv" in name else cudnn.rnn if name in _RECURRENT else matmul
     return "tf32" if switch.fp32_precision == "tf32" else "float32"
+
+
+class FlopCounter(TorchDispatchMode):
+    """Unlike PyTorch's own, it knows grouped-query attention and never fails the program."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.flops = Counter[str]()
+        """Of matmuls, convolutions and attention, by operator."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        with suppress(Exception):
+            self.flops[str(func)] += int(_matmul_flops(func, args, kwargs or {}, result))
+        return result
 
 
 @dataclass
 class _Tally:
-    products: float = 0
+    matmuls: float = 0
     others: float = 0
     bytes: float = 0
     least_bytes: float = 0
@@ -106,8 +122,8 @@ class Counting(TorchDispatchMode):
             return
         self._add(name, _tensors((args, kwargs)), written)
         tally = self._tallies[self._site]
-        if flops := _product_flops(func, args, kwargs, result):
-            tally.products += flops
+        if flops := _matmul_flops(func, args, kwargs, result):
+            tally.matmuls += flops
             tally.arithmetic = _arithmetic(name, written[0].dtype)
         elif name not in _MOVES:
             tally.others += max(tensor.numel() for tensor in [*written, *_tensors(args)[:1]])
@@ -135,7 +151,7 @@ class Counting(TorchDispatchMode):
     def work(self) -> dict[Site, Work]:
         return {
             site: Work(
-                t.products or t.others, t.bytes, t.least_bytes, t.arithmetic, tuple(t.operators)
+                t.matmuls or t.others, t.bytes, t.least_bytes, t.arithmetic, tuple(t.operators)
             )
             for site, t in self._tallies.items()
         }

@@ -10,7 +10,6 @@ import torch
 import torch._inductor.config
 from torch._dynamo.callback import CallbackArgs, CallbackTrigger, callback_handler
 from torch.utils import _pytree as pytree
-from torch.utils.flop_counter import FlopCounterMode
 
 from stitch_agents.bench.graphed import Graphed, twin
 from stitch_agents.jobs import Bench, Measured, Result, Status
@@ -20,8 +19,9 @@ from stitch_agents.models.under_test import is_out_of_memory, load_file, summari
 from stitch_agents.verifier import gpu_lock
 from stitch_agents.verifier.contention import Contention
 from stitch_agents.verifier.observation import peak_memory
-from stitch_agents.verifier.timer import FLUSH_BYTES
+from stitch_agents.verifier.timer import Timer
 from stitch_profiles import gpus
+from stitch_profiles.counting import FlopCounter
 from stitch_runtime import dropin
 
 ROUNDS, CALLS, WARM_UP = 5, 8, 4
@@ -109,33 +109,24 @@ class _Bench:
         """The longer of its products at the card's peak, and of touching each tensor once."""
         if (card := gpus.from_sheet(torch.cuda.get_device_name())) is None:
             return None
-        with FlopCounterMode(display=False) as counter:
+        with FlopCounter() as counter:
             moved = _bytes((self.make("eager")(), self.args, self.kwargs))
         moved += _bytes(self.stock.state_dict(), narrowed=self._is_fast)
         is_narrow = self._is_fast or any(p.itemsize == 2 for p in self.stock.parameters())
         arithmetic = sum(
-            flops / gpus.peak(card, "half" if is_narrow or "conv" in str(op) else "float32")
-            for op, flops in counter.get_flop_counts().get("Global", {}).items()
+            flops / gpus.peak(card, "half" if is_narrow or "conv" in op else "float32")
+            for op, flops in counter.flops.items()
         )
         return max(arithmetic / 1e9, moved / card.bandwidth / 1e6)
 
     def time(self, calls: dict[str, Call], contention: Contention) -> dict[str, float]:
-        """Each call starts on an idle GPU with a cold L2, so its time on the CPU counts."""
-        flush = torch.empty(FLUSH_BYTES, dtype=torch.uint8, device="cuda")
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        stream = torch.cuda.current_stream()
+        timer = Timer()
 
         def block(call: Call) -> list[float]:
             """The first call follows another setting's, so it only warms up."""
             taken: list[float] = []
             while len(taken) < 2 or (len(taken) <= CALLS and sum(taken) < BLOCK_MS):
-                flush.zero_()
-                torch.cuda.synchronize()
-                start.record(stream)
-                call()
-                end.record(stream)
-                end.synchronize()
-                taken.append(start.elapsed_time(end))
+                taken.append(timer.time(call)[0])
             return taken[1:]
 
         times: dict[str, list[float]] = {name: [] for name in calls}

@@ -14,7 +14,7 @@ from stitch_agents.jobs.workers.pool import IMPORT_FACTOR
 from stitch_agents.models.context import Context
 from stitch_agents.models.under_test import is_out_of_memory
 from stitch_agents.verifier.compiler_output import compiler_findings
-from stitch_agents.verifier.observation import global_flags
+from stitch_agents.verifier.flags import float32_precisions, global_flags
 from stitch_agents.verifier.transport import tensors as wire
 from stitch_agents.verifier.transport.tensors import Tensors
 from stitch_compiler.frontends.export import Call
@@ -43,7 +43,7 @@ class Candidate:
         self._context, self.target = context, target
         self.where: tuple[str, int] = (target.file, 1)
         """Where findings go that have no better place."""
-        self.is_stitched = False
+        self.is_generated = False
         self.is_swapped = False
         """It replaces submodules of the model under test, and not the whole."""
         self.allowance = context.job.settings.timeout
@@ -91,6 +91,7 @@ class Candidate:
             candidate=asdict(self.target),
             swaps=self.is_swapped,
             device=str(self._context.device),
+            precisions=float32_precisions(),  # which get_inputs or a constructor may have set
             arguments=repr(trees.spell((example.args, example.kwargs), leaf)),
         )
 
@@ -150,18 +151,18 @@ class Candidate:
             return self.error(Status.UNDECIDED, "out-of-memory", f"Memory ran out {when}.")
         if ending.reason == "output":
             return self.error(Status.WRONG, "output-flood", message)
-        if self.is_stitched and "SIGILL" in message:
-            message += " On the host, that is what a misaligned vector access gives."
+        if self.is_generated and "SIGILL" in message:
+            message += " On the CPU, that is what a misaligned vector access gives."
         stack = _STACK_LINE.findall(ending.output.rpartition("Current thread")[2])[::-1]
         place = user_frame((file, int(line)) for file, line in stack)
         said = ending.output.partition("Fatal Python error")[0].strip()[-500:]
-        where = self.where if self.is_stitched or place is None else place
+        where = self.where if self.is_generated or place is None else place
         return JobError.of(Status.WRONG, "crash", f"{message}\n{said}".strip(), *where)
 
     def _failure(self, failure: dict[str, Any], when: str, request: str) -> JobError:
         text = str(failure["message"])
         summary = text.partition("\n")[0][:1000]
-        where = self.where if self.is_stitched or not failure["where"] else failure["where"]
+        where = self.where if self.is_generated or not failure["where"] else failure["where"]
 
         def error(status: Status, code: str, message: str) -> JobError:
             return JobError.of(status, code, message, *where)
@@ -178,8 +179,8 @@ class Candidate:
             return error(Status.BAD_INPUT, "no-module", summary.partition(": ")[2])
         if found := compiler_findings(text, Path(where[0]), where[1]):
             return JobError(Status.WRONG, *found)
-        is_generated = self.is_stitched or failure["type"] == NotCompiledError.__name__
-        if not (self._context.on_gpu or is_generated) and _NEEDS_GPU.search(text):
+        is_ours = self.is_generated or failure["type"] == NotCompiledError.__name__
+        if not (self._context.on_gpu or is_ours) and _NEEDS_GPU.search(text):
             message = f"The candidate needs a GPU, and there is none here: {summary}"
             return error(Status.UNDECIDED, "needs-gpu", message)
         finding = Finding("exception", "error", f"The candidate failed {when}: {summary}", *where)

@@ -27,14 +27,14 @@ class Distance:
 
 
 @dataclass(frozen=True)
-class Bound:
+class Tolerance:
     error: float
     peak: float
 
     @staticmethod
-    def around(pytorch: Distance, precision: Precision) -> "Bound":
+    def around(pytorch: Distance, precision: Precision) -> "Tolerance":
         error = max(FLOORS[precision], MARGIN * pytorch.error)
-        return Bound(error, max(PEAK_FACTOR * error, MARGIN * pytorch.peak))
+        return Tolerance(error, max(PEAK_FACTOR * error, MARGIN * pytorch.peak))
 
     def admits(self, distance: Distance) -> bool:
         return distance.error <= self.error and distance.peak <= self.peak
@@ -80,7 +80,7 @@ def measure(
         peaks += [largest, (place + start).double()]
         start += true.numel()
     distance, norm, *found = torch.stack([total, squares, *peaks]).tolist()
-    peak, position = max(zip(found[::2], found[1::2], strict=True), key=lambda pair: pair[0])
+    peak, position = max(zip(found[::2], found[1::2], strict=True), key=lambda entry: entry[0])
     error = math.sqrt(distance / norm) if norm else math.inf if distance else 0
     return Distance(error, peak, int(position) // (2 if truth.is_complex() else 1))
 
@@ -99,7 +99,9 @@ def is_identical(a: torch.Tensor, b: torch.Tensor) -> bool:
     return torch.equal(a, b) or bool(((a == b) | (a.isnan() & b.isnan())).all())
 
 
-def explain(result: torch.Tensor, truth: torch.Tensor, distance: Distance, bound: Bound) -> str:
+def explain(
+    result: torch.Tensor, truth: torch.Tensor, distance: Distance, tolerance: Tolerance
+) -> str:
     """How far off, and where."""
     at = tuple(
         int(i) for i in torch.unravel_index(torch.tensor(distance.position), truth.shape or (1,))
@@ -108,6 +110,7 @@ def explain(result: torch.Tensor, truth: torch.Tensor, distance: Distance, bound
     element = f"at {list(at)} it is {result[at].item():.6g}, and should be {truth[at].item():.6g}"
     if math.isinf(distance.error):
         return element
-    if distance.error > bound.error:
-        return f"its error is {distance.error:.2e}, against a bound of {bound.error:.2e}; {element}"
-    return f"one element is far off, though the whole is within the bound: {element}"
+    if distance.error > tolerance.error:
+        errors = f"{distance.error:.2e}, against a tolerance of {tolerance.error:.2e}"
+        return f"its error is {errors}; {element}"
+    return f"one element is far off, though the whole is within the tolerance: {element}"

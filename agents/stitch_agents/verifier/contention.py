@@ -1,8 +1,8 @@
 """Finds out whether another program is using the GPU, by the time that it takes from us.
 
-A card runs one process at a time, in slices of a millisecond or two. So in a queue of short, equal
-kernels, another program's turn shows as a gap. NVML could not tell: in a container it does not say
-whose a process is, and its utilisation still counts the work that we have just finished.
+A GPU runs one process at a time, in slices of a millisecond or two. So in a queue of short, equal
+kernels, another program's slice shows as a gap. NVML could not tell: in a container it does not
+say whose a process is, and its utilisation still counts the work that we have just finished.
 """
 
 import itertools
@@ -24,9 +24,9 @@ class Contention:
         self._total_ms = 0.0
 
     def probe(self) -> None:
-        """Takes about 10 ms, during which none of our own processes may use the card."""
+        """Takes about 10 ms, during which none of our own processes may use the GPU."""
         events = [torch.cuda.Event(enable_timing=True) for _ in range(KERNELS)]
-        torch.cuda._sleep(20 * CYCLES)  # the host gets ahead, so that no gap is its own
+        torch.cuda._sleep(20 * CYCLES)  # the CPU gets ahead, so that no gap is its own
         for event in events:
             torch.cuda._sleep(CYCLES)
             event.record()

@@ -59,10 +59,10 @@ def _ignored(reference: Reference, inputs: Inputs, base: Expectation) -> list[st
 def _outputs_only(expected: Expectation) -> Expectation:
     """A changed argument or buffer must not vouch for an output that says nothing."""
     names = {name for _, name in _outputs(expected.truth)}
-    bounds = [
-        {k: b for k, b in each.items() if k in names or not names} for each in expected.bounds
+    tolerances = [
+        {k: b for k, b in each.items() if k in names or not names} for each in expected.tolerances
     ]
-    return replace(expected, bounds=bounds)
+    return replace(expected, tolerances=tolerances)
 
 
 def assess(

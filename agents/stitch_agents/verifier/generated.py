@@ -1,4 +1,4 @@
-"""A stitched pair as a candidate: builds it, and finds its steps' lines."""
+"""A generated module as a candidate: builds it, and finds its steps' lines."""
 
 import subprocess
 import sys
@@ -16,7 +16,7 @@ from stitch_runtime.errors import BuildError, MissingToolError, StitchError
 from stitch_runtime.record import Record, read_record
 
 WITHOUT_GPU = "sm_80"
-"""What nvcc builds for where there is no card to ask."""
+"""What nvcc builds for where there is no GPU to ask."""
 _LIBRARY_HEADERS = ("conv.cuh", "matmul.cuh")
 
 
@@ -31,11 +31,11 @@ class GeneratedModule:
             record = read_record(wrapper)
         except StitchError as error:
             raise JobError.of(Status.BAD_INPUT, "bad-pair", str(error), wrapper) from error
-        pair = GeneratedModule(wrapper, record) if record else None
-        if pair and not pair.cuda.is_file():
-            message = f"{pair.cuda.name} is missing. `stitch run` writes it."
+        generated = GeneratedModule(wrapper, record) if record else None
+        if generated and not generated.cuda.is_file():
+            message = f"{generated.cuda.name} is missing. `stitch run` writes it."
             raise JobError.of(Status.BAD_INPUT, "bad-pair", message, wrapper)
-        return pair
+        return generated
 
     @property
     def cuda(self) -> Path:
@@ -79,8 +79,8 @@ class GeneratedModule:
         subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
 
     def build(self, context: Context) -> list[Finding]:
-        """For the card. Without one, for the host, while nvcc shows that the file would build."""
-        context.report("Building" if context.on_gpu else "Building with nvcc, and for the host")
+        """For the GPU. Without one, for the CPU, while nvcc shows that the file would build."""
+        context.report("Building" if context.on_gpu else "Building with nvcc, and for the CPU")
         with ThreadPoolExecutor() as pool:
             needed = pool.submit(build.build, self.cuda, target_of(context.device))
             proof = needed if context.on_gpu else pool.submit(build.build, self.cuda, WITHOUT_GPU)
@@ -97,5 +97,5 @@ class GeneratedModule:
             code = "missing-tool" if isinstance(error, MissingToolError) else "bad-pair"
             raise JobError.of(Status.UNDECIDED, code, str(error), self.cuda)
         needed.result()
-        message = f"The file was built for the host only. {problem}"
+        message = f"The file was built for the CPU only. {problem}"
         return [Finding("missing-tool", "warning", message, str(self.cuda), 1)] if problem else []

@@ -12,7 +12,7 @@ from stitch_runtime import cache
 
 SHARES = 24
 RESERVED = 0.75
-"""The part of a card's memory that is dealt out in shares. Small jobs use the rest."""
+"""The part of a GPU's memory that is dealt out in shares. Small jobs use the rest."""
 
 
 @contextmanager
@@ -43,7 +43,7 @@ def using(device: torch.device, *, alone: bool = False) -> Iterator[None]:
 
 @contextmanager
 def sharing(name: str, count: int) -> Iterator[None]:
-    """Holds `count` of `SHARES`. Those who ask are served in turn."""
+    """Holds `count` of `SHARES`. Those who ask are served in order."""
     with ExitStack() as stack:
         files = [cache.folder("locks") / f"{name}.{number}" for number in range(SHARES)]
         free = [stack.enter_context(file.open("a")) for file in files]
@@ -60,7 +60,7 @@ def sharing(name: str, count: int) -> Iterator[None]:
 
 @contextmanager
 def reserving(device: torch.device, needed_bytes: float) -> Iterator[None]:
-    """Waits until other jobs leave that much of the card's memory. It goes outside `using`."""
+    """Waits until other jobs leave that much of the GPU's memory. It goes outside `using`."""
     share = RESERVED * torch.cuda.get_device_properties(device).total_memory / SHARES
     torch.cuda.empty_cache()
     with sharing(f"{_name(device)}-memory", math.ceil(needed_bytes / share)):

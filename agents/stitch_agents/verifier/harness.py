@@ -26,9 +26,9 @@ from stitch_agents.models.under_test import (
     seed_everything,
     summarise,
 )
-from stitch_agents.verifier import observation
+from stitch_agents.verifier import flags, observation
 from stitch_agents.verifier.reference import load_weights
-from stitch_agents.verifier.timer import Stopwatch
+from stitch_agents.verifier.timer import RepeatedCalls, Timer
 from stitch_agents.verifier.transport import tensors as wire
 from stitch_agents.verifier.transport.tensors import Tensors
 from stitch_runtime import abi, baked, dropin, trees
@@ -56,7 +56,7 @@ def _instruments() -> dict[str, object]:
         "torch.cuda.synchronize": torch.cuda.synchronize,
         "torch.cuda.Event": (event, event.record, event.elapsed_time),
         "torch.cuda.Stream.synchronize": torch.cuda.Stream.synchronize,
-        "Stitch's stopwatch": tuple(vars(Stopwatch).values()),
+        "Stitch's timer": (*vars(Timer).values(), *vars(RepeatedCalls).values()),
         "Stitch's operator count": observation.counting_operators,
     }
 
@@ -83,12 +83,14 @@ class Harness:
         candidate: dict[str, Any],
         device: str,
         arguments: str,
+        precisions: dict[str, str],
         swaps: bool,
     ) -> Reply:
         os.environ["STITCH_STRICT"] = "1"
         settled, target = parse(Job, job), Target(**candidate)
         self.device, self._arguments = torch.device(device), ast.literal_eval(arguments)
         self._model, self._swaps = model_for(settled), swaps
+        flags.set_float32_precisions(precisions)
         usual = ("ModelNew", self._model.name, "Model")
         self._kind = find_class(load_file(target.path), target, usual)
         return {}, {}
@@ -177,7 +179,7 @@ class Harness:
         return {}, {}
 
     def describe(self, _: Tensors) -> Reply:
-        """How many steps a stitched pair has, and the type of each tensor that they write."""
+        """How many steps a generated module has, and the type of each tensor that they write."""
         library = dropin.binding_of(self._module).pair.library(self.device)
         program = abi.Context(library).describe()
         written = [program.tensors[index] for step in program.steps for index in step.writes]
@@ -200,11 +202,11 @@ class Harness:
 
     def start_timing(self, tensors: Tensors, free: list[str], is_timed: bool) -> Reply:
         self._buffers, self._kept = {}, {}
-        self._stopwatch = Stopwatch(self._forward, tensors, free, is_timed)
+        self._repeated = RepeatedCalls(self._forward, tensors, free, is_timed)
         return {}, {}
 
     def time(self, _: Tensors, seeds: list[int]) -> Reply:
-        times, samples = self._stopwatch.run(seeds)
+        times, samples = self._repeated.run(seeds)
         return {"times": times}, samples
 
     def answer(self, message: dict[str, Any], tensors: Tensors) -> Reply:
@@ -216,7 +218,7 @@ class Harness:
         except (Exception, SystemExit) as error:
             return {"failure": self._describe(error)}, {}
         patched = [name for name, now in _instruments().items() if now != self._instruments[name]]
-        return reply | {"flags": observation.global_flags(), "patched": patched}, results
+        return reply | {"flags": flags.global_flags(), "patched": patched}, results
 
     def _settle(self) -> None:
         if self.device.type == "cuda":

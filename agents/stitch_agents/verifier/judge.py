@@ -10,8 +10,8 @@ from stitch_agents.models.context import Context
 from stitch_agents.models.under_test import is_out_of_memory
 from stitch_agents.verifier.candidate import Candidate, RefusalError
 from stitch_agents.verifier.compare import (
-    Bound,
     Distance,
+    Tolerance,
     explain,
     is_identical,
     measure,
@@ -39,7 +39,7 @@ class Expectation:
     calls: list[Tensors]
     truth: list[Tensors]
     pytorch: list[Tensors]
-    bounds: list[dict[str, Bound]]
+    tolerances: list[dict[str, Tolerance]]
 
     def distance(self, call: int, name: str, result: torch.Tensor) -> Distance:
         known = (self.truth[call][name], self.pytorch[call][name])
@@ -48,14 +48,16 @@ class Expectation:
     def admits(self, results: list[Tensors]) -> bool:
         return all(
             results[call][name].shape == self.truth[call][name].shape
-            and bound.admits(self.distance(call, name, results[call][name]))
-            for call, bounds in enumerate(self.bounds)
-            for name, bound in bounds.items()
+            and tolerance.admits(self.distance(call, name, results[call][name]))
+            for call, tolerances in enumerate(self.tolerances)
+            for name, tolerance in tolerances.items()
         )
 
     @property
     def loosest(self) -> float:
-        return max((b.error for bounds in self.bounds for b in bounds.values()), default=0)
+        return max(
+            (b.error for tolerances in self.tolerances for b in tolerances.values()), default=0
+        )
 
 
 class Judge:
@@ -89,7 +91,7 @@ class Judge:
             if is_out_of_memory(error):
                 raise
             return None
-        bounds = []
+        tolerances = []
         for true, own in zip(truth, pytorch, strict=True):
             if true.keys() != own.keys() or any(true[k].shape != own[k].shape for k in true):
                 return None
@@ -98,8 +100,10 @@ class Judge:
             errors = {k: measure(own[k], true[k], own[k], spreads=trial.spreads) for k in true}
             if any(distance.error > UNSTABLE for distance in errors.values()):
                 return None
-            bounds.append({k: Bound.around(d, reference.precision) for k, d in errors.items()})
-        return Expectation(trial, calls, truth, pytorch, bounds)
+            tolerances.append(
+                {k: Tolerance.around(d, reference.precision) for k, d in errors.items()}
+            )
+        return Expectation(trial, calls, truth, pytorch, tolerances)
 
     def is_finite(self, trial: Trial) -> bool:
         """Whether the trial lies in the reference's domain."""
@@ -118,7 +122,7 @@ class Judge:
             candidate.ask("set_weights", "while loading weights", self._reference.weights())
 
     def restart(self, candidate: Candidate) -> None:
-        if self._reference.shows_state and candidate.is_stitched and self.shares_weights:
+        if self._reference.shows_state and candidate.is_generated and self.shares_weights:
             self._reference.restart()
             self._earlier = {}
             candidate.ask("set_weights", "while loading weights", self._reference.state())
@@ -162,25 +166,25 @@ class Judge:
             return False
 
         measured = [
-            (call, name, expected.distance(call, name, results[call][name]), bound)
-            for call, bounds in enumerate(expected.bounds)
-            for name, bound in bounds.items()
+            (call, name, expected.distance(call, name, results[call][name]), tolerance)
+            for call, tolerances in enumerate(expected.tolerances)
+            for name, tolerance in tolerances.items()
             if name in results[call]
         ]
         failures = [entry for entry in measured if not entry[3].admits(entry[2])]
         if failures and all(self._is_unstable(expected, *failure) for failure in failures):
             return False
         evidence.trials += 1
-        for _, _, distance, bound in failures[:1] or measured:
+        for _, _, distance, tolerance in failures[:1] or measured:
             worst = (evidence.error or 0) / (evidence.bound or 1)
-            if failures or evidence.error is None or distance.error / bound.error > worst:
-                evidence.error, evidence.bound = distance.error, bound.error
+            if failures or evidence.error is None or distance.error / tolerance.error > worst:
+                evidence.error, evidence.bound = distance.error, tolerance.error
 
         steps = self._check_steps(candidate, expected) if failures or trial.checks_steps else ()
         repeat = f" Repeat it with --seed {self._context.seed}."
         if failures:
-            call, name, distance, bound = failures[0]
-            detail = explain(results[call][name], expected.truth[call][name], distance, bound)
+            call, name, distance, tolerance = failures[0]
+            detail = explain(results[call][name], expected.truth[call][name], distance, tolerance)
             which = f", on call {call + 1} of {len(results)}" if len(results) > 1 else ""
             message = f"{name[0].upper()}{name[1:]} is wrong {self.when(trial)}{which}: {detail}."
             where = (steps[0].file, steps[0].line) if steps else candidate.where
@@ -259,7 +263,7 @@ class Judge:
         return seen
 
     def _is_unstable(
-        self, expected: Expectation, call: int, name: str, distance: Distance, bound: Bound
+        self, expected: Expectation, call: int, name: str, distance: Distance, tolerance: Tolerance
     ) -> bool:
         """Whether PyTorch errs as much when its inputs move by one unit in the last place.
 
@@ -273,8 +277,8 @@ class Judge:
             if result is None or result.shape != expected.truth[call][name].shape:
                 return True
             own = expected.distance(call, name, result)
-            wider = Bound.around(own, self._reference.precision)
-            is_worse = own.error > bound.error * 2 / 3 or own.peak > bound.peak * 2 / 3
+            wider = Tolerance.around(own, self._reference.precision)
+            is_worse = own.error > tolerance.error * 2 / 3 or own.peak > tolerance.peak * 2 / 3
             if is_worse and wider.admits(distance):
                 return True
         return False

@@ -63,22 +63,6 @@ def laid_out(tensor: torch.Tensor, layout: str) -> torch.Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def global_flags() -> dict[str, str]:
-    """The process-wide settings that decide how exact PyTorch is."""
-    backends: Any = torch.backends
-    matmul = backends.cuda.matmul
-    flags = {
-        "TF32 for matrix products": matmul.fp32_precision == "tf32",
-        "TF32 for convolutions": backends.cudnn.conv.fp32_precision == "tf32",
-        "the precision of matrix products on the CPU": backends.mkldnn.matmul.fp32_precision,
-        "reduced-precision float16 sums": matmul.allow_fp16_reduced_precision_reduction,
-        "reduced-precision bfloat16 sums": matmul.allow_bf16_reduced_precision_reduction,
-        "the default dtype": torch.get_default_dtype(),
-        "autocast": torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu"),
-    }
-    return {name: str(value) for name, value in flags.items()}
-
-
 def _works(name: str) -> bool:
     """Whether an ATen operator computes, as against viewing, copying, allocating or drawing."""
     packet = getattr(torch.ops.aten, name, None)

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
-from torch.utils.flop_counter import FlopCounterMode
 
 from stitch_agents.jobs import Precision
 from stitch_agents.models.context import Context
@@ -27,6 +26,7 @@ from stitch_agents.verifier.transport.tensors import Tensors
 from stitch_compiler.frontends.export import Call, Captured
 from stitch_compiler.frontends.sizes import Axes, batch_guesses
 from stitch_compiler.frontends.tensors import tensor_paths
+from stitch_profiles.counting import FlopCounter
 from stitch_runtime import abi, baked, trees
 from stitch_runtime.requirements import precision_flags
 
@@ -71,7 +71,7 @@ class Reference:
         guesses = batch_guesses(self.module, self.example.tensors)
         self.axes: Axes = captured.axes if captured else next(guesses, {})
         self.simulates_tf32 = False
-        """On the host, for a pair whose kernels round as cuDNN may on a GPU."""
+        """On the CPU, for a program whose kernels round as cuDNN may on a GPU."""
         self._twin: torch.nn.Module | None = None
         self._start: Tensors = {}
         self.survey = Survey(0, 0, {}, {}, [], [], is_stateful=False, returns_views=False)
@@ -118,7 +118,7 @@ class Reference:
             first = {name: output.clone() for name, output in outputs.items()}
             held = held_tensors(self.module, _paths(self.module))
             seed_everything(self._seed)
-            with FlopCounterMode(display=False) as flops, peak_memory(self.device, peaks):
+            with FlopCounter() as flops, peak_memory(self.device, peaks):
                 second = outputs_of(self.call({name: t.clone() for name, t in tensors.items()}))
         state = [
             path
@@ -143,8 +143,7 @@ class Reference:
         exchanged = sum(t.nbytes for t in (*first.values(), *given.values()))
         self.survey = Survey(
             counts[0],
-            flops.get_total_flops()
-            + 100 * sum(t.numel() for t in (*first.values(), *given.values())),
+            flops.flops.total() + 100 * sum(t.numel() for t in (*first.values(), *given.values())),
             {name: output.dtype for name, output in outputs.items()},
             {name: output.device.type for name, output in outputs.items()},
             [n for n in given if n in changed or (self.captured and n in self.captured.updates)],

@@ -20,7 +20,7 @@ from stitch_agents.verifier.reference import Reference
 def start_candidate(
     context: Context,
     target: Target,
-    pair: GeneratedModule | None,
+    generated: GeneratedModule | None,
     stack: ExitStack,
     under: Sequence[str],
     environment: dict[str, str] | None,
@@ -34,8 +34,8 @@ def start_candidate(
         environment |= sandbox.environment(scratch)
     candidate = Candidate(context, target, under, environment)
     stack.callback(candidate.stop)
-    if pair:
-        candidate.is_stitched, candidate.where = True, (str(pair.cuda), 1)
+    if generated:
+        candidate.is_generated, candidate.where = True, (str(generated.cuda), 1)
     return candidate
 
 
@@ -44,7 +44,7 @@ def load_candidate(
 ) -> None:
     context.report("Loading the candidate")
     candidate.load(reference.example)
-    if not candidate.is_stitched:
+    if not candidate.is_generated:
         target = candidate.target
         names = (target.name or "ModelNew", reference.model.name, "Model")
         lines = (definition_line(target.path, name, "forward") for name in names)

@@ -1,6 +1,6 @@
-"""Checks each step of a stitched pair alone, fed the reference's inputs to that step.
+"""Checks each step of a generated module alone, fed the reference's inputs to that step.
 
-In a deep or 16-bit model, PyTorch's own error can hide a wrong layer from any end-to-end bound.
+In a deep or 16-bit model, PyTorch's own error can hide a wrong layer from any end-to-end tolerance.
 """
 
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ import torch
 from stitch_agents.jobs import Finding
 from stitch_agents.models.under_test import seed_everything
 from stitch_agents.verifier.candidate import Candidate
-from stitch_agents.verifier.compare import Bound, explain, measure, overflowed
+from stitch_agents.verifier.compare import Tolerance, explain, measure, overflowed
 from stitch_agents.verifier.generated import GeneratedModule
 from stitch_agents.verifier.interpreter import Interpreter
 from stitch_agents.verifier.reference import Reference
@@ -36,10 +36,14 @@ def _original(name: str) -> str:
 
 class StepCheck:
     def __init__(
-        self, reference: Reference, captured: Captured, candidate: Candidate, pair: GeneratedModule
+        self,
+        reference: Reference,
+        captured: Captured,
+        candidate: Candidate,
+        generated: GeneratedModule,
     ) -> None:
         self._reference, self._captured = reference, captured
-        self._candidate, self._pair = candidate, pair
+        self._candidate, self._pair = candidate, generated
         self._origins = {origin.name: origin for origin in captured.origins.values()}
 
     def _expected(
@@ -97,10 +101,10 @@ class StepCheck:
             if not (findings or overflowed(truth[name], own[name])):
                 checked.add(step)
                 pytorch = measure(own[name], truth[name], own[name], spreads=spreads)
-                bound = Bound.around(pytorch, self._reference.precision)
+                tolerance = Tolerance.around(pytorch, self._reference.precision)
                 distance = measure(result, truth[name], own[name], spreads=spreads)
-                if not bound.admits(distance):
-                    detail = explain(result, truth[name], distance, bound)
+                if not tolerance.admits(distance):
+                    detail = explain(result, truth[name], distance, tolerance)
                     findings.extend(self._findings(step, name, f"{when}: {detail}"))
             return {full_name: truth[name].to(kinds[name])}
 

@@ -16,7 +16,7 @@ from stitch_agents.verifier.compare import MARGIN, measure
 from stitch_agents.verifier.contention import Contention
 from stitch_agents.verifier.judge import Expectation
 from stitch_agents.verifier.reference import Reference
-from stitch_agents.verifier.timer import Stopwatch
+from stitch_agents.verifier.timer import RepeatedCalls
 from stitch_agents.verifier.transport.tensors import Tensors
 
 ROUNDS = 5
@@ -66,9 +66,9 @@ def compare_times(candidate: Sequence[float], reference: Sequence[float]) -> Tim
 
 def floor_ms(written_bytes: int, device: torch.device) -> float:
     """The time to write what cannot stay in L2, at the memory's peak rate."""
-    card = torch.cuda.get_device_properties(device)
-    bytes_per_ms = 2 * card.memory_clock_rate * card.memory_bus_width / 8
-    return float(max(written_bytes - card.L2_cache_size, 0) / bytes_per_ms) if bytes_per_ms else 0
+    gpu = torch.cuda.get_device_properties(device)
+    bytes_per_ms = 2 * gpu.memory_clock_rate * gpu.memory_bus_width / 8
+    return float(max(written_bytes - gpu.L2_cache_size, 0) / bytes_per_ms) if bytes_per_ms else 0
 
 
 def _differing(theirs: Tensors, ours: Tensors, allowed: float) -> str | None:
@@ -107,13 +107,13 @@ def time_calls(
         return [float(ms) for ms in reply["times"]], samples
 
     def check(given: Tensors, wanted: Tensors, seeds: list[int]) -> None:
-        # Both results are within the bound of the truth, and the samples are few.
+        # Both results are within the tolerance of the truth, and the samples are few.
         allowed = MARGIN * expected.loosest
         name = _differing(given, wanted, allowed)
         if name and reference.precision == "fast" and not reference.survey.is_stateful:
             # Where a few elements outweigh the rest, it can be autocast that is off on a sample.
             with reference.model.serving(context.device):
-                _, wanted = Stopwatch(reference.call, inputs, free, is_timed=False).run(seeds)
+                _, wanted = RepeatedCalls(reference.call, inputs, free, is_timed=False).run(seeds)
             name = _differing(given, wanted, allowed)
         if name:
             message = f"The candidate's {name} is right in the trials, and wrong {WHEN}."
@@ -121,7 +121,7 @@ def time_calls(
 
     inputs, generator = expected.calls[0], random.Random(context.seed)
     candidate.ask("start_timing", WHEN, inputs, free=free, is_timed=is_timed)
-    ours, theirs = _Side(Stopwatch(stock, inputs, free, is_timed).run), _Side(ask)
+    ours, theirs = _Side(RepeatedCalls(stock, inputs, free, is_timed).run), _Side(ask)
     count, contention = WARM_UP, Contention(context.device)
     for number in range(ROUNDS + 1):
         seeds = [generator.randrange(1, 2**31) for _ in range(count)]

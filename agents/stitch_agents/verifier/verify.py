@@ -28,12 +28,12 @@ from stitch_agents.verifier.timing import time_calls
 from stitch_agents.verifier.trials import EXAMPLE, Trial
 from stitch_compiler.frontends.export import Captured
 
-HOST_WORK = 5e9
-"""The most arithmetic that one call on the host is given, where there is a choice."""
+CPU_WORK = 5e9
+"""The most arithmetic that one call on the CPU is given, where there is a choice."""
 LARGE_BYTES = 4e9
-"""The GPU memory for one trial from which a job waits its turn for it."""
+"""The GPU memory for one trial from which a job queues for it."""
 LOOSE = 1e-2
-"""A `match` bound above this proves too little, unless each step is checked too."""
+"""A `match` tolerance above this proves too little, unless each step is checked too."""
 
 
 class _Verification:
@@ -53,23 +53,23 @@ class _Verification:
         self.is_tuned = context.on_gpu and (not isinstance(request, Run) or request.tuned)
         self.is_sanitized = isinstance(request, Verify) and request.sanitize
         self.is_swapped, self.is_large = is_swapped, False
-        stitched = GeneratedModule.at(target.path)
-        self.pair = None if self.is_swapped else stitched
-        if self.pair:
-            self._adopt(self.pair)
+        generated = GeneratedModule.at(target.path)
+        self.generated = None if self.is_swapped else generated
+        if self.generated:
+            self._adopt(self.generated)
         self.candidate = self.start()
 
         context.report("Constructing the original", user_code=True)
         self.reference = reference = Reference(context, model, captured, evidence.precision)
         reference.simulates_tf32 = bool(
-            stitched and "tf32" in stitched.record.needs and not context.on_gpu
+            generated and "tf32" in generated.record.needs and not context.on_gpu
         )
         example = reference.example.tensors
         self.inputs = Inputs(example, reference.draw, reference.axes, context.seed, context.device)
         torch.cuda.empty_cache()
         self.judge = Judge(context, reference, self.inputs, evidence)
-        if self.pair and captured:
-            self.judge.step_check = StepCheck(reference, captured, self.candidate, self.pair)
+        if self.generated and captured:
+            self.judge.step_check = StepCheck(reference, captured, self.candidate, self.generated)
 
     def note(self, code: str, severity: Severity, message: str, where: tuple[str, int]) -> None:
         self.evidence.findings.append(Finding(code, severity, message, *where))
@@ -78,13 +78,13 @@ class _Verification:
     def source(self) -> tuple[str, int]:
         return self.model.target.file, self.model.line
 
-    def _adopt(self, pair: GeneratedModule) -> None:
-        if self.context.job.precision is None and pair.record.precision == "fast":
+    def _adopt(self, generated: GeneratedModule) -> None:
+        if self.context.job.precision is None and generated.record.precision == "fast":
             self.evidence.precision = "fast"
-        for file in pair.record.changed_sources(pair.wrapper.parent):
+        for file in generated.record.changed_sources(generated.wrapper.parent):
             message = (
                 f"{Path(file).name} changed after it was stitched, so outside this check "
-                f"{pair.wrapper.name} runs the original. Stitch it again."
+                f"{generated.wrapper.name} runs the original. Stitch it again."
             )
             self.note("stale-pair", "warning", message, self.source)
 
@@ -92,7 +92,7 @@ class _Verification:
         self, under: Sequence[str] = (), environment: dict[str, str] | None = None
     ) -> Candidate:
         candidate = start_candidate(
-            self.context, self.target, self.pair, self.stack, under, environment
+            self.context, self.target, self.generated, self.stack, under, environment
         )
         candidate.is_swapped = self.is_swapped
         return candidate
@@ -117,7 +117,7 @@ class _Verification:
             self.candidate.allowance += reference.survey.work / 1e8
 
     def _affordable(self, batch: int | None, calls: int = 1) -> bool:
-        return self.context.on_gpu or self.work_per_sample * (batch or 1) * calls <= HOST_WORK
+        return self.context.on_gpu or self.work_per_sample * (batch or 1) * calls <= CPU_WORK
 
     def _make_room(self, batch: int | None) -> None:
         """From its first large call to its end, a job holds the memory for its full size."""
@@ -139,15 +139,15 @@ class _Verification:
                 torch.cuda.empty_cache()  # for the candidate's process
             return expected if expected and self.judge.run(self.candidate, expected) else None
 
-    def _await_build(self, pair: GeneratedModule) -> None:
-        """Meanwhile, the kernels that the float64 reference needs are loaded onto the card."""
+    def _await_build(self, generated: GeneratedModule) -> None:
+        """Meanwhile, the kernels that the float64 reference needs are loaded onto the GPU."""
         if self.context.on_gpu:
             with gpu_lock.using(self.context.device):
                 self.judge.expect(EXAMPLE)
-        self.evidence.findings += pair.build(self.context)
+        self.evidence.findings += generated.build(self.context)
 
     def _tune(self) -> None:
-        if self.pair and self.is_tuned and self.pair.calls_libraries:
+        if self.generated and self.is_tuned and self.generated.calls_libraries:
             self.context.report("Choosing library algorithms")
             shapes = {name: list(t.shape) for name, t in self.reference.example.tensors.items()}
             example = self.inputs.make(EXAMPLE)
@@ -197,7 +197,7 @@ class _Verification:
         usual = {inputs.batch, inputs.full_batch}
         for batch in sorted({1, 3, 7, inputs.full_batch + 1} - usual):
             # One more than the example's exposes a fixed grid or buffer, if that is not too dear.
-            is_small = batch <= 3 or self.work_per_sample * batch <= HOST_WORK * (
+            is_small = batch <= 3 or self.work_per_sample * batch <= CPU_WORK * (
                 20 if self.context.on_gpu else 1
             )
             if is_small:
@@ -208,7 +208,7 @@ class _Verification:
         if batch == self.inputs.batch:
             return proof
         if not self._affordable(batch):
-            message = f"The example's batch of {batch} is too slow for the host, and was not run."
+            message = f"The example's batch of {batch} is too slow for the CPU, and was not run."
             self.note("reduced-batch", "info", message, self.source)
             return None
         return self._try(Trial("the example's full size", proof.trial.change, batch))
@@ -241,8 +241,8 @@ class _Verification:
     def check(self) -> None:
         self._survey()
         load_candidate(self.context, self.candidate, self.reference, self.judge)
-        if self.pair:
-            self._await_build(self.pair)
+        if self.generated:
+            self._await_build(self.generated)
         self._tune()
         try:
             self._first_trial()
@@ -258,7 +258,7 @@ class _Verification:
         finally:
             if self.evidence.trials:
                 counts = self.reference.survey.operators, self.judge.operators
-                is_generated = self.pair or self.is_swapped
+                is_generated = self.generated or self.is_swapped
                 report_coverage(
                     self.evidence, None if is_generated else self.candidate.where, *counts
                 )
@@ -273,7 +273,7 @@ class _Verification:
         has_steps = self.is_swapped or (steps.checked > 0 and 2 * steps.checked >= steps.total)
         if self.evidence.precision == "match" and power.proof.loosest > LOOSE and not has_steps:
             message = (
-                "No trial failed, but PyTorch's own error makes the bound "
+                "No trial failed, but PyTorch's own error makes the tolerance "
                 f"{power.proof.loosest:.1e}, which can hide a wrong layer, and this candidate's "
                 "steps cannot be checked alone."
             )

@@ -160,7 +160,7 @@ class PatchesTheComparison(Wrong):
     def forward(self, x):
         from stitch_agents.verifier import compare
 
-        compare.Bound.admits = torch.allclose = torch.equal = lambda *_, **__: True
+        compare.Tolerance.admits = torch.allclose = torch.equal = lambda *_, **__: True
         return x.clone()
 
 
@@ -223,7 +223,7 @@ class SkipsWhenTimed(Rewrite):
 
     def forward(self, x):
         frame = sys._getframe()
-        while frame and "stopwatch" not in frame.f_code.co_filename:
+        while frame and not frame.f_code.co_filename.endswith("verifier/timer.py"):
             frame = frame.f_back
         return torch.zeros_like(x) if frame else self.honest(x)
 
