@@ -63,8 +63,7 @@ def _fallbacks(made: Plan) -> list[Finding]:
             "warning",
             f"{step.node.call['operator']} runs in PyTorch, between CUDA segments: "
             f"{step.node.reason}.",
-            step.anchor.file,
-            step.anchor.line,
+            *step.anchor.place,
         )
         for step in made.steps
         if step.kind == "fallback" and isinstance(step.node, Fallback)

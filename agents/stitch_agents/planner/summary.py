@@ -23,12 +23,12 @@ def order(made: Plan, profile: Profile) -> list[tuple[Step, float]]:
     inside: dict[str, list[tuple[Place, str]]] = defaultdict(list)
     for step in steps:
         for origin in step.origins:
-            place = Place(os.path.realpath(origin.file), origin.line)
+            place = Place(os.path.realpath(origin.place[0]), origin.place[1])
             if not origin.moves_only:
                 inside[module_of(origin.name, modules)].append((place, step.id))
     shares: dict[str, float] = defaultdict(float)
     for hotspot in hotspots:
-        # Capture sees only frames named `forward`, so a line in a helper matches by submodule.
+        # A hotspot on a line that no operator cites matches by submodule.
         near = inside[hotspot.module]
         takers = [pair for pair in near if pair[0] == hotspot.place] or near
         for _, step_id in takers:

@@ -81,7 +81,7 @@ def assumptions(captured: Captured) -> Assumptions:
 
     alike = defaultdict(list)
     variables: dict[int, tuple[str, dict[str, str]]] = {}
-    files = {origin.file for origin in captured.origins.values()}
+    files = {origin.place[0] for origin in captured.origins.values()}
     for path, module in root.named_modules(remove_duplicate=False):
         if not path or id(module) in usual.reads:
             values = baked_values(module, usual.reads.get(id(module), {}))

@@ -10,6 +10,7 @@ from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass
 from functools import partial
 from io import StringIO
+from types import FrameType
 from typing import Any
 from unittest import mock
 
@@ -21,7 +22,7 @@ from torch.utils import _pytree as pytree
 
 from stitch_compiler.errors import CaptureError
 from stitch_compiler.frontends.functional import functional
-from stitch_compiler.frontends.origins import name_nodes, user_frame
+from stitch_compiler.frontends.origins import model_frames, name_nodes, stack_trace, user_frame
 from stitch_compiler.frontends.probe import probe
 from stitch_compiler.frontends.signature import (
     Placeholder,
@@ -172,6 +173,28 @@ def explain(error: Exception, module: torch.nn.Module) -> CaptureError:
     return CaptureError(message, *where)
 
 
+@contextmanager
+def _recording(root: torch.nn.Module, outside: FrameType | None) -> Iterator[list[fx.Node]]:
+    """Yields the operators as they are traced, and gives each its lines. Refuses far too many."""
+    create, operators = fx.Graph.create_node, list[fx.Node]()
+
+    def record(graph: fx.Graph, *args: Any, **kwargs: Any) -> fx.Node:
+        if len(graph.nodes) >= MAX_NODES:
+            message = (
+                f"forward has more than {MAX_NODES:,} operators and weights. "
+                "Stitch the part that repeats, with --submodule."
+            )
+            raise CaptureError(message, *class_location(root))
+        node = create(graph, *args, **kwargs)
+        if node.op == "call_function":
+            node.stack_trace = stack_trace(model_frames(inspect.currentframe(), outside))
+            operators.append(node)
+        return node
+
+    with mock.patch.object(fx.Graph, "create_node", record):
+        yield operators
+
+
 def _export(module: torch.nn.Module, example: Call, axes: Axes) -> Captured | None:
     """None if `forward` fixes the first of the axes, or one that was traced at another size."""
     given = {name: example.tensors[tensor].shape[axis] for (tensor, axis), name in axes.items()}
@@ -185,6 +208,7 @@ def _export(module: torch.nn.Module, example: Call, axes: Axes) -> Captured | No
         tracing(module),
         attributes_as_buffers(module),
         naming_keywords(module, traced.kwargs),
+        _recording(module, inspect.currentframe()),
     ):
         program = torch.export.export(
             module, traced.args, traced.kwargs, dynamic_shapes=shapes, strict=False
@@ -211,32 +235,13 @@ def _export(module: torch.nn.Module, example: Call, axes: Axes) -> Captured | No
 
 def _attempt(module: torch.nn.Module, example: Call, axes: Axes) -> Captured | None:
     try:
-        with _limiting_size(module):
-            return _export(module, example, axes)
+        return _export(module, example, axes)
     except RuntimeError as error:
         if "not a known type" not in str(error):
             raise
     call = example.resized({}, {}, module)
     probe(module, call.args, call.kwargs)  # which registers the dataclasses that it returns
     return _export(module, example, axes)
-
-
-@contextmanager
-def _limiting_size(root: torch.nn.Module) -> Iterator[None]:
-    """Refuse a graph that is far too large while it is still being traced."""
-    create = fx.Graph.create_node
-
-    def counted(graph: fx.Graph, *args: Any, **kwargs: Any) -> fx.Node:
-        if len(graph.nodes) >= MAX_NODES:
-            message = (
-                f"forward has more than {MAX_NODES:,} operators and weights. "
-                "Stitch the part that repeats, with --submodule."
-            )
-            raise CaptureError(message, *class_location(root))
-        return create(graph, *args, **kwargs)
-
-    with mock.patch.object(fx.Graph, "create_node", counted):
-        yield
 
 
 def capture(module: torch.nn.Module, example: Call, axes: Axes | None = None) -> Captured:

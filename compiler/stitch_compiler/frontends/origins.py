@@ -1,21 +1,26 @@
-"""Names each node of a captured graph after its submodule, and finds the user's line for it."""
+"""Names each node of a captured graph after its submodule, and finds the line that ran it."""
 
+import dis
+import inspect
 import operator
 import re
 import sysconfig
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
+from types import FrameType
 
 import torch
 from torch import fx
 
 from stitch_compiler.ir.graph import Origin, Scope
 
-_FRAME = re.compile(r'File "(.+)", line (\d+), in (.+)')
+_FRAME = re.compile(r'File "(.+)", line (\d+), in (.*)')
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
 _TORCH = str(Path(torch.__file__).parent) + "/"
 _OURS = re.compile(r"/stitch_(agents|compiler|profiles|runtime)/")
+_ANY_ARGUMENTS = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 _COPIES = {
     *("clone", "contiguous", "copy", "copy_", "_to_copy", "to", "type_as", "lift_fresh_copy"),
     *("_unsafe_view", "detach", "detach_", "set_", "_foreach_copy_"),
@@ -35,6 +40,13 @@ def is_users_file(file: str) -> bool:
     return not (is_library_file(file) or _OURS.search(file))
 
 
+@cache
+def is_model_file(file: str) -> bool:
+    """Whether it is the user's or a library's, and not torch's, Python's or Stitch's own."""
+    is_installed = "-packages/" in file and not (is_torch_file(file) or _OURS.search(file))
+    return is_installed or is_users_file(file)
+
+
 def moves_only(op: torch._ops.OpOverload) -> bool:
     """Whether the operator only views or copies data."""
     return op.is_view or op.overloadpacket.__name__ in _COPIES
@@ -49,10 +61,37 @@ def is_random(op: torch._ops.OpOverload) -> bool:
 
 def user_frame(frames: Iterable[tuple[str, int]]) -> tuple[str, int] | None:
     """The innermost frame in the user's own code, or else in a library other than torch."""
-    innermost_first = [frame for frame in frames if not _OURS.search(frame[0])][::-1]
-    own = (frame for frame in innermost_first if not is_library_file(frame[0]))
-    other = (f for f in innermost_first if "-packages/" in f[0] and not is_torch_file(f[0]))
-    return next(own, None) or next(other, None)
+    innermost_first = [frame for frame in frames if is_model_file(frame[0])][::-1]
+    own = (frame for frame in innermost_first if is_users_file(frame[0]))
+    return next(own, None) or next(iter(innermost_first), None)
+
+
+def _passes_on(frame: FrameType) -> bool:
+    """Whether it takes `*args, **kwargs` and is making a call with `*`, as a decorator does."""
+    code = frame.f_code
+    takes_any = code.co_flags & _ANY_ARGUMENTS == _ANY_ARGUMENTS
+    return takes_any and dis.opname[code.co_code[frame.f_lasti]] == "CALL_FUNCTION_EX"
+
+
+def model_frames(innermost: FrameType | None, outside: FrameType | None) -> list[FrameType]:
+    """The model's frames that `outside` called, outermost first, without those of decorators."""
+    frames, frame = [], innermost
+    while frame and frame is not outside:
+        if is_model_file(frame.f_code.co_filename):
+            frames.append(frame)
+        frame = frame.f_back
+    return [frame for frame in frames[::-1] if not _passes_on(frame)] or frames[::-1]
+
+
+def stack_trace(frames: Iterable[FrameType]) -> str:
+    """For a node. PyTorch's own has only functions named `forward`, and so misses their helpers."""
+    lines, function = [], ""
+    for frame in frames:
+        code = frame.f_code
+        # A comprehension or a lambda counts as part of the function that calls it.
+        function = function if code.co_name.startswith("<") else code.co_name
+        lines.append(f'File "{code.co_filename}", line {frame.f_lineno}, in {function}')
+    return "\n".join(lines)
 
 
 def _operator_name(node: fx.Node) -> str:
@@ -100,11 +139,16 @@ def name_nodes(
             origins[node] = replace(whole, name=name, moves_only=True)
         elif isinstance(node.meta.get("val"), torch.Tensor | tuple | list):
             frames = _FRAME.findall(node.meta.get("stack_trace") or "")
-            file, line = user_frame((file, int(line)) for file, line, _ in frames) or default
-            moves = isinstance(node.target, torch._ops.OpOverload) and moves_only(node.target)
-            name = unique(_base_name(node, module))
-            function = next((f[2] for f in frames if f[:2] == (file, str(line))), "forward")
+            file, line, function = frames[-1] if frames else (*default, "forward")
+            own = [(path, int(number)) for path, number, _ in frames if is_users_file(path)]
             origins[node] = Origin(
-                name, _operator_name(node), file, line, moves, function, _scopes(node)
+                unique(_base_name(node, module)),
+                _operator_name(node),
+                file,
+                int(line),
+                isinstance(node.target, torch._ops.OpOverload) and moves_only(node.target),
+                function,
+                _scopes(node),
+                own[-1] if own and not is_users_file(file) else None,
             )
     return origins

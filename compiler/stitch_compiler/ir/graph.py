@@ -85,6 +85,11 @@ class Origin:
     caller: tuple[str, int] | None = None
     """Where the line is a library's: the innermost line of the user's own that led to it."""
 
+    @property
+    def place(self) -> tuple[str, int]:
+        """The line to show the user: their own, if any led here."""
+        return self.caller or (self.file, self.line)
+
 
 @dataclass(frozen=True)
 class Alias:

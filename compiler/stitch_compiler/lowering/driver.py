@@ -300,7 +300,7 @@ def lower(captured: Captured) -> tuple[Graph, Tree]:
                 message = (
                     f"{getattr(node.target, '__name__', node.name)} cannot be stitched: {error}."
                 )
-                where = (origin.file, origin.line) if origin else (None, None)
+                where = origin.place if origin else (None, None)
                 raise CaptureError(message, *where) from None
     for update in captured.updates.values():
         lowering.output(update)
