@@ -9,12 +9,12 @@ class Options:
     precision: Literal["match", "fast"] = "match"
     tf32_convolutions: bool = True
     """False keeps float32 convolutions as exact as float32, whatever PyTorch's flags allow."""
-    tf32_products: bool = False
-    """PyTorch's flags allow TF32 for matrix products, so cuBLASLt is best left to do them."""
+    tf32_matmuls: bool = False
+    """PyTorch's flags allow TF32 for matmuls, so cuBLASLt is best left to do them."""
     tensor_cores: Literal["never", "where faster", "always"] = "where faster"
-    """Whether products, convolutions and attention get generated tensor-core kernels."""
+    """Whether matmuls, convolutions and attention get generated tensor-core kernels."""
     bfloat16: bool = True
-    """False computes as at `match` precision, even where `fast` is what the pair is held to."""
+    """False computes as at `match` precision, even where `fast` is the tolerance."""
 
     @property
     def rounds_to_bfloat16(self) -> bool:

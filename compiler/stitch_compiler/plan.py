@@ -9,6 +9,7 @@ import torch
 from stitch_compiler.frontends.assumptions import Assumptions, assumptions
 from stitch_compiler.frontends.export import Captured, class_location
 from stitch_compiler.ir import expr
+from stitch_compiler.ir.contractions import Attention, Convolution, contractions, main_contraction
 from stitch_compiler.ir.graph import (
     Compute,
     Conv,
@@ -55,8 +56,9 @@ class Plan:
     def needs(self) -> list[str]:
         """What the kernels take for granted, by the names in `stitch_runtime.requirements`."""
         kernels = [node for node in self.graph.nodes if isinstance(node, Compute)]
-        has_dots = any(expr.dots(kernel.body) for kernel in kernels)
-        return ["sm_80"] * has_dots + ["tf32"] * any(kernel.needs_tf32 for kernel in kernels)
+        found = [each for kernel in kernels for each in contractions(kernel.body)]
+        needs_tf32 = any(isinstance(each, Convolution) and each.needs_tf32 for each in found)
+        return ["sm_80"] * bool(found) + ["tf32"] * needs_tf32
 
     @property
     def uses_tf32(self) -> bool:
@@ -66,8 +68,8 @@ class Plan:
     @property
     def uses_16_bits(self) -> bool:
         kernels = [node for node in self.graph.nodes if isinstance(node, Compute)]
-        in_products = any(dot.terms != "split" for k in kernels for dot in expr.dots(k.body))
-        return in_products or any(value.dtype == torch.bfloat16 for value in tensors(self.graph))
+        in_mma = any(c.precision != "split" for k in kernels for c in contractions(k.body))
+        return in_mma or any(value.dtype == torch.bfloat16 for value in tensors(self.graph))
 
 
 def _kind(node: Node) -> Kind:
@@ -79,7 +81,7 @@ def _kind(node: Node) -> Kind:
         return "recurrence"
     if node.out.is_constant:
         return "prepare"
-    return "attention" if any(dot.weights for dot in expr.dots(node.body)) else "kernel"
+    return "attention" if isinstance(main_contraction(node.body), Attention) else "kernel"
 
 
 def _steps(graph: Graph, captured: Captured) -> list[Step]:

@@ -263,7 +263,7 @@ def test_attention_by_hand(check):
     parts = {"qkv": nn.Linear(16, 144), "mask": torch.ones(80, 80).tril(), "bias": torch.randn(70)}
     pair = check(function, torch.randn(2, 70, 16) * 3, options=ALWAYS, batches=(1,), **parts)
     assert kinds(pair.plan).count("attention") == 3
-    assert sum(step.id.endswith(":reach") for step in pair.plan.steps) == 2
+    assert sum(step.id.endswith(":visible_keys") for step in pair.plan.steps) == 2
 
 
 @pytest.mark.parametrize("tensor_cores", ["never", "always"])
@@ -318,7 +318,7 @@ def test_only_large_float32_products_leave_the_library():
 
     assert {*library_calls(512)} == {"kernel"}
     assert library_calls(8) == library_calls(512, torch.float16) == ["product"]
-    assert library_calls(512, tf32_products=True) == ["product"]
+    assert library_calls(512, tf32_matmuls=True) == ["product"]
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ def _first_options(context: Context) -> Options:
     return Options(
         context.job.precision or "match",
         tf32_convolutions=bool(flags & abi.TF32_CONV),
-        tf32_products=bool(flags & abi.TF32_MATMUL),
+        tf32_matmuls=bool(flags & abi.TF32_MATMUL),
         tensor_cores="never" if is_old else "where faster",
     )
 

@@ -27,13 +27,13 @@ class KernelWriter(ArithmeticWriter):
     def write(self) -> list[str]:
         plan = self._plan
         count = self._indices.code(plan.row_count)
-        if plan.team_size == 1:
+        if plan.group_size == 1:
             self._line("const int64_t thread = thread_index();")
             self._line(f"if (thread >= {count.text}) return;")
             self._unpack("thread", plan.rows)
         else:
-            stride = f", {plan.team_stride}" if plan.team_stride > 1 else ""
-            self._line(f"using threads = ThreadGroup<{plan.team_size}{stride}>;")
+            stride = f", {plan.group_stride}" if plan.group_stride > 1 else ""
+            self._line(f"using threads = ThreadGroup<{plan.group_size}{stride}>;")
             if plan.rows:
                 self._line(
                     "// Spare groups redo the last row, since every thread must reach the barriers."
@@ -49,7 +49,7 @@ class KernelWriter(ArithmeticWriter):
         """What a thread does, once it knows its row among `count`."""
         plan = self._plan
         self._hold_row_values(plan.body)
-        if plan.team_size > 1:
+        if plan.group_size > 1:
             idle = "" if plan.columns else " || threads::rank() != 0"
             self._line(f"if (threads::index() >= {count.text}{idle}) return;")
         with self._shared_loop(plan.columns):
@@ -130,7 +130,7 @@ class KernelWriter(ArithmeticWriter):
         loops = [var for var in node.over if var not in inner]
         with self._window_loops(node, loops, inner) if node.window else self._shared_loop(loops):
             self._evaluate(node.body, inner, lambda term: _COMBINE[node.op].format(held, term.text))
-        if not node.window and self._plan.team_size > 1:
+        if not node.window and self._plan.group_size > 1:
             with self._lane_loops(lanes):
                 self._line(f"{held} = threads::reduce({held}, {COMBINERS[node.op]}());")
         self._known[node] = held

@@ -10,7 +10,8 @@ from stitch_compiler.emit.kernel import KernelWriter
 from stitch_compiler.emit.scan import ScanWriter
 from stitch_compiler.emit.tiled import TILES, WORDS, Kernel, TiledWriter
 from stitch_compiler.ir import expr
-from stitch_compiler.ir.expr import Dot, Op, Pack
+from stitch_compiler.ir.contractions import Attention, Contraction, Pack, main_contraction
+from stitch_compiler.ir.expr import Op
 from stitch_compiler.ir.graph import Compute, Value
 from stitch_compiler.ir.index import Index, Size
 from stitch_compiler.scheduling import schedule
@@ -49,9 +50,9 @@ def _parameter_hint(value: Value, position: int) -> str:
     if value.is_constant:
         last = value.name.partition("@")[0].replace(":", ".").rpartition(".")[2]
         last = re.sub(r"(_l?)?\d+", "", last)  # so that layers differ in no more than they must
-        return {"": "constant", "part": "constant", "reach": "visible"}.get(last, last)
+        return {"": "constant", "part": "constant", "visible_keys": "visible"}.get(last, last)
     if value.is_helper:
-        return "visible" if value.hint == "reach" else value.hint
+        return "visible" if value.hint == "visible_keys" else value.hint
     return "xyz"[position] if position < 3 else f"x{position}"
 
 
@@ -70,14 +71,14 @@ def _write(
     if is_tiled(node):
         return TiledWriter(node, tensors, sizes, names).write()
     plan = schedule(node)
-    per_block = f", block_size / {plan.team_size}" if plan.team_size > 1 else ""
+    per_block = f", block_size / {plan.group_size}" if plan.group_size > 1 else ""
     blocks = f"blocks_for({Indices(sizes).code(plan.row_count).text}{per_block})"
     writer = ScanWriter if plan.scan else KernelWriter
     return Kernel(writer(plan, tensors, sizes, names).write(), blocks)
 
 
 def is_tiled(node: Compute) -> bool:
-    return any(isinstance(part, Dot | Pack) for part in expr.nodes(node.body))
+    return any(isinstance(part, Contraction | Pack) for part in expr.nodes(node.body))
 
 
 def _size_source(size: Size, tensors: dict[Value, str]) -> str:
@@ -130,7 +131,7 @@ def _job(node: Compute) -> str:
         return f"prepare_{_parameter_hint(node.out, 0)}"
     if isinstance(node.body, Pack):
         return f"pack_{node.out.hint}"
-    if any(dot.weights for dot in expr.dots(node.body)):
+    if isinstance(main_contraction(node.body), Attention):
         return "attention"
     return "_".join(operators(node)[:3])
 

@@ -71,7 +71,7 @@ class LoopWriter:
         if not loops:
             yield
             return
-        size, count = self._plan.team_size, product(var.extent for var in loops)
+        size, count = self._plan.group_size, product(var.extent for var in loops)
         name = self._name(loops[0]) if len(loops) == 1 else self._names.new("turn")
         kind = "int" if fits_int(count + size) else "int64_t"
         start, step = ("threads::rank()", f"{name} += {size}") if size > 1 else ("0", f"++{name}")
@@ -90,7 +90,7 @@ class LoopWriter:
 
     def _held_turns(self, count: Index) -> int | None:
         """A short row that is gone through again is unrolled whole, so that nvcc loads it once."""
-        plan, size = self._plan, self._plan.team_size
+        plan, size = self._plan, self._plan.group_size
         passes = sum(not r.window for r in expr.reductions(plan.body)) + bool(plan.columns)
         if plan.scan or passes < 2 or size == 1 or not count.constant or count.constant % size:
             return None

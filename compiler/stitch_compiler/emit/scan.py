@@ -8,7 +8,7 @@ from stitch_compiler.ir.index import ZERO, product
 
 class ScanWriter(KernelWriter):
     def _work(self, count: Code) -> None:
-        plan, size, op, rows = self._plan, self._plan.team_size, self._plan.scan, count.text
+        plan, size, op, rows = self._plan, self._plan.group_size, self._plan.scan, count.text
         assert op is not None
         kind, start = C_TYPES[plan.body.dtype], self._scalar(neutral(op, plan.body.dtype)).text
         turns = self._indices.code(product(var.extent for var in plan.columns)).text

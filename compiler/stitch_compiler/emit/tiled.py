@@ -9,13 +9,14 @@ from stitch_compiler.emit import cpp
 from stitch_compiler.emit.cpp import Indices, Names
 from stitch_compiler.emit.kernel import KernelWriter
 from stitch_compiler.ir import expr
-from stitch_compiler.ir.expr import Dot, Expr, Load, Pack, Stencil
+from stitch_compiler.ir.contractions import Attention, Contraction, DirectConv, Pack, contractions
+from stitch_compiler.ir.expr import Expr, Load
 from stitch_compiler.ir.graph import Compute, Value, variables
 from stitch_compiler.ir.index import ZERO, Index, Size, Var, digits, product, unflatten
 from stitch_compiler.passes.attention import TILE
 from stitch_compiler.scheduling.accesses import with_offsets
 from stitch_compiler.scheduling.nest import ENOUGH_THREADS, Schedule, power_of_two
-from stitch_compiler.tuning.conv_tiles import is_planar, stencil_tiles
+from stitch_compiler.tuning.conv_tiles import direct_conv_tiles, is_planar
 from stitch_compiler.tuning.gemm_tiles import padded, tiles_for
 
 TILES = "@tiles"
@@ -123,7 +124,7 @@ class TiledWriter:
         writer = _Function(plan, self._tensors, self._sizes, self._names.inner())
         self._lines += writer.write_function(name, parameters, merged, given)
 
-    def _read(self, of: Dot | Pack, depth: int | None, counters: Counters) -> None:
+    def _read(self, of: Contraction | Pack, depth: int | None, counters: Counters) -> None:
         """Four terms at a time, from chunks of `depth` or else from one."""
         sizes = [var.extent for var in of.over]
         count = product(sizes)
@@ -138,12 +139,12 @@ class TiledWriter:
             parameters = "int64_t group, int64_t column, int quad"
         self._function("read", parameters, body, {**counters, "chunk": chunk, "quad": [own]}, 4)
 
-    def _handed(self, body: Expr, dot: Dot) -> tuple[Expr, Value]:
+    def _handed(self, body: Expr, dot: Contraction) -> tuple[Expr, Value]:
         """`body` with the product's result coming from a parameter."""
         given = Value("sums", (dot.extent[2],), torch.float32, order=(0,))
         return expr.swap(body, dot, Load(given, (dot.position[2],), torch.float32)), given
 
-    def _write(self, dot: Dot, counters: Counters) -> int:
+    def _write(self, dot: Contraction, counters: Counters) -> int:
         columns = _loops(dot.position[2], dot.extent[2])
         body, given = self._handed(self._node.body, dot)
         is_ragged = any(var in test.variables for test in self._node.inside for var in columns[-1:])
@@ -166,12 +167,12 @@ class TiledWriter:
         most = 64 if teams.example * 16 < ENOUGH_THREADS else 16
         size = power_of_two(min(most, 2 * padded(depth.example) // 16 - 1))
         arguments = [*map(self._code, (groups, columns, depth)), self._tensors[node.out], "read"]
-        lines = self._run(f"pack<MmaPrecision::{pack.terms}, {size}>", arguments)
+        lines = self._run(f"pack<MmaPrecision::{pack.precision}, {size}>", arguments)
         return Kernel(lines, f"blocks_for({self._code(teams)}, block_size / {size})")
 
-    def _product(self, dot: Dot, counters: Counters) -> Kernel:
+    def _gemm(self, dot: Contraction, counters: Counters) -> Kernel:
         tiles = tiles_for(dot)
-        self._read(dot, tiles.depth, counters)
+        self._read(dot, tiles.block_k, counters)
         width = self._write(dot, counters)
         extent = [*map(self._code, dot.extent)]
         depth = self._code(product(var.extent for var in dot.over))
@@ -187,7 +188,7 @@ class TiledWriter:
             tiles.kind,
         )
 
-    def _stencil(self, dot: Dot, stencil: Stencil, counters: Counters) -> Kernel:
+    def _direct_conv(self, dot: DirectConv, counters: Counters) -> Kernel:
         *pixel, channel = dot.over
         parameters = "int64_t group, int64_t row, int pixel, int quad"
         self._function(
@@ -195,25 +196,28 @@ class TiledWriter:
         )
         width = self._write(dot, counters)
         groups, rows, columns = dot.extent
-        counts = map(self._code, (groups, rows // product(stencil.sizes), columns, channel.extent))
-        sizes = ["1", "1", *map(self._code, stencil.sizes)][-3:]
+        counts = map(
+            self._code, (groups, rows // product(dot.geometry.sizes), columns, channel.extent)
+        )
+        sizes = ["1", "1", *map(self._code, dot.geometry.sizes)][-3:]
         along = "pixels" if is_planar(dot) else "channels"
         images = f"{{{', '.join(counts)}, {{{', '.join(sizes)}}}}}"
         arguments = [images, self._tensors[dot.right.value], "read", "write"]
         return Kernel(
             self._run(f"{TILES}::run<{width}, Along::{along}>", arguments),
             f"{TILES}::blocks({images})",
-            stencil_tiles(dot, stencil),
+            direct_conv_tiles(dot),
         )
 
-    def _attention(self, inner: Dot, dot: Dot, counters: Counters) -> Kernel:
+    def _attention(self, dot: Attention, counters: Counters) -> Kernel:
+        inner = dot.logits
         (groups, rows, columns), keys = dot.extent, inner.extent[2]
         depth = padded(product(var.extent for var in inner.over).example)
         self._read(inner, depth, counters)
 
         top = Var("tile", (rows + TILE - 1) // TILE)
         firsts = unflatten(Index.of(top) * TILE, [var.extent for var in counters["row"]])
-        reach = dot.reach or expr.number(keys)
+        reach = dot.visible_keys
         reach = expr.substitute(reach, dict(zip(counters["row"], firsts, strict=True)))
         self._function(
             "reach", "int64_t group, int top", reach, {"group": counters["group"], "top": [top]}
@@ -233,7 +237,7 @@ class TiledWriter:
             "score",
             "write",
         ]
-        kinds = f"MmaPrecision::{dot.terms}, Weights::{dot.weights}"
+        kinds = f"MmaPrecision::{dot.precision}, Weights::{dot.weights}"
         return Kernel(
             self._run(f"{TILES}::run<{key_width}, {width}>", arguments),
             f"{TILES}::blocks({self._code(groups)}, {self._code(rows)})",
@@ -243,9 +247,11 @@ class TiledWriter:
     def write(self) -> Kernel:
         if isinstance(self._node.body, Pack):
             return self._pack(self._node.body)
-        *inner, dot = expr.dots(self._node.body)
+        *_, dot = contractions(self._node.body)
         loops = map(_loops, dot.position, dot.extent)
         counters = dict(zip(("group", "row"), loops, strict=False))
-        if dot.stencil:
-            return self._stencil(dot, dot.stencil, counters)
-        return self._attention(inner[0], dot, counters) if inner else self._product(dot, counters)
+        if isinstance(dot, DirectConv):
+            return self._direct_conv(dot, counters)
+        if isinstance(dot, Attention):
+            return self._attention(dot, counters)
+        return self._gemm(dot, counters)

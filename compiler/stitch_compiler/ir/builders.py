@@ -59,8 +59,9 @@ def matmul_as_reduction(call: Matmul) -> Compute:
     """As an ordinary reduction, for what no library takes or is worth taking."""
 
     def element(at: Sequence[Index]) -> Expr:
-        k = loop("k", depth := call.a.shape[-1])
+        k = loop("k", length := call.a.shape[-1])
         term = call.a[[*at[:-1], k]] * call.right(at[:-2], k, at[-1])
-        return fold("sum", [k], term, window=depth.example < 32 or call.out.numel.example > 1 << 16)
+        is_window = length.example < 32 or call.out.numel.example > 1 << 16
+        return fold("sum", [k], term, window=is_window)
 
     return Compute.define(call.out, element, call.origins)

@@ -21,8 +21,6 @@ if TYPE_CHECKING:
 
 Number = bool | int | float
 Reducer = Literal["sum", "prod", "max", "min", "logsumexp"]
-Terms = Literal["bfloat16", "float16", "split"]
-"""How values reach the tensor cores. See `arch/mma.cuh`."""
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:
@@ -176,7 +174,7 @@ class Guard(Expr):
 
 @dataclass(frozen=True, eq=False)
 class Reduce(Expr):
-    """`body` combined over the variables. One thread walks a `window`; a team shares any other."""
+    """`body` combined over the variables. A thread walks a `window`; a thread group, any other."""
 
     op: Reducer
     over: tuple[Var, ...]
@@ -190,63 +188,6 @@ class Reduce(Expr):
 
     def rebuild(self, children: Sequence[Expr], index: Callable[[Index], Index]) -> Expr:
         return replace(self, body=children[0])
-
-
-@dataclass(frozen=True, eq=False)
-class Pack(Reduce):
-    """`body` along `over`, as one column of a `Dot`'s right operand. It is a whole kernel."""
-
-    terms: Terms
-
-
-@dataclass(frozen=True)
-class Stencil:
-    """The shape of a convolution of stride 1, along each axis of its images."""
-
-    sizes: tuple[Index, ...]
-    """Of a result, after pooling."""
-    taps: tuple[int, ...]
-    pool: tuple[int, ...]
-    depth: int
-    """The channels that are packed together for each tap."""
-
-
-@dataclass(frozen=True, eq=False)
-class Dot(Reduce):
-    """On tensor cores: the sum of `body` times a packed column, which `right` points at.
-
-    In attention, `body` holds a `Dot` of its own, and `weights` says what is made of it.
-    """
-
-    right: Load
-    row: Index
-    extent: tuple[Index, Index, Index]
-    """How many groups, rows and columns there are."""
-    terms: Terms
-    weights: Literal["scores", "softmax", "safe_softmax"] | None = None
-    reach: Expr | None = None
-    """How many terms matter, to this row and the others of its tile."""
-    stencil: Stencil | None = None
-    """With this, `over` is a whole padded image and its channels, and a row sums its own window."""
-
-    @property
-    def position(self) -> tuple[Index, Index, Index]:
-        return self.right.at[0], self.row, self.right.at[2]
-
-    @property
-    def children(self) -> tuple[Expr, ...]:
-        return (self.body, self.right, *([self.reach] if self.reach else []))
-
-    @property
-    def indices(self) -> tuple[Index, ...]:
-        return (self.row,)
-
-    def rebuild(self, children: Sequence[Expr], index: Callable[[Index], Index]) -> Expr:
-        body, right, *reach = children
-        assert isinstance(right, Load)
-        return replace(
-            self, body=body, right=right, row=index(self.row), reach=next(iter(reach), None)
-        )
 
 
 def constant(value: Number, dtype: torch.dtype) -> Const:
@@ -309,10 +250,6 @@ def loads(root: Expr) -> list[Load]:
 
 def reductions(root: Expr) -> list[Reduce]:
     return [node for node in nodes(root) if isinstance(node, Reduce)]
-
-
-def dots(root: Expr) -> list[Dot]:
-    return [node for node in nodes(root) if isinstance(node, Dot)]
 
 
 def rewrite(

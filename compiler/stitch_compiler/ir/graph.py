@@ -135,7 +135,7 @@ class Value:
     @property
     def is_helper(self) -> bool:
         """Whether it is an operand that a tensor-core kernel has made for it."""
-        return self.hint in ("packed", "keys", "values", "reach")
+        return self.hint in ("packed", "keys", "values", "visible_keys")
 
     @property
     def strides(self) -> Shape:
@@ -213,14 +213,12 @@ class Compute:
     whole: bool = False
     """It keeps a kernel of its own: it is neither fused into its users nor replaced by strides."""
     prefers_channels_last: bool = False
-    needs_tf32: bool = False
-    """It is only as exact as TF32, so PyTorch's flags must allow that for convolutions."""
     lead: Origin | None = None
     """The operator whose reduction it holds, if it holds any."""
     scan: tuple[Reducer, int] | None = None
     """It stores the running result of `body` along this dimension."""
     inside: tuple[Index, ...] = ()
-    """For a product whose loops overhang `out`: it does nothing where one of these is negative."""
+    """For a GEMM whose loops overhang `out`: it does nothing where one of these is negative."""
     softmax: Softmax | None = None
     """What it is the last part of, if that is a softmax."""
 
@@ -318,7 +316,7 @@ class Conv(LibraryCall):
         return self.a.shape[1] // self.b.shape[1]
 
     def sample(self, at: Sequence[Index], source: Index, offsets: Sequence[Index]) -> Expr:
-        """What one tap of the filter meets, for the result at `at`."""
+        """The input under one tap of the filter, for the result at `at`."""
         batch, channel, *pixel = at
         geometry = zip(pixel, offsets, self.stride, self.dilation, self.padding, strict=True)
         inner = [i * step + offset * gap - pad for i, offset, step, gap, pad in geometry]
@@ -344,8 +342,8 @@ class Matmul(LibraryCall):
     def filter_dim(self) -> int:
         return self.b.rank - 1 - self.transposed
 
-    def right(self, leading: Sequence[Index], term: Index, column: Index) -> Load:
-        last = (column, term) if self.transposed else (term, column)
+    def right(self, leading: Sequence[Index], k: Index, column: Index) -> Load:
+        last = (column, k) if self.transposed else (k, column)
         return self.b[[*leading[: self.b.rank - 2], *last]]
 
 

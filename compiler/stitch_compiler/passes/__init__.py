@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from stitch_compiler.ir.graph import Graph
 from stitch_compiler.options import Options
-from stitch_compiler.passes.algebra import average_first, generate_slight_products
+from stitch_compiler.passes.algebra import average_first, reduce_tiny_matmuls
 from stitch_compiler.passes.attention import join_attention
 from stitch_compiler.passes.cleanup import mark_constants, name_tensors, remove_dead
 from stitch_compiler.passes.concat import concatenate_in_place
@@ -12,7 +12,10 @@ from stitch_compiler.passes.epilogues import absorb_epilogues
 from stitch_compiler.passes.fusion import fuse
 from stitch_compiler.passes.layout import choose_layouts
 from stitch_compiler.passes.loops import roll_loops
-from stitch_compiler.passes.narrow_conv import generate_gates, generate_thin_convolutions
+from stitch_compiler.passes.narrow_conv import (
+    reduce_one_pixel_convolutions,
+    reduce_thin_convolutions,
+)
 from stitch_compiler.passes.operands import pad_evenly, pin_operands
 from stitch_compiler.passes.precision import narrow_images, set_precision
 from stitch_compiler.passes.siblings import join_siblings
@@ -25,7 +28,7 @@ def pipeline(options: Options) -> list[tuple[str, Pass]]:
     return [
         # First, since every later pass counts a tensor's users.
         ("remove dead", remove_dead),
-        # While the turns still look alike.
+        # While the iterations still look alike.
         ("roll loops", roll_loops),
         ("remove dead", remove_dead),
         # Before epilogues, which fold only what depends on weights alone.
@@ -33,15 +36,15 @@ def pipeline(options: Options) -> list[tuple[str, Pass]]:
         # Before epilogues, which would hide a mask that is added to the scores.
         ("join attention", lambda graph: join_attention(graph, options)),
         ("remove dead", remove_dead),
-        ("generate slight products", generate_slight_products),
+        ("reduce tiny matmuls", reduce_tiny_matmuls),
         ("absorb epilogues", absorb_epilogues),
         # After epilogues, so that a bias or BatchNorm is no obstacle.
         ("average first", average_first),
         # After epilogues, so that these get folded weights too.
         ("join siblings", lambda graph: join_siblings(graph, options)),
-        ("generate gates", generate_gates),
+        ("reduce one-pixel convolutions", reduce_one_pixel_convolutions),
         ("use tensor cores", lambda graph: use_tensor_cores(graph, options)),
-        ("generate thin convolutions", generate_thin_convolutions),
+        ("reduce thin convolutions", reduce_thin_convolutions),
         # Once it is known which convolutions are left to cuDNN.
         ("pad evenly", pad_evenly),
         ("mark constants", mark_constants),

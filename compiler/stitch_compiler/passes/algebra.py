@@ -20,7 +20,7 @@ def _is_slight(call: Matmul) -> bool:
     return depth <= SHALLOW or (is_narrow and call.out.numel.example * depth <= MAX_NARROW_WORK)
 
 
-def generate_slight_products(graph: Graph) -> None:
+def reduce_tiny_matmuls(graph: Graph) -> None:
     """Stacks of tiny matrices suit no library. As plain sums they read any layout, and fuse."""
     stacks = (node for node in graph.nodes if isinstance(node, Matmul) and node.b.rank > 2)
     graph.replace({node: [matmul_as_reduction(node)] for node in stacks if _is_slight(node)})

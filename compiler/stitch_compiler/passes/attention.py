@@ -1,4 +1,4 @@
-"""Joins a product, whatever is done to its scores, and a second product into one kernel.
+"""Joins a matmul, whatever is done to its scores, and a second matmul into one kernel.
 
 It matches arithmetic, so attention written by hand and `scaled_dot_product_attention` are one case,
 with any mask, bias or cap, and with or without a softmax.
@@ -6,17 +6,18 @@ with any mask, bias or cap, and with or without a softmax.
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 
 from stitch_compiler.ir import expr
 from stitch_compiler.ir.builders import fold
+from stitch_compiler.ir.contractions import Attention
 from stitch_compiler.ir.expr import Const, Expr, Load, Op, apply, where
 from stitch_compiler.ir.graph import Compute, Graph, Matmul, Node, Value, loop
 from stitch_compiler.ir.index import Index, smaller
 from stitch_compiler.options import Options
-from stitch_compiler.passes.packing import Packed, Position, terms_for
+from stitch_compiler.passes.packing import Packed, Position, mma_precision
 
 TILE = 64
 MAX_HEAD = 128
@@ -28,13 +29,13 @@ _ROUNDINGS = ("as_float16", "as_bfloat16")
 
 @dataclass(frozen=True)
 class _Chain:
-    """What lies between two products."""
+    """What lies between two matmuls."""
 
     first: Matmul
     steps: dict[Value, Compute]
 
     def element(self, value: Value, at: Sequence[Index]) -> Expr:
-        """In terms of the first product or of a softmax, whichever is nearer."""
+        """In terms of the first matmul or of a softmax, whichever is nearer."""
         node = self.steps.get(value)
         if node is None or node.softmax:
             return value[at]
@@ -54,7 +55,7 @@ def _trace(
     steps: dict[Value, Compute] = {}
     known: dict[Value, bool] = {}
 
-    def leads_to_product(value: Value, depth: int) -> bool:
+    def leads_to_matmul(value: Value, depth: int) -> bool:
         node = producers.get(value)
         if value in known or value.numel != second.a.numel or value.role != "temp" or depth > 32:
             return known.get(value, False)
@@ -66,11 +67,11 @@ def _trace(
                 isinstance(p, expr.Reduce) or getattr(p, "picks", ()) for p in expr.nodes(node.body)
             )
             sources = [node.softmax.source] if node.softmax else node.reads * is_plain
-            if sum(leads_to_product(source, depth + 1) for source in sources):
+            if sum(leads_to_matmul(source, depth + 1) for source in sources):
                 known[value], steps[value] = True, node
         return known[value]
 
-    if not leads_to_product(second.a, 0) or len(firsts) != 1:
+    if not leads_to_matmul(second.a, 0) or len(firsts) != 1:
         return None
     (first,) = firsts
     softmaxes = [node.origins for node in steps.values() if node.softmax]
@@ -93,36 +94,32 @@ def _only_load(root: Expr, values: Sequence[Value], key: Index, dim: int = -1) -
     return found[0] if fits and all(key.variables.isdisjoint(i.variables) for i in others) else None
 
 
-def _settled(score: Expr, masked: Expr, value: float) -> float | None:
+def _forced(score: Expr, masked: Expr, value: float) -> float | None:
     """The score where `masked` has this value, if nothing else matters then."""
     match score:
         case _ if score is masked:
             return value
-        case Op("relu", (inner,)) if (known := _settled(inner, masked, value)) is not None:
+        case Op("relu", (inner,)) if (known := _forced(inner, masked, value)) is not None:
             return max(known, 0)
         case Op("mul" | "div", (inner, Const(factor))) if 0 < factor < math.inf:
-            return known if (known := _settled(inner, masked, value)) in (0, -math.inf) else None
+            return known if (known := _forced(inner, masked, value)) in (0, -math.inf) else None
     return None
 
 
-def _hidden(score: Expr, products: Load, nothing: float) -> Expr | None:
-    """A condition, free of the products, under which a score is `nothing`."""
+def _hidden(score: Expr, logit: Load, nothing: float) -> Expr | None:
+    """A condition, free of the logit, under which a score is `nothing`."""
     for part in expr.nodes(score):
-        if (
-            isinstance(part, Op)
-            and part.name == "where"
-            and products not in expr.loads(part.args[0])
-        ):
+        if isinstance(part, Op) and part.name == "where" and logit not in expr.loads(part.args[0]):
             condition, *choices = part.args
             for choice, test in zip(
                 choices, (condition, apply("logical_not", condition)), strict=True
             ):
-                if isinstance(choice, Const) and _settled(score, part, choice.value) == nothing:
+                if isinstance(choice, Const) and _forced(score, part, choice.value) == nothing:
                     return test
     return None
 
 
-def _reach(second: Matmul, at: Position, key: Index, hidden: Expr) -> tuple[Compute, Expr]:
+def _visible_keys(second: Matmul, at: Position, key: Index, hidden: Expr) -> tuple[Compute, Expr]:
     """A table of how many keys each tile of rows can see, and this row's entry in it."""
     *group, row = at
     rows = second.out.shape[-2]
@@ -131,7 +128,7 @@ def _reach(second: Matmul, at: Position, key: Index, hidden: Expr) -> tuple[Comp
         *(var.extent for index in varying for var in index.variables),
         (rows + TILE - 1) // TILE,
     )
-    out = Value(f"{second.origins[0].name}:reach", shape, torch.int32)
+    out = Value(f"{second.origins[0].name}:visible_keys", shape, torch.int32)
 
     def element(place: Position) -> Expr:
         within = loop("r", TILE)
@@ -167,49 +164,50 @@ def _joined(chain: _Chain, second: Matmul, options: Options) -> list[Node] | Non
             return None
         assert isinstance(score, Load)
         score = chain.element(softmax.softmax.source, score.at)
-    products = _only_load(score, [first.out], key)
-    if products is None or any(row.variables & index.variables for index in products.at[:-2]):
+    logit = _only_load(score, [first.out], key)
+    if logit is None or any(row.variables & index.variables for index in logit.at[:-2]):
         return None
     if any(
-        isinstance(part, expr.Guard) and products in expr.loads(part) for part in expr.nodes(score)
+        isinstance(part, expr.Guard) and logit in expr.loads(part) for part in expr.nodes(score)
     ):
         return None
 
-    def key_of(other: Position, n: Index, term: Position) -> Expr:
+    def key_of(other: Position, n: Index, at_k: Position) -> Expr:
         moved = {var: new for old, new in zip(group, other, strict=True) for var in old.variables}
-        return first.right([i.substitute(moved) for i in products.at[:-2]], term[0], n)
+        return first.right([i.substitute(moved) for i in logit.at[:-2]], at_k[0], n)
 
-    terms = terms_for(first.a.dtype, is_fast=options.rounds_to_bfloat16, allows_tf32=False)
+    precision = mma_precision(first.a.dtype, is_fast=options.rounds_to_bfloat16, allows_tf32=False)
     origin = first.origins[0]
-    k = Packed.of(origin, "keys", terms, groups, keys, [("d", first.a.shape[-1])], key_of)
+    k = Packed.of(origin, "keys", precision, groups, keys, [("d", first.a.shape[-1])], key_of)
     v = Packed.of(
         origin,
         "values",
-        terms,
+        precision,
         groups,
         columns,
         [("key", keys)],
-        lambda other, n, term: second.right(other, term[0], n),
+        lambda other, n, at_k: second.right(other, at_k[0], n),
     )
-    inner = k.dot(group, [row], [rows], key, lambda term: first.a[[*products.at[:-1], *term]])
-    whole = expr.swap(score, products, inner)
-    dot = v.dot(
+    gemm = k.gemm(group, [row], [rows], key, lambda d: first.a[[*logit.at[:-1], *d]])
+    whole = expr.swap(score, logit, gemm)
+    weighted = v.gemm(
         group,
         [row],
         [rows],
         column,
-        lambda term: expr.substitute(whole, dict.fromkeys(key.variables, term[0])),
+        lambda at: expr.substitute(whole, dict.fromkeys(key.variables, at[0])),
     )
     nodes: list[Node] = [k.node, v.node]
-    dot = replace(dot, weights="scores")
+    weights, visible_keys = "scores", expr.number(keys)
     if softmax and softmax.softmax:
-        dot = replace(dot, weights="safe_softmax" if softmax.softmax.is_safe else "softmax")
-    if hidden := _hidden(score, products, -math.inf if softmax else 0):
-        table, reach = _reach(second, [*group, row], key, hidden)
-        nodes, dot = [*nodes, table], replace(dot, reach=reach)
+        weights = "safe_softmax" if softmax.softmax.is_safe else "softmax"
+    if hidden := _hidden(score, logit, -math.inf if softmax else 0):
+        table, visible_keys = _visible_keys(second, [*group, row], key, hidden)
+        nodes.append(table)
+    node.body = weighted.to_kind(Attention, weights=weights, visible_keys=visible_keys)
     between = (origin for step in chain.steps.values() for origin in step.origins)
     origins = [*first.origins, *between, *second.origins]
-    node.body, node.origins, node.lead = dot, tuple(dict.fromkeys(origins)), origin
+    node.origins, node.lead = tuple(dict.fromkeys(origins)), origin
     return [*nodes, node]
 
 

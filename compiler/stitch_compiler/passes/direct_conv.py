@@ -1,27 +1,29 @@
 """Builds direct convolutions, which read each pixel once for all taps: see `conv/direct.cuh`.
 
-Those have a stride of 1. With a longer one, the pixels within a stride count as more channels.
+A block loads the pixels under its tile into shared memory, and takes each tap from there. It can
+pool pairs of results before it writes them. The main loop has a stride of 1: with a longer one, as
+in a first layer, the pixels within a stride count as more channels.
 """
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 import torch
 
 from stitch_compiler.ir.builders import fold
-from stitch_compiler.ir.expr import Expr, Load, Reduce, Stencil, Terms, constant, guard
+from stitch_compiler.ir.contractions import ConvGeometry, DirectConv, MmaPrecision
+from stitch_compiler.ir.expr import Expr, Load, Reduce, constant, guard
 from stitch_compiler.ir.graph import Compute, Conv, Node, Value, channels_last, loop, variables
 from stitch_compiler.ir.index import Index, Var, product, unflatten
 from stitch_compiler.passes.narrow_conv import finished
-from stitch_compiler.passes.packing import Packed, Position
+from stitch_compiler.passes.packing import Packed, Position, needs_tf32
 from stitch_compiler.tuning.conv_tiles import count_blocks
 from stitch_compiler.tuning.gemm_tiles import MULTIPROCESSORS
 
 MAX_TAPS = 49
 MAX_LINE = 7
 MAX_WASTE = 2.5
-MIN_SLICED_CHANNELS = 128
+MIN_SPLIT_K_CHANNELS = 128
 
 Pooling = tuple[Compute, tuple[int, ...]]
 Element = Callable[[Position], Expr]
@@ -41,10 +43,10 @@ def _waste(call: Conv) -> float:
     return _channels(call).example * math.prod(_taps(call)) / product(call.b.shape[1:]).example
 
 
-def can_slide(call: Conv, terms: Terms) -> bool:
+def fits_direct_conv(call: Conv, precision: MmaPrecision) -> bool:
     taps = _taps(call)
     fits = 1 < math.prod(taps) <= MAX_TAPS and max(taps) <= MAX_LINE
-    return terms != "split" and set(call.dilation) == {1} and fits and _waste(call) <= MAX_WASTE
+    return precision != "split" and set(call.dilation) == {1} and fits and _waste(call) <= MAX_WASTE
 
 
 def pooling_of(call: Conv, users: Sequence[Node]) -> Pooling | None:
@@ -65,82 +67,85 @@ def pooling_of(call: Conv, users: Sequence[Node]) -> Pooling | None:
     return None
 
 
-def shape_of(call: Conv, pooling: Pooling | None = None) -> Stencil:
+def geometry_of(call: Conv, pooling: Pooling | None = None) -> ConvGeometry:
     taps = _taps(call)
     out, pool = (pooling[0].out, pooling[1]) if pooling else (call.out, (1,) * len(taps))
-    depth = 32 if _channels(call).is_multiple_of(32) and math.prod(taps) <= 9 else 16
-    return Stencil(out.shape[2:], taps, pool, depth)
+    block_k = 32 if _channels(call).is_multiple_of(32) and math.prod(taps) <= 9 else 16
+    return ConvGeometry(out.shape[2:], taps, pool, block_k)
 
 
-def count_slices(call: Conv) -> int:
-    """Into how many parts to cut its channels, where its results alone would not fill the card."""
-    shape, filters = shape_of(call), call.b.shape[0].example
-    chunks = _channels(call).example // shape.depth
-    if call.groups != 1 or chunks * shape.depth < MIN_SLICED_CHANNELS:
+def count_splits(call: Conv) -> int:
+    """Split-K over its channels, where its results alone would not fill the GPU."""
+    shape, filters = geometry_of(call), call.b.shape[0].example
+    chunks = _channels(call).example // shape.block_k
+    if call.groups != 1 or chunks * shape.block_k < MIN_SPLIT_K_CHANNELS:
         return 1
-    wanted = MULTIPROCESSORS * (3 if filters <= 64 else 1)  # narrow blocks share one
+    wanted = MULTIPROCESSORS * (3 if filters <= 64 else 1)  # narrow blocks share an SM
     most = wanted // count_blocks(shape, call.a.shape[0].example, filters, 64)
     return -(-chunks // -(-chunks // max(most, 1)))
 
 
-def _sums(call: Conv, terms: Terms, shape: Stencil, slices: int) -> tuple[Compute, Element]:
-    """The packing of the filters, and a result's sum. Each slice is a group of its own."""
-    taps, depth, columns = shape.taps, shape.depth, call.b.shape[0] // call.groups
-    chunks = (_channels(call) // depth + slices - 1) // slices
+def _operands(
+    call: Conv, precision: MmaPrecision, shape: ConvGeometry, splits: int
+) -> tuple[Compute, Element]:
+    """The packing of the filters, and a result's sum. Each split is a group of its own."""
+    taps, block_k, columns = shape.taps, shape.block_k, call.b.shape[0] // call.groups
+    chunks = (_channels(call) // block_k + splits - 1) // splits
     digits = [_channels(call), *map(Index.of, call.stride)]
 
     def place(group: Index, column: Index, channel: Index) -> list[Index]:
         """The filter, the image's channel, and the pixel within a stride."""
-        if slices > 1:
-            return [column, *unflatten(group * chunks * depth + channel, digits)]
+        if splits > 1:
+            return [column, *unflatten(group * chunks * block_k + channel, digits)]
         return [group * columns + column, *unflatten(channel, digits)]
 
-    def weight(group: Position, column: Index, term: Position) -> Expr:
-        own, source, *phases = place(group[0], column, term[0] * depth + term[-1])
-        axes = zip(term[1:-1], call.stride, phases, strict=True)
+    def weight(group: Position, column: Index, k: Position) -> Expr:
+        own, source, *phases = place(group[0], column, k[0] * block_k + k[-1])
+        axes = zip(k[1:-1], call.stride, phases, strict=True)
         at = [own, source, *(tap * step + phase for tap, step, phase in axes)]
         tests = [size - 1 - i for i, size in zip(at[1:], call.b.shape[1:], strict=True)]
         return guard(tests, call.b[at], constant(0, call.b.dtype))
 
     window = zip("trs"[-len(taps) :], map(Index.of, taps), strict=True)
-    summed = [("k", chunks), *window, ("k", Index.of(depth))]
-    groups = [call.groups * slices]
-    right = Packed.of(call.origins[0], "packed", terms, groups, columns, summed, weight)
+    summed = [("k", chunks), *window, ("k", Index.of(block_k))]
+    groups = [call.groups * splits]
+    right = Packed.of(call.origins[0], "packed", precision, groups, columns, summed, weight)
 
     def element(at: Position) -> Expr:
         axes = zip("dhw"[-len(taps) :], shape.sizes, shape.pool, taps, strict=True)
         pixel = [loop(name, size * step + count - 1) for name, size, step, count in axes]
-        group, column, channel = at[1] // columns, at[1] % columns, loop("k", chunks * depth)
+        group, column, channel = at[1] // columns, at[1] % columns, loop("k", chunks * block_k)
         own, source, *phases = place(group, column, channel)
         body = call.sample([at[0], own, *pixel], source, phases)
         body = guard([call.b.shape[1] - 1 - source], body, constant(0, body.dtype))
         rows = [call.out.shape[0], *shape.sizes]
-        dot = right.dot([group], [at[0], *at[2:]], rows, column, lambda _: body)
-        return replace(dot, over=variables([*pixel, channel]), stencil=shape)
+        gemm = right.gemm([group], [at[0], *at[2:]], rows, column, lambda _: body)
+        over, is_tf32 = variables([*pixel, channel]), needs_tf32(call, precision)
+        return gemm.to_kind(DirectConv, over=over, geometry=shape, needs_tf32=is_tf32)
 
     return right.node, element
 
 
-def stencil(call: Conv, terms: Terms, pooling: Pooling | None) -> list[Node]:
-    packing, sums = _sums(call, terms, shape_of(call, pooling), 1)
+def direct_conv(call: Conv, precision: MmaPrecision, pooling: Pooling | None) -> list[Node]:
+    packing, convolved = _operands(call, precision, geometry_of(call, pooling), 1)
     out, more = (pooling[0].out, pooling[0].origins) if pooling else (call.out, ())
     origins = (*call.origins, *more)
-    return [packing, Compute.define(out, lambda at: finished(call, sums(at), at), origins)]
+    return [packing, Compute.define(out, lambda at: finished(call, convolved(at), at), origins)]
 
 
-def sliced_stencil(call: Conv, terms: Terms, slices: int) -> list[Node]:
-    """A second kernel adds the slices up."""
-    packing, sums = _sums(call, terms, shape_of(call), slices)
+def split_k_direct_conv(call: Conv, precision: MmaPrecision, splits: int) -> list[Node]:
+    """A second kernel adds up the partial sums."""
+    packing, convolved = _operands(call, precision, geometry_of(call), splits)
     images, filters, *sizes = call.out.shape
     parts = Value(
-        f"{call.origins[0].name}:slices", (images, filters * slices, *sizes), torch.float32
+        f"{call.origins[0].name}:split_k", (images, filters * splits, *sizes), torch.float32
     )
     parts.order = channels_last(parts.rank)
 
     def element(at: Position) -> Expr:
-        turn = loop("s", slices)
-        part = parts[[at[0], turn * filters + at[1], *at[2:]]]
-        return finished(call, fold("sum", [turn], part, window=True), at)
+        split = loop("s", splits)
+        part = parts[[at[0], split * filters + at[1], *at[2:]]]
+        return finished(call, fold("sum", [split], part, window=True), at)
 
-    first = Compute.define(parts, sums, call.origins[:1])
+    first = Compute.define(parts, convolved, call.origins[:1])
     return [packing, first, Compute.define(call.out, element, call.origins)]

@@ -1,4 +1,4 @@
-"""Moves what follows a convolution or a product into it: scale, bias, residual and clamp.
+"""Moves what follows a convolution or a matmul into it: scale, bias, residual and clamp.
 
 It matches arithmetic and not operators, so BatchNorm, a bias and a learned scale are all one case.
 """

@@ -9,7 +9,14 @@ from dataclasses import replace
 
 from stitch_compiler.ir import expr
 from stitch_compiler.ir.chunks import Chunks
-from stitch_compiler.ir.expr import Const, Dot, Expr, Guard, Load, Op, Pack, Reduce
+from stitch_compiler.ir.contractions import (
+    Attention,
+    Contraction,
+    Pack,
+    contractions,
+    main_contraction,
+)
+from stitch_compiler.ir.expr import Const, Expr, Guard, Load, Op, Reduce
 from stitch_compiler.ir.graph import Compute, Graph, Node, Value, loop, variables
 from stitch_compiler.ir.index import Binary, Index, Var, digits, product
 
@@ -55,7 +62,7 @@ def split_axes(kernel: Compute) -> None:
     return None
 
 
-def _overhang(kernel: Compute, dot: Dot) -> None:
+def _overhang(kernel: Compute, dot: Contraction) -> None:
     """Split each loop that the product divides by a stride, even if strides stick out at its ends.
 
     A transposed convolution then writes its result in place, whatever the size of that.
@@ -81,8 +88,8 @@ def _inlined(producer: Compute, kernel: Compute) -> Compute:
 
     fused = replace(kernel, body=expr.rewrite(kernel.body, rule))
     split_axes(fused)
-    if expr.dots(producer.body) and not expr.reductions(kernel.body):
-        for dot in expr.dots(fused.body)[-1:]:
+    if contractions(producer.body) and not expr.reductions(kernel.body):
+        for dot in contractions(fused.body)[-1:]:
             _overhang(fused, dot)
         split_axes(fused)
     return fused
@@ -92,14 +99,14 @@ def _count(loops: frozenset[Var] | tuple[Var, ...]) -> int:
     return product(var.extent for var in loops).example
 
 
-def _is_tiled(kernel: Compute, dot: Dot, reductions: list[Reduce]) -> bool:
+def _is_tiled(kernel: Compute, dot: Contraction, reductions: list[Reduce]) -> bool:
     """Whether the kernel's loops are the product's own, and it has no other reduction."""
     loops = [digits(*axis) for axis in zip(dot.position, dot.extent, strict=True)]
     if None in loops or sorted(v.serial for own in loops for v in own or ()) != sorted(
         axis.serial for axis in kernel.axes
     ):
         return False
-    return len(reductions) == 1 + bool(dot.weights) and dot.body.variables.isdisjoint(
+    return len(reductions) == 1 + isinstance(dot, Attention) and dot.body.variables.isdisjoint(
         loops[2] or ()
     )
 
@@ -117,8 +124,10 @@ def _can_schedule(kernel: Compute) -> bool:
     reductions = [part for part in parts if isinstance(part, Reduce)]
     if kernel.scan or isinstance(kernel.body, Pack):
         return len(reductions) == (0 if kernel.scan else 1)
-    if any(isinstance(reduction, Dot) for reduction in reductions):
-        return isinstance(reductions[-1], Dot) and _is_tiled(kernel, reductions[-1], reductions)
+    if any(isinstance(reduction, Contraction) for reduction in reductions):
+        return isinstance(reductions[-1], Contraction) and _is_tiled(
+            kernel, reductions[-1], reductions
+        )
     if all(reduction.window for reduction in reductions):
         return True
     rows = reductions[0].variables
@@ -156,8 +165,12 @@ def tails(graph: Graph) -> dict[Value, Compute]:
 
 def _suits_operand(producer: Compute, kernel: Compute, head: Compute | None) -> bool:
     """A product makes its left operand again for each tile of columns, so that must be cheap."""
-    dot = next(iter(expr.dots(kernel.body)[-1:]), None)
-    if not dot or dot.weights or all(x.value is not producer.out for x in expr.loads(dot.body)):
+    dot = main_contraction(kernel.body)
+    if (
+        not dot
+        or isinstance(dot, Attention)
+        or all(x.value is not producer.out for x in expr.loads(dot.body))
+    ):
         return True
     if producer.is_load:  # the kernel before it can as well write in this order
         return not head
@@ -168,7 +181,7 @@ def _suits_operand(producer: Compute, kernel: Compute, head: Compute | None) -> 
 
 def _is_better_written(producer: Compute, kernel: Compute, head: Compute | None) -> bool:
     """A product can clamp or deal out its results as it writes them, and spare a reduction that."""
-    if not (head and expr.dots(head.body) and producer.reads == [head.out]):
+    if not (head and contractions(head.body) and producer.reads == [head.out]):
         return False
     if not producer.is_load:
         is_clamp = isinstance(producer.body, Op) and producer.body.name in _FREE
@@ -196,7 +209,7 @@ def _is_worthwhile(producer: Compute, kernel: Compute, fused: Compute) -> bool:
         case Op(name, (Load(), *limits)) if (
             name in _FREE
             and all(isinstance(x, Const) for x in limits)
-            and not expr.dots(kernel.body)
+            and not contractions(kernel.body)
         ):
             return True
     if not reductions:
@@ -260,7 +273,6 @@ def fuse(graph: Graph) -> None:
                 kernel.origins = tuple(dict.fromkeys(node.origins + kernel.origins))
                 kernel.lead = node.lead or kernel.lead
                 kernel.prefers_channels_last |= node.prefers_channels_last
-                kernel.needs_tf32 |= node.needs_tf32
                 readers.append(kernel)
         for reader in readers:
             for value in set(node.reads).intersection(reader.reads):

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from stitch_compiler.ir import expr
-from stitch_compiler.ir.expr import Dot, Load
+from stitch_compiler.ir.contractions import Attention, Contraction, contractions
+from stitch_compiler.ir.expr import Load
 from stitch_compiler.ir.graph import (
     Alias,
     Compute,
@@ -23,9 +24,11 @@ from stitch_compiler.ir.index import ONE, ZERO, Index, product, total
 
 def _summed_last(value: Value, users: Sequence[Node], *, only_for_taps: bool) -> Order | None:
     """The order that gives a generated product neighbouring terms, if one reads this tensor."""
-    for dot in (d for user in users if isinstance(user, Compute) for d in expr.dots(user.body)):
+    for dot in (d for user in users if isinstance(user, Compute) for d in contractions(user.body)):
         for load in (
-            expr.loads(dot.body) if len(dot.over) > only_for_taps and not dot.weights else ()
+            expr.loads(dot.body)
+            if len(dot.over) > only_for_taps and not isinstance(dot, Attention)
+            else ()
         ):
             along = [d for d, i in enumerate(load.at) if i.step(dot.over[-1]) == 1]
             if load.value is value and along:
@@ -36,7 +39,7 @@ def _summed_last(value: Value, users: Sequence[Node], *, only_for_taps: bool) ->
 def _kept_by_users(value: Value, users: Sequence[Node]) -> Order | None:
     """The order of a norm's result. A product writes any at little cost, and spares it a change."""
     for user in users:
-        if isinstance(user, Compute) and user.out.order and not expr.dots(user.body):
+        if isinstance(user, Compute) and user.out.order and not contractions(user.body):
             is_alike = value.shape == user.out.shape and value[user.at] in expr.loads(user.body)
             has_vectors = product(value.shape[2:]).is_multiple_of(4)
             if is_alike and (has_vectors or expr.reductions(user.body)):
@@ -46,7 +49,11 @@ def _kept_by_users(value: Value, users: Sequence[Node]) -> Order | None:
 
 def _makes_channels(node: Compute) -> bool:
     """Whether it is a product whose columns are an image's channels."""
-    dots = [dot for dot in expr.dots(node.body) if node.out.rank > 3 and not dot.weights]
+    dots = [
+        dot
+        for dot in contractions(node.body)
+        if node.out.rank > 3 and not isinstance(dot, Attention)
+    ]
     return any(dot.position[2] == node.at[1] for dot in dots)
 
 
@@ -59,15 +66,15 @@ def _natural_order(node: Compute, value: Value, users: Sequence[Node]) -> Order:
                 order and read == at
             ):
                 return order
-    if expr.dots(node.body) and (wanted := _kept_by_users(value, users)):
+    if contractions(node.body) and (wanted := _kept_by_users(value, users)):
         return wanted
-    is_window = any(r.window and not isinstance(r, Dot) for r in expr.reductions(node.body))
+    is_window = any(r.window and not isinstance(r, Contraction) for r in expr.reductions(node.body))
     if wanted := _summed_last(value, users, only_for_taps=is_window):
         return wanted
     if (node.prefers_channels_last and rank > 2) or _makes_channels(node):
         return channels_last(rank)
     source = max(expr.loads(node.body), key=lambda load: load.value.numel.example, default=None)
-    if source is None or source.picks or expr.dots(node.body):
+    if source is None or source.picks or contractions(node.body):
         return contiguous(rank)
     offset = source.value.offset(source.at)
 

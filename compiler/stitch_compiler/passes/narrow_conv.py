@@ -23,7 +23,7 @@ from stitch_compiler.ir.graph import (
 from stitch_compiler.ir.index import Index
 
 MAX_TAPS = 512
-MAX_GATE = 4e6
+MAX_ONE_PIXEL = 4e6
 """Multiplications."""
 
 
@@ -64,18 +64,18 @@ def _generate(conv: Conv) -> list[Node]:
 def is_thin(conv: Node) -> TypeGuard[Conv]:
     if not isinstance(conv, Conv):
         return False
-    channels, depth = conv.b.shape[1].example, conv.b.numel.example // conv.b.shape[0].example
-    return channels <= MAX_THIN and depth <= MAX_TAPS
+    channels, k = conv.b.shape[1].example, conv.b.numel.example // conv.b.shape[0].example
+    return channels <= MAX_THIN and k <= MAX_TAPS
 
 
-def _is_gate(conv: Node) -> TypeGuard[Conv]:
+def _is_one_pixel(conv: Node) -> TypeGuard[Conv]:
     if not isinstance(conv, Conv) or conv.groups != 1 or any(conv.padding):
         return False
     is_one_pixel = all(size == 1 for size in (*conv.a.shape[2:], *conv.out.shape[2:]))
-    return is_one_pixel and (conv.b.numel * conv.a.shape[0]).example <= MAX_GATE
+    return is_one_pixel and (conv.b.numel * conv.a.shape[0]).example <= MAX_ONE_PIXEL
 
 
-def _gate(conv: Conv) -> Compute:
+def _one_pixel(conv: Conv) -> Compute:
     def element(at: Sequence[Index]) -> Expr:
         k = loop("k", conv.a.shape[1])
         term = conv.a[[at[0], k, *at[2:]]] * conv.b[[at[1], k, *at[2:]]]
@@ -84,19 +84,19 @@ def _gate(conv: Conv) -> Compute:
     return Compute.define(conv.out, element, conv.origins)
 
 
-def generate_gates(graph: Graph) -> None:
-    """Small convolutions of one pixel, as in squeeze-and-excite, become plain sums."""
+def reduce_one_pixel_convolutions(graph: Graph) -> None:
+    """Small convolutions of one pixel, as in squeeze-and-excite, become plain reductions."""
     users = graph.users()
     new: dict[Node, list[Node]] = {}
-    for conv in filter(_is_gate, graph.nodes):
-        new[conv] = [last := _gate(conv)]
+    for conv in filter(_is_one_pixel, graph.nodes):
+        new[conv] = [last := _one_pixel(conv)]
         while len(users[last.out]) == 1 and isinstance(user := users[last.out][0], Compute):
             if user.out.shape != conv.out.shape or reductions(user.body):
                 break
             last = user
-        last.whole = True  # or a team would go on to scale a whole channel, with strided accesses
+        last.whole = True  # or a group would go on to scale a channel, with strided accesses
     graph.replace(new)
 
 
-def generate_thin_convolutions(graph: Graph) -> None:
+def reduce_thin_convolutions(graph: Graph) -> None:
     graph.replace({node: _generate(node) for node in graph.nodes if is_thin(node)})

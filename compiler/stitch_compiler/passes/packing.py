@@ -1,12 +1,13 @@
-"""Builds the two halves of a generated tensor-core product: the packing, and the `Dot`."""
+"""Builds the two halves of a tensor-core GEMM: the packing of its right operand, and the `Gemm`."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 
-from stitch_compiler.ir.expr import Dot, Expr, Pack, Terms
-from stitch_compiler.ir.graph import Compute, Origin, Value, contiguous, loop, variables
+from stitch_compiler.ir.contractions import Gemm, MmaPrecision, Pack
+from stitch_compiler.ir.expr import Expr
+from stitch_compiler.ir.graph import Compute, Conv, Origin, Value, contiguous, loop, variables
 from stitch_compiler.ir.index import ZERO, Index, flatten, product
 
 Position = Sequence[Index]
@@ -14,10 +15,15 @@ Axes = Sequence[tuple[str, Index]]
 """Loops to make, as names and lengths."""
 
 
-def terms_for(dtype: torch.dtype, *, is_fast: bool, allows_tf32: bool) -> Terms:
+def mma_precision(dtype: torch.dtype, *, is_fast: bool, allows_tf32: bool) -> MmaPrecision:
     if dtype == torch.bfloat16 or (is_fast and dtype == torch.float32):
         return "bfloat16"
     return "float16" if dtype == torch.float16 or allows_tf32 else "split"
+
+
+def needs_tf32(call: Conv, precision: MmaPrecision) -> bool:
+    """Scaled float16 has TF32's accuracy, so it stands in for float32 only where TF32 may."""
+    return precision == "float16" and call.a.dtype == torch.float32
 
 
 def _padded(count: Index) -> Index:
@@ -29,52 +35,56 @@ class Packed:
     node: Compute
     groups: Position
     columns: Index
-    summed: Axes
-    terms: Terms
+    k_axes: Axes
+    precision: MmaPrecision
 
     @staticmethod
     def of(
         origin: Origin,
         hint: str,
-        terms: Terms,
+        precision: MmaPrecision,
         groups: Position,
         columns: Index,
-        summed: Axes,
+        k_axes: Axes,
         element: Callable[[Position, Index, Position], Expr],
     ) -> "Packed":
-        """`element` takes a group, a column and a term."""
-        depth = product(size for _, size in summed)
-        lines = _padded(depth) // 8 * (2 if terms == "split" else 1) + 1
+        """`element` takes a group, a column and a position along K."""
+        lines = (
+            _padded(product(size for _, size in k_axes)) // 8 * (2 if precision == "split" else 1)
+            + 1
+        )
         shape = (product(groups), lines, _padded(columns), Index.of(8))
         out = Value(f"{origin.name}:{hint}", shape, torch.float16, order=contiguous(4))
         group, column = [loop("g", size) for size in groups], loop("n", columns)
-        term = [loop(*axis) for axis in summed]
-        body = element(group, column, term).to(torch.float32)
-        pack = Pack("max", variables(term), body, True, torch.float32, terms)
+        k = [loop(*axis) for axis in k_axes]
+        body = element(group, column, k).to(torch.float32)
+        pack = Pack("max", variables(k), body, True, torch.float32, precision)
         at = (flatten(group, groups), ZERO, column, ZERO)
-        return Packed(Compute(out, at, pack, (origin,), whole=True), groups, columns, summed, terms)
+        return Packed(
+            Compute(out, at, pack, (origin,), whole=True), groups, columns, k_axes, precision
+        )
 
-    def dot(
+    def gemm(
         self,
         group: Position,
         row: Position,
         rows: Position,
         column: Index,
         left: Callable[[Position], Expr],
-    ) -> Dot:
-        """`left` takes a term. `row` is a position among `rows`."""
-        term = [loop(*axis) for axis in self.summed]
+    ) -> Gemm:
+        """`left` takes a position along K. `row` is a position among `rows`."""
+        k = [loop(*axis) for axis in self.k_axes]
         right = self.node.out[[flatten(group, self.groups), 0, column, 0]]
         extent = (product(self.groups), product(rows), self.columns)
-        body = left(term).to(torch.float32)
-        return Dot(
+        body = left(k).to(torch.float32)
+        return Gemm(
             "sum",
-            variables(term),
+            variables(k),
             body,
             True,
             torch.float32,
             right,
             flatten(row, rows),
             extent,
-            self.terms,
+            self.precision,
         )

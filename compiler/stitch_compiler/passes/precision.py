@@ -3,6 +3,7 @@
 import torch
 
 from stitch_compiler.ir import expr
+from stitch_compiler.ir.contractions import Pack
 from stitch_compiler.ir.graph import (
     Compute,
     Conv,
@@ -88,7 +89,7 @@ def narrow_images(graph: Graph, options: Options) -> None:
     users = graph.users()
     writers: dict[Value, list[Compute]] = {}
     for node in graph.nodes:
-        if isinstance(node, Compute) and not isinstance(node.body, expr.Pack):
+        if isinstance(node, Compute) and not isinstance(node.body, Pack):
             writers.setdefault(node.into[0] if node.into else node.out, []).append(node)
     for value, nodes in writers.items():
         is_free = value.role == "temp" and all(map(_takes_any_type, users[value]))

@@ -1,4 +1,4 @@
-"""Joins products that share their left operand, as a query's, a key's and a value's do.
+"""Joins matmuls that share their left operand, as a query's, a key's and a value's do.
 
 Convolutions are joined too, such as those that begin the branches of an Inception module.
 """
@@ -12,10 +12,10 @@ from stitch_compiler.ir.graph import Compute, Conv, Graph, LibraryCall, Matmul, 
 from stitch_compiler.ir.index import ZERO, Index, total
 from stitch_compiler.options import Options
 from stitch_compiler.passes.fusion import is_pointwise
-from stitch_compiler.passes.routing import suits_product
+from stitch_compiler.passes.routing import suits_gemm
 
 MAX_RESULTS = 1 << 20
-"""Of one product. With more, it fills the card alone, and takes in what follows it."""
+"""Of one matmul. With more, it fills the GPU alone, and takes in what follows it."""
 MAX_JOINED = 4
 
 
@@ -56,7 +56,7 @@ def _join(calls: Sequence[Conv | Matmul]) -> tuple[list[Node], Conv | Matmul]:
 
 
 def _is_epilogue(user: Node) -> bool:
-    """A product of its own takes that in, and a joined one cannot."""
+    """A GEMM of its own takes that in, and a joined one cannot."""
     return isinstance(user, Compute) and is_pointwise(user) and not user.is_load
 
 
@@ -76,7 +76,7 @@ def _kind(call: Conv | Matmul, users: Sequence[Node]) -> tuple[object, ...] | No
 
 
 def join_siblings(graph: Graph, options: Options) -> None:
-    """Products only for generated kernels: a library would need a second copy of the weights."""
+    """Matmuls only for generated kernels: a library would need a second copy of the weights."""
     if options.tensor_cores == "never":
         return
     families: dict[tuple[object, ...], list[Conv | Matmul]] = defaultdict(list)
@@ -88,7 +88,7 @@ def join_siblings(graph: Graph, options: Options) -> None:
     for calls in families.values():
         if 1 < len(calls) <= MAX_JOINED:
             nodes, whole = _join(calls)
-            if isinstance(whole, Conv) or suits_product(whole, options):
+            if isinstance(whole, Conv) or suits_gemm(whole, options):
                 new |= {call: [] for call in calls} | {calls[0]: nodes}
     if new:  # each family's weights are now needed where its first member stood
         graph.nodes.sort(key=lambda node: not all(value.is_constant for value in node.writes))

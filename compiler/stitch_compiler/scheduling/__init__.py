@@ -1,8 +1,8 @@
 """Maps a fused kernel's loops onto threads and vector lanes.
 
-Each thread, or team of threads, takes one value of the `rows` loops. It works on a small tile,
+Each thread, or thread group, takes one value of the `rows` loops. It works on a small tile,
 whose loops are the `lanes`: one along the stores, and perhaps another along which loads are
-contiguous or shared. A team first reduces together, and then divides the `columns` loops among
+contiguous or shared. A group first reduces together, and then divides the `columns` loops among
 its members.
 """
 
@@ -11,7 +11,7 @@ from stitch_compiler.ir.graph import Compute
 from stitch_compiler.scheduling.accesses import slowest_first, with_offsets
 from stitch_compiler.scheduling.elementwise import schedule_elementwise
 from stitch_compiler.scheduling.nest import Schedule
-from stitch_compiler.scheduling.thread_groups import schedule_scan, schedule_teams
+from stitch_compiler.scheduling.thread_groups import schedule_reduction, schedule_scan
 
 
 def schedule(node: Compute) -> Schedule:
@@ -21,7 +21,7 @@ def schedule(node: Compute) -> Schedule:
         plan.scan = node.scan[0]
         schedule_scan(plan, *node.at[node.scan[1]].variables)
     elif any(not reduction.window for reduction in expr.reductions(plan.body)):
-        schedule_teams(plan)
+        schedule_reduction(plan)
     else:
         schedule_elementwise(plan)
     return plan

@@ -11,7 +11,7 @@ from stitch_compiler.ir.index import ONE, ZERO, Index, Var, product
 
 
 def distance(index: Index, var: Var) -> int:
-    """How far one turn of the loop moves an offset, for ordering loops."""
+    """How far one iteration of the loop moves an offset, for ordering loops."""
     return abs(index.substitute({var: ONE}).example - index.example)
 
 
@@ -24,7 +24,7 @@ def with_offsets(root: Expr) -> Expr:
     done: dict[tuple[Expr, tuple[Index, ...]], Expr] = {}
 
     def visit(node: Expr, mask: tuple[Index, ...]) -> Expr:
-        if isinstance(node, Reduce) and not node.window:  # a team works it out once, for all uses
+        if isinstance(node, Reduce) and not node.window:  # a group computes it once for all uses
             mask = ()
         if (node, mask) in done:
             return done[node, mask]

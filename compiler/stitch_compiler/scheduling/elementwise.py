@@ -44,7 +44,7 @@ def _across(plan: Schedule, along: Var, others: list[Var]) -> Var | None:
 
 
 def _hasten(plan: Schedule, var: Var, counts: Sequence[int]) -> None:
-    """Give neighbouring threads a few turns of this loop, before any other loop moves."""
+    """Give neighbouring threads a few iterations of this loop, before any other loop moves."""
     count = next((n for n in counts if var.extent.is_multiple_of(n)), 1)
     if count > 1:
         _, fastest = plan.split(var, count, (f"{var.name}_outer", f"{var.name}_inner"))

@@ -10,7 +10,7 @@ from stitch_compiler.ir.index import ZERO, Index, Var, product
 
 BLOCK = 256
 ENOUGH_THREADS = 1 << 15
-"""A few warps for each multiprocessor of a large card. Tiles grow only while this many remain."""
+"""A few warps for each multiprocessor of a large GPU. Tiles grow only while this many remain."""
 
 
 @dataclass
@@ -23,8 +23,8 @@ class Schedule:
     """Slowest first."""
     columns: list[Var] = field(default_factory=list)
     lanes: list[Var] = field(default_factory=list)
-    team_size: int = 1
-    team_stride: int = 1
+    group_size: int = 1
+    group_stride: int = 1
     scan: Reducer | None = None
     """The stores are running results along the one column."""
     inside: tuple[Index, ...] = ()
@@ -62,7 +62,7 @@ class Schedule:
                 outer = inner
 
     def split(self, var: Var, count: int, names: tuple[str, str]) -> tuple[list[Var], Var]:
-        """`var` as an outer loop, unless that would have one turn, and an inner one of `count`."""
+        """`var` as an outer loop, unless that would have one iteration, and an inner of `count`."""
         outer = [Var(names[0], var.extent // count)] * (var.extent != count)
         inner = Var(names[1], Index.of(count))
         start = Index.of(outer[0]) * count if outer else ZERO
@@ -70,7 +70,7 @@ class Schedule:
         return outer, inner
 
     def tile(self, var: Var, count: int) -> list[Var]:
-        """Give each thread `count` turns of the loop. Returns what is left of it."""
+        """Give each thread `count` iterations of the loop. Returns what is left of it."""
         if count == 1:
             return [var]
         outer, lane = self.split(var, count, (f"{var.name}{count}", f"d{var.name}"))

@@ -1,4 +1,4 @@
-"""Kernels in which a team of threads shares each row: reductions and scans."""
+"""Kernels in which a thread group shares each row: reductions and scans."""
 
 from dataclasses import replace
 
@@ -9,7 +9,7 @@ from stitch_compiler.scheduling.accesses import largest_load, slowest_first, vec
 from stitch_compiler.scheduling.nest import BLOCK, ENOUGH_THREADS, Schedule, power_of_two
 
 
-def schedule_teams(plan: Schedule) -> None:
+def schedule_reduction(plan: Schedule) -> None:
     first = expr.reductions(plan.body)[0]
     source = largest_load(first)
     lead = source.at[0] if source else plan.offset
@@ -36,8 +36,8 @@ def schedule_teams(plan: Schedule) -> None:
         # What is read twice must stay in registers or in cache, so a block then takes few rows.
         rereads = len(expr.reductions(plan.body)) > 1 or bool(plan.columns)
         wanted = max(4 * ENOUGH_THREADS // rows, length * width // 32 * rereads)
-        plan.team_size = power_of_two(min(most, length // 2, wanted))
-        plan.team_stride = BLOCK // plan.team_size if plan.team_size > 1 else 1
+        plan.group_size = power_of_two(min(most, length // 2, wanted))
+        plan.group_stride = BLOCK // plan.group_size if plan.group_size > 1 else 1
         return
 
     for loops in {reduction.over: 0 for reduction in expr.reductions(plan.body)}:
@@ -48,14 +48,14 @@ def schedule_teams(plan: Schedule) -> None:
     if plan.columns:
         plan.tile(plan.columns[-1], vector_width(plan.columns[-1], plan.out, plan.offset))
     over = expr.reductions(plan.body)[0].over
-    turns = product(var.extent for var in over if var not in plan.lanes).example
-    plan.team_size = power_of_two(min(BLOCK, turns // 2))
+    iterations = product(var.extent for var in over if var not in plan.lanes).example
+    plan.group_size = power_of_two(min(BLOCK, iterations // 2))
 
 
 def schedule_scan(plan: Schedule, along: Var) -> None:
-    """A team walks a row that is contiguous. Otherwise each thread walks one alone."""
+    """A thread group walks a row that is contiguous. Otherwise each thread walks one alone."""
     plan.rows, plan.columns = [row for row in plan.rows if row is not along], [along]
     plan.merge(plan.rows)
     if plan.offset.step(along) == 1:
         plan.tile(along, vector_width(along, plan.out, plan.offset))
-        plan.team_size = power_of_two(min(BLOCK, product(c.extent for c in plan.columns).example))
+        plan.group_size = power_of_two(min(BLOCK, product(c.extent for c in plan.columns).example))
