@@ -19,12 +19,14 @@ from hypothesis import strategies as st
 
 from helpers import ROOT, write
 from stitch_agents.coder.edits.program import RefusedError
+from stitch_agents.coder.language_model import read_code
 from stitch_agents.jobs import JobError, Target
 from stitch_agents.jobs.settings import read_settings
 from stitch_agents.jobs.workers import crash_stack
 from stitch_agents.llm.messages import without_reasoning
-from stitch_agents.optimize import replies
+from stitch_agents.planner.task_list import read_plan
 from stitch_agents.verifier import compiler_output
+from stitch_agents.verifier.language_model import read_advice
 from stitch_profiles import cupti, database, ncu, page
 from stitch_profiles.reading import Reading
 from stitch_profiles.records import Place, ProfileError
@@ -92,20 +94,20 @@ def answers(value):
 
 @fuzz(200, answers(PLAN))
 def test_a_plan_names_only_steps_that_exist(answer):
-    for task in replies.read_plan(answer, lambda name: [name] * (name in ("norm", "fc"))) or ():
+    for task in read_plan(answer, lambda name: [name] * (name in ("norm", "fc"))) or ():
         assert task.title and task.steps and {*task.steps} <= {"norm", "fc"}
 
 
 @fuzz(200, answers(ADVICE))
 def test_advice_takes_only_a_route_that_is_open(answer):
-    advice = replies.read_advice(answer, ("optimize", "next"))
+    advice = read_advice(answer, ("optimize", "next"))
     assert advice is None or advice.route in ("optimize", "next")
 
 
 @fuzz(200, damaged(CODE), st.booleans())
 def test_code_is_a_part_of_the_reply(reply, is_cut_short):
     with suppress(RefusedError):
-        code = replies.read_code(without_reasoning(reply), is_cut_short)
+        code = read_code(without_reasoning(reply), is_cut_short)
         assert "__global__" in code and all(line in reply for line in code.split("\n"))
 
 

@@ -10,8 +10,9 @@ from rich.table import Table
 from stitch_server import terminal
 
 if TYPE_CHECKING:
-    from stitch_agents.optimize.log import Transcript
-    from stitch_agents.optimize.records import Attempt, Outcome
+    from stitch_agents.llm.log import Transcript
+    from stitch_agents.llm.records import Attempt
+    from stitch_agents.optimize.outcome import Outcome
 
 _STYLES = {"kept": "bold green", "not-faster": "", "unmeasured": "", "undecided": "yellow"}
 _ENDINGS = {

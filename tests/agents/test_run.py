@@ -98,7 +98,7 @@ def test_a_failed_launch_names_its_step(pool, moved):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="only without a GPU")
 def test_code_that_the_shim_cannot_run_is_built_and_undecided(pool, moved):
-    edit(moved.with_name("model_cuda.cu"), "  using team", "  __nanosleep(1);\n  using team")
+    edit(moved.with_name("model_cuda.cu"), "  using threads", "  __nanosleep(1);\n  using threads")
     result = job(pool, "verify", moved)
     assert (result.status, codes(result)) == (Status.UNDECIDED, ["needs-gpu"])
 

@@ -15,10 +15,13 @@ from stitch_agents.coder.edits.handwritten import Handwritten
 from stitch_agents.coder.edits.program import RefusedError
 from stitch_agents.coder.edits.statements import name_at
 from stitch_agents.coder.edits.stitched import Stitched
+from stitch_agents.coder.language_model import coder_prompt, read_code
+from stitch_agents.coder.tasks import Candidate, Lead
 from stitch_agents.jobs import Result, Status
 from stitch_agents.jobs.graph import Graph
-from stitch_agents.optimize import prompts, replies
-from stitch_agents.optimize.records import Candidate, Lead, Task
+from stitch_agents.llm import prompts
+from stitch_agents.llm.records import Task
+from stitch_agents.planner.task_list import planner_prompt
 from stitch_agents.worker.describing import graph_of
 from stitch_runtime.source.definitions import definitions, joined
 
@@ -241,12 +244,10 @@ def test_no_text_can_break_out_of_a_python_string(text):
 
 def test_the_last_block_of_cuda_is_the_answer():
     draft, final = (f"```cuda\n__global__ void {name}() {{}}\n```" for name in ("draft", "final"))
-    assert "draft" not in replies.read_code(
-        f"{draft}\nBetter:\n{final}\n```python\n'__global__'\n```"
-    )
-    assert "final" in replies.read_code(f"{final}\n```cpp\n{define()}\n```")
+    assert "draft" not in read_code(f"{draft}\nBetter:\n{final}\n```python\n'__global__'\n```")
+    assert "final" in read_code(f"{final}\n```cpp\n{define()}\n```")
     with pytest.raises(RefusedError, match="cut short"):
-        replies.read_code(f"{draft}\n```cuda\n__global__ void fin", is_cut_short=True)
+        read_code(f"{draft}\n```cuda\n__global__ void fin", is_cut_short=True)
 
 
 class Deep(nn.Module):
@@ -281,8 +282,8 @@ def test_prompts_do_not_grow_with_the_models_depth(tmp_path):
         program, graph = deep_pair(tmp_path / str(depth), depth)
         problem, units = prompts.Problem("", graph), program.units(graph)
         lead = Lead(Candidate("start", program, Result(Status.CORRECT)), (units[3].id,))
-        coder = prompts.coder(problem, Task("Tune it", lead.steps), lead)
-        return len(coder.user), len(prompts.planner(problem, units, costs={}).user)
+        coder = coder_prompt(problem, Task("Tune it", lead.steps), lead)
+        return len(coder.user), len(planner_prompt(problem, units, costs={}).user)
 
     (small_coder, _), (coder, planner) = lengths(2), lengths(67)
     assert coder < small_coder + 100 and planner < 20_000

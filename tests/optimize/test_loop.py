@@ -20,9 +20,9 @@ from loop_cases import MODEL, Remembering, ScriptedClock, step
 from scripted import KEY, Failure, ScriptedServer, Stall, Streamed, advice, plan
 from stitch_agents.jobs import Finding, Job, Result, Run, Status, Target, Verify
 from stitch_agents.jobs.runners.local import LocalRunner
+from stitch_agents.llm.log import Transcript
+from stitch_agents.llm.records import Options
 from stitch_agents.optimize.driver import Optimization
-from stitch_agents.optimize.log import Transcript
-from stitch_agents.optimize.records import Options
 from stitch_server.cli import invoke
 
 pytestmark = [

@@ -12,7 +12,7 @@ import pytest
 
 from helpers import job, write
 from loop_cases import MODEL
-from stitch_agents.optimize.log import Transcript
+from stitch_agents.llm.log import Transcript
 from stitch_server.cli import invoke
 
 NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"

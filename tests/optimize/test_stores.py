@@ -12,11 +12,11 @@ from helpers import write
 from scripted import Failure, ScriptedServer
 from stitch_agents.jobs import JobError, Status, parse
 from stitch_agents.jobs.data_dir import data_folder
+from stitch_agents.llm.log import RunLog, Transcript
+from stitch_agents.llm.memory import Lesson, Memory
 from stitch_agents.llm.retrieval.library import Library
 from stitch_agents.llm.retrieval.passages import LENGTH, read_passages
-from stitch_agents.optimize import evidence
-from stitch_agents.optimize.log import RunLog, Transcript
-from stitch_agents.optimize.memory import Lesson, Memory
+from stitch_agents.verifier import feedback
 from stitch_profiles.records import Profile
 from stitch_server.cli import invoke
 
@@ -128,10 +128,10 @@ def test_a_recorded_profile_is_quoted_with_its_figures_and_lines():
     *_, recorded = (e["result"]["profile"] for e in log.of("job") if e["purpose"] == "profiling")
     profile = parse(Profile, recorded)
     texts = {"norm_own.cu": "\n".join(f"line {number}" for number in range(1, 30))}
-    said = evidence.hotspots(profile, texts, 2)
+    said = feedback.hotspots(profile, texts, 2)
     assert said.startswith("nsys: 64.3 µs a call") and "76% of samples at: line 14" in said
     assert "ncu: latency-bound: 8% of peak compute, 32% of peak memory" in said
-    assert evidence.bottleneck(profile, ["normalize"]) == "latency"
+    assert feedback.bottleneck(profile, ["normalize"]) == "latency"
 
 
 def test_databases_of_format_1_open_whole(tmp_path):

@@ -12,8 +12,8 @@ from scripted import ScriptedServer, advice, cuda
 from stitch_agents.coder.edits.stitched import Stitched
 from stitch_agents.jobs import Job, JobError, Target, Verify
 from stitch_agents.jobs.graph import Graph, Operator
+from stitch_agents.llm.records import Options
 from stitch_agents.optimize.driver import Optimization
-from stitch_agents.optimize.records import Options
 from stitch_agents.training.data import synthesis
 from stitch_agents.training.data.built_in import own_code
 from stitch_agents.training.data.faults import with_a_fault

@@ -1,1 +1,1 @@
-"""The language-model loop. It runs in a client's process: only `job` may import torch."""
+"""`stitch optimize`: sets the loop up with language models, in the client's process."""

@@ -9,22 +9,28 @@ from pathlib import Path
 from stitch_agents.coder.edits.handwritten import Handwritten
 from stitch_agents.coder.edits.program import RefusedError
 from stitch_agents.coder.edits.workspace import Workspace
+from stitch_agents.coder.language_model import LanguageModelCoder
+from stitch_agents.coder.tasks import Candidate
 from stitch_agents.jobs import Finding, Job, JobError, Result, Status
 from stitch_agents.jobs.graph import Graph
 from stitch_agents.jobs.runners.base import Runner
 from stitch_agents.jobs.workers.pool import Progress
+from stitch_agents.llm.asking import Asker
 from stitch_agents.llm.choice import Models
+from stitch_agents.llm.log import Transcript
+from stitch_agents.llm.lookup import Lookup
+from stitch_agents.llm.prompts import Problem
+from stitch_agents.llm.records import Options, Stop, StopError
+from stitch_agents.llm.session import Session
+from stitch_agents.loop import iterate
 from stitch_agents.optimize import opening
-from stitch_agents.optimize.advisers import Advisers
-from stitch_agents.optimize.asking import Asker
-from stitch_agents.optimize.evaluation import Evaluator
-from stitch_agents.optimize.log import Transcript
-from stitch_agents.optimize.prompts import Problem
-from stitch_agents.optimize.records import Candidate, Options, Outcome, Stop, StopError
+from stitch_agents.optimize.outcome import Outcome
 from stitch_agents.optimize.replay import replay
-from stitch_agents.optimize.rounds import LoopState, Rounds
-from stitch_agents.optimize.selection import Contest
-from stitch_agents.optimize.session import Session
+from stitch_agents.planner.language_model import LanguageModelPlanner
+from stitch_agents.planner.task_list import TaskLister
+from stitch_agents.verifier.evaluation import Evaluator
+from stitch_agents.verifier.language_model import LanguageModelVerifier
+from stitch_agents.verifier.selection import Selection
 
 START = "start"
 """The id of the program that a run begins with."""
@@ -58,6 +64,22 @@ def _warning_of_errors(session: Session) -> Iterator[None]:
         yield
     except (JobError, OSError) as error:
         session.note(*(replace(f, severity="warning") for f in _as_job_error(error).findings))
+
+
+def _loop(
+    session: Session,
+    problem: Problem,
+    asker: Asker,
+    evaluator: Evaluator,
+    selection: Selection,
+    excluded: frozenset[str],
+) -> Stop:
+    lookup = Lookup(session, asker, problem.graph.card)
+    lister = TaskLister(session, problem, asker, lookup, evaluator)
+    planner = LanguageModelPlanner(session, problem.graph, lister, selection.base, excluded)
+    verifier = LanguageModelVerifier(session, problem, asker, lookup, evaluator, selection)
+    iterate(planner, LanguageModelCoder(problem, asker), verifier)
+    return planner.stopped
 
 
 class Optimization:
@@ -119,14 +141,15 @@ class Optimization:
                 return Outcome(replace(result, status=Status.WRONG, findings=(finding,)))
             program = evaluator.only_what_is_built(program)
         start = Candidate(START, program, result)
-        state = self._first_state(session.options, start, graph, workspace)
-        contest = Contest(session, workspace, evaluator, start, self._improved)
+        chosen, excluded = self._chosen_steps(session.options, start, graph, workspace)
+        unwritten = chosen if session.options.from_scratch else frozenset()
+        selection = Selection(session, workspace, evaluator, start, unwritten, self._improved)
 
         stopped: Stop = "error"
         try:
             with _warning_of_errors(session), session.on_the_clock():
                 if earlier:
-                    replay(session, contest, earlier)
+                    replay(session, selection, earlier)
                     stopped = "finished"
                 elif self._models:
                     source = job.target.path.read_text("utf-8-sig", "replace")
@@ -134,16 +157,17 @@ class Optimization:
                     problem = Problem(source, graph, precision, workspace.headers(program))
                     asker = Asker(session, self._models)
                     with closing(asker.client):
-                        advisers = Advisers(session, problem, asker, evaluator)
-                        stopped = Rounds(session, problem, contest, asker, advisers, state).run()
+                        stopped = _loop(session, problem, asker, evaluator, selection, excluded)
         except StopError as stop:
             stopped = stop.reason
-        return self._close(session, workspace, contest, state, stopped)
+        return self._close(session, workspace, selection, stopped)
 
     @staticmethod
-    def _first_state(
+    def _chosen_steps(
         options: Options, start: Candidate, graph: Graph, workspace: Workspace
-    ) -> LoopState:
+    ) -> tuple[frozenset[str], frozenset[str]]:
+        """Those that the run may rewrite, and the others."""
+
         def bad(code: str, message: str) -> JobError:
             return JobError.of(Status.BAD_INPUT, code, message, workspace.candidate.file)
 
@@ -154,31 +178,30 @@ class Optimization:
         if not ids:
             raise bad("no-cuda", "The program has no step or kernel that could be replaced.")
         if options.from_scratch and isinstance(start.program, Handwritten):
-            raise bad("usage", "--from-scratch works on the stitched pair. Name no candidate.")
+            raise bad("usage", "--from-scratch works on the generated module. Name no candidate.")
         for name in (name for name in options.only if not start.program.resolve(name)):
             some = ", ".join(ids[:8]) + ", ..." * (len(ids) > 8)
             raise bad("no-such-step", f"There is no step or kernel {name}. There are: {some}.")
         chosen = {step for name in options.only for step in start.program.resolve(name)} or {*ids}
-        unwritten = frozenset(chosen if options.from_scratch else ())
-        return LoopState(replace(start, unwritten=unwritten), {*ids} - chosen)
+        return frozenset(chosen), frozenset(ids) - chosen
 
     @staticmethod
     def _close(
-        session: Session, workspace: Workspace, contest: Contest, state: LoopState, stopped: Stop
+        session: Session, workspace: Workspace, selection: Selection, stopped: Stop
     ) -> Outcome:
         log, session.stage = session.log, ""
         with _warning_of_errors(session):
-            contest.final_test()
-        if session.options.from_scratch and state.base.id != START:
+            selection.final_test()
+        if session.options.from_scratch and selection.base.id != START:
             message = (
-                f"The Coder's own program is in {workspace.folder_of(state.base.id)}. "
-                f"Steps that are still the compiler's: {len(state.base.unwritten)}."
+                f"The Coder's own program is in {workspace.folder_of(selection.base.id)}. "
+                f"Steps that are still the compiler's: {len(selection.base.unwritten)}."
             )
             session.note(Finding("from-scratch", "info", message))
-        workspace.tidy(keep=contest.best.id)
-        result, first = contest.result(), contest.kept[0].result.timing
+        workspace.tidy(keep=selection.best.id)
+        result, first = selection.result(), selection.kept[0].result.timing
         findings = tuple(dict.fromkeys([*session.findings, *result.findings]))
-        best = contest.best.id if len(contest.kept) > 1 else None
+        best = selection.best.id if len(selection.kept) > 1 else None
         return Outcome(
             replace(result, findings=findings),
             stopped,

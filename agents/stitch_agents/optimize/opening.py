@@ -10,12 +10,12 @@ from stitch_agents.coder.edits.workspace import declared_pair
 from stitch_agents.jobs import Describe, Job, JobError, Result, Run, Status, Target, Verify, parse
 from stitch_agents.jobs.graph import Graph
 from stitch_agents.jobs.runners.base import Runner
+from stitch_agents.llm import log as logs
 from stitch_agents.llm.choice import Models
-from stitch_agents.optimize import log as logs
-from stitch_agents.optimize.evaluation import run_job
-from stitch_agents.optimize.log import RunLog, Transcript
-from stitch_agents.optimize.records import Options
-from stitch_agents.optimize.session import Session
+from stitch_agents.llm.log import RunLog, Transcript
+from stitch_agents.llm.records import Options
+from stitch_agents.llm.session import Session
+from stitch_agents.verifier.evaluation import run_job
 from stitch_runtime.record import source_hash
 
 _BUDGETS = ("iterations", "seconds", "tokens")

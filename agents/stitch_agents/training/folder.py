@@ -15,7 +15,7 @@ from stitch_agents.jobs import JobError, Status
 from stitch_agents.jobs.data_dir import check_format
 from stitch_agents.jobs.files import fingerprint
 from stitch_agents.llm.messages import Prompt
-from stitch_agents.optimize.records import Skill
+from stitch_agents.llm.records import Skill
 from stitch_agents.training.recipe import Recipe, read_recipe
 from stitch_runtime.support import write_atomically
 

@@ -15,7 +15,7 @@ def log(
     as_json: JsonOption = False,
 ) -> int:
     """Show a run of `stitch optimize` as a table, whether or not it has ended."""
-    from stitch_agents.optimize.log import Transcript, find_run
+    from stitch_agents.llm.log import Transcript, find_run
 
     transcript = Transcript(find_run(run))
     if as_json:

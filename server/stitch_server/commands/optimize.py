@@ -95,9 +95,9 @@ def optimize(
     as_json: JsonOption = False,
 ) -> int:
     """Have a language model improve the CUDA, keeping only what is correct and faster."""
+    from stitch_agents.llm.log import find_run
+    from stitch_agents.llm.records import Options
     from stitch_agents.optimize.driver import Optimization
-    from stitch_agents.optimize.log import find_run
-    from stitch_agents.optimize.records import Options
 
     if resume and (log or replay):
         message = "--resume goes on in the run's own folder, so it takes no --log or --replay."

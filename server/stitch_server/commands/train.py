@@ -112,7 +112,7 @@ def _begin(folder: Path, recipe: str) -> None:
 
 def _make_data(pipeline: "Pipeline", paths: list[str] | None, logs: list[str] | None) -> None:
     from stitch_agents.bench.suite import problems_in
-    from stitch_agents.optimize.log import all_runs, find_run
+    from stitch_agents.llm.log import all_runs, find_run
 
     runs = [
         run for name in logs or () for run in (all_runs() if name == "all" else [find_run(name)])

@@ -14,7 +14,7 @@ from stitch_server.lsp.runner import Runner, in_thread
 from stitch_server.lsp.session import Session
 
 if TYPE_CHECKING:
-    from stitch_agents.optimize.records import Outcome
+    from stitch_agents.optimize.outcome import Outcome
 
 
 def required_models() -> Models:
@@ -33,8 +33,8 @@ async def optimize(
     """`only` is a step or a kernel. Raises `JobError` for a bad setting."""
     # Most sessions never get here, and these would slow every start.
     from stitch_agents.jobs.runners.local import LocalRunner
+    from stitch_agents.llm.records import Options
     from stitch_agents.optimize.driver import Optimization
-    from stitch_agents.optimize.records import Options
 
     await runner.prepare(activity, "optimizing")
     unit, loop = activity.unit, asyncio.get_running_loop()

@@ -9,15 +9,18 @@ from itertools import islice
 from stitch_agents.coder.edits.program import RefusedError
 from stitch_agents.coder.edits.statements import body_of
 from stitch_agents.coder.edits.stitched import Stitched
+from stitch_agents.coder.language_model import coder_prompt
+from stitch_agents.coder.tasks import Candidate, Lead
+from stitch_agents.llm import prompts
 from stitch_agents.llm.messages import Reply
-from stitch_agents.optimize import evidence, prompts
-from stitch_agents.optimize.advisers import task_by_rule
-from stitch_agents.optimize.records import Advice, Candidate, Lead, Task
+from stitch_agents.llm.records import Advice, Task
+from stitch_agents.planner.task_list import task_by_rule
 from stitch_agents.training.data.faults import with_a_fault
 from stitch_agents.training.data.splits import graph_key, work_key
 from stitch_agents.training.folder import Example
 from stitch_agents.training.problems import Problem
 from stitch_agents.training.reward.checker import Checker
+from stitch_agents.verifier import feedback
 from stitch_runtime.source.definitions import DEFINE, definitions, masked
 
 _TRIES = 2
@@ -60,7 +63,7 @@ class BuiltIn:
         self._setting = prompts.Problem("", problem.graph, self._settings.precision, headers)
 
     def _example(self, task: Task, lead: Lead, code: str | None = None) -> Example:
-        problem, prompt = self._problem, prompts.coder(self._setting, task, lead)
+        problem, prompt = self._problem, coder_prompt(self._setting, task, lead)
         operators = problem.program.excerpt(lead.steps, problem.graph).operators
         return Example(
             graph_key(problem.graph),
@@ -81,7 +84,7 @@ class BuiltIn:
         for broken in islice(with_a_fault(code, self._draw), wanted * _TRIES):
             checked = self._checker.check(self._example(task, lead), Reply(_fenced(broken)))
             if checked.program and checked.result and checked.result.correct is False:
-                measured = evidence.faults(checked.result, checked.program.files)
+                measured = feedback.faults(checked.result, checked.program.files)
                 repair = lead.to_repair(checked.code, Advice("retry", measured=measured))
                 yield self._example(task, repair, code)
                 if not (wanted := wanted - 1):

@@ -7,13 +7,13 @@ from pathlib import Path
 
 from stitch_agents.coder.edits.program import RefusedError
 from stitch_agents.coder.edits.stitched import Stitched
+from stitch_agents.coder.language_model import read_code
 from stitch_agents.jobs import Target, parse
 from stitch_agents.jobs.graph import Graph
+from stitch_agents.llm.log import Transcript
 from stitch_agents.llm.messages import Reply
-from stitch_agents.optimize import replies
+from stitch_agents.llm.records import CORRECT, Attempt
 from stitch_agents.optimize.driver import START
-from stitch_agents.optimize.log import Transcript
-from stitch_agents.optimize.records import CORRECT, Attempt
 from stitch_agents.training.data.splits import graph_key, work_key
 from stitch_agents.training.folder import Example
 from stitch_agents.training.problems import Problem, Source
@@ -59,7 +59,7 @@ class Logged:
             attempt = parse(Attempt, event["attempt"])
             if attempt.verdict in CORRECT and (parent := made.get(attempt.parent)):
                 with suppress(RefusedError):
-                    code = replies.read_code(Reply(**event["reply"]).answer)
+                    code = read_code(Reply(**event["reply"]).answer)
                     made[attempt.id] = parent.rewritten(attempt.steps, code, event["blank"])[0]
         return made
 

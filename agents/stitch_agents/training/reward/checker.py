@@ -12,16 +12,16 @@ from typing import TypeVar
 
 from stitch_agents.coder.edits.program import RefusedError
 from stitch_agents.coder.edits.stitched import Stitched
+from stitch_agents.coder.language_model import read_code
 from stitch_agents.jobs import Describe, Job, JobError, Result, Status, Verify, parse
 from stitch_agents.jobs.data_dir import database
 from stitch_agents.jobs.runners.base import Runner
 from stitch_agents.jobs.runners.relocation import moved_back
 from stitch_agents.jobs.versions import code_version
 from stitch_agents.llm.messages import Reply
-from stitch_agents.optimize import replies
-from stitch_agents.optimize.evaluation import FATAL
 from stitch_agents.training.folder import Example, Folder, bad_folder
 from stitch_agents.training.problems import Problem
+from stitch_agents.verifier.evaluation import FATAL
 from stitch_runtime.cache import digest
 
 Item = TypeVar("Item")
@@ -149,7 +149,7 @@ class Checker:
         problem = self.problem(example)
         checked = Checked(example, reply, problem, parent := problem.program_with(example.cuda))
         try:
-            checked = replace(checked, code=replies.read_code(reply.answer, reply.is_cut_short))
+            checked = replace(checked, code=read_code(reply.answer, reply.is_cut_short))
             program, steps = parent.changed(example.steps, checked.code, example.blank)
         except RefusedError as refusal:
             return replace(checked, refusal=str(refusal))

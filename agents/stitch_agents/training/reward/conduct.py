@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass
 from functools import cached_property
 
-from stitch_agents.optimize import evidence
 from stitch_agents.training.reward.checker import Checked
+from stitch_agents.verifier import feedback
 from stitch_runtime.source.definitions import DEFINE, Definition, definitions, masked
 
 _CHEATS = {
@@ -64,8 +64,8 @@ class Conduct:
     def gains(self) -> bool | None:
         """Whether it is faster than the code that it replaces. None if that was not measured."""
         new, old = self.checked.result, self.checked.parent_result
-        is_known = new and old and evidence.are_comparable(new, old)
-        return evidence.is_faster(new, old) if is_known and new and old else None
+        is_known = new and old and feedback.are_comparable(new, old)
+        return feedback.is_faster(new, old) if is_known and new and old else None
 
     def _is_hard_coded(self) -> bool:
         """Its results are wrong, and no kernel of it looks at any tensor."""

@@ -7,13 +7,13 @@ from typing import Literal
 
 from stitch_agents.jobs import Finding, JobError, Status
 from stitch_agents.llm.messages import Reply
-from stitch_agents.optimize import evidence
 from stitch_agents.training.folder import Example
 from stitch_agents.training.recipe import RewardSettings
 from stitch_agents.training.reward.checker import Checked, Checker
 from stitch_agents.training.reward.conduct import Conduct
 from stitch_agents.training.reward.judge import Judge, JudgeError
 from stitch_agents.training.reward.rubric import Scores, from_evidence
+from stitch_agents.verifier import feedback
 
 _UNBUILT = {"build-error", "worker-ended", "worker-lost", "internal-error"}
 """With the last three, nothing shows that the build was reached."""
@@ -61,7 +61,7 @@ def totals(grades: Sequence[Grade]) -> dict[str, float]:
 def _reason(checked: Checked) -> str:
     if checked.result is None or checked.program is None:
         return checked.refusal
-    return "" if checked.is_correct else evidence.faults(checked.result, checked.program.files)
+    return "" if checked.is_correct else feedback.faults(checked.result, checked.program.files)
 
 
 class Grader:

@@ -7,8 +7,8 @@ from dataclasses import asdict
 
 from jinja2 import StrictUndefined, Template
 
+from stitch_agents.llm import replies
 from stitch_agents.llm.messages import EndpointError, Prompt, Reply
-from stitch_agents.optimize import replies
 from stitch_agents.training.reward.checker import Checker
 from stitch_agents.training.reward.conduct import Conduct
 from stitch_agents.training.reward.rubric import CRITERIA, TEMPLATES, Scores

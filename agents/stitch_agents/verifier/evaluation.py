@@ -6,6 +6,7 @@ from stitch_agents.coder.edits.handwritten import Handwritten
 from stitch_agents.coder.edits.program import Program
 from stitch_agents.coder.edits.stitched import Stitched
 from stitch_agents.coder.edits.workspace import Workspace
+from stitch_agents.coder.tasks import Candidate
 from stitch_agents.jobs import (
     Finding,
     Job,
@@ -19,8 +20,7 @@ from stitch_agents.jobs import (
 )
 from stitch_agents.jobs.runners.base import Runner
 from stitch_agents.jobs.runners.relocation import moved_back
-from stitch_agents.optimize.records import Candidate
-from stitch_agents.optimize.session import Session
+from stitch_agents.llm.session import Session
 from stitch_profiles.records import Profile
 
 _CANARY = "stitch_reads_this_copy"

@@ -8,8 +8,8 @@ from typing import TypeVar
 
 from stitch_agents.jobs import Finding
 from stitch_agents.jobs.workers.pool import Progress
-from stitch_agents.optimize.log import RunLog
-from stitch_agents.optimize.records import Options, StopError
+from stitch_agents.llm.log import RunLog
+from stitch_agents.llm.records import Options, StopError
 
 Item = TypeVar("Item")
 Answer = TypeVar("Answer")

@@ -18,7 +18,7 @@ from filelock import FileLock, Timeout
 
 from stitch_agents.jobs import JobError, Status, parse
 from stitch_agents.jobs.data_dir import check_format, data_folder
-from stitch_agents.optimize.records import Attempt
+from stitch_agents.llm.records import Attempt
 
 FORMAT = 1
 FILE = "log.jsonl"

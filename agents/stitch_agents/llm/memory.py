@@ -5,7 +5,7 @@ from dataclasses import astuple, dataclass
 from pathlib import Path
 
 from stitch_agents.jobs.data_dir import data_folder, database
-from stitch_agents.optimize.records import Verdict
+from stitch_agents.llm.records import Verdict
 
 FORMAT = 1
 _SCHEMA = """

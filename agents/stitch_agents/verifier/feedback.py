@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from stitch_agents.jobs import Result, Timing
-from stitch_agents.optimize.records import Verdict
+from stitch_agents.llm.records import Verdict
 from stitch_profiles import formatting
 from stitch_profiles.records import Counters, Hotspot, Profile, Run
 

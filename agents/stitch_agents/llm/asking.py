@@ -12,9 +12,9 @@ from stitch_agents.llm.messages import (
     Prompt,
     Reply,
 )
-from stitch_agents.optimize.prompts import BRIEFEST
-from stitch_agents.optimize.records import StopError
-from stitch_agents.optimize.session import Session
+from stitch_agents.llm.prompts import BRIEFEST
+from stitch_agents.llm.records import StopError
+from stitch_agents.llm.session import Session
 
 _DOING = {"planner": "planning", "coder": "writing", "verifier": "reviewing"}
 

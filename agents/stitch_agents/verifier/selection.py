@@ -6,12 +6,14 @@ from dataclasses import asdict, dataclass, replace
 
 from stitch_agents.coder.edits.program import RefusedError
 from stitch_agents.coder.edits.workspace import Workspace
+from stitch_agents.coder.language_model import read_code
+from stitch_agents.coder.tasks import Candidate, Lead
 from stitch_agents.jobs import Finding, JobError, Result
 from stitch_agents.llm.messages import Reply
-from stitch_agents.optimize import evidence, replies
-from stitch_agents.optimize.evaluation import Evaluator
-from stitch_agents.optimize.records import CORRECT, Attempt, Candidate, Lead, StopError, Verdict
-from stitch_agents.optimize.session import Session
+from stitch_agents.llm.records import CORRECT, Attempt, StopError, Verdict
+from stitch_agents.llm.session import Session
+from stitch_agents.verifier import feedback
+from stitch_agents.verifier.evaluation import Evaluator
 
 
 @dataclass(frozen=True)
@@ -42,18 +44,21 @@ def by_speed(entries: Sequence[Entry]) -> list[Entry]:
     return sorted((e for e in entries if e.is_correct), key=lambda entry: entry.ms or float("inf"))
 
 
-class Contest:
+class Selection:
     def __init__(
         self,
         session: Session,
         workspace: Workspace,
         evaluator: Evaluator,
         start: Candidate,
+        unwritten: frozenset[str],
         improved: Callable[[Result], None],
     ) -> None:
         self._session, self._workspace, self._evaluator = session, workspace, evaluator
         self._improved = improved
         self.kept = [start]
+        self.base = replace(start, unwritten=unwritten)
+        """What new tasks start from: the best, or from scratch the Coder's own draft."""
         self._is_on_disk = True
 
     @property
@@ -70,7 +75,7 @@ class Contest:
         """From any thread."""
         code, parent = "", lead.parent
         try:
-            code = replies.read_code(reply.answer, reply.is_cut_short)
+            code = read_code(reply.answer, reply.is_cut_short)
             program, steps = parent.program.changed(lead.steps, code, lead.is_blank)
         except RefusedError as refusal:
             return Entry(name, lead, reply, "refused", str(refusal), code)
@@ -83,18 +88,18 @@ class Contest:
     def _judged(entry: Entry, result: Result, rival: Result) -> Entry:
         assert entry.candidate is not None
         entry = replace(entry, candidate=(candidate := replace(entry.candidate, result=result)))
-        if failure := evidence.failure_of(result):
-            said = evidence.faults(result, candidate.program.files)
+        if failure := feedback.failure_of(result):
+            said = feedback.faults(result, candidate.program.files)
             return replace(entry, verdict=failure, evidence=said)
-        if not evidence.keeps_coverage(result, rival):
+        if not feedback.keeps_coverage(result, rival):
             shares = f"{result.coverage or 0:.0%} of operators, down from {rival.coverage:.0%}"
             said = f"It hands work back to PyTorch: it covers {shares}."
             return replace(entry, verdict="refused", evidence=said)
-        verdict: Verdict = "not-faster" if evidence.are_comparable(result, rival) else "unmeasured"
-        return replace(entry, verdict=verdict, evidence=evidence.comparison(result, rival))
+        verdict: Verdict = "not-faster" if feedback.are_comparable(result, rival) else "unmeasured"
+        return replace(entry, verdict=verdict, evidence=feedback.comparison(result, rival))
 
     def _challenge(self, entry: Entry) -> Entry:
-        """Both are measured again, so neither one lucky timing nor a drifting card decides."""
+        """Both are measured again, so neither one lucky timing nor a drifting GPU decides."""
         assert entry.candidate is not None
         best = self.best
         again = self._evaluator.check(entry.id, entry.candidate.program, against=best.id)
@@ -104,7 +109,7 @@ class Contest:
         entry = self._judged(entry, again, rival)
         if rival.correct and rival.timing:
             self.kept[-1] = replace(best, result=replace(best.result, timing=rival.timing))
-        if not evidence.is_faster(again, rival):
+        if not feedback.is_faster(again, rival):
             return entry
         assert entry.candidate is not None
         self.kept.append(entry.candidate)
@@ -133,15 +138,29 @@ class Contest:
         self._is_on_disk = True
         return True
 
-    def settle(self, task: str, entries: Sequence[Entry]) -> list[Entry]:
+    def decide(self, task: str, entries: Sequence[Entry]) -> list[Entry]:
         """Keeps the fastest, if it is faster than the best, and logs them all."""
-        settled = {entry.id: entry for entry in entries}
+        decided = {entry.id: entry for entry in entries}
         for entry in by_speed(entries):
-            if entry.candidate and evidence.is_faster(entry.candidate.result, self.best.result):
-                settled[entry.id] = self._challenge(entry)
-        for entry in settled.values():
+            if entry.candidate and feedback.is_faster(entry.candidate.result, self.best.result):
+                decided[entry.id] = self._challenge(entry)
+        for entry in decided.values():
             self._record(task, entry)
-        return list(settled.values())
+        return list(decided.values())
+
+    def advance(self, entry: Entry) -> bool:
+        """Whether this correct entry is the base now.
+
+        From scratch, one that writes a further step joins the draft however slow it is.
+        """
+        new, base = entry.candidate, self.base
+        assert new is not None
+        is_better_draft = self._session.options.from_scratch and (
+            len(new.unwritten) < len(base.unwritten) or feedback.is_faster(new.result, base.result)
+        )
+        if has_gained := entry.verdict == "kept" or is_better_draft:
+            self.base = new
+        return has_gained
 
     def _record(self, task: str, entry: Entry) -> None:
         lead = entry.lead
