@@ -1,4 +1,4 @@
-// bfloat16 for the host build: storage, and conversions that round to nearest even.
+// bfloat16 for the CPU build: storage, and conversions that round to nearest even.
 #pragma once
 
 #include "cuda_runtime.h"

@@ -1,4 +1,4 @@
-// IEEE half precision for the host build: storage, and conversions that round to nearest even.
+// IEEE half precision for the CPU build: storage, and conversions that round to nearest even.
 #pragma once
 
 #include "cuda_runtime.h"

@@ -1,4 +1,4 @@
-// Stands in for the CUDA runtime when a .cu file is built for the host. Everything is synchronous.
+// Stands in for the CUDA runtime when a .cu file is built for the CPU. Everything is synchronous.
 #pragma once
 
 #include <math.h>
@@ -26,6 +26,7 @@ enum cudaMemcpyKind {
   cudaMemcpyDefault
 };
 enum cudaFuncAttribute { cudaFuncAttributeMaxDynamicSharedMemorySize = 8 };
+enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount = 16, cudaDevAttrComputeCapabilityMajor = 75 };
 using cudaStream_t = struct CUstream_st*;
 
 namespace stitch_host {
@@ -104,6 +105,11 @@ inline cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t count, cud
 }
 template <class Kernel>
 cudaError_t cudaFuncSetAttribute(Kernel, cudaFuncAttribute, int) { return cudaSuccess; }
+
+// A Hopper GPU of three SMs, so that a persistent kernel's blocks take several tiles of a small problem.
+inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
+  return *value = attribute == cudaDevAttrMultiProcessorCount ? 3 : 9, cudaSuccess;
+}
 
 // Barriers, shuffles and votes.
 inline void __syncthreads() { stitch_host::Scheduler::instance().block_barrier(); }

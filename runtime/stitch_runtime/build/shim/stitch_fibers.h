@@ -1,6 +1,6 @@
-// Runs a grid on the host: blocks one after another, and each block's threads as fibers.
+// Runs a grid on the CPU: blocks one after another, and each block's threads as fibers.
 //
-// The first thread that can run always does, until it ends or meets a barrier. So early threads get
+// The first thread that can run always does, until it ends or has to wait. So early threads get
 // as far ahead of late ones as the barriers allow, and a lost barrier gives a wrong answer in one of
 // the two orders. STITCH_HOST_ORDER=reverse picks the other.
 #pragma once
@@ -74,18 +74,35 @@ class Scheduler {
       const uint64_t b = reverse_ ? blocks - 1 - i : i;
       blockIdx = {unsigned(b % grid.x), unsigned(b / grid.x % grid.y), unsigned(b / grid.x / grid.y)};
       std::memset(shared_.data(), 0xff, shared_bytes);
+      ++blocks_started_;
       if (!run_block()) return false;
     }
     return true;
   }
 
   void* dynamic_shared() { return shared_.data(); }
+  int thread() const { return current_; }
   int lane() const { return current_ % 32; }
+  uint64_t blocks_started() const { return blocks_started_; }
 
   void block_barrier() {
     threads_[current_].state = State::in_block_barrier;
     ++in_block_barrier_;
     release_block();
+    yield();
+  }
+
+  // Until another thread notifies `event`.
+  void wait_for(const void* event) {
+    threads_[current_].state = State::waiting, threads_[current_].event = event;
+    yield();
+  }
+
+  // Those that it wakes run first, if they come earlier in the order.
+  void notify(const void* event) {
+    for (int t = 0; t < count_; ++t)
+      if (threads_[t].state == State::waiting && threads_[t].event == event) wake(t);
+    wake(current_);
     yield();
   }
 
@@ -100,7 +117,7 @@ class Scheduler {
   }
 
  private:
-  enum class State { fresh, ready, in_block_barrier, in_warp_barrier, done };
+  enum class State { fresh, ready, in_block_barrier, in_warp_barrier, waiting, done };
   struct alignas(128) Line { char bytes[128]; };
 
   static constexpr size_t stack_bytes = 256 << 10;
@@ -113,18 +130,19 @@ class Scheduler {
     uint3 index;
     State state;
     Fiber* fiber;
+    const void* event;
     unsigned mask;
     uint64_t offered, received[32];
   };
 
-  int turn(int thread) const { return reverse_ ? count_ - 1 - thread : thread; }  // its own inverse
+  int place(int thread) const { return reverse_ ? count_ - 1 - thread : thread; }  // its own inverse
 
   bool run_block() {
     for (Thread& thread : threads_) thread.state = State::fresh;
     alive_ = count_, in_block_barrier_ = in_warp_barrier_ = cursor_ = 0;
     size_t fibers_used = 0;
     while (cursor_ < count_) {
-      Thread& thread = threads_[current_ = turn(cursor_++)];
+      Thread& thread = threads_[current_ = place(cursor_++)];
       if (thread.state == State::fresh) {
         if (fibers_used == fibers_.size()) {
           Fiber& added = *fibers_.emplace_back(std::make_unique<Fiber>());
@@ -155,8 +173,8 @@ class Scheduler {
       release_block();
       for (int t = current_ / 32 * 32, end = t + 32; in_warp_barrier_ && t < end && t < count_; ++t)
         release_warp(t);
-      if (cursor_ == count_ || threads_[turn(cursor_)].state != State::fresh) return;
-      Thread& next = threads_[current_ = turn(cursor_++)];
+      if (cursor_ == count_ || threads_[place(cursor_)].state != State::fresh) return;
+      Thread& next = threads_[current_ = place(cursor_++)];
       next.fiber = fiber;
       threadIdx = next.index;
     }
@@ -166,7 +184,7 @@ class Scheduler {
 
   void wake(int thread) {
     threads_[thread].state = State::ready;
-    if (turn(thread) < cursor_) cursor_ = turn(thread);
+    if (place(thread) < cursor_) cursor_ = place(thread);
   }
 
   void release_block() {
@@ -199,6 +217,7 @@ class Scheduler {
   void* closure_;
   bool reverse_;
   int count_, alive_, cursor_, current_, in_block_barrier_, in_warp_barrier_;
+  uint64_t blocks_started_ = 0;
   Context home_;
   std::vector<Thread> threads_;
   std::vector<std::unique_ptr<Fiber>> fibers_;

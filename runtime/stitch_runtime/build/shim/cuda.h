@@ -1,0 +1,38 @@
+// Stands in for the CUDA driver's tensor maps: those of matrices of 16-bit values, with the 128-byte swizzle.
+#pragma once
+
+#include "cuda_runtime.h"
+
+using cuuint32_t = uint32_t;
+using cuuint64_t = uint64_t;
+enum CUresult { CUDA_SUCCESS, CUDA_ERROR_INVALID_VALUE };
+enum CUtensorMapDataType { CU_TENSOR_MAP_DATA_TYPE_UINT16 = 1 };
+enum CUtensorMapInterleave { CU_TENSOR_MAP_INTERLEAVE_NONE };
+enum CUtensorMapSwizzle { CU_TENSOR_MAP_SWIZZLE_128B = 3 };
+enum CUtensorMapL2promotion { CU_TENSOR_MAP_L2_PROMOTION_L2_256B = 3 };
+enum CUtensorMapFloatOOBfill { CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE };
+constexpr unsigned long long cudaEnableDefault = 0;
+
+struct CUtensorMap {
+  const char* data;
+  int64_t rows, columns, row_bytes;
+  int box_rows;
+};
+
+// Refuses what the driver refuses.
+inline CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType, cuuint32_t rank, void* data,
+                                       const cuuint64_t* sizes, const cuuint64_t* strides, const cuuint32_t* box,
+                                       const cuuint32_t*, CUtensorMapInterleave, CUtensorMapSwizzle,
+                                       CUtensorMapL2promotion, CUtensorMapFloatOOBfill) {
+  if (rank != 2 || uintptr_t(data) % 16 || strides[0] % 16 || strides[0] >> 40 || (sizes[0] - 1) >> 32 ||
+      (sizes[1] - 1) >> 32 || box[0] != 64 || box[1] - 1 >= 256)
+    return CUDA_ERROR_INVALID_VALUE;
+  *map = {static_cast<const char*>(data), int64_t(sizes[1]), int64_t(sizes[0]), int64_t(strides[0]), int(box[1])};
+  return CUDA_SUCCESS;
+}
+
+inline cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned, unsigned long long,
+                                                    void*) {
+  *function = std::strcmp(name, "cuTensorMapEncodeTiled") ? nullptr : reinterpret_cast<void*>(&cuTensorMapEncodeTiled);
+  return cudaSuccess;
+}

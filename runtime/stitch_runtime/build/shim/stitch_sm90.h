@@ -1,0 +1,173 @@
+// The functions of arch/sm90.cuh, on the CPU.
+//
+// Asynchronous work completes as late as it may, so a missing wait gives a wrong answer. A TMA load fills its
+// destination with NaN at once, and copies only when a thread waits for its mbarrier. A wgmma reads shared
+// memory only when it is waited for.
+#pragma once
+
+#include "cuda.h"
+
+namespace stitch_host {
+
+// The hardware's is as opaque, and as large.
+struct Mbarrier {
+  int32_t bytes;
+  uint32_t arrivals : 15, missing : 15, phase : 1;
+};
+
+struct TmaLoad {
+  Mbarrier* barrier;
+  uint32_t to;
+  CUtensorMap map;
+  int row, column;
+};
+
+struct Wgmma {
+  void (*multiply)(const Wgmma&);
+  float* accumulator;
+  uint32_t a, b;
+  bool accumulates;
+  int age;  // commits since it was issued
+};
+
+// What the running block has started and not yet waited for.
+class InFlight {
+ public:
+  static InFlight& get() {
+    static thread_local InFlight work;
+    const uint64_t block = Scheduler::instance().blocks_started();
+    if (work.block_ != block) work = {}, work.block_ = block;
+    return work;
+  }
+
+  std::vector<Wgmma>& own_wgmmas() {
+    const size_t thread = Scheduler::instance().thread();
+    if (wgmmas_.size() <= thread) wgmmas_.resize(thread + 1);
+    return wgmmas_[thread];
+  }
+
+  std::vector<TmaLoad> loads;
+
+ private:
+  std::vector<std::vector<Wgmma>> wgmmas_;
+  uint64_t block_ = 0;
+};
+
+// A shared address is an offset into the block's dynamic shared memory.
+inline char* shared_at(uint32_t address) { return static_cast<char*>(Scheduler::instance().dynamic_shared()) + address; }
+
+inline uint32_t swizzled(uint32_t address) { return address ^ (address >> 7 & 7) << 4; }
+
+inline void update(Mbarrier& barrier, int arrivals, int bytes) {
+  barrier.missing -= arrivals, barrier.bytes += bytes;
+  if (barrier.missing > 0) return;
+  if (barrier.bytes == 0) barrier.missing = barrier.arrivals, barrier.phase ^= 1;
+  Scheduler::instance().notify(&barrier);
+}
+
+// Completes one of the loads that count at `barrier`, if there is any.
+inline bool complete_load(Mbarrier& barrier) {
+  std::vector<TmaLoad>& loads = InFlight::get().loads;
+  for (size_t i = 0; i < loads.size(); ++i) {
+    if (loads[i].barrier != &barrier) continue;
+    const TmaLoad load = loads[i];
+    loads.erase(loads.begin() + i);
+    for (int piece = 0; piece < load.map.box_rows * 8; ++piece) {
+      const int64_t row = load.row + piece / 8, column = load.column + piece % 8 * 8;
+      char* to = shared_at(swizzled(load.to + 16 * piece));
+      std::memset(to, 0, 16);
+      if (row < load.map.rows && column < load.map.columns)
+        std::memcpy(to, load.map.data + row * load.map.row_bytes + 2 * column, 2 * min(load.map.columns - column, 8));
+    }
+    update(barrier, 0, -load.map.box_rows * 128);
+    return true;
+  }
+  return false;
+}
+
+// One thread's share: of every 8 columns two neighbours, in two rows that are 8 apart.
+template <class T, int kCount>
+void multiply(const Wgmma& work) {
+  static const std::vector<float> widened = [] {
+    std::vector<float> values(1 << 16);
+    for (int bits = 0; bits < 1 << 16; ++bits) values[bits] = bit_cast<T>(uint16_t(bits));
+    return values;
+  }();
+  const auto read = [shared = shared_at(0), table = widened.data()](float (&values)[16], uint32_t tile, int row) {
+    for (int half = 0; half < 2; ++half) {
+      const uint16_t* bits = reinterpret_cast<const uint16_t*>(shared + swizzled(tile + 128 * row + 16 * half));
+#pragma GCC unroll 8
+      for (int k = 0; k < 8; ++k) values[8 * half + k] = table[bits[k]];
+    }
+  };
+  const int thread = threadIdx.x % 128;
+  float a[2][16], b[16];
+  for (int row = 0; row < 2; ++row) read(a[row], work.a, thread / 32 * 16 + thread % 32 / 4 + 8 * row);
+  for (int i = 0; i < kCount / 2; ++i) {
+    read(b, work.b, i / 2 * 8 + thread % 4 * 2 + i % 2);
+    for (int row = 0; row < 2; ++row) {
+      float &total = work.accumulator[i / 2 * 4 + 2 * row + i % 2], sums[4] = {};
+#pragma GCC unroll 16
+      for (int k = 0; k < 16; ++k) sums[k % 4] += a[row][k] * b[k];
+      total = (work.accumulates ? total : 0) + ((sums[0] + sums[1]) + (sums[2] + sums[3]));
+    }
+  }
+}
+
+}  // namespace stitch_host
+
+namespace stitch::sm90 {
+
+using stitch_host::InFlight, stitch_host::Mbarrier, stitch_host::Scheduler, stitch_host::shared_at;
+
+inline uint32_t shared_base() { return 0; }
+inline const void* shared_pointer(uint32_t address) { return shared_at(address); }
+
+inline Mbarrier& mbarrier_at(uint32_t address) { return *reinterpret_cast<Mbarrier*>(shared_at(address)); }
+inline void mbarrier_init(uint32_t barrier, uint32_t arrivals) { mbarrier_at(barrier) = {0, arrivals, arrivals, 0}; }
+inline void mbarrier_init_fence() {}
+inline void mbarrier_arrive(uint32_t barrier) { update(mbarrier_at(barrier), 1, 0); }
+inline void mbarrier_arrive_expect_tx(uint32_t barrier, int bytes) { update(mbarrier_at(barrier), 1, bytes); }
+
+inline void mbarrier_wait(uint32_t address, int parity) {
+  Mbarrier& barrier = mbarrier_at(address);
+  while (barrier.phase == parity)
+    if (barrier.missing > 0 || !complete_load(barrier)) Scheduler::instance().wait_for(&barrier);
+}
+
+inline void tma_prefetch(const CUtensorMap&) {}
+
+inline void tma_load(uint32_t to, const CUtensorMap& map, int row, int column, uint32_t barrier) {
+  std::memset(shared_at(to), 0xff, map.box_rows * 128);
+  InFlight::get().loads.push_back({&mbarrier_at(barrier), to, map, row, column});
+  Scheduler::instance().notify(&mbarrier_at(barrier));
+}
+
+inline void stmatrix(uint32_t row_address, const uint32_t (&pairs)[4]) {
+  const int lane = stitch_host::lane();
+  const uint64_t* rows = Scheduler::instance().exchange(~0u, row_address);
+  for (int i = 0; i < 4; ++i) std::memcpy(shared_at(rows[8 * i + lane / 4] + lane % 4 * 4), &pairs[i], 4);
+}
+
+template <class T>
+uint32_t pack_pair(float low, float high) { return T(low).bits | uint32_t(T(high).bits) << 16; }
+
+inline void wgmma_fence() { __syncwarp(); }
+
+inline void wgmma_commit() {
+  for (stitch_host::Wgmma& work : InFlight::get().own_wgmmas()) ++work.age;
+}
+
+template <int kPending, int kCount>
+void wgmma_wait(float (&)[kCount]) {
+  std::vector<stitch_host::Wgmma>& queue = InFlight::get().own_wgmmas();
+  for (; !queue.empty() && queue.front().age > kPending; queue.erase(queue.begin())) queue.front().multiply(queue.front());
+  __syncwarp();
+}
+
+template <class T, int kCount>
+void wgmma(float (&d)[kCount], uint32_t a, uint32_t b, bool accumulates) {
+  InFlight::get().own_wgmmas().push_back({stitch_host::multiply<T, kCount>, d, a, b, accumulates, 0});
+}
+
+}  // namespace stitch::sm90
