@@ -12,5 +12,6 @@ def unpack(files: Mapping[str, str], wrapper: str, name: str) -> Any:
     """The generated class `name` of the file `wrapper`, which is among `files`."""
     folder = cache.folder("bundles") / cache.digest(*files, *files.values())
     data = {folder / path: text.encode(errors="surrogateescape") for path, text in files.items()}
-    write_atomically({path: content for path, content in data.items() if not path.exists()})
+    whole = {path for path in data if path.is_file() and path.read_bytes() == data[path]}
+    write_atomically({path: data[path] for path in data.keys() - whole})
     return getattr(import_file(folder / wrapper), name)

@@ -5,6 +5,7 @@ import hashlib
 import os
 import shutil
 import tempfile
+import zlib
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -17,6 +18,8 @@ from stitch_runtime.errors import StitchError
 
 MAX_BYTES = 2 << 30
 _LEAST_FREE = 1 << 20
+_CHECKSUM = ".crc"
+"""A checksum beside each build shows what a power cut damaged, so builds need no fsync."""
 
 
 @cache
@@ -71,19 +74,35 @@ def _lock(entry: Path) -> FileLock:
     return FileLock(folder("locks") / entry.name[:3])
 
 
-def fetch(key: str, suffix: str, make: Callable[[Path], None]) -> Path:
-    """The file stored under `key`. If there is none, `make` writes it, once among all processes.
+def _checksum_file(entry: Path) -> Path:
+    return entry.with_name(entry.name + _CHECKSUM)
 
+
+def _checksum(path: Path) -> bytes:
+    return b"%08x" % zlib.crc32(path.read_bytes())
+
+
+def _is_whole(entry: Path) -> bool:
+    try:
+        return _checksum_file(entry).read_bytes() == _checksum(entry)
+    except OSError:
+        return False
+
+
+def fetch(key: str, suffix: str, make: Callable[[Path], None]) -> Path:
+    """The file stored under `key`. If it is absent or damaged, `make` writes it.
+
+    One process does so, and the others wait.
     `make` must not call `fetch`. It may leave other files beside the path that it is given.
     """
     entry = folder("builds") / f"{key}{suffix}"
     with suppress(OSError):  # it is absent, or the cache is read-only
         os.utime(entry)
-    if entry.exists():
+    if _is_whole(entry):
         return entry
     try:
         with _lock(entry):
-            if not entry.exists():
+            if not _is_whole(entry):
                 _make(entry, make)
     except OSError as error:
         raise unusable(error.strerror) from error
@@ -97,7 +116,9 @@ def _make(entry: Path, make: Callable[[Path], None]) -> None:
         shutil.rmtree(left, ignore_errors=True)
     with tempfile.TemporaryDirectory(".partial", f"{entry.stem}.", entry.parent) as scratch:
         make(draft := Path(scratch, entry.name))
+        (checksum := _checksum_file(draft)).write_bytes(_checksum(draft))
         draft.replace(entry)
+        checksum.replace(_checksum_file(entry))
 
 
 def _trim(keep: Path) -> None:
@@ -105,7 +126,7 @@ def _trim(keep: Path) -> None:
     entries = []
     for path in keep.parent.iterdir():
         with suppress(FileNotFoundError):
-            entries.append((path.stat(), path))
+            entries += [] if path.suffix == _CHECKSUM else [(path.stat(), path)]
     excess = sum(stat.st_size for stat, _ in entries) - MAX_BYTES
     for stat, path in sorted(entries, key=lambda entry: entry[0].st_mtime):
         if excess <= 0:
@@ -113,4 +134,5 @@ def _trim(keep: Path) -> None:
         if path != keep:
             with suppress(Timeout, OSError), _lock(path).acquire(blocking=False):
                 path.unlink()
+                _checksum_file(path).unlink(missing_ok=True)
                 excess -= stat.st_size

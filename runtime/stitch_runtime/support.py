@@ -1,6 +1,7 @@
 """Writes into a user's folders, where nothing may be lost: the support code, and any other file."""
 
 import errno
+import os
 import shutil
 import tempfile
 import time
@@ -18,7 +19,7 @@ _ABANDONED_SECONDS = 600
 
 @cache
 def folder_name() -> str:
-    """Named after its contents, so pairs from different releases can share a directory."""
+    """Named after its contents, so modules of different releases can share a folder."""
     files = sorted(filter(Path.is_file, SOURCE.rglob("*")))
     return f"stitch_{digest(*map(Path.read_bytes, files))[:8]}"
 
@@ -28,6 +29,18 @@ def install(beside: Path) -> None:
     sources = filter(Path.is_file, SOURCE.rglob("*"))
     places = {beside / folder_name() / source.relative_to(SOURCE): source for source in sources}
     write_atomically({to: source.read_bytes() for to, source in places.items() if not to.exists()})
+
+
+def _sync(path: Path) -> None:
+    """Else a power cut after a rename can leave an empty file in place of the old one."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # some network file systems cannot sync a folder
+            raise
+    finally:
+        os.close(descriptor)
 
 
 def write_atomically(files: Mapping[Path, bytes]) -> None:
@@ -49,8 +62,11 @@ def write_atomically(files: Mapping[Path, bytes]) -> None:
                 raise IsADirectoryError(errno.EISDIR, f"{path.name} is a folder", str(path))
             with suppress(OSError):
                 shutil.copymode(path, staged)
+            _sync(staged)
         for draft in drafts.values():
+            _sync(draft)
             _move_out(draft.rename(draft.with_suffix(_READY)), lambda _, __: True)
+            _sync(draft.parent)
     finally:
         for draft in drafts.values():
             shutil.rmtree(draft, ignore_errors=True)

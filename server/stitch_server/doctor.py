@@ -7,7 +7,7 @@ from importlib import metadata
 
 from stitch_agents.jobs import Finding, Severity
 from stitch_agents.jobs.nvidia_tools import find_tool, missing_library
-from stitch_agents.jobs.sandbox import find_sandbox
+from stitch_agents.jobs.sandbox import MEND, find_sandbox
 from stitch_runtime.build import toolchain
 from stitch_runtime.errors import MissingToolError
 
@@ -86,9 +86,9 @@ def _optional(name: str, purpose: str, package: str) -> Check:
 
 
 def _sandbox() -> Check:
-    sandbox = find_sandbox()
-    mend = "" if sandbox.confines_writes else ". Run: sudo apt-get install bubblewrap"
-    return Check("sandbox", sandbox.confines_writes, sandbox.describe() + mend, "info")
+    if (name := find_sandbox().name) == "none":
+        return Check("sandbox", False, MEND, "info")
+    return Check("sandbox", True, f"{name}: no network, and writes only to a scratch folder")
 
 
 def examine() -> list[Check]:

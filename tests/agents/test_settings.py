@@ -38,7 +38,7 @@ def test_inputs_can_differ_by_target(read, name, function):
     ("line", "words"),
     [
         ("time_out = 3", "Did you mean 'timeout'"),
-        ('timeout = "3"', "positive number"),
+        ('timeout = "3"', "timeout should be a valid number, not '3'"),
         ('inputs = "inputs.py"', "FILE:FUNCTION"),
         ('inputs = "absent.py:f"', "does not exist"),
         ('environment = ["OPENAI_API_KEY"]', "secret"),

@@ -189,7 +189,7 @@ def test_workers_never_see_secrets(tmp_path, monkeypatch):
         assert job(fresh, "verify", source, source).correct
 
 
-@pytest.mark.skipif(not find_sandbox().confines_writes, reason="bubblewrap cannot start here")
+@pytest.mark.skipif(find_sandbox().name == "none", reason="no sandbox starts here")
 def test_the_sandbox_cuts_the_network_and_confines_writes(verify, tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as ours:
         calls_home = (

@@ -62,7 +62,7 @@ def test_a_killed_build_blocks_nobody_and_leaves_nothing():
         builder.stdout.readline()
         builder.kill()
     assert cache.fetch("abc", ".so", lambda path: path.write_text("whole")).read_text() == "whole"
-    assert os.listdir(cache.folder("builds")) == ["abc.so"]
+    assert sorted(os.listdir(cache.folder("builds"))) == ["abc.so", "abc.so.crc"]
 
 
 def test_the_cache_drops_what_was_used_longest_ago(monkeypatch):
@@ -71,7 +71,7 @@ def test_the_cache_drops_what_was_used_longest_ago(monkeypatch):
         os.utime(cache.fetch(key, ".so", lambda path: path.write_bytes(bytes(100))), (age, age))
     cache.fetch("aaa", ".so", pytest.fail)
     cache.fetch("ccc", ".so", lambda path: path.write_bytes(bytes(100)))
-    assert sorted(os.listdir(cache.folder("builds"))) == ["aaa.so", "ccc.so"]
+    assert {name[:3] for name in os.listdir(cache.folder("builds"))} == {"aaa", "ccc"}
 
 
 def test_a_file_saved_during_its_build_is_not_cached_under_the_old_text(source, monkeypatch):

@@ -180,7 +180,7 @@ async def test_bad_requests_and_settings_are_named(tmp_path):
     damaged = write(tmp_path / "old_cuda.py", 'RECORD = {"format": 1, "cuda": "old_cuda.cu"}')
     async with editing(tmp_path, onSave="always") as editor:
         assert "damaged" in (await until(lambda: editor.diagnostics(damaged)))[0].message
-        assert "stitch.onSave must be one of" in editor.client.messages[0].message
+        assert "stitch.onSave should be 'off', 'build'" in editor.client.messages[0].message
         (problem,) = await until(lambda: editor.diagnostics(settings))
         assert "Did you mean 'reference'" in problem.message and lines([problem]) == [2]
         assert (await editor.execute("run", source))["findings"][0]["code"] == "no-module"

@@ -1,5 +1,6 @@
-"""Confines a candidate's process, as far as this system allows. Free of torch."""
+"""Confines a candidate's process. Free of torch."""
 
+import os
 import shutil
 import sys
 import tempfile
@@ -7,7 +8,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Literal
 
+from stitch_agents.jobs import JobError, Status
 from stitch_runtime.build.toolchain import output_of
 from stitch_runtime.cache import folder
 
@@ -15,25 +18,26 @@ _WRITABLE = (
     *("TMPDIR", "XDG_CACHE_HOME", "STITCH_CACHE_DIR", "CUDA_CACHE_PATH"),
     *("TORCH_EXTENSIONS_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR"),
 )
-# nsys talks to its own helper over loopback, and in a new namespace that starts switched off.
-# bubblewrap does this by itself. It is the namespace's own, and leads nowhere on the machine.
-_OWN_LOOPBACK = """
-import contextlib, fcntl, os, socket, struct, sys
-SIOCSIFFLAGS, IFF_UP = 0x8914, 1
-with contextlib.suppress(OSError), socket.socket() as handle:
-    fcntl.ioctl(handle, SIOCSIFFLAGS, struct.pack("16sH22x", b"lo", IFF_UP))
-os.execvp(sys.argv[1], sys.argv[1:])
-"""
+UNCONFINED = "STITCH_UNCONFINED"
+"""Set to 1, it lets a candidate run where no sandbox starts."""
+MEND = (
+    "Neither bubblewrap nor Landlock (Linux 6.2 and libseccomp) works here, so a language model's "
+    "code cannot be confined. Install or allow bubblewrap, or accept running it unconfined with "
+    f"{UNCONFINED}=1."
+)
 
 
 @dataclass(frozen=True)
 class Sandbox:
-    name: str
-    blocks_network: bool
-    confines_writes: bool
+    """No network, and writes only to a scratch folder."""
+
+    name: Literal["bubblewrap", "Landlock", "none"]
 
     def command(self, scratch: Path) -> list[str]:
-        if self.confines_writes:
+        if self.name == "Landlock":
+            script = Path(__file__).with_name("landlock.py")
+            return [sys.executable, "-P", str(script), str(scratch)]
+        if self.name == "bubblewrap":
             devices = [*Path("/dev").glob("nvidia*"), *Path("/dev").glob("dxg")]
             return [
                 *("bwrap", "--unshare-net", "--unshare-pid", "--unshare-ipc", "--die-with-parent"),
@@ -41,10 +45,9 @@ class Sandbox:
                 *(part for device in devices for part in ("--dev-bind", str(device), str(device))),
                 *("--tmpfs", "/run", "--bind", str(scratch), str(scratch), "--"),
             ]
-        if not self.blocks_network:
-            return []
-        loopback = [sys.executable, "-I", "-S", "-c", _OWN_LOOPBACK]
-        return ["unshare", "--map-root-user", "--net", "--", *loopback]
+        if os.environ.get(UNCONFINED) != "1":
+            raise JobError.of(Status.UNDECIDED, "weak-sandbox", MEND)
+        return []
 
     @staticmethod
     def environment(scratch: Path) -> dict[str, str]:
@@ -60,22 +63,13 @@ class Sandbox:
             shutil.copytree(folder("tuning"), scratch / "tuning", dirs_exist_ok=True)
         return dict.fromkeys(_WRITABLE, str(scratch))
 
-    def describe(self) -> str:
-        network = "no network" if self.blocks_network else "the network is reachable"
-        writes = (
-            "writes confined to a scratch folder"
-            if self.confines_writes
-            else "writes are not confined"
-        )
-        return f"{self.name}: {network}, {writes}"
-
 
 @cache
 def find_sandbox() -> Sandbox:
-    """The strongest that really starts here."""
+    """The first that really starts here. Under bubblewrap, nsys and compute-sanitizer work too."""
     with tempfile.TemporaryDirectory() as scratch:
-        for sandbox in (Sandbox("bubblewrap", True, True), Sandbox("unshare", True, False)):
+        for sandbox in (Sandbox("bubblewrap"), Sandbox("Landlock")):
             command = sandbox.command(Path(scratch))
-            if shutil.which(command[0]) and output_of(*command, "echo", "started"):
+            if shutil.which(command[0]) and output_of(*command, "echo", "started") == "started\n":
                 return sandbox
-    return Sandbox("none", False, False)
+    return Sandbox("none")

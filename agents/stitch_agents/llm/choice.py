@@ -1,23 +1,22 @@
 """Which models the user has chosen. No file in a workspace has a say in that."""
 
 import os
-import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Literal, get_args
 from urllib.parse import urlsplit
 
 from platformdirs import user_config_path
+from pydantic import PositiveInt
 
 from stitch_agents.jobs import JobError, Status
+from stitch_agents.jobs.tables import SettingError, Table, check, read_toml
 
 Role = Literal["planner", "coder", "verifier"]
 ROLES: tuple[Role, ...] = get_args(Role)
 
 OPENAI = "https://api.openai.com/v1"
-_TEXTS = ("name", "base-url", *ROLES)
-_NUMBERS = ("reply-tokens", "stall-seconds")
 
 
 @dataclass(frozen=True)
@@ -57,26 +56,27 @@ def _invalid(message: str, file: Path | None = None) -> JobError:
     return JobError.of(Status.BAD_INPUT, "bad-setting", message, file)
 
 
-def _own_settings() -> dict[str, Any]:
+@dataclass(frozen=True)
+class _ModelTable(Table):
+    """`[model]` in the user's settings. Keys go in the environment, and not here."""
+
+    name: str = ""
+    base_url: str = ""
+    planner: str = ""
+    coder: str = ""
+    verifier: str = ""
+    reply_tokens: PositiveInt | None = None
+    stall_seconds: PositiveInt | None = None
+
+
+def _own_settings() -> _ModelTable:
     path = settings_file()
+    table = read_toml(path, "bad-setting").get("model", {}) if path.exists() else {}
     try:
-        table = tomllib.loads(path.read_text("utf-8-sig")).get("model", {})
-    except FileNotFoundError:
-        return {}
-    except (OSError, ValueError) as error:
-        raise _invalid(f"{path.name} cannot be read: {error}.", path) from error
-    if not isinstance(table, dict):
-        raise _invalid('model must be a table: write [model], and then name = "...".', path)
-    for key, value in table.items():
-        if key not in (*_TEXTS, *_NUMBERS):
-            known = ", ".join([*_TEXTS, *_NUMBERS])
-            message = f"[model] has no setting {key!r}. It has: {known}. Keys go in OPENAI_API_KEY."
-            raise _invalid(message, path)
-        if key in _TEXTS and not isinstance(value, str):
-            raise _invalid(f"{key} must be a string, not {value!r}.", path)
-        if key in _NUMBERS and (type(value) is not int or value <= 0):
-            raise _invalid(f"{key} must be a positive whole number, not {value!r}.", path)
-    return table
+        return check(_ModelTable, table, "model")
+    except SettingError as error:
+        hint = " Keys go in OPENAI_API_KEY." if "key" in error.key else ""
+        raise _invalid(f"{error}{hint}", path) from None
 
 
 def choose_endpoint(
@@ -84,7 +84,7 @@ def choose_endpoint(
 ) -> Endpoint:
     own = _own_settings()
     key = (api_key or os.environ.get("OPENAI_API_KEY", "")).strip()
-    url = (base_url or os.environ.get("OPENAI_BASE_URL") or own.get("base-url", "")).strip()
+    url = (base_url or os.environ.get("OPENAI_BASE_URL") or own.base_url).strip()
     if not (url or key):
         raise _invalid("A model is named, but no server. Set OPENAI_BASE_URL or OPENAI_API_KEY.")
     if not (key.isascii() and key.isprintable()):
@@ -99,8 +99,8 @@ def choose_endpoint(
     return Endpoint(
         url or OPENAI,
         key,
-        reply_tokens or own.get("reply-tokens"),
-        own.get("stall-seconds", Endpoint.stall_seconds),
+        reply_tokens or own.reply_tokens,
+        own.stall_seconds or Endpoint.stall_seconds,
     )
 
 
@@ -115,7 +115,7 @@ def choose_models(
     own = _own_settings()
     general = model or os.environ.get("STITCH_MODEL")
     names = {
-        role: (by_role or {}).get(role) or general or own.get(role) or own.get("name", "")
+        role: (by_role or {}).get(role) or general or getattr(own, role) or own.name
         for role in ROLES
     }
     if not any(names.values()):

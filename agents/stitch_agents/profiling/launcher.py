@@ -124,7 +124,7 @@ class ModuleLauncher:
         if self._job.sandbox:
             sandbox = find_sandbox()
             confining = sandbox.command(scratch)
-            if sandbox.confines_writes and request["tool"] == "nsys":
+            if sandbox.name == "bubblewrap" and request["tool"] == "nsys":
                 named = [part for value in os.environ.values() for part in value.split(os.pathsep)]
                 needed = [*request["folders"], under[0], *sys.path, *named]
                 confining = _with_own_tmp(confining, scratch, needed)

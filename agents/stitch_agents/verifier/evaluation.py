@@ -24,7 +24,7 @@ from stitch_agents.llm.session import Session
 from stitch_profiles.records import Profile
 
 _CANARY = "stitch_reads_this_copy"
-FATAL = ("cluster-failed", "missing-tool", "too-large")
+FATAL = ("cluster-failed", "missing-tool", "too-large", "weak-sandbox")
 """No other candidate would fare better."""
 
 
@@ -60,7 +60,7 @@ class Evaluator:
 
         event = self._session.log.once("job", f"{purpose} {name} {program.digest}", run)
         result = parse(Result, event["result"])
-        notable = (f for f in result.findings if f.code in ("weak-sandbox", "worker-lost"))
+        notable = (f for f in result.findings if f.code == "worker-lost")
         self._session.note(*notable)
         return result
 
@@ -96,7 +96,8 @@ class Evaluator:
         """Verifies the user's own files, as they are on disk."""
 
         def run() -> dict[str, object]:
-            result = run_job(self._session, self._runner, self._workspace.job, purpose)
+            job = replace(self._workspace.job, sandbox=True)
+            result = run_job(self._session, self._runner, job, purpose)
             return {"purpose": purpose, "result": result.to_json()}
 
         return parse(Result, self._session.log.once("job", purpose, run)["result"])

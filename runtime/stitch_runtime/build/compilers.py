@@ -6,7 +6,7 @@ import subprocess
 from collections.abc import Collection, Iterable
 from contextlib import suppress
 from pathlib import Path
-from typing import Protocol
+from typing import ClassVar, Protocol
 
 from stitch_runtime import cache
 from stitch_runtime.build import toolchain
@@ -110,6 +110,8 @@ class Host:
         *("-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"),
     )
     _SHIM = ("-DSTITCH_HOST", f"-I{SHIM}")
+    _HEADERS: ClassVar[dict[tuple[Path, str], Path]] = {}
+    """Precompiled, by cache and key. Each has 30 MB, so its checksum is taken once."""
 
     def __init__(self) -> None:
         compiler = toolchain.find_host_compiler()
@@ -119,8 +121,10 @@ class Host:
         self._precompiled: Path | None = None
         if "clang" not in compiler.version:
             with suppress(BuildError):
-                key = cache.digest(*self.identity)
-                self._precompiled = cache.fetch(key, ".gch", self._precompile)
+                place = (cache.root(), key := cache.digest(*self.identity))
+                if place not in self._HEADERS:
+                    self._HEADERS[place] = cache.fetch(key, ".gch", self._precompile)
+                self._precompiled = self._HEADERS[place]
 
     def _precompile(self, out: Path) -> None:
         """Reading the standard headers behind the shim is a third of a small program's build."""
