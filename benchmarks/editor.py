@@ -30,7 +30,7 @@ class Layer{n}(Base):
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.norm = nn.LayerNorm(width)  # before the product
+        self.norm = nn.LayerNorm(width)  # before the matmul
         self.out = nn.Linear(width, width, bias={n} % 2 == 0)
 
     def forward(self, x):

@@ -42,7 +42,7 @@ def main() -> None:
                 sys.exit(f"{file}: {result['findings'][0]['message']}")
             profile = parse(Profile, result["profile"])
             if not profile.run("stitched"):
-                sys.exit(f"{file} has no pair that runs. {' '.join(profile.notes)}")
+                sys.exit(f"{file} has no generated module that runs. {' '.join(profile.notes)}")
             for run in profile.runs:
                 theirs = nsys_ms(report, run.label)
                 print(

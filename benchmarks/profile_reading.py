@@ -23,7 +23,7 @@ _EVENTS = (database.KERNELS, database.COPIES, database.FILLS, database.CALLS, da
 
 
 def lengthen(capture: Path, kernels: int) -> dict[str, int]:
-    """Repeats the main loop from its second turn. Returns how many rows each table then has."""
+    """Repeats the main loop from its second iteration. Returns each table's rows."""
     with closing(sqlite3.connect(capture)) as connection, connection:
 
         def one(query: str) -> int:
@@ -34,7 +34,9 @@ def lengthen(capture: Path, kernels: int) -> dict[str, int]:
         )
         period = one(f'SELECT max("end") FROM {database.RANGES}') - begin
         ids = one(f"SELECT max(correlationId) FROM {database.CALLS}")
-        turns = kernels // one(f"SELECT count(*) FROM {database.KERNELS} WHERE start >= {begin}")
+        iterations = kernels // one(
+            f"SELECT count(*) FROM {database.KERNELS} WHERE start >= {begin}"
+        )
         shifts = {"start": period, "end": period, "correlationId": ids}
         for table in _EVENTS:
             columns = (
@@ -42,9 +44,9 @@ def lengthen(capture: Path, kernels: int) -> dict[str, int]:
             )
             connection.execute(
                 f"WITH RECURSIVE steady AS MATERIALIZED (SELECT * FROM {table} "
-                f"WHERE start >= {begin}), turn(n) AS "
-                f"(SELECT 1 UNION ALL SELECT n + 1 FROM turn LIMIT {turns}) "
-                f"INSERT INTO {table} SELECT {', '.join(columns)} FROM turn CROSS JOIN steady"
+                f"WHERE start >= {begin}), iteration(n) AS "
+                f"(SELECT 1 UNION ALL SELECT n + 1 FROM iteration LIMIT {iterations}) "
+                f"INSERT INTO {table} SELECT {', '.join(columns)} FROM iteration CROSS JOIN steady"
             )
         return {table: one(f"SELECT count(*) FROM {table}") for table in _EVENTS}
 

@@ -32,7 +32,7 @@ class Advice(NamedTuple):
 @dataclass(frozen=True)
 class Case:
     hotspot: Hotspot
-    card: Gpu | None
+    gpu: Gpu | None
     label: Label
 
     @property
@@ -45,7 +45,7 @@ class Case:
         return any(kernel.definition for kernel in self.hotspot.kernels[:1])
 
     @property
-    def is_product(self) -> bool:
+    def is_matmul(self) -> bool:
         return bool(self.hotspot.work and self.hotspot.work.arithmetic != "scalar")
 
     @property
@@ -78,7 +78,7 @@ def _host(case: Case) -> Advice | None:
         mend = (
             "Capture the caller in a CUDA graph, or pass a larger batch."
             if case.label == "stitched"
-            else "Launch from a CUDA graph, as the pair from `stitch run` does."
+            else "Launch from a CUDA graph, as the generated module from `stitch run` does."
         )
         action = f"The GPU is idle until the host gets to the launch. {mend}"
         return Advice("launch-gap", action, hotspot.ms)
@@ -114,7 +114,7 @@ def _waste(case: Case) -> Advice | None:
     counters, floor = case.counters, case.hotspot.floor_ms
     if not counters or (floor and floor / case.hotspot.ms >= NEAR_ROOF):
         return None
-    if counters.uncoalesced >= WASTEFUL and (case.is_editable or not case.is_product):
+    if counters.uncoalesced >= WASTEFUL and (case.is_editable or not case.is_matmul):
         mend = (
             "Have neighbouring threads touch neighbouring addresses, through a tile in shared "
             "memory if it transposes."
@@ -141,47 +141,47 @@ def _waste(case: Case) -> Advice | None:
 
 def _tiny(case: Case) -> Advice | None:
     hotspot = case.hotspot
-    if case.is_product or hotspot.ms > TINY_MS * hotspot.count:
+    if case.is_matmul or hotspot.ms > TINY_MS * hotspot.count:
         return None
     return Advice("tiny-kernels", f"It is too short to fill the GPU. {case.fuse}.", hotspot.ms)
 
 
-def _product(case: Case) -> Advice | None:
-    hotspot, card, work = case.hotspot, case.card, case.hotspot.work
-    if not (case.is_product and card and work):
+def _matmul(case: Case) -> Advice | None:
+    hotspot, gpu, work = case.hotspot, case.gpu, case.hotspot.work
+    if not (case.is_matmul and gpu and work):
         return None
     achieved, near = work.flops / hotspot.ms / 1e9, (hotspot.floor_ms or 0) / hotspot.ms
-    if gpus.memory_ms(card, work) > gpus.compute_ms(card, work) and near >= NEAR_ROOF:
+    if gpus.memory_ms(gpu, work) > gpus.compute_ms(gpu, work) and near >= NEAR_ROOF:
         action = (
             f"Reading its {size(work.least_bytes)} takes the time, not the arithmetic. Store its "
             "operands in half the bits, or pass a larger batch."
         )
-        return Advice("memory-bound", action, hotspot.ms - gpus.memory_ms(card, work) / 2)
-    is_small = gpus.compute_ms(card, work) / hotspot.count < TINY_MS / 2
+        return Advice("memory-bound", action, hotspot.ms - gpus.memory_ms(gpu, work) / 2)
+    is_small = gpus.compute_ms(gpu, work) / hotspot.count < TINY_MS / 2
     may_be_plain = not case.is_editable and not _TENSOR_CORES.search(hotspot.kernels[0].name)
-    is_plain = may_be_plain and work.arithmetic == "float32" and 0.3 <= achieved / card.float32 <= 1
-    if is_plain and not is_small and card.half / 3 > card.float32:
+    is_plain = may_be_plain and work.arithmetic == "float32" and 0.3 <= achieved / gpu.float32 <= 1
+    if is_plain and not is_small and gpu.half / 3 > gpu.float32:
         action = (
             f"It runs at {rate(achieved)}, in float32 without tensor cores. Compute it as three "
-            "bfloat16 products, or allow TF32 if about three digits are enough."
+            "bfloat16 matmuls, or allow TF32 if about three digits are enough."
         )
         return Advice("no-tensor-cores", action, case.above_floor)
     converting = (k for k in hotspot.kernels if "ToNhwc" in k.name or "ToNchw" in k.name)
     if (spent := sum(k.ms for k in converting)) > 0.2 * hotspot.ms and case.label != "stitched":
         action = "cuDNN converts its layout on each call. Keep the tensors in `channels_last`."
         return Advice("layout", action, spent)
-    if case.is_editable and gpus.memory_ms(card, work) > gpus.compute_ms(card, work):
+    if case.is_editable and gpus.memory_ms(gpu, work) > gpus.compute_ms(gpu, work):
         return None
     if case.is_editable and not is_small:
         action = (
-            f"It runs at {rate(achieved)} of {rate(gpus.peak(card, work.arithmetic))}. Give each "
+            f"It runs at {rate(achieved)} of {rate(gpus.peak(gpu, work.arithmetic))}. Give each "
             "block a larger tile, and load the next one while this one is multiplied."
         )
         return Advice("compute-bound", action, case.above_floor)
     if is_small or near < FAR_BELOW_ROOF:
         action = (
-            f"At {rate(achieved)}, its shape is too small or narrow to fill the card. Pass a "
-            "larger batch, or join products that share an operand."
+            f"At {rate(achieved)}, its shape is too small or narrow to fill the GPU. Pass a "
+            "larger batch, or join matmuls that share an operand."
         )
         return Advice("small-product", action, case.above_floor)
     if work.arithmetic in ("float32", "tf32"):
@@ -190,9 +190,9 @@ def _product(case: Case) -> Advice | None:
             "model tolerates it."
         )
         halved = replace(work, arithmetic="half", least_bytes=work.least_bytes / 2)
-        return Advice("compute-bound", action, max(hotspot.ms - gpus.floor_ms(card, halved), 0))
+        return Advice("compute-bound", action, max(hotspot.ms - gpus.floor_ms(gpu, halved), 0))
     action = (
-        f"It runs at {rate(achieved)} of {rate(gpus.peak(card, work.arithmetic))}. Pad its sizes "
+        f"It runs at {rate(achieved)} of {rate(gpus.peak(gpu, work.arithmetic))}. Pad its sizes "
         "to multiples of 64, so that tensor core tiles are full."
     )
     return Advice("compute-bound", action, case.above_floor)
@@ -200,7 +200,7 @@ def _product(case: Case) -> Advice | None:
 
 def _passes(case: Case) -> Advice | None:
     hotspot, work = case.hotspot, case.hotspot.work
-    if not work or case.is_product:
+    if not work or case.is_matmul:
         return None
     if work.bytes > 1.2 * work.least_bytes:
         action = (
@@ -232,7 +232,7 @@ def _counted(case: Case) -> Advice | None:
             "Read each value once: keep what is reused in registers, and load 16 bytes at once."
         )
     elif counters.waves is not None and counters.waves < 1:
-        action = f"Its grid fills {counters.waves:.0%} of the card. Split it over more blocks."
+        action = f"Its grid fills {counters.waves:.0%} of the GPU. Split it over more blocks."
     elif counters.occupancy is not None and counters.occupancy < 0.4:
         action = (
             f"Occupancy is {counters.occupancy:.0%}, too low to hide latency. Use fewer registers "
@@ -256,14 +256,14 @@ def _unexamined(case: Case) -> Advice:
 
 _RULES: tuple[Callable[[Case], Advice | None], ...] = (
     *(_host, _copy, _opaque_graph),
-    *(_waste, _tiny, _product, _passes, _counted),
+    *(_waste, _tiny, _matmul, _passes, _counted),
 )
 
 
-def advise(hotspot: Hotspot, card: Gpu | None, label: Label) -> Hotspot:
-    if card and hotspot.work:
-        hotspot = replace(hotspot, floor_ms=gpus.floor_ms(card, hotspot.work))
-    case = Case(hotspot, card, label)
+def advise(hotspot: Hotspot, gpu: Gpu | None, label: Label) -> Hotspot:
+    if gpu and hotspot.work:
+        hotspot = replace(hotspot, floor_ms=gpus.floor_ms(gpu, hotspot.work))
+    case = Case(hotspot, gpu, label)
     advice = next(filter(None, (rule(case) for rule in _RULES)), None) or _unexamined(case)
     saving = min(max(advice.saving_ms, 0), hotspot.ms)
     return replace(hotspot, cause=advice.cause, action=advice.action, saving_ms=saving)

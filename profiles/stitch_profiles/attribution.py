@@ -202,7 +202,7 @@ def _total(trace: Trace, label: str, stretches: list[Stretch]) -> Totals:
 
 
 def _end_of_warm_up(trace: Trace, kernel_times: Column) -> int | None:
-    """When the main loop began its second turn: it is the repeated scope with most kernel time."""
+    """When the main loop, the repeated scope with most kernel time, began its second iteration."""
     times = np.bincount(trace.work.scopes, kernel_times, len(trace.scopes)).tolist()
     for scope in range(len(times) - 1, 0, -1):
         times[trace.scopes[scope].parent] += times[scope]

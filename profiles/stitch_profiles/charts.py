@@ -57,7 +57,7 @@ def _decades(values: Sequence[float]) -> range:
     return range(math.floor(math.log10(min(values))), math.ceil(math.log10(max(values))) + 1)
 
 
-def roofline(card: Gpu, runs: Sequence[Run]) -> Roofline | None:
+def roofline(gpu: Gpu, runs: Sequence[Run]) -> Roofline | None:
     """On logarithmic axes: operations for each byte moved, against TFLOP/s."""
     measured = [
         (run, hotspot, work.flops / work.bytes, work.flops / hotspot.ms / 1e9)
@@ -67,10 +67,10 @@ def roofline(card: Gpu, runs: Sequence[Run]) -> Roofline | None:
     ]
     if not measured:
         return None
-    slope = card.bandwidth / 1000
+    slope = gpu.bandwidth / 1000
     needs_float64 = any(h.work and h.work.arithmetic == "float64" for _, h, _, _ in measured)
     kinds = [kind for kind in _ROOFS if kind != "float64" or needs_float64]
-    peaks = {gpus.peak(card, kind): _ROOFS[kind] for kind in kinds}
+    peaks = {gpus.peak(gpu, kind): _ROOFS[kind] for kind in kinds}
     across = _decades([0.1, 4 * max(peaks) / slope, *(point[2] for point in measured)])
     up = _decades([slope * 10 ** across[0], 1.5 * max(peaks), *(point[3] for point in measured)])
 

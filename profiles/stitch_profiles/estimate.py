@@ -28,10 +28,10 @@ def estimate(
     notes: Sequence[str] = (),
     label: Label = "original",
 ) -> Profile:
-    card = gpus.from_sheet(YARDSTICK)
-    assert card
+    gpu = gpus.from_sheet(YARDSTICK)
+    assert gpu
     costs = {
-        site: max(gpus.compute_ms(card, work), work.bytes / card.bandwidth / 1e6)
+        site: max(gpus.compute_ms(gpu, work), work.bytes / gpu.bandwidth / 1e6)
         for site, work in counted.items()
     }
     total, hotspots = sum(costs.values()) or 1, []

@@ -1,4 +1,4 @@
-"""What a card can do at best, and so the least time for some work: the roofline."""
+"""What a GPU can do at best, and so the least time for some work: the roofline."""
 
 import re
 import tomllib
@@ -72,22 +72,20 @@ def gpu_of(device: Device) -> Gpu | None:
     return from_sheet(device.name) or from_device(device)
 
 
-def peak(card: Gpu, arithmetic: str) -> float:
-    """TFLOP/s. A float32 product can be made of three 16-bit ones and stay about as exact."""
+def peak(gpu: Gpu, arithmetic: str) -> float:
+    """TFLOP/s. A float32 matmul can be made of three 16-bit ones and stay about as exact."""
     if arithmetic == "float32":
-        return max(card.float32, card.half / 3)
-    return {"float64": card.float64, "tf32": card.tf32, "half": card.half}.get(
-        arithmetic, card.float32
-    )
+        return max(gpu.float32, gpu.half / 3)
+    return {"float64": gpu.float64, "tf32": gpu.tf32, "half": gpu.half}.get(arithmetic, gpu.float32)
 
 
-def compute_ms(card: Gpu, work: Work) -> float:
-    return work.flops / peak(card, work.arithmetic) / 1e9
+def compute_ms(gpu: Gpu, work: Work) -> float:
+    return work.flops / peak(gpu, work.arithmetic) / 1e9
 
 
-def memory_ms(card: Gpu, work: Work) -> float:
-    return work.least_bytes / card.bandwidth / 1e6
+def memory_ms(gpu: Gpu, work: Work) -> float:
+    return work.least_bytes / gpu.bandwidth / 1e6
 
 
-def floor_ms(card: Gpu, work: Work) -> float:
-    return max(compute_ms(card, work), memory_ms(card, work))
+def floor_ms(gpu: Gpu, work: Work) -> float:
+    return max(compute_ms(gpu, work), memory_ms(gpu, work))

@@ -6,7 +6,7 @@ This is a stored format. Each range is named `stitch:KIND VALUE`:
     marked LABEL    a call with the ranges below inside it, for its lines
     line FILE:N     a line is running; the file is relative to the profiled one's folder
     module PATH     a submodule is running
-    step ID         a step of a stitched pair is running
+    step ID         a step of a generated module is running
     note JSON       a fact about the run
 
 It needs only the standard library, since it is loaded into users' own programs.

@@ -65,7 +65,7 @@ class Reading:
             self._totals = attribute(self._trace, keep_warm_up)
         if not any(kernel.kind == "kernel" for kernel in self._trace.names):
             raise ProfileError(f"{name} holds no CUDA kernels.")
-        self.card = gpus.gpu_of(self._trace.device) if self._trace.device else None
+        self.gpu = gpus.gpu_of(self._trace.device) if self._trace.device else None
         self._definitions: dict[str, Definitions] = {}
 
     def _add(self, about: str, **facts: Any) -> None:
@@ -157,7 +157,7 @@ class Reading:
             )
 
         made = {
-            group: advise(hotspot(group, keys), self.card, label) for group, keys in groups.items()
+            group: advise(hotspot(group, keys), self.gpu, label) for group, keys in groups.items()
         }
         order = sorted(made, key=lambda group: -made[group].ms)
         ranks = {group: rank for rank, group in enumerate(order)}
@@ -215,4 +215,4 @@ class Reading:
         except (KeyError, TypeError) as error:
             raise ProfileError(f"The capture's marks are damaged ({error!r}).") from error
         tool: Any = "cupti" if self._trace.about("tool") else "nsys"
-        return Profile(tool, self.card, runs, (*notes, *caveats))
+        return Profile(tool, self.gpu, runs, (*notes, *caveats))

@@ -38,7 +38,7 @@ class Work:
     least_bytes: float
     """The same, if its operators were one kernel."""
     arithmetic: str = "float32"
-    """What its products may run in: "float64", "float32", "tf32" or "half". Else "scalar"."""
+    """What its matmuls may run in: "float64", "float32", "tf32" or "half". Else "scalar"."""
     operators: tuple[str, ...] = ()
     """With their shapes, as in `addmm([704], [1024, 256], [256, 704])`."""
 
@@ -70,7 +70,7 @@ class Counters:
     occupancy: float | None = None
     registers: int | None = None
     waves: float | None = None
-    """How many times the grid fills the card."""
+    """How many times the grid fills the GPU."""
     spills: int = 0
     """Executed loads and stores of local memory."""
     uncoalesced: float = 0
@@ -112,7 +112,7 @@ class Hotspot:
     """Longest first. For a copy, the directions."""
     work: Work | None = None
     floor_ms: float | None = None
-    """The least time for `work` on this card."""
+    """The least time for `work` on this GPU."""
     cause: str = ""
     """A stable code for why it is slow, such as "uncoalesced" or "host-sync"."""
     action: str = ""
@@ -182,7 +182,7 @@ class Profile:
     tool: Tool
     card: Gpu | None
     runs: tuple[Run, ...]
-    """The original first, and then its pair or the candidate."""
+    """The original first, and then its generated module or the candidate."""
     notes: tuple[str, ...] = ()
     """What is missing from this profile, and how to get it."""
     format: int = FORMAT

@@ -74,7 +74,10 @@ def run(
     precision: PrecisionOption = None,
     inputs: InputsOption = None,
     force: Annotated[
-        bool, typer.Option("--force", help="Replace a hand-edited pair, and keep a copy of it.")
+        bool,
+        typer.Option(
+            "--force", help="Replace a hand-edited generated module, and keep a copy of it."
+        ),
     ] = False,
     submodule: SubmoduleOption = None,
     dynamic: Annotated[
@@ -108,7 +111,9 @@ def verify(
     target: TargetArgument,
     candidate: Annotated[
         str | None,
-        typer.Argument(help="FILE or FILE:Class with the same constructor. By default, the pair."),
+        typer.Argument(
+            help="FILE or FILE:Class with the same constructor. By default, the generated module."
+        ),
     ] = None,
     out: OutOption = None,
     precision: PrecisionOption = None,
@@ -126,7 +131,7 @@ def verify(
     ] = False,
     as_json: JsonOption = False,
 ) -> int:
-    """Check the stitched pair as it is on disk, or any other candidate, against the module."""
+    """Check the generated module as it is on disk, or any other candidate, against the module."""
     job = make_job(Verify(sanitize), target, inputs, out, precision, candidate)
     job = replace(job, seed=seed, sandbox=sandbox, serving=_serving(submodule, training, autocast))
     return finish(do(job), as_json)

@@ -39,18 +39,18 @@ def _torch() -> Check:
 
 def _driver() -> Check:
     smi = shutil.which("nvidia-smi")
-    cards = (
+    gpus = (
         toolchain.output_of(smi, "--query-gpu=name,driver_version", "--format=csv,noheader")
         if smi
         else ""
     )
-    if not cards.strip():
+    if not gpus.strip():
         detail = (
-            "No NVIDIA GPU answers, so kernels are checked on the host and not timed. "
+            "No NVIDIA GPU answers, so kernels are checked on the CPU and not timed. "
             "If this machine has one, run: sudo apt-get install nvidia-driver"
         )
         return Check("driver", False, detail)
-    name, _, version = cards.splitlines()[0].rpartition(", ")
+    name, _, version = gpus.splitlines()[0].rpartition(", ")
     cuda = toolchain.torch_cuda()
     if cuda is None:
         mend = toolchain.pip_command("--force-reinstall", "torch")
@@ -93,7 +93,7 @@ def _sandbox() -> Check:
 
 def examine() -> list[Check]:
     driver = _driver()
-    # With a GPU nothing runs without these. Without one, the host build can still check a pair.
+    # With a GPU nothing runs without these. Without one, kernels can be checked on the CPU.
     for_gpu: Severity = "error" if driver.ok else "warning"
     release = "-".join(map(str, toolchain.torch_cuda() or toolchain.DEFAULT_CUDA))
     return [

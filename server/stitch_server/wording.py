@@ -13,7 +13,7 @@ def verdict(result: Result) -> str:
     ]
     if any(finding.code == "build-error" for finding in result.findings):
         return "Failed to build"
-    return f"{word} on {result.gpu or 'the host'}" if result.trials else word
+    return f"{word} on {result.gpu or 'the CPU'}" if result.trials else word
 
 
 def accuracy(result: Result) -> str | None:
@@ -25,8 +25,8 @@ def accuracy(result: Result) -> str | None:
         if result.correct
         else f"after {result.trials} trials"
     )
-    bound = f"a {result.precision} bound of {result.bound:.1e}"
-    return f"{result.error:.1e} against {bound}, {worst}{steps}"
+    tolerance = f"a {result.precision} tolerance of {result.bound:.1e}"
+    return f"{result.error:.1e} against {tolerance}, {worst}{steps}"
 
 
 def speed(result: Result) -> str | None:
@@ -49,11 +49,11 @@ def speed(result: Result) -> str | None:
 def brief(result: Result) -> str:
     """Of a pass, such as "verified, 3.1x eager, H100"."""
     if result.device == "host":
-        return "checked on host"
-    card = re.sub(r"^(NVIDIA |Tesla |GeForce )+|[ -](SXM|PCI|NVL|\d+GB).*", "", result.gpu or "GPU")
+        return "checked on the CPU"
+    gpu = re.sub(r"^(NVIDIA |Tesla |GeForce )+|[ -](SXM|PCI|NVL|\d+GB).*", "", result.gpu or "GPU")
     if (timing := result.timing) is None:
-        return f"verified, {card}"
+        return f"verified, {gpu}"
     if not timing.reliable:
-        return f"verified, timing unreliable on a busy {card}"
+        return f"verified, timing unreliable on a busy {gpu}"
     speed = "as fast as" if timing.change == "no change" else f"{timing.speedup:.1f}x"
-    return f"verified, {speed} eager{' autocast' * (result.precision == 'fast')}, {card}"
+    return f"verified, {speed} eager{' autocast' * (result.precision == 'fast')}, {gpu}"

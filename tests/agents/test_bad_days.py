@@ -76,14 +76,14 @@ def test_a_replaced_file_keeps_its_mode_and_its_link(tmp_path):
 
 
 def restitching(source):
-    """A job that writes another pair than the one that is there."""
+    """A job that writes another module than the one that is there."""
     return Job(Run(), Target(str(source)), str(source.parent), precision="fast", seed=1)
 
 
 def assert_nothing_is_lost(source, before):
     wrapper = source.with_name("model_cuda.py")
     import_file(wrapper)
-    assert edited_files(wrapper) == [], "the two files are not of one pair"
+    assert edited_files(wrapper) == [], "the two files are not of one module"
     after = contents(source.parent)
     assert after.keys() == before.keys()
     assert {name for name in before if after[name] != before[name]} in (
@@ -98,27 +98,27 @@ def as_script(source, lines):
 
 
 @pytest.mark.parametrize("moment", [2, 6, 7, 8])
-def test_a_kill_while_the_pair_is_written(pool, moved, moment):
+def test_a_kill_while_the_module_is_written(pool, moved, moment):
     once = "import sys\nif not hasattr(sys, 'armed'):\n    sys.armed = True\n    "
     as_script(moved, f"{KILL_AT_EVENT}{once}kill_at({str(moved.parent)!r}, {moment})")
     before = contents(moved.parent)
     result = pool.start(restitching(moved)).wait()
     assert result.status == Status.UNDECIDED
-    assert result.findings[0].message.startswith("Writing CUDA: the worker died of SIGKILL")
+    assert result.findings[0].message.startswith("Saving the files: the worker died of SIGKILL")
     assert_nothing_is_lost(moved, before)
 
 
 STAGES = ["Planning", "Writing", "Running", "Building", "Conditioning", "Checking repeated"]
 KILL_IN_STAGE = """
 import itertools, os, sys
-from stitch_agents.jobs.context import State
+from stitch_agents.models.context import Context
 
-def report(state, stage, report=State.report, calls=itertools.count(), **more):
-    report(state, stage, **more)
+def report(context, stage, report=Context.report, calls=itertools.count(), **more):
+    report(context, stage, **more)
     if stage.startswith({stage!r}):
         sys.setprofile(lambda *_: next(calls) == {calls} and os.kill(os.getpid(), 9))
 
-State.report = report
+Context.report = report
 """
 
 
@@ -138,7 +138,7 @@ ON_A_SMALL_DISK = """
 import json, os, shutil, subprocess, sys
 from contextlib import suppress
 from pathlib import Path
-from stitch_agents.jobs import Job, Settings, Target
+from stitch_agents.jobs import Job, Run, Settings, Target, Verify
 from stitch_agents.jobs.workers.pool import Pool
 
 project, disk = map(Path, sys.argv[1:])
@@ -147,8 +147,8 @@ work = shutil.copytree(project, disk / "work")
 files = lambda: {path: path.is_file() and path.read_bytes() for path in work.rglob("*")}
 before, told = files(), {}
 
-def do(name, command, **fields):
-    result = job(pool, command, work / "model.py", **fields)
+def do(name, request, **fields):
+    result = pool.start(Job(request, Target(str(work / "model.py")), str(work), **fields)).wait()
     told[name] = [result.status, " ".join(f.message for f in result.findings), files() == before]
 
 def fill(leave):
@@ -159,13 +159,13 @@ def fill(leave):
 
 with Pool() as pool:
     fill(0)
-    do("full", "run", precision="fast")
+    do("full", Run(), precision="fast")
     fill(4096)
-    do("room for one file", "run", precision="fast")
-    do("full cache", "verify", settings=Settings(environment={"STITCH_CACHE_DIR": f"{disk}/c"}))
+    do("room for one file", Run(), precision="fast")
+    do("full cache", Verify(), settings=Settings(environment={"STITCH_CACHE_DIR": f"{disk}/c"}))
     subprocess.run(["mount", "-o", "remount,bind,ro", disk], check=True)
-    do("read-only", "run", precision="fast")
-    do("read-only verify", "verify")
+    do("read-only", Run(), precision="fast")
+    do("read-only verify", Verify())
 print(json.dumps(told))
 """
 UNSHARE = ["unshare", "--map-root-user", "--mount"]

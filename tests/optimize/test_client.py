@@ -185,7 +185,7 @@ def test_flags_beat_the_environment_which_beats_the_users_settings(monkeypatch, 
         ('[model]\nname = "a"\nbase-url = "localhost:8000"\n', "must be like"),
         ('[model]\napi-key = "a"\n', "OPENAI_API_KEY"),
         ('[model]\ncoder = "a"\n', "for the planner"),
-        ("[model]\nstall-seconds = 0\n", "positive"),
+        ("[model]\nstall-seconds = 0\n", "greater than 0"),
         ("[model\n", "cannot be read"),
     ],
 )

@@ -23,7 +23,7 @@ def test_run_then_verify(tmp_path):
     for words in (
         "9 model_cuda.cu",
         "through cuBLASLt",
-        "against a match bound of 1.0e-04",
+        "against a match tolerance of 1.0e-04",
         "Correct on",
     ):
         assert words in ran.stdout

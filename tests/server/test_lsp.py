@@ -18,7 +18,7 @@ from scripted import ScriptedServer, Stall
 from stitch_server.lsp.jobs import make_job
 from stitch_server.lsp.units import read_manifest
 
-PASSED = "verified, " if torch.cuda.is_available() else "checked on host"
+PASSED = "verified, " if torch.cuda.is_available() else "checked on the CPU"
 
 
 def lines(diagnostics):

@@ -26,7 +26,7 @@ expect = playwright.expect
 
 PREFIX, VSIX = ROOT / ".tools/conda", ROOT / "client-vscode/dist/stitch.vsix"
 CAPTURES = ROOT / "tests/profiles/captures"
-PASSED = re.compile("checked on host|verified")
+PASSED = re.compile("checked on the CPU|verified")
 KEY = f"scripted-{os.getpid()}"
 PATIENCE_MS = 240_000
 SETTINGS = {

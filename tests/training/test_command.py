@@ -33,10 +33,10 @@ def test_the_papers_recipe_has_the_papers_sizes():
         (recipe(grpo="rollouts = 1"), "grpo.rollouts should be greater than or equal to 2, not 1"),
         (recipe(sft="steps = true"), "sft.steps should be a valid integer"),
         (recipe(reward="cap = nan"), "reward.cap should be greater than or equal to 0"),
-        (recipe(data="shapes = [4]"), "a list, in which each is a list"),
+        (recipe(data="shapes = [4]"), "data.shapes should be a list, not 4"),
         (recipe(data="shapes = [[0]]"), "sizes of 1 or more"),
         (recipe(data="shortest = 9"), "more than data.longest"),
-        (recipe(reward='judge-failure = "ignore"'), '"stop" or "evidence"'),
+        (recipe(reward='judge-failure = "ignore"'), "'stop' or 'evidence'"),
     ],
 )
 def test_a_bad_recipe_is_named_and_begins_nothing(tmp_path, capsys, text, words):

@@ -175,7 +175,7 @@ class Suite:
     def run(self, targets: Sequence[Target]) -> dict[str, Any]:
         """The report, as JSON. It is also on disk after each problem.
 
-        All are verified before any is timed, since a timing waits until the card is idle. What ran
+        All are verified before any is timed, since a timing waits until the GPU is idle. What ran
         out of memory beside other problems gets a second try alone.
         """
 

@@ -1,6 +1,6 @@
 """Runs a pair's own build command, and shows that the binary which ran came from the saved text.
 
-Build tools go by timestamps, and many miss a changed header. So the products that may depend on a
+Build tools go by timestamps, and many miss a changed header. So the artifacts that may depend on a
 changed source are made to look old while the command runs, which has any of them rebuild. Then
 only a binary that the command itself wrote counts as new.
 """
@@ -47,11 +47,11 @@ def _texts(pair: DeclaredPair) -> dict[str, str | None]:
     return {file: fingerprint(Path(file)) for file in (*pair.sources, *included)}
 
 
-def _products(folder: Path) -> Stamps:
+def _artifacts(folder: Path) -> Stamps:
     return _stamps(project_files(folder, lambda name: name.endswith((".o", ".so"))))
 
 
-def _outdated(pair: DeclaredPair, changed: set[str], products: Stamps) -> Stamps:
+def _outdated(pair: DeclaredPair, changed: set[str], artifacts: Stamps) -> Stamps:
     """Every library, and the objects that may hold code from the changed files."""
     units = _units(pair)
     if changed <= {*map(str, units)}:
@@ -59,23 +59,23 @@ def _outdated(pair: DeclaredPair, changed: set[str], products: Stamps) -> Stamps
     stems = {unit.name.partition(".")[0] for unit in units}
     return {
         file: stamp
-        for file, stamp in products.items()
+        for file, stamp in artifacts.items()
         if changed and (file.endswith(".so") or Path(file).name.partition(".")[0] in stems)
     }
 
 
 @contextmanager
-def _aged(products: Stamps) -> Iterator[None]:
+def _aged(artifacts: Stamps) -> Iterator[None]:
     long_ago = 86400 * 10**9
-    for file in products:
+    for file in artifacts:
         with suppress(OSError):
             os.utime(file, ns=(long_ago, long_ago))
     try:
         yield
     finally:
-        for file, stamp in _stamps(products).items():
+        for file, stamp in _stamps(artifacts).items():
             if stamp == long_ago:
-                os.utime(file, ns=(products[file], products[file]))
+                os.utime(file, ns=(artifacts[file], artifacts[file]))
 
 
 def _now(folder: Path) -> int:
@@ -163,21 +163,21 @@ def build(pair: DeclaredPair) -> Build:
     folder = Path(pair.file).parent
     ledger = cache.folder("declared") / cache.digest(pair.file, pair.build, *pair.sources)
     with FileLock(cache.folder("locks") / f"project-{cache.digest(str(folder))}"):
-        texts, before = _texts(pair), _products(folder)
+        texts, before = _texts(pair), _artifacts(folder)
         try:
             last = json.loads(ledger.read_bytes())
         except (OSError, ValueError):
             last = None
-        ledger.unlink(missing_ok=True)  # a build that fails leaves the products in doubt
-        is_known = last is not None and last["products"] == before
+        ledger.unlink(missing_ok=True)  # a build that fails leaves the artifacts in doubt
+        is_known = last is not None and last.get("artifacts") == before
         changed = {file for file in texts if not is_known or last["texts"].get(file) != texts[file]}
         began = _now(folder)
         with _aged(_outdated(pair, changed, before)):
             _run(pair, pair.build)
-        after = _products(folder)
+        after = _artifacts(folder)
         written = {} if changed or last is None else last["written"]
         written |= {f: t for f, t in after.items() if f.endswith(".so") and before.get(f) != t}
         done = Build(pair, texts, written, range(began, _now(folder) + 1))
         done.check_unchanged()
-        ledger.write_text(json.dumps({"texts": texts, "products": after, "written": written}))
+        ledger.write_text(json.dumps({"texts": texts, "artifacts": after, "written": written}))
     return done

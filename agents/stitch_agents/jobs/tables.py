@@ -66,6 +66,8 @@ def check(kind: type[Checked], table: object, name: str = "") -> Checked:
         message = f"There is no setting {path}. Did you mean {_nearest(kind, keys)!r}?"
     elif fault["type"] == "missing":
         message = f"{path} is missing."
+    elif fault["type"] == "tuple_type" and isinstance(fault["input"], dict):
+        message = f"{path} should be a list. For one of tables, write [[{path}]]."
     else:
         wanted = fault["msg"].removeprefix("Input ").replace("an object", "a table")
         message = f"{path} {wanted.replace('valid array', 'list')}, not {fault['input']!r}."

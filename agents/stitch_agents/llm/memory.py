@@ -1,4 +1,4 @@
-"""What was tried on which kind of bottleneck and card, in any project. This is a stored format."""
+"""What was tried on which kind of bottleneck and GPU, in any project. This is a stored format."""
 
 from collections.abc import Collection
 from dataclasses import astuple, dataclass
@@ -17,7 +17,7 @@ CREATE TABLE IF NOT EXISTS tried (
 
 @dataclass(frozen=True)
 class Lesson:
-    card: str
+    gpu: str
     bottleneck: str
     """Such as "memory" or "latency". Empty where nothing was profiled."""
     operators: str
@@ -38,7 +38,7 @@ class Memory:
             connection.execute("INSERT OR IGNORE INTO tried VALUES (?, ?, ?, ?, ?, ?, ?)", row)
 
     def recall(
-        self, card: str, bottlenecks: Collection[str], operators: Collection[str], count: int = 8
+        self, gpu: str, bottlenecks: Collection[str], operators: Collection[str], count: int = 8
     ) -> list[str]:
         """A sentence for each of the techniques that were tried on the most similar problems."""
         with database(self._path, FORMAT, _SCHEMA) as connection:
@@ -58,5 +58,5 @@ class Memory:
                     f"{names or 'A kernel'}{kind} on {seen_on}: {technique}. "
                     f"Tried {tries}, failed {failed}, kept {kept}; {measured}."
                 )
-                ranked.append((likeness + (seen_on == card) + bool(speedup) / 2, sentence))
+                ranked.append((likeness + (seen_on == gpu) + bool(speedup) / 2, sentence))
         return [sentence for _, sentence in sorted(ranked, key=lambda entry: -entry[0])[:count]]

@@ -94,7 +94,7 @@ def with_candidate(job: Job) -> Job:
 
 
 def verified_start(session: Session, runner: Runner, job: Job, graph: Graph) -> tuple[Job, Result]:
-    """The job that verifies the user's files, and its result. A missing pair is stitched first."""
+    """The job that verifies the user's files, and its result. A missing one is stitched first."""
     wrapper = Path(job.out or job.target.path.parent, graph.wrapper)
 
     def run() -> dict[str, object]:

@@ -43,7 +43,7 @@ def _more_exact(context: Context, plan: Plan, failure: Finding) -> tuple[Options
         return replace(options, precision="match"), message
     if failure.code not in _IMPRECISE:
         return None
-    # Autocast leaves some products in float32, and rounds elsewhere than fused kernels do.
+    # Autocast leaves some matmuls in float32, and rounds elsewhere than fused kernels do.
     if options.rounds_to_bfloat16 and plan.uses_16_bits:
         message = "Planned as for `match`: in 16 bits the error was outside the tolerance."
         return replace(options, bfloat16=False), message

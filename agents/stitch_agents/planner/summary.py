@@ -53,7 +53,7 @@ def summary(made: Plan, profile: Profile | None = None) -> tuple[str, ...]:
         )
     kinds = [
         ("convolution", "convolution", " through cuDNN"),
-        ("product", "matrix product", " through cuBLASLt"),
+        ("product", "matmul", " through cuBLASLt"),
         ("attention", "fused attention", ""),
         ("recurrence", "recurrent layer", ""),
         ("kernel", "generated kernel", ""),

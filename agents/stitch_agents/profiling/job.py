@@ -55,15 +55,17 @@ def _measure(context: Context, options: Profiling) -> Profile:
     model = load_model(context)
     wrapper = wrapper_path(context.job, model)
     try:
-        pair = GeneratedModule.at(wrapper)
-        if pair and (changed := pair.record.changed_sources(wrapper.parent)):
+        generated = GeneratedModule.at(wrapper)
+        if generated and (changed := generated.record.changed_sources(wrapper.parent)):
             message = f"{changed[0]} has changed since it was stitched. Run `stitch run` again."
             raise JobError.of(Status.BAD_INPUT, "bad-pair", message)
-        if pair:
-            pair.build(context)
+        if generated:
+            generated.build(context)
     except JobError as error:
-        return profile_module(context, None, options, [f"The stitched pair is left out. {error}"])
-    return profile_module(context, Target(str(wrapper), model.name) if pair else None, options)
+        return profile_module(
+            context, None, options, [f"The generated module is left out. {error}"]
+        )
+    return profile_module(context, Target(str(wrapper), model.name) if generated else None, options)
 
 
 def profile(context: Context, options: Profiling) -> Result:

@@ -67,7 +67,7 @@ class ModuleLauncher:
         self.times: dict[str, float] = {}
         """The nanoseconds of each run's call, once the clock has been the tool."""
         self.left_out: list[str] = []
-        """Why a pair that nobody asked for by name is not profiled."""
+        """Why a generated module that nobody asked for by name is not profiled."""
 
     def cancel(self) -> None:
         """From any thread."""
@@ -148,7 +148,7 @@ class ModuleLauncher:
             if self._job.candidate or tool != "clock" or not outcome["finished"]:
                 raise JobError(Status(outcome["status"]), *findings)
             self._request["runs"] = list(outcome["finished"])
-            self.left_out.append(f"The stitched pair is left out. {findings[0].message}")
+            self.left_out.append(f"The generated module is left out. {findings[0].message}")
         if tool == "clock":
             self.times = outcome["finished"]
         return output

@@ -1,4 +1,4 @@
-"""Profiles a module, and its pair or a candidate, from a job's worker."""
+"""Profiles a module, and its generated module or a candidate, from a job's worker."""
 
 import tempfile
 from collections.abc import Sequence
@@ -17,16 +17,16 @@ from stitch_profiles.records import Profile, ProfileError
 def profile_module(
     context: Context, candidate: Target | None, options: Profiling, notes: Sequence[str] = ()
 ) -> Profile:
-    """Needs a GPU, and takes its lock. A stitched pair is attributed step by step."""
+    """Needs a GPU, and takes its lock. A generated module is attributed step by step."""
     runs, noted = ["original"] * (options.original or not candidate), list(notes)
     if candidate:
-        pair = GeneratedModule.at(candidate.path)
-        runs.append("stitched" if pair else "candidate")
-        if pair:  # both are run the way that the pair was stitched to be served
-            job = replace(context.job, serving=pair.serving(context.job.serving))
+        generated = GeneratedModule.at(candidate.path)
+        runs.append("stitched" if generated else "candidate")
+        if generated:  # both are run the way that the generated module was stitched to be served
+            job = replace(context.job, serving=generated.serving(context.job.serving))
             context = replace(context, job=job)
-        if pair and not context.job.sandbox:
-            pair.build(context)
+        if generated and not context.job.sandbox:
+            generated.build(context)
     context.report("Waiting for the GPU")
     with (
         tempfile.TemporaryDirectory(prefix="stitch-") as scratch,

@@ -84,14 +84,14 @@ class Recorder:
     def _example(self, candidate: Target | None) -> Example:
         return Example(self._model, candidate, self._request["seed"], self._device)
 
-    def _settle(self) -> None:
+    def _synchronize(self) -> None:
         if self._device.type == "cuda":
             torch.cuda.synchronize()
 
     def _time(self, example: Example) -> float:
         start = time.perf_counter()
         example.call()
-        self._settle()
+        self._synchronize()
         return time.perf_counter() - start
 
     def _warm_up(self, example: Example) -> int:
@@ -125,10 +125,10 @@ class Recorder:
         for _ in range(self._warm_up(example)):
             with sinks.within(sink, marks.spell("call", label)):
                 example.call()
-            self._settle()
+            self._synchronize()
         with sinks.within(sink, marks.spell("marked", label)):
             self._mark(example, steps, sink)
-        self._settle()
+        self._synchronize()
 
         sinks.tell(sink, "run", run=label, cuda=steps and steps.cuda)
         for site, counted in work.items():
@@ -137,7 +137,7 @@ class Recorder:
     def _spotlight(self, label: str, example: Example) -> None:
         example.call()
         self._mark(example, self._steps(example), sinks.Spotlight(self._request["sites"][label]))
-        self._settle()
+        self._synchronize()
 
     def _clock(self, example: Example) -> float:
         """The median nanoseconds of a call."""

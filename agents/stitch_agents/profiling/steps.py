@@ -1,4 +1,4 @@
-"""Marks the steps of a stitched pair, and counts their work."""
+"""Marks the steps of a generated module, and counts their work."""
 
 import re
 from collections import defaultdict
@@ -28,7 +28,7 @@ class Steps:
         tracer: Tracer,
         original: Mapping[Site, Work],
     ) -> None:
-        """`original` is the work of the module that the pair was made from."""
+        """`original` is the work of the module that the generated module was made from."""
         self._original = original
         self._module, self._arguments = module, (args, kwargs)
         self._binding = dropin.binding_of(module)
@@ -71,10 +71,10 @@ class Steps:
         advance()
         self._binding.call(self._module, *self._arguments, advance)
 
-    def _products(self) -> dict[Site, Work]:
-        """The original's products, each shared among the steps that took it over.
+    def _matmuls(self) -> dict[Site, Work]:
+        """The original's matmuls, each shared among the steps that took it over.
 
-        Those are the steps of its site. A product without any was fused into another of its
+        Those are the steps of its site. A matmul without any was fused into another of its
         submodule, as attention's two are.
         """
         at: dict[Site, list[tuple[int, Site]]] = defaultdict(list)
@@ -82,11 +82,11 @@ class Steps:
             # Library calls come first, and last the steps that only ready an operand: `ID:copy`.
             rank = 0 if step.kind != "kernel" else 2 if re.search(r":\D", step.id) else 1
             at[site._replace(step="")].append((rank, site))
-        products = {was: w for was, w in self._original.items() if w.arithmetic != "scalar"}
+        matmuls = {was: w for was, w in self._original.items() if w.arithmetic != "scalar"}
         shares: dict[Site, list[Work]] = defaultdict(list)
-        for was, work in products.items():
+        for was, work in matmuls.items():
             ranked = [pair for pair in at[was] if pair[0] < 2] or [
-                pair for other in products if other.module == was.module for pair in at[other]
+                pair for other in matmuls if other.module == was.module for pair in at[other]
             ]
             takers = [site for rank, site in ranked if rank == min(ranked)[0]]
             for site in takers:
@@ -95,7 +95,7 @@ class Steps:
 
     def work(self) -> dict[Site, Work]:
         """A library call whose operations are unknown is left out."""
-        products, found = self._products(), {}
+        matmuls, found = self._matmuls(), {}
         is_fast = self._binding.pair.record.precision == "fast"
         for step, site in zip(self._steps, self._sites, strict=True):
             tensors = [self._tensors[index] for index in (*step.reads, *step.writes)]
@@ -103,9 +103,9 @@ class Steps:
                 tensor_bytes(t.shape, t.strides, getattr(torch, t.dtype).itemsize) for t in tensors
             )
             shapes = (f"{site.step}({', '.join(str(tensor.shape) for tensor in tensors[:5])})",)
-            if product := products.get(site):
-                arithmetic = "half" if is_fast else product.arithmetic
-                found[site] = Work(product.flops, moved, moved, arithmetic, shapes)
+            if matmul := matmuls.get(site):
+                arithmetic = "half" if is_fast else matmul.arithmetic
+                found[site] = Work(matmul.flops, moved, moved, arithmetic, shapes)
             elif step.kind == "kernel":
                 found[site] = Work(0, moved, moved, "scalar", shapes)
         return found

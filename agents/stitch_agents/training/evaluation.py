@@ -74,7 +74,7 @@ class Evaluation:
         summary = {
             "name": name,
             "model": model,
-            "gpu": self._grader.card or None,
+            "gpu": self._grader.gpu or None,
             "problems": len({example.graph for example in self._examples}),
             **totals([grade for _, grade in graded]),
             "skills": {

@@ -40,7 +40,7 @@ class Example:
     blank: bool
     """The Coder is shown none of the present code."""
     problem: str | None = None
-    """The folder of the pair that a reply changes. Without one, replies cannot be checked."""
+    """The folder of the module that a reply changes. Without one, replies cannot be checked."""
     cuda: str | None = None
     """The text that a reply changes, if not the built-in Coder's."""
     failed_code: str = ""

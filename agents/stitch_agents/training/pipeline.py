@@ -46,8 +46,8 @@ class Pipeline(ExitStack):
 
     @property
     def gpu(self) -> str | None:
-        """The card that replies were checked on."""
-        return next((s.card for s in self._sources if isinstance(s, Grader)), None) or None
+        """The GPU that replies were checked on."""
+        return next((s.gpu for s in self._sources if isinstance(s, Grader)), None) or None
 
     @cached_property
     def checker(self) -> Checker:

@@ -1,4 +1,4 @@
-"""A problem: a module, its graph and the built-in Coder's verified pair, in a folder of its own."""
+"""A problem: a module, its graph and the compiler's verified program, in a folder of its own."""
 
 import json
 import os
@@ -53,7 +53,7 @@ class Problem:
     name: str | None
     graph: Graph
     result: Result | None = None
-    """Of the built-in Coder's pair, once there is one."""
+    """Of the built-in Coder's generated module, once there is one."""
 
     @staticmethod
     def load(folder: Folder, id: str) -> "Problem | None":
@@ -102,7 +102,7 @@ class Problem:
         return program
 
     def program_with(self, cuda: str | None) -> Stitched:
-        """Its pair with another text, which may name another release's support folder."""
+        """Its program with another text, which may name another release's support folder."""
         own = self.program
         if cuda is None:
             return own

@@ -65,7 +65,7 @@ def comparison(new: Result, old: Result) -> str:
         f"It is correct, and takes {time_of(new.timing)} against the best's {time_of(old.timing)}"
     )
     if not are_comparable(new, old):
-        return f"{times}, but on another card or on a busy one."
+        return f"{times}, but on another GPU or on a busy one."
     return f"{times}."
 
 

@@ -36,6 +36,7 @@ def run(context: Context, request: Run) -> Result:
         verdict = iterate(planner, coder, RuleVerifier(context, model, captured))
         assert verdict is not None and coder.latest is not None
         verdict = replace(verdict, plan=planner.summary()).noting(*planner.findings())
+        context.report("Saving the files")
         return publisher.publish(coder.latest, verdict)
 
 

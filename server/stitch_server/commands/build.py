@@ -18,7 +18,7 @@ from stitch_server.commands.common import JsonOption
 
 
 def _program(given: Path) -> Path:
-    """The `.cu` file of the pair that `given` is either half of."""
+    """The `.cu` file of the generated module that `given` is either half of."""
     finish_writes(given.parent)
     if given.suffix == ".cu":
         return given
@@ -27,7 +27,7 @@ def _program(given: Path) -> Path:
     except StitchError as error:
         raise JobError.of(Status.BAD_INPUT, "bad-pair", str(error), given) from error
     if record is None or not (cuda := given.parent / record.cuda).is_file():
-        message = f"{given.name} is not half of a pair. Name the NAME_cuda.py that `run` wrote."
+        message = f"{given.name} is no generated module. Name the NAME_cuda.py that `run` wrote."
         raise JobError.of(Status.BAD_INPUT, "no-pair", message, given)
     return cuda
 
@@ -49,18 +49,18 @@ def _build(cuda: Path, arch: str) -> Path:
 
 
 def build(
-    pair: Annotated[str, typer.Argument(metavar="PAIR", help="NAME_cuda.py or NAME_cuda.cu.")],
+    module: Annotated[str, typer.Argument(metavar="MODULE", help="NAME_cuda.py or NAME_cuda.cu.")],
     arch: Annotated[
         list[str],
-        typer.Option(metavar="sm_NN", help="The card to build for, such as sm_90. Repeatable."),
+        typer.Option(metavar="sm_NN", help="The GPU to build for, such as sm_90. Repeatable."),
     ],
     as_json: JsonOption = False,
 ) -> int:
-    """Build a pair ahead of time, so that it runs on a machine without nvcc."""
+    """Build a generated module ahead of time, so that it runs on a machine without nvcc."""
     for odd in (name for name in arch if not re.fullmatch(r"sm_\d{2,3}|host", name)):
         message = f"--arch takes a name such as sm_90, or host, and not {odd!r}."
         raise JobError.of(Status.BAD_INPUT, "usage", message)
-    cuda, files = _program(Target.parse(pair).path), {}
+    cuda, files = _program(Target.parse(module).path), {}
     with terminal.showing_progress() as progress:
         for name in arch:
             progress(f"Building for {name}")

@@ -27,7 +27,8 @@ InputsOption = Annotated[
     typer.Option(metavar="FILE:FUNCTION", help="A function that returns (module, args[, kwargs])."),
 ]
 OutOption = Annotated[
-    Path | None, typer.Option(metavar="DIR", help="The pair's folder, if not beside the source.")
+    Path | None,
+    typer.Option(metavar="DIR", help="The generated module's folder, if not beside the source."),
 ]
 PrecisionOption = Annotated[
     Mode | None, typer.Option(help="As exact as PyTorch (match), or as bfloat16 autocast (fast).")

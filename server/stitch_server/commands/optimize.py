@@ -56,12 +56,16 @@ def optimize(
     target: TargetArgument,
     candidate: Annotated[
         str | None,
-        typer.Argument(help="FILE or FILE:Class that runs your own CUDA. By default, the pair."),
+        typer.Argument(
+            help="FILE or FILE:Class that runs your own CUDA. By default, the generated module."
+        ),
     ] = None,
     only: Annotated[
         list[str] | None, _text("NAME", "Only this step or kernel. Repeatable.")
     ] = None,
-    submodule: Annotated[str | None, _text("PATTERN", "The pair of these parts.")] = None,
+    submodule: Annotated[
+        str | None, _text("PATTERN", "The generated module of these parts.")
+    ] = None,
     from_scratch: Annotated[
         bool, typer.Option("--from-scratch", help="Have the Coder write every step itself.")
     ] = False,

@@ -77,7 +77,8 @@ def profile(
         str | None, typer.Argument(metavar="TARGET", help="FILE or FILE:Class: the module.")
     ] = None,
     candidate: Annotated[
-        str | None, typer.Argument(help="A module to set beside it. By default, its pair.")
+        str | None,
+        typer.Argument(help="A module to set beside it. By default, its generated module."),
     ] = None,
     capture: Annotated[
         Path | None,

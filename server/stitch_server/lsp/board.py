@@ -38,7 +38,7 @@ class Report:
 
     @cached_property
     def hotspots(self) -> list[Finding]:
-        """A stitched pair's costs are on the original's lines too, and replace its own."""
+        """A generated module's costs are on the original's lines too, and replace its own."""
         if self.profile is None:
             return []
         stitched = self.profile.run("stitched")

@@ -84,7 +84,7 @@ class Checks:
             self._interruptions[activity.unit.key] += 1
             activity.cancel()
         if not self._burst:
-            session.activities.spawn(self._settle())
+            session.activities.spawn(self._after_debounce())
         self._burst[path] = path in self._being_autosaved
         self._burst_ends = asyncio.get_running_loop().time() + BURST_SECONDS
         session.show()
@@ -101,7 +101,7 @@ class Checks:
         units = [*(unit for unit in described if not unit.files.isdisjoint(paths)), *pairs]
         return [*{unit.key: unit for unit in units}.values()]
 
-    async def _settle(self) -> None:
+    async def _after_debounce(self) -> None:
         loop, preferences = asyncio.get_running_loop(), self._session.preferences
         while (left := self._burst_ends - loop.time()) > 0:
             await asyncio.sleep(left)

@@ -1,4 +1,4 @@
-"""The job for a unit: whose example inputs it takes, and what its pair was stitched for."""
+"""The job for a unit: whose example inputs it takes, and what it was stitched for."""
 
 from collections.abc import Sequence
 from dataclasses import replace

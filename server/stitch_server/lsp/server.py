@@ -136,7 +136,7 @@ def _add_lifecycle(server: StitchServer) -> None:
 def _add_documents(server: StitchServer) -> None:
     session, checks = server.session, server.commands.checks
 
-    async def meet(path: Path) -> None:
+    async def discover(path: Path) -> None:
         await session.index.look_around(path)
         if any(map(session.may_run, session.index.depending_on(path))):
             server.pool.warm()
@@ -145,7 +145,7 @@ def _add_documents(server: StitchServer) -> None:
     @server.feature(types.TEXT_DOCUMENT_DID_OPEN)
     def opened(params: types.DidOpenTextDocumentParams) -> None:
         if path := session.documents.update(params.text_document.uri):
-            session.activities.spawn(meet(path))
+            session.activities.spawn(discover(path))
             checks.edited(path)
 
     @server.feature(types.TEXT_DOCUMENT_DID_CHANGE)

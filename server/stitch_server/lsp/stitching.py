@@ -1,4 +1,4 @@
-"""The action "Stitch to CUDA": from a class that may lack example inputs to a verified pair."""
+"""The action "Stitch to CUDA": from a class that may lack example inputs to verified CUDA."""
 
 import re
 from pathlib import Path
@@ -118,7 +118,7 @@ class Stitcher:
             activity.unit = session.index.find(activity.unit.key) or activity.unit
             read = files.keys() & activity.unit.files - activity.unit.outputs
             files = snapshot(activity.unit.files) | {path: files[path] for path in read}
-            # Whoever has edited the pair since it was written, this result is not about their text.
+            # This result is not about a file that was edited after it was written.
             files |= dict.fromkeys(edited_files(wrapper))
             session.client.open(Path(result.files["cuda"]).resolve())
         activity.files = files

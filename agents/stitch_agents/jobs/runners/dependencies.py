@@ -11,7 +11,7 @@ from stitch_agents.jobs.files import project_files
 from stitch_runtime.build import read_sources
 
 CUDA_SUFFIXES = (".cu", ".cuh", ".h", ".hpp", ".cpp", ".cc")
-_PRODUCTS = (".o", ".so", ".a", ".d", ".bak", "build.ninja", "CMakeCache.txt")
+_ARTIFACTS = (".o", ".so", ".a", ".d", ".bak", "build.ninja", "CMakeCache.txt")
 LARGE = 1 << 20
 """Bytes beyond which a file is taken for data."""
 
@@ -80,10 +80,10 @@ def closure(
 
 
 def project_of(pair: DeclaredPair) -> set[Path]:
-    """What its build command may read: the whole project, but for products and large files."""
+    """What its build command may read: the whole project, but for artifacts and large files."""
 
     def is_source(name: str) -> bool:
-        return not (name.startswith(".") or name.endswith(_PRODUCTS))
+        return not (name.startswith(".") or name.endswith(_ARTIFACTS))
 
     found = project_files(Path(pair.file).parent, is_source) if pair.build else ()
     small = (path for path in found if path.is_file() and path.stat().st_size <= LARGE)

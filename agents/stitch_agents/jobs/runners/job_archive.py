@@ -56,7 +56,9 @@ def unpack(job: Job, sent: Parcel, answer: Parcel) -> Result:
     files = {path: data for path, data in files.items() if path.is_relative_to(folder)}
     try:
         for path in [path for path in files if path.exists()]:
-            if str(path) not in sent[1] and isinstance(request, Run):  # another pair's support code
+            if str(path) not in sent[1] and isinstance(
+                request, Run
+            ):  # another generated module's support code
                 del files[path]
             elif path.read_bytes() != sent[1].get(str(path), path.read_bytes()):
                 message = f"{path.name} changed while the job ran, so nothing was written."

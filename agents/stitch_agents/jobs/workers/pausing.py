@@ -15,14 +15,14 @@ class Quiet:
         """Several may want it at once, on different GPUs. None of those is paused."""
         with self._lock:
             self._wanted_by[worker] = wants_quiet
-            self._settle()
+            self._apply()
 
     def forget(self, worker: Worker) -> None:
         with self._lock:
             self._wanted_by.pop(worker, None)
-            self._settle()
+            self._apply()
 
-    def _settle(self) -> None:
+    def _apply(self) -> None:
         others = {worker for worker, wants in self._wanted_by.items() if not wants}
         paused = others if any(self._wanted_by.values()) else set()
         for worker in paused ^ self._paused:

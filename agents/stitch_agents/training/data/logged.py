@@ -29,7 +29,7 @@ class Logged:
         self._files: dict[str, str] = next((e["files"] for e in self._log.of("start")), {})
 
     def source(self, precision: str) -> Source | None:
-        """None unless it began with a stitched pair of this precision, of a module still there."""
+        """None unless it began with a generated module of this precision, whose source remains."""
         starts = [e["result"] for e in self._log.of("job") if e["purpose"] == "start"]
         is_stitched = self._graph.wrapper in {Path(name).name for name in self._files}
         if not (is_stitched and starts and starts[0]["precision"] == precision):

@@ -115,7 +115,7 @@ class DataMaker:
             if problem is None:
                 message = (
                     f"The run in {run.folder} serves the warm start only: it was not of a whole "
-                    "module's stitched pair at this precision, or that module has changed or gone."
+                    "generated module at this precision, or its original has changed or gone."
                 )
                 self.findings.append(Finding("not-checkable", "info", message))
         return examples

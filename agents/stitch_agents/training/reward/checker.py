@@ -76,8 +76,8 @@ class Checker:
         """How many it has had to run."""
         self._problems: dict[str, Problem] = {}
         self._locks: dict[str, threading.Lock] = {}
-        self._card: str | None = None
-        self._card_lock = threading.Lock()
+        self._gpu: str | None = None
+        self._gpu_lock = threading.Lock()
 
     def side_by_side(self, work: Callable[[Item], Answer], items: Iterable[Item]) -> list[Answer]:
         """The first failure ends the rest. There are threads to spare, for those that wait."""
@@ -117,15 +117,15 @@ class Checker:
             self._problems[example.problem] = problem
         return self._problems[example.problem]
 
-    def card(self, problem: Problem) -> str:
+    def gpu(self, problem: Problem) -> str:
         """What the jobs run on now, which need not be what the data was made on. Empty for none."""
-        with self._card_lock:
-            if self._card is None:
+        with self._gpu_lock:
+            if self._gpu is None:
                 job = replace(problem.job, request=Describe())
                 if not (result := self.run(job)).correct:
                     raise JobError(Status.UNDECIDED, *result.findings)
-                self._card = result.gpu or ""
-            return self._card
+                self._gpu = result.gpu or ""
+            return self._gpu
 
     def verify(self, problem: Problem, program: Stitched) -> Result:
         def run() -> tuple[str, bool]:
@@ -141,7 +141,7 @@ class Checker:
             return json.dumps(result.to_json()), is_decided and is_calm
 
         job = problem.job
-        setting = f"{self.card(problem)} {job.precision} {job.settings.timeout}"
+        setting = f"{self.gpu(problem)} {job.precision} {job.settings.timeout}"
         key = digest(_verifier_version(), setting, problem.id, program.digest)
         return parse(Result, json.loads(self.once(key, run)))
 

@@ -69,7 +69,7 @@ class Grader:
         self.checker, self._judge = checker, judge
         self._settings = checker.folder.recipe.reward
         self._notes: dict[str, Finding] = {}
-        self.card = ""
+        self.gpu = ""
 
     @property
     def findings(self) -> list[Finding]:
@@ -81,8 +81,8 @@ class Grader:
 
     def prepare(self, example: Example) -> None:
         """Shows that the workers answer, and on what, before any time is spent."""
-        self.card = self.checker.card(self.checker.problem(example))
-        if not self.card:
+        self.gpu = self.checker.gpu(self.checker.problem(example))
+        if not self.gpu:
             message = "There is no GPU, so nothing is timed, and every speed-up counts as 1."
             self.note(Finding("speed-up-fixed", "info", message))
 

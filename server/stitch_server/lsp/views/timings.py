@@ -52,7 +52,7 @@ def _cost(hotspots: Sequence[Hotspot]) -> str:
 
 
 def hints(session: Session, path: Path, lines: range) -> list[types.InlayHint]:
-    """A line has the pair's time, or else the original's."""
+    """A line has the generated module's time, or else the original's."""
     costs: dict[int, list[Hotspot]] = {}
     for profile in session.board.profiles_of(path):
         fast = profile.run("stitched", "candidate")
