@@ -6,7 +6,7 @@ import pytest
 
 from helpers import SMALL_MODEL, codes, edit, job, line_with, write
 from stitch_agents.jobs import Settings, Status, targets
-from stitch_compiler.frontends import export
+from stitch_compiler.frontends import tracer
 from stitch_server import cli
 
 TOP, FORWARD, INPUTS = "import torch", "y = torch", "def get_inputs"
@@ -79,7 +79,7 @@ def test_utf_16_is_named(pool, tmp_path):
 
 
 def test_a_graph_is_refused_as_soon_as_it_passes_the_limit(pool, tmp_path):
-    lower = f"import {export.__name__} as export; export.MAX_NODES = 50\n"
+    lower = f"import {tracer.__name__} as tracer; tracer.MAX_NODES = 50\n"
     long = SMALL_MODEL.replace(*in_forward("for _ in range(10_000): x = x + 1"))
     result = job(pool, "run", write(tmp_path / "model.py", lower + long))
     assert result.status == Status.BAD_INPUT and "more than 50" in result.findings[0].message

@@ -10,9 +10,7 @@ from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass
 from functools import partial
 from io import StringIO
-from types import FrameType
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import fx
@@ -22,23 +20,20 @@ from torch.utils import _pytree as pytree
 
 from stitch_compiler.errors import CaptureError
 from stitch_compiler.frontends.functional import functional
-from stitch_compiler.frontends.origins import model_frames, name_nodes, stack_trace, user_frame
+from stitch_compiler.frontends.origins import name_nodes, user_frame
 from stitch_compiler.frontends.probe import probe
 from stitch_compiler.frontends.signature import (
     Placeholder,
-    naming_keywords,
     outputs_of,
     placeholders_of,
 )
 from stitch_compiler.frontends.sizes import Axes, Symbols, batch_guesses, open_sizes
-from stitch_compiler.frontends.substitutes import tracing
-from stitch_compiler.frontends.tensors import attributes_as_buffers, dropping_new_attributes
+from stitch_compiler.frontends.tracer import Tracer, is_about_values, keeping_precision_flags
 from stitch_compiler.ir.graph import Origin
 from stitch_runtime import arguments, trees
 from stitch_runtime.hooks import derived_weights
 from stitch_runtime.record import Tree
 
-MAX_NODES = 20_000
 LARGE_EXAMPLE = 1 << 28
 """Bytes of example inputs from which a capture keeps their form alone."""
 
@@ -122,6 +117,8 @@ class Captured:
     """What `forward` returns, with graph nodes in place of tensors."""
     updates: dict[str, fx.Node]
     """The new value of each argument or state tensor that `forward` changes."""
+    aliasing: dict[str, Any]
+    """For `Record.aliasing`."""
 
     def name(self, node: fx.Node) -> str:
         return (self.placeholders.get(node) or self.origins[node]).name
@@ -151,48 +148,30 @@ def class_location(module: torch.nn.Module) -> tuple[str, int]:
     return code.co_filename, code.co_firstlineno
 
 
-def _is_about_values(error: Exception) -> bool:
-    return any(word in type(error).__name__ for word in ("DataDependent", "Unbacked"))
+def _frames(error: Exception) -> list[tuple[str, int]]:
+    return [(frame.f_code.co_filename, n) for frame, n in traceback.walk_tb(error.__traceback__)]
+
+
+def _place_of(error: Exception, module: torch.nn.Module) -> tuple[str, int]:
+    return user_frame(_frames(error)) or class_location(module)
 
 
 def explain(error: Exception, module: torch.nn.Module) -> CaptureError:
-    frames = [
-        (frame.filename, frame.lineno or 1) for frame in traceback.extract_tb(error.__traceback__)
-    ]
-    where = user_frame(frames) or class_location(module)
-    if _is_about_values(error):
+    where = _place_of(error, module)
+    if is_about_values(error):
         advice = "Use torch.where in place of a branch, or a mask in place of a selection."
-        if any("/torch/distributions/" in file for file, _ in frames):
+        if any("/torch/distributions/" in file for file, _ in _frames(error)):
             advice = "Give the distribution validate_args=False."
         return CaptureError(f"This line depends on a tensor's values. {advice}", *where)
     cause = next(iter(str(error).strip().splitlines()), "")
+    if re.match(r"Constant \S+ is mutated", cause):
+        advice = "Make it a buffer."
+        return CaptureError(f"forward writes to a tensor that is no attribute. {advice}", *where)
     if unknown := re.match(r"Found <class '(.+?)'> in output", cause):
         advice = "Return tensors and numbers, in tuples, lists, dicts or dataclasses."
         return CaptureError(f"forward returns the type {unknown[1]}. {advice}", *where)
     message = f"forward failed while being captured: {type(error).__name__}: {cause}"
     return CaptureError(message, *where)
-
-
-@contextmanager
-def _recording(root: torch.nn.Module, outside: FrameType | None) -> Iterator[list[fx.Node]]:
-    """Yields the operators as they are traced, and gives each its lines. Refuses far too many."""
-    create, operators = fx.Graph.create_node, list[fx.Node]()
-
-    def record(graph: fx.Graph, *args: Any, **kwargs: Any) -> fx.Node:
-        if len(graph.nodes) >= MAX_NODES:
-            message = (
-                f"forward has more than {MAX_NODES:,} operators and weights. "
-                "Stitch the part that repeats, with --submodule."
-            )
-            raise CaptureError(message, *class_location(root))
-        node = create(graph, *args, **kwargs)
-        if node.op == "call_function":
-            node.stack_trace = stack_trace(model_frames(inspect.currentframe(), outside))
-            operators.append(node)
-        return node
-
-    with mock.patch.object(fx.Graph, "create_node", record):
-        yield operators
 
 
 def _export(module: torch.nn.Module, example: Call, axes: Axes) -> Captured | None:
@@ -203,16 +182,7 @@ def _export(module: torch.nn.Module, example: Call, axes: Axes) -> Captured | No
     for name, tensor in traced.tensors.items():
         dynamic[tensor] = {axis: Dim.AUTO for owner, axis in axes if owner == name}
     shapes: Any = dynamic if axes else None
-    with (
-        dropping_new_attributes(module),
-        tracing(module),
-        attributes_as_buffers(module),
-        naming_keywords(module, traced.kwargs),
-        _recording(module, inspect.currentframe()),
-    ):
-        program = torch.export.export(
-            module, traced.args, traced.kwargs, dynamic_shapes=shapes, strict=False
-        )
+    program, aliasing = Tracer(module, traced.args, traced.kwargs, shapes).export()
 
     def inspected() -> tuple[dict[fx.Node, Placeholder], tuple[Symbols, Axes] | None]:
         found = placeholders_of(program, module, traced.tensors, (traced.args, traced.kwargs))
@@ -230,7 +200,17 @@ def _export(module: torch.nn.Module, example: Call, axes: Axes) -> Captured | No
     taken = {placeholder.name for placeholder in placeholders.values()}
     origins = name_nodes(program.graph, module, taken, class_location(module))
     returns, updates = outputs_of(program, placeholders)
-    return Captured(module, example, program.graph, *known, placeholders, origins, returns, updates)
+    return Captured(
+        module,
+        example,
+        program.graph,
+        *known,
+        placeholders,
+        origins,
+        returns,
+        updates,
+        aliasing.record(),
+    )
 
 
 def _attempt(module: torch.nn.Module, example: Call, axes: Axes) -> Captured | None:
@@ -263,16 +243,18 @@ def capture(module: torch.nn.Module, example: Call, axes: Axes | None = None) ->
     example, wanted = example.lightened(), dict(axes or {})
     batches = [] if "batch" in wanted.values() else batch_guesses(module, example.tensors, wanted)
     guesses = [*(wanted | dict(batch) for batch in batches), wanted]
-    with quietly():
+    with quietly(), keeping_precision_flags():
         for guess in guesses:
             try:
                 captured = _attempt(module, example, guess)
                 if captured and set(wanted.values()) <= set(captured.axes.values()):
                     return captured
-            except CaptureError:
-                raise
+            except CaptureError as error:
+                if error.file:
+                    raise
+                raise CaptureError(str(error), *_place_of(error, module)) from None
             except Exception as error:
-                if guess is guesses[-1] or _is_about_values(error):
+                if guess is guesses[-1] or is_about_values(error):
                     raise explain(error, module) from error
     listed = ", ".join(f"axis {axis} of {name}" for name, axis in wanted)
     raise CaptureError(

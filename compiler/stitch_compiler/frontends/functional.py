@@ -6,27 +6,51 @@ PyTorch's general pass handles the rest, and takes twice as long as the export i
 
 import operator
 from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import fx
 from torch._ops import OpOverload
-from torch.export import ExportedProgram
+from torch.export import ExportedProgram, exported_program
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.utils import _pytree as pytree
 
 from stitch_compiler.frontends.origins import is_random
+from stitch_runtime.aliasing import memory
 
 aten = torch.ops.aten
+_COMPOSITE = torch.DispatchKey.CompositeImplicitAutograd
+_DECLARED_VIEWS: dict[object, OpOverload] = {
+    aten.transpose_.default: aten.transpose.int,
+    aten.unsafe_chunk.default: aten.chunk.default,
+    aten.unsafe_split.Tensor: aten.split.Tensor,
+    aten.unsafe_split_with_sizes.default: aten.split_with_sizes.default,
+}
 _UPDATES_UNSEEN = {"batch_norm": 5, "instance_norm": 5}
 """These write to running statistics when the argument at this position is true."""
 
 
-def _storages(node: fx.Node) -> set[int]:
+def storages(node: fx.Node) -> set[int]:
     fakes = pytree.tree_leaves(node.meta.get("val"))
-    return {fake.untyped_storage()._cdata for fake in fakes if isinstance(fake, torch.Tensor)}
+    return {memory(fake) for fake in fakes if isinstance(fake, torch.Tensor)}
 
 
-def _is_idle_dropout(op: OpOverload, node: fx.Node) -> bool:
+def written_by(node: fx.Node) -> list[fx.Node]:
+    """The operands that the operator changes in place."""
+    op: Any = node.target
+    given = [
+        node.args[position] if position < len(node.args) else node.kwargs.get(argument.name)
+        for position, argument in enumerate(op._schema.arguments)
+        if argument.alias_info and argument.alias_info.is_write
+    ]
+    return [leaf for leaf in pytree.tree_leaves(given) if isinstance(leaf, fx.Node)]
+
+
+def is_idle_dropout(node: fx.Node) -> bool:
+    op: Any = node.target
     names = [argument.name for argument in op._schema.arguments]
     return names[1:] == ["p", "train"] and not (node.args[1] and node.args[2])
 
@@ -49,7 +73,7 @@ def _replacements(graph: fx.Graph) -> dict[fx.Node, OpOverload] | None:
             return None
         if isinstance(op, OpOverload):
             switch = _UPDATES_UNSEEN.get(op.overloadpacket.__name__)
-            if _is_idle_dropout(op, node):
+            if is_idle_dropout(node):
                 found[node] = aten.alias.default
             elif is_random(op) or (switch and node.args[switch] and node.args[3] is not None):
                 return None
@@ -58,29 +82,83 @@ def _replacements(graph: fx.Graph) -> dict[fx.Node, OpOverload] | None:
                 if not (pure and isinstance(target, fx.Node)) or pure.is_view:
                     return None
                 fakes = (given.meta["val"] for given in node.all_input_nodes)
-                others = (other for storage in _storages(target) for other in sharing[storage])
+                others = (other for storage in storages(target) for other in sharing[storage])
                 if len({fake.dtype for fake in fakes if isinstance(fake, torch.Tensor)}) > 1 or any(
                     other.op == "placeholder" or any(ranks[u] > ranks[node] for u in other.users)
                     for other in others
                 ):
                     return None
                 found[node] = pure
-        elif node.op == "call_function" and _storages(node) and op is not operator.getitem:
+        elif node.op == "call_function" and storages(node) and op is not operator.getitem:
             return None
-        for storage in _storages(node):
+        for storage in storages(node):
             sharing[storage].append(node)
     return found
 
 
+def _hidden_views(program: ExportedProgram) -> dict[Any, Callable[..., Any]]:
+    """How to decompose the operators that return a view without declaring it, as `einsum` may.
+
+    PyTorch's general pass goes by the declaration, and would lose a write through such a view.
+    """
+    return {
+        op: partial(op._op_dk, _COMPOSITE)
+        for node in _nodes(program)
+        if isinstance(op := node.target, OpOverload)
+        and not any(result.alias_info for result in op._schema.returns)
+        and any(storages(node) & storages(given) for given in node.all_input_nodes)
+        and op.has_kernel_for_dispatch_key(_COMPOSITE)
+    }
+
+
+def _nodes(program: ExportedProgram) -> Iterator[fx.Node]:
+    """With those in regions such as `torch.no_grad()`."""
+    return (node for part in program.graph_module.modules() for node in part.graph.nodes)
+
+
+def _declare_views(program: ExportedProgram) -> None:
+    for node in _nodes(program):
+        # Later uses of the tensor refer to this node, so a view of the new shape does as well.
+        if isinstance(op := node.target, OpOverload) and torch.Tag.inplace_view in op.tags:
+            node.target = out_of_place(op) or op
+        node.target = _DECLARED_VIEWS.get(node.target, node.target)
+
+
+def _view_or_copy(tensor: torch.Tensor, shape: list[int]) -> Any:
+    """An operator's result may lack the strides of the tensor that it wrote to in place."""
+    try:
+        with disable_proxy_modes_tracing():
+            tensor.view(shape)
+    except (RuntimeError, ValueError):
+        return tensor.contiguous().view(shape)
+    return NotImplemented
+
+
+def _traced_again(program: ExportedProgram) -> ExportedProgram:
+    for part in program.graph_module.modules():
+        part.recompile()
+    # This pass takes the source of `buffer.copy_(source)` for the buffer, though the copy may
+    # broadcast or round. Its name is spelt in two ways.
+    (name,) = (name for name in vars(exported_program) if name.endswith("_copy_op_pass"))
+    table = {aten.view.default: _view_or_copy, **_hidden_views(program)}
+    with mock.patch.object(exported_program, name, lambda *unchanged: unchanged):
+        again: ExportedProgram = program.run_decompositions(table)
+    return again
+
+
 def functional(program: ExportedProgram) -> ExportedProgram:
+    _declare_views(program)
     # Autocast's casts appear only when the graph is traced again.
     is_autocast = torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu")
     found = None if is_autocast else _replacements(program.graph)
     if found is None:
-        traced_again: ExportedProgram = program.run_decompositions({})
-        return traced_again
+        return _traced_again(program)
     for node, op in found.items():
         node.target = op
         if op is aten.alias.default:
             node.args, node.kwargs = node.args[:1], {}
+    if any(op is not aten.alias.default for op in found.values()):
+        # For the reason that `_view_or_copy` gives.
+        for node in program.graph.find_nodes(op="call_function", target=aten.view.default):
+            node.target = aten.reshape.default
     return program

@@ -1,12 +1,8 @@
 """Says what each input and output of an exported graph is, in the module's own terms."""
 
-import functools
-import inspect
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Literal
-from unittest import mock
 
 import torch
 from torch import fx
@@ -26,22 +22,6 @@ class Placeholder:
     name: str
     kind: Literal["argument", "state", "weight", "literal"]
     literal: torch.Tensor | None = None
-
-
-@contextmanager
-def naming_keywords(module: torch.nn.Module, given: Iterable[str]) -> Iterator[None]:
-    """Show what goes to `**kwargs` as parameters, since export can then leave no size open."""
-    own = inspect.signature(module.forward).parameters.values()
-    named = {p.name: p for p in own if p.kind is not p.VAR_KEYWORD}
-    kind = inspect.Parameter.KEYWORD_ONLY
-    further = [inspect.Parameter(name, kind) for name in given if name not in named]
-    if not further:
-        yield
-        return
-    forward: Any = functools.partial(module.forward)
-    forward.__signature__ = inspect.Signature([*named.values(), *further])
-    with mock.patch.object(module, "forward", forward):
-        yield
 
 
 def placeholders_of(

@@ -26,7 +26,7 @@ def _length(value: Any) -> Any:
     return value.shape[0] if isinstance(value, torch.Tensor) and value.ndim else len(value)
 
 
-def _namespaces(root: torch.nn.Module) -> Iterator[dict[str, Any]]:
+def namespaces(root: torch.nn.Module) -> Iterator[dict[str, Any]]:
     """The globals of the user's files, and of those of other libraries that hold a `forward`."""
     for names in map(baked.namespace, root.modules()):
         if not is_torch_file(names.get("__file__") or ""):
@@ -92,7 +92,7 @@ def _zero_padding(
 def tracing(root: torch.nn.Module) -> Iterator[None]:
     """For every run of `forward` on fake tensors."""
     with ExitStack() as stack:
-        for names in _namespaces(root):
+        for names in namespaces(root):
             if "len" not in names:
                 names["len"] = _length
                 stack.callback(names.pop, "len")

@@ -32,6 +32,7 @@ from stitch_compiler.ir.graph import (
 from stitch_compiler.lowering.complex_numbers import can_lower
 from stitch_compiler.lowering.rules import RULES, Site
 from stitch_runtime import trees
+from stitch_runtime.aliasing import flag_name
 from stitch_runtime.record import Tree
 
 MAX_DEPTH = 16
@@ -152,6 +153,7 @@ class _Lowering:
         self.captured = captured
         self.graph = Graph(list(captured.symbols.sizes.values()), [], {})
         self.results: dict[fx.Node, list[Value | None]] = {}
+        self.flags: dict[int, Value] = {}
 
     def order(self, fake: torch.Tensor) -> Order:
         """The memory order that PyTorch gives this tensor."""
@@ -185,12 +187,31 @@ class _Lowering:
                 whole: Any = node.args[0]
                 position: Any = node.args[1]
                 self.results[node] = [self.results[whole][position]]
+            elif node.target is torch.ops.stitch.aliased.default:
+                self.results[node] = [self.flag(node)]
             else:
                 require(isinstance(node.target, OpOverload), "control flow is not supported")
                 require("as_strided" not in str(node.target), "it depends on memory layout")
+                require(not self.loses_elements(node), "it writes through unfold's windows")
                 self.results[node] = self.operator(node, origin)
         elif str(node.target) in ("aten.item.default", "aten._local_scalar_dense.default"):
             raise UnsupportedError("it turns a tensor into a Python number")
+
+    def loses_elements(self, node: fx.Node) -> bool:
+        """PyTorch writes windows back into zeros, which is right only if they tile the tensor."""
+        if node.target is not torch.ops.aten.unfold_backward.default:
+            return False
+        args: Any = node.args
+        length = self.captured.symbols.index(node.meta["val"].shape[args[2]])
+        return not (args[3] == args[4] and length.is_multiple_of(args[3]))
+
+    def flag(self, node: fx.Node) -> Value:
+        """The input that says whether a call such as `contiguous()` returns an alias."""
+        call: Any = node.args[1]
+        if call not in self.flags:
+            self.flags[call] = Value(flag_name(call), (), torch.bool, "input", ())
+            self.graph.inputs.append(self.flags[call])
+        return self.flags[call]
 
     def wanted(self, node: fx.Node, origin: Origin) -> dict[int, str]:
         """The name of each result that is used."""

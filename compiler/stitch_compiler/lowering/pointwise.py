@@ -246,6 +246,7 @@ def ones(site: Site, *_: Any, **__: Any) -> Value:
 @lowers(
     *("aten.zeros", "aten.zeros_like", "aten.new_zeros", "aten.zero"),
     *("aten.empty", "aten.empty_like", "aten.new_empty", "aten.empty_strided"),
+    "aten.new_empty_strided",
     *("prims.empty_strided", "prims.empty_permuted"),
 )
 def zeros(site: Site, *_: Any, **__: Any) -> Value:

@@ -211,6 +211,19 @@ def slice_scatter(
     return site.compute(element)
 
 
+@lowers("aten.diagonal_scatter")
+def diagonal_scatter(
+    site: Site, a: Value, source: Value, offset: int, first: int, second: int
+) -> Value:
+    def element(at: Sequence[Index]) -> Expr:
+        others = [i for d, i in enumerate(at) if d not in (first % a.rank, second % a.rank)]
+        new = source[[*others, at[first if offset >= 0 else second]]].to(site.dtype)
+        distance = at[second] - at[first] - offset
+        return guard([distance, -distance], new, a[at])
+
+    return site.compute(element) if source.numel != 0 else a
+
+
 @lowers("aten.select_scatter")
 def select_scatter(site: Site, a: Value, source: Value, dim: int, position: IndexLike) -> Value:
     index, dim = _from_start(position, a.shape[dim]), dim % a.rank
