@@ -30,6 +30,7 @@ class Streamed:
     finish: str | None = "stop"
     reasoning: str = ""
     usage: bool = True
+    prompt_tokens: int = 100
 
 
 @dataclass
@@ -90,7 +91,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _answer(self, request):
         script = self.server.script
-        reply = script.next_for(request, self.path, self.headers["Authorization"])
+        reply = script.next_for(request, self.path, self.headers)
         counts = {"prompt_tokens": 100, "completion_tokens": 10}
         if isinstance(reply, Failure):
             error = {"message": reply.message, "code": reply.code}
@@ -102,13 +103,17 @@ class _Handler(BaseHTTPRequestHandler):
             self.wfile.write(reply.body.encode())
         elif reply is Stall:
             self._begin(200, "text/event-stream")
-            while not script.closed.wait(0.05):
-                self.wfile.write(b": still here\n\n")
+            try:
+                while not script.closed.wait(0.05):
+                    self.wfile.write(b": still here\n\n")
+            except ConnectionError:
+                script.hung_up.set()
+
         elif isinstance(reply, Whole) or not request.get("stream"):
             choice = {"index": 0, "message": {"content": reply.content}, "finish_reason": "stop"}
             self._json({"choices": [choice], "usage": counts})
         else:
-            self._stream(reply, counts)
+            self._stream(reply, counts | {"prompt_tokens": reply.prompt_tokens})
 
     def do_POST(self):
         with suppress(ConnectionError):
@@ -124,17 +129,19 @@ class ScriptedServer:
     def __init__(self, **replies):
         self.replies = {role: deque(replies.get(role, ())) for role in (*ROLES, *_OTHERS)}
         self.requests = {role: [] for role in self.replies}
-        self.closed = threading.Event()
+        self.closed, self.hung_up = threading.Event(), threading.Event()
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), _Handler)
         self._server.script = self
         self.url = f"http://127.0.0.1:{self._server.server_port}/v1"
 
-    def next_for(self, request, path, authorization):
+    def next_for(self, request, path, headers):
         role = "embeddings"
         if not path.endswith(role):
             named = re.match(r"You are the (\w+)", request["messages"][0]["content"])
             role = named[1].lower() if named else "coder"
-        self.requests[role].append(request | {"authorization": authorization})
+        sent = {"authorization": headers["Authorization"], "api-key": headers["api-key"]}
+        sent["path"] = path
+        self.requests[role].append(request | sent)
         if not self.replies[role]:
             return Failure(401, f"the script has no more replies for the {role}")
         reply = self.replies[role].popleft()

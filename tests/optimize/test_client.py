@@ -1,15 +1,18 @@
 """Every habit and fault of a model's server, from a scripted one."""
 
 import email.utils
+import json
 import socket
 import threading
 import time
+from contextlib import nullcontext
 
 import pytest
 
 from helpers import write
 from scripted import KEY, Failure, Raw, ScriptedServer, Stall, Streamed, Whole
 from stitch_agents.jobs import JobError
+from stitch_agents.llm import exchange
 from stitch_agents.llm.choice import Endpoint, choose_models, settings_file
 from stitch_agents.llm.client import TRIES, Client
 from stitch_agents.llm.messages import (
@@ -86,6 +89,7 @@ def test_a_template_without_a_system_role_gets_one_message():
         Failure(429),
         Stall,
         Streamed("half a rep", finish=None),
+        Streamed("half a rep", finish="content_filter"),
         Raw("data: {not json\n\n"),
         Raw('data: {"error": {"message": "the engine died"}}\n\n'),
         Whole("a server that ignores stream"),
@@ -147,6 +151,68 @@ def test_an_overflow_shrinks_the_reply_first_and_is_then_the_callers():
     assert second["max_tokens"] < first["max_tokens"]
     with pytest.raises(ContextOverflowError, match=r"400 .*maximum context length"):
         ask(*[TOO_LONG] * 4)
+
+
+def test_a_model_may_reason_in_silence_for_longer_than_it_may_stall(monkeypatch):
+    monkeypatch.setattr(exchange, "STALL_SECONDS", 0.01)
+    reply, requests = ask(lambda _: time.sleep(0.5) or "late", "asked again")
+    assert reply.text == "late" and len(requests) == 1
+
+
+def test_an_abandoned_request_is_closed_and_its_tokens_count():
+    with ScriptedServer(coder=[Stall] * TRIES) as server:
+        with pytest.raises(EndpointError, match="stall-seconds") as raised:
+            Client(server.endpoint(stall_seconds=1), Waits()).complete("m", PROMPT)
+        assert server.hung_up.wait(30)
+    assert len(server.requests["coder"]) == 2 and raised.value.tokens == 2 * 5
+    reply, _ = ask(Streamed("x" * 400, finish=None), "yes", waits=Waits())
+    assert (reply.prompt_tokens, reply.reply_tokens) == (5 + 100, 100 + 10)
+
+
+@pytest.mark.parametrize(("counted", "is_cut"), [(4096, 1), (2051, 1), (1500, 1), (4500, 0)])
+def test_a_prompt_that_the_server_cut_in_silence_is_too_long(counted, is_cut):
+    with ScriptedServer(coder=[Streamed("yes", prompt_tokens=counted)]) as server:
+        cut = pytest.raises(ContextOverflowError, match=f"only {counted} tokens")
+        with cut if is_cut else nullcontext():
+            assert Client(server.endpoint()).complete("m", Prompt("", "x" * 16_000)).text == "yes"
+
+
+def test_content_may_be_a_list_of_parts():
+    thinking = {"type": "thinking", "thinking": [{"type": "text", "text": "a draft"}]}
+    deltas = [
+        {"delta": {"content": c}} for c in ([thinking], [{"type": "text", "text": "ye"}], "s")
+    ]
+    chunks = [*deltas, {"delta": {}, "finish_reason": "stop"}]
+    reply, _ = ask(Raw("".join(f"data: {json.dumps({'choices': [c]})}\n\n" for c in chunks)))
+    assert (reply.text, reply.reply_tokens) == ("yes", 3)
+
+
+def test_a_request_above_the_rate_limit_is_made_smaller():
+    too_large = Failure(429, "Request too large for gpt-4o on tokens per min (TPM): Limit 30000")
+    _, (first, second) = ask(too_large, "yes")
+    assert second["max_tokens"] < first["max_tokens"]
+
+
+def test_a_query_in_the_url_stays_a_query():
+    with ScriptedServer(coder=["yes"]) as server:
+        Client(Endpoint(f"{server.url}?api-version=2024-10-21", KEY)).complete("m", PROMPT)
+    (request,) = server.requests["coder"]
+    assert request["path"] == "/v1/chat/completions?api-version=2024-10-21"
+    assert request["api-key"] == KEY
+
+
+@pytest.mark.parametrize(
+    "refusal",
+    [
+        "max_tokens is too large: 8192. This model supports at most 4096 completion tokens",
+        "Invalid max_tokens value, the valid range of max_tokens is [1, 4096]",
+        "max_tokens: 8192 > 4096, which is the maximum allowed number of output tokens",
+        "`max_tokens` must be less than or equal to `4096`",
+    ],
+)
+def test_a_cap_on_reply_tokens_changes_nothing_else(refusal):
+    reply, (first, second) = ask(Failure(400, refusal), Streamed("so f", "length"))
+    assert second == first | {"max_tokens": 4096} and reply.is_cut_short
 
 
 def test_cancelling_ends_the_wait_for_a_stalled_server():

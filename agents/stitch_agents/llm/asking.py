@@ -9,6 +9,7 @@ from stitch_agents.llm.messages import (
     CancelledError,
     ContextOverflowError,
     EndpointError,
+    NoReplyError,
     Prompt,
     Reply,
 )
@@ -40,6 +41,10 @@ class Asker:
 
         try:
             return self.client.complete(self._models.names[role], prompt, count)
+        except NoReplyError as error:
+            if error.tokens:
+                session.log.add("unanswered", {"role": role, "tokens": error.tokens})
+            raise
         finally:
             session.arriving.pop(name, None)
 

@@ -25,8 +25,8 @@ class Endpoint:
     api_key: str = field(default="", repr=False)
     reply_tokens: int | None = None
     """The most for one reply. By default the client starts lower, and grows it when needed."""
-    stall_seconds: float = 180
-    """How long the server may send no token."""
+    stall_seconds: float | None = None
+    """How long the server may send no token. By default, it gets longer for the first."""
 
     @property
     def address(self) -> str:
@@ -100,7 +100,7 @@ def choose_endpoint(
         url or OPENAI,
         key,
         reply_tokens or own.reply_tokens,
-        own.stall_seconds or Endpoint.stall_seconds,
+        own.stall_seconds,
     )
 
 

@@ -2,71 +2,44 @@
 
 import random
 import threading
-import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
 
 import openai
 
 from stitch_agents.llm.choice import Endpoint
 from stitch_agents.llm.dialect import Dialect
-from stitch_agents.llm.faults import BrokenReplyError, Fault, read_fault
+from stitch_agents.llm.exchange import Exchange, connection
+from stitch_agents.llm.faults import (
+    BrokenReplyError,
+    CutPromptError,
+    Fault,
+    SilenceError,
+    is_prompt_cut,
+    read_fault,
+    reply_cap,
+)
 from stitch_agents.llm.messages import (
     CancelledError,
     ContextOverflowError,
     EndpointError,
+    NoReplyError,
     Prompt,
     Reply,
     estimate_tokens,
 )
 
-TRIES = 5
+TRIES, SILENT_TRIES = 5, 2
 FIRST_WAIT = 1.0
 LONGEST_WAIT = 300
 FIRST_LIMIT, LEAST_LIMIT, GREATEST_LIMIT = 8192, 1024, 32768
 """Tokens for one reply."""
-_POLL_SECONDS = 0.2
 
 
-class _Exchange(threading.Thread):
-    """One request, on a thread of its own, so that its caller can stop waiting at any time."""
-
-    def __init__(self, send: Callable[[], Any]) -> None:
-        super().__init__(daemon=True)
-        self._send = send
-        self.text, self.characters, self.heard = "", 0, time.monotonic()
-        self.finish: str | None = None
-        self.usage: Any = None
-        self.error: Exception | None = None
-        self.is_abandoned = self.has_chunks = False
-
-    def _take(self, chunk: Any, part: str) -> None:
-        self.has_chunks = True
-        self.usage = chunk.usage or self.usage
-        for choice in (chunk.choices or ())[:1]:
-            said = getattr(choice, part, None)
-            names = ("content", "reasoning_content", "reasoning")
-            pieces = [getattr(said, name, None) or "" for name in names]
-            self.text += pieces[0]
-            self.finish = choice.finish_reason or self.finish
-            if any(pieces):
-                self.characters += sum(map(len, pieces))
-                self.heard = time.monotonic()
-
-    def run(self) -> None:
-        try:
-            answer = self._send()
-            if not isinstance(answer, openai.Stream):
-                self._take(answer, "message")
-                return
-            with answer:
-                for chunk in answer:
-                    self._take(chunk, "delta")
-                    if self.is_abandoned:
-                        return
-        except Exception as error:
-            self.error = error
+@dataclass
+class _Spent:
+    prompt: int = 0
+    reply: int = 0
 
 
 class Client:
@@ -82,12 +55,8 @@ class Client:
         self._cancelled = cancelled or threading.Event()
         self._dialects: dict[str, Dialect] = {}
         self._limits: dict[str, int] = {}
-        self._api = openai.OpenAI(
-            base_url=endpoint.base_url,
-            api_key=endpoint.api_key or "none",
-            timeout=openai.Timeout(endpoint.stall_seconds + 1, connect=10),
-            max_retries=0,
-        )
+        self._caps: dict[str, int] = {}
+        self._api = openai.OpenAI(**connection(endpoint))
 
     def close(self) -> None:
         self._api.close()
@@ -112,29 +81,35 @@ class Client:
             raise CancelledError
 
     def _exchange(
-        self, model: str, fields: dict[str, Any], on_tokens: Callable[[int], None]
-    ) -> _Exchange:
-        exchange = _Exchange(lambda: self._api.chat.completions.create(model=model, **fields))
-        exchange.start()
-        patience = self._endpoint.stall_seconds
+        self,
+        model: str,
+        prompt: Prompt,
+        limit: int,
+        on_tokens: Callable[[int], None],
+        spent: _Spent,
+    ) -> Exchange:
+        got, characters = Exchange(self._endpoint), len(prompt.system) + len(prompt.user)
+        fields = {"model": model, **self._dialects[model].request(prompt, limit)}
+        is_charged = True
         try:
-            while exchange.is_alive():
-                exchange.join(_POLL_SECONDS)
-                on_tokens(estimate_tokens(exchange.characters))
-                if self._cancelled.is_set():
-                    raise CancelledError
-                if time.monotonic() - exchange.heard > patience:
-                    wait = f"{patience:g} s, which the setting stall-seconds allows"
-                    raise BrokenReplyError(f"stalled: it sent no token for {wait}.")
+            got.run(fields, self._cancelled, on_tokens)
+        except openai.APIError:
+            is_charged = got.has_chunks
+            raise
         finally:
-            exchange.is_abandoned = True
-        if exchange.error:
-            raise exchange.error
-        if not exchange.has_chunks:  # it may have ignored `stream`
+            counted = getattr(got.usage, "prompt_tokens", None) or 0
+            spent.prompt += counted or estimate_tokens(characters) * is_charged
+            said = getattr(got.usage, "completion_tokens", None)
+            spent.reply += said or estimate_tokens(got.characters)
+        if not got.has_chunks:  # it may have ignored `stream`
             self._dialects[model] = replace(self._dialects[model], stream=False)
-        if not exchange.finish and not (exchange.usage and exchange.text):
+        if is_prompt_cut(characters, counted):
+            raise CutPromptError(f"read only {counted} tokens of the prompt. Raise its context.")
+        if got.finish == "content_filter":
+            raise BrokenReplyError("had its content filter cut the reply.")
+        if not got.finish and not (got.usage and got.text):
             raise BrokenReplyError("ended its reply before it was complete.")
-        return exchange
+        return got
 
     def complete(
         self, model: str, prompt: Prompt, on_tokens: Callable[[int], None] = lambda _: None
@@ -143,40 +118,50 @@ class Client:
 
         Raises `EndpointError`, of which `ContextOverflowError` is one, or `CancelledError`.
         """
+        spent = _Spent()
+        try:
+            got = self._insist(model, prompt, on_tokens, spent)
+        except NoReplyError as error:
+            error.tokens = spent.prompt + spent.reply
+            raise
+        return Reply(got.text, got.finish == "length", spent.prompt, spent.reply)
+
+    def _insist(
+        self, model: str, prompt: Prompt, on_tokens: Callable[[int], None], spent: _Spent
+    ) -> Exchange:
         limit = self._limits.get(model) or self._endpoint.reply_tokens or FIRST_LIMIT
-        may_grow = self._endpoint.reply_tokens is None
-        failures = prompt_tokens = reply_tokens = 0
+        may_grow, failures, silences = self._endpoint.reply_tokens is None, 0, 0
         while True:
             dialect = self._dialects.setdefault(model, Dialect())
             try:
-                got = self._exchange(model, dialect.request(prompt, limit), on_tokens)
+                got = self._exchange(model, prompt, limit, on_tokens, spent)
             except CancelledError:
                 raise
             except Exception as error:
                 fault = read_fault(error)
                 message = self._explain(model, fault.cause)
-                if fault.is_overflow and limit > LEAST_LIMIT and dialect.limit_field:
+                may_shrink = limit > LEAST_LIMIT and dialect.limit_field
+                if fault.is_overflow and may_shrink and not isinstance(error, CutPromptError):
                     limit, may_grow = max(limit // 2, LEAST_LIMIT), False
                     self._on_retry(f"{message}. Asking for {limit} tokens at most.")
                 elif fault.is_overflow:
                     raise ContextOverflowError(message) from None
+                elif fault.is_refusal and may_shrink and (cap := reply_cap(fault.cause, limit)):
+                    limit = self._limits[model] = self._caps[model] = cap
+                    self._on_retry(f"{message}. Asking for {limit} tokens at most.")
                 elif fault.is_refusal and (plainer := dialect.after(fault.cause, prompt)):
                     self._dialects[model] = plainer
                     self._on_retry(f"{message}. Sending a plainer request.")
+                elif (silences := silences + isinstance(error, SilenceError)) == SILENT_TRIES:
+                    raise EndpointError(message) from None
                 else:
                     failures += 1
                     self._wait_or_raise(model, fault, failures)
                 continue
-            asked = estimate_tokens(len(prompt.system) + len(prompt.user))
-            prompt_tokens += getattr(got.usage, "prompt_tokens", None) or asked
-            said = estimate_tokens(got.characters)
-            reply_tokens += getattr(got.usage, "completion_tokens", None) or said
-            reply = Reply(got.text, got.finish == "length", prompt_tokens, reply_tokens)
-            if not (
-                reply.is_cut_short and may_grow and dialect.limit_field and limit < GREATEST_LIMIT
-            ):
-                return reply
-            limit = self._limits[model] = GREATEST_LIMIT
+            most = self._caps.get(model, GREATEST_LIMIT)
+            if not (got.finish == "length" and may_grow and dialect.limit_field and limit < most):
+                return got
+            limit = self._limits[model] = most
             self._on_retry(f"The reply was cut short. Asking again, for {limit} tokens at most.")
 
     def embed(self, model: str, texts: Sequence[str]) -> list[list[float]]:

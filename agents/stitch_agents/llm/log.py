@@ -78,7 +78,8 @@ class Transcript:
 
     @property
     def tokens(self) -> int:
-        return sum(e["prompt_tokens"] + e["reply_tokens"] for e in self.of("exchange"))
+        answered = sum(e["prompt_tokens"] + e["reply_tokens"] for e in self.of("exchange"))
+        return int(answered + sum(event["tokens"] for event in self.of("unanswered")))
 
     @property
     def attempts(self) -> tuple[Attempt, ...]:

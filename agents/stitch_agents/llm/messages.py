@@ -41,7 +41,12 @@ def estimate_tokens(characters: int) -> int:
     return -(-characters // 4)
 
 
-class EndpointError(Exception):
+class NoReplyError(Exception):
+    tokens = 0
+    """What the tries cost all the same, estimated where the server gave no count."""
+
+
+class EndpointError(NoReplyError):
     """Trying again did not help, or cannot. The message names the status and the cause."""
 
 
@@ -49,5 +54,5 @@ class ContextOverflowError(EndpointError):
     """The prompt is too long for the model."""
 
 
-class CancelledError(Exception):
+class CancelledError(NoReplyError):
     pass
