@@ -16,6 +16,7 @@ from helpers import ROOT, SMALL_MODEL, write
 from scripted import ScriptedServer, plan
 from stitch_agents.jobs import Finding, Result, Settings, Timing
 from stitch_runtime import support
+from stitch_runtime.importing import import_file
 from stitch_server import cli
 
 PAGES = {path.name: path for path in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))}
@@ -85,6 +86,12 @@ def test_the_readmes_cuda_is_what_the_compiler_writes():
         assert part.strip() in written
 
 
+def test_the_tables_of_speed_are_those_of_the_results_file():
+    page = PAGES["performance.md"].read_text()
+    tables = import_file(ROOT / "benchmarks/tables.py")
+    assert "<!-- rows" in page and tables.with_tables(page) == page
+
+
 NETWORK = """
 import torch
 from torch import nn
@@ -144,7 +151,7 @@ def test_its_commands_run(reader, page, capsys):
     for words in commands(page):
         if "my_cuda.py" in words:
             shutil.copy("model_cuda.py", "my_cuda.py")
-        if words[0] == "build":  # test_shipping.py builds for a card, which takes a minute here
+        if words[0] == "build":  # test_shipping.py builds for a GPU, which takes a minute here
             words = [re.sub(r"^sm_\d+$", "host", word) for word in words]
         status, said = cli.invoke(words), capsys.readouterr()
         if "--save" in words:
