@@ -6,7 +6,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 
-from helpers import SMALL_MODEL, job, write
+from helpers import SMALL_MODEL, job, module_source, write
 from stitch_agents.jobs.workers.pool import Pool
 
 # Tests run side by side, and so do the workers that they start.
@@ -73,3 +73,15 @@ def small_project(pool, tmp_path_factory):
 def moved(small_project, tmp_path):
     """The source in a copy of that, so that each test also shows that a pair can be moved."""
     return shutil.copytree(small_project, tmp_path / "moved à") / "model.py"
+
+
+@pytest.fixture
+def verify(pool, tmp_path):
+    """Verifies one body of `forward` against another."""
+
+    def run(reference, candidate=None, options=None, **shape):
+        original = write(tmp_path / "model.py", module_source(reference, **shape))
+        text = module_source(candidate or reference, "ModelNew", **shape)
+        return job(pool, "verify", original, write(tmp_path / "new.py", text), **options or {})
+
+    return run

@@ -133,6 +133,24 @@ def codes(result):
     return [finding.code for finding in result.findings]
 
 
+def module_source(body, name="Model", inputs="torch.randn(4, 32)", parts="nn.Linear(32, 32)"):
+    return f"""
+import torch
+from torch import nn
+
+class {name}(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.fc = {parts}
+
+    def forward(self, x, y=None):
+        {body}
+
+def get_inputs():
+    return [{inputs}]
+"""
+
+
 SMALL_MODEL = """
 import torch
 from torch import nn

@@ -5,40 +5,12 @@ import socket
 
 import pytest
 
-from helpers import SMALL_MODEL, codes, edit, job, line_with, write
+from helpers import SMALL_MODEL, codes, edit, job, line_with, module_source, write
 from stitch_agents.jobs import Status
 from stitch_agents.jobs.sandbox import find_sandbox
 from stitch_agents.verifier.compiler_output import compiler_findings, sanitizer_findings
 from stitch_agents.verifier.timing import compare_times
 from stitch_runtime.build.partition import KERNELS, partition
-
-
-def module(body, name="Model", inputs="torch.randn(4, 32)", parts="nn.Linear(32, 32)"):
-    return f"""
-import torch
-from torch import nn
-
-class {name}(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.fc = {parts}
-
-    def forward(self, x, y=None):
-        {body}
-
-def get_inputs():
-    return [{inputs}]
-"""
-
-
-@pytest.fixture
-def verify(pool, tmp_path):
-    def run(reference, candidate=None, options=None, **shape):
-        original = write(tmp_path / "model.py", module(reference, **shape))
-        new = write(tmp_path / "new.py", module(candidate or reference, "ModelNew", **shape))
-        return job(pool, "verify", original, new, **options or {})
-
-    return run
 
 
 def test_a_failure_says_where_and_how_to_repeat_it(verify):
@@ -116,7 +88,7 @@ def test_a_reference_that_cannot_be_judged_gives_no_verdict(verify, body, reason
     assert reason in result.findings[0].message
 
 
-def test_a_bound_too_loose_to_prove_anything_gives_no_verdict(verify):
+def test_a_tolerance_too_loose_to_prove_anything_gives_no_verdict(verify):
     layers = "m for _ in range(8) for m in (nn.Linear(32, 32), nn.LayerNorm(32))"
     deep = f"nn.Sequential(*({layers})).bfloat16()"
     result = verify("return self.fc(x)", inputs="torch.randn(4, 32).bfloat16()", parts=deep)
@@ -185,7 +157,7 @@ def test_workers_never_see_secrets(tmp_path, monkeypatch):
         monkeypatch.setenv(name, "canary")
     snoop = "import os; assert 'canary' not in os.environ.values(); return self.fc(x)"
     with Pool() as fresh:
-        source = write(tmp_path / "model.py", module(snoop))
+        source = write(tmp_path / "model.py", module_source(snoop))
         assert job(fresh, "verify", source, source).correct
 
 

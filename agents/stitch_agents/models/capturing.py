@@ -7,7 +7,7 @@ from contextlib import suppress
 from stitch_agents.jobs import JobError, Run, Status
 from stitch_agents.models.context import Context
 from stitch_agents.models.submodules import Part, recorded_calls
-from stitch_agents.models.under_test import ModelUnderTest
+from stitch_agents.models.under_test import EXAMPLE_SEED, ModelUnderTest
 from stitch_compiler.errors import CaptureError
 from stitch_compiler.frontends.assumptions import assumptions
 from stitch_compiler.frontends.export import Call, Captured, capture
@@ -55,14 +55,14 @@ def _stitchable_parts(context: Context, model: ModelUnderTest) -> list[str]:
 
     Those with the most weights come first, and so each comes before what is inside it.
     """
-    whole = model.build(context.seed)
+    whole = model.build(EXAMPLE_SEED)
     parts = {path: part for path, part in whole.named_modules() if path}
-    calls = recorded_calls(model, whole, parts, context.seed)
+    calls = recorded_calls(model, whole, parts, EXAMPLE_SEED)
     weights = Counter[str]()
     for path, part in parts.items():
         weights[_pattern(path)] += sum(parameter.numel() for parameter in part.parameters())
     # A call may have filled an attribute, and --submodule takes a part that has had none.
-    whole = model.build(context.seed)
+    whole = model.build(EXAMPLE_SEED)
     parts = {path: part for path, part in whole.named_modules() if path in calls}
     found: dict[str, bool] = {}
     for path in sorted(parts, key=lambda path: -weights[_pattern(path)]):
@@ -103,8 +103,8 @@ def refusal(context: Context, model: ModelUnderTest, error: CaptureError) -> Job
 
 def capture_model(context: Context, model: ModelUnderTest) -> Captured:
     context.report("Capturing the module", user_code=True)
-    module = model.build(context.seed)
-    examples = model.examples(module, context.seed)
+    module = model.build(EXAMPLE_SEED)
+    examples = model.examples(module, EXAMPLE_SEED)
     if model.mode.autocast:  # its rules differ from device to device
         module.to(context.device)
     try:

@@ -13,6 +13,7 @@ from torch.utils import _pytree as pytree
 from stitch_agents.jobs import Job, JobError, Status
 from stitch_agents.models.context import Context
 from stitch_agents.models.under_test import (
+    EXAMPLE_SEED,
     Mode,
     ModelUnderTest,
     ModuleClass,
@@ -62,7 +63,7 @@ class Part(ModelUnderTest):
         self.parent, self._pattern = parent, pattern
         self.target, self.mode = parent.target, parent.mode
         self.part_of = (parent.target.path, parent.name, pattern)
-        whole = parent.build(0)
+        whole = parent.build(EXAMPLE_SEED)
         kinds = {type(part) for part in matching(whole, pattern).values()}
         if len(kinds) != 1:
             names = ", ".join(sorted(kind.__name__ for kind in kinds))

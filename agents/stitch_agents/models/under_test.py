@@ -23,6 +23,10 @@ from stitch_runtime.importing import import_file
 
 ModuleClass = type[torch.nn.Module]
 
+EXAMPLE_SEED = 0
+"""For the module's own weights and its example, and for all else that decides which program is
+written. A job's seed gives only further trials."""
+
 
 @dataclass(frozen=True)
 class Mode:
@@ -149,7 +153,7 @@ class ModelUnderTest:
                 message = f"{inputs.path.name} has no function {inputs.name}."
                 raise JobError.of(Status.BAD_INPUT, "no-inputs", message, inputs.file)
         if inputs and not target.name:
-            returned = type(self._call_maker(0)[0])
+            returned = type(self._call_maker(EXAMPLE_SEED)[0])
             if returned in vars(self._source).values():
                 target = Target(target.file, returned.__name__)
         self.kind = find_class(self._source, target, ("Model",))

@@ -48,8 +48,8 @@ def _more_exact(context: Context, plan: Plan, failure: Finding) -> tuple[Options
         message = "Planned as for `match`: in 16 bits the error was outside the tolerance."
         return replace(options, bfloat16=False), message
     # cuDNN runs some small convolutions in float32 even where TF32 is allowed. PyTorch is then
-    # more exact than its flags demand, and so the program must be too. With few outputs it can
-    # also be more exact by luck. On the CPU, only generated kernels round to TF32.
+    # more exact than its flags demand, and so the program must be too. On the CPU, only
+    # generated kernels round to TF32.
     if options.tf32_convolutions and (plan.uses_tf32 if context.on_gpu else "tf32" in plan.needs):
         message = "Convolutions stay in float32: with TF32 the error was outside the tolerance."
         return replace(options, tf32_convolutions=False), message

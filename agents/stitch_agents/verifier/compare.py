@@ -13,6 +13,10 @@ MARGIN = 3
 """A candidate may be this many times further from the truth than PyTorch is."""
 PEAK_FACTOR = 10
 """One element may be this many times further off than the whole may."""
+UNSTABLE = 0.1
+"""PyTorch's own error beyond which a comparison says nothing."""
+LOOSE = 1e-2
+"""A `match` tolerance above this can hide a wrong layer."""
 CHUNK = 1 << 24
 
 
@@ -35,6 +39,20 @@ class Tolerance:
     def around(pytorch: Distance, precision: Precision) -> "Tolerance":
         error = max(FLOORS[precision], MARGIN * pytorch.error)
         return Tolerance(error, max(PEAK_FACTOR * error, MARGIN * pytorch.peak))
+
+    @staticmethod
+    def floor(precision: Precision, share: float = 1) -> "Tolerance":
+        return Tolerance(share * FLOORS[precision], share * PEAK_FACTOR * FLOORS[precision])
+
+    def wider(self, other: "Tolerance") -> "Tolerance":
+        return Tolerance(max(self.error, other.error), max(self.peak, other.peak))
+
+    def tighter(self, other: "Tolerance") -> "Tolerance":
+        return Tolerance(min(self.error, other.error), min(self.peak, other.peak))
+
+    @property
+    def is_telling(self) -> bool:
+        return self.error <= MARGIN * UNSTABLE
 
     def admits(self, distance: Distance) -> bool:
         return distance.error <= self.error and distance.peak <= self.peak
@@ -99,15 +117,14 @@ def is_identical(a: torch.Tensor, b: torch.Tensor) -> bool:
     return torch.equal(a, b) or bool(((a == b) | (a.isnan() & b.isnan())).all())
 
 
-def explain(
-    result: torch.Tensor, truth: torch.Tensor, distance: Distance, tolerance: Tolerance
-) -> str:
-    """How far off, and where."""
-    at = tuple(
-        int(i) for i in torch.unravel_index(torch.tensor(distance.position), truth.shape or (1,))
-    )
-    at = at[: truth.ndim]
-    element = f"at {list(at)} it is {result[at].item():.6g}, and should be {truth[at].item():.6g}"
+def worst_element(result: torch.Tensor, truth: torch.Tensor, distance: Distance) -> str:
+    place = torch.unravel_index(torch.tensor(distance.position), truth.shape or (1,))
+    at = tuple(map(int, place))[: truth.ndim]
+    return f"at {list(at)} it is {result[at].item():.6g}, and should be {truth[at].item():.6g}"
+
+
+def explain(element: str, distance: Distance, tolerance: Tolerance) -> str:
+    """How far off a result is, and where its `worst_element` is."""
     if math.isinf(distance.error):
         return element
     if distance.error > tolerance.error:

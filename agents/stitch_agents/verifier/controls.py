@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 import torch
 
 from stitch_agents.verifier.compare import measure
+from stitch_agents.verifier.expectation import Expectation
 from stitch_agents.verifier.inputs import Inputs
-from stitch_agents.verifier.judge import Expectation, Judge
+from stitch_agents.verifier.oracle import LeftOutError, Oracle
 from stitch_agents.verifier.reference import Reference
 from stitch_agents.verifier.transport.tensors import Tensors
 from stitch_agents.verifier.trials import EXAMPLE, LARGE, MIXED_SIGNS
@@ -25,6 +26,12 @@ class Power:
     """Inputs whose values make no difference."""
     reason: str = ""
     """Why there is no proof."""
+    control: list[Tensors] | None = None
+    """The wrong answer that the proof rejects."""
+
+    def holds_for(self, passed: Expectation | None) -> bool:
+        """Whether the proof, with the tolerances that it was passed under, still rejects that."""
+        return bool(passed and not (self.control and _outputs_only(passed).admits(self.control)))
 
 
 def _outputs(results: list[Tensors]) -> list[tuple[int, str]]:
@@ -44,50 +51,55 @@ def _same(a: list[Tensors], b: list[Tensors]) -> bool:
     )
 
 
-def _ignored(reference: Reference, inputs: Inputs, base: Expectation) -> list[str]:
-    seed = inputs.seed_of(base.trial)
-    other = inputs.make(MIXED_SIGNS, len(base.calls))
-    return [
-        name
-        for name in inputs.free
-        if not reference.survey.is_stateful
-        and other[name].numel() > 1
-        and _same(reference.exact([{**base.calls[0], name: other[name]}], seed), base.truth)
-    ]
-
-
 def _outputs_only(expected: Expectation) -> Expectation:
     """A changed argument or buffer must not vouch for an output that says nothing."""
-    names = {name for _, name in _outputs(expected.truth)}
-    tolerances = [
-        {k: b for k, b in each.items() if k in names or not names} for each in expected.tolerances
-    ]
-    return replace(expected, tolerances=tolerances)
+    outputs = {item: t for item, t in expected.tolerances.items() if item.name.startswith("output")}
+    return replace(expected, tolerances=outputs or expected.tolerances)
 
 
-def assess(
-    judge: Judge, reference: Reference, inputs: Inputs, other_weights: list[Tensors] | None
-) -> Power:
-    """`other_weights` is the answer to the example trial under other weights, if there are any."""
-    reason = "PyTorch itself is unstable or not finite on them"
-    deaf: list[Expectation] = []  # trials whose output does not change at all with the input
-    for trial in (EXAMPLE, MIXED_SIGNS, LARGE):  # after a wide average, only the last may show
-        expected = judge.expect(trial)
-        if expected is None:
-            continue
-        judged, seed = _outputs_only(expected), inputs.seed_of(trial)
-        zeros = [{name: torch.zeros_like(t) for name, t in seen.items()} for seen in judged.pytorch]
-        others = [inputs.make(trial, number + 1) for number in range(len(judged.calls))]
-        if judged.admits(zeros):
-            reason = "an output of all zeros would pass"
-        elif not judged.admits(reference.pytorch(others, seed)):
-            return Power(
-                expected, _ignored(reference, inputs, expected) if len(others[0]) > 1 else []
-            )
-        else:
-            reason = "the answer to another input would pass"
-            deaf += [judged] * _same(reference.exact(others, seed), judged.truth)
-    # Where the output ignores the input altogether, the control changes weights instead.
-    if len(deaf) >= 2 and (other_weights is None or not deaf[0].admits(other_weights)):
-        return Power(deaf[0], list(inputs.free))
-    return Power(None, [], reason)
+class Controls:
+    def __init__(self, reference: Reference, inputs: Inputs, oracle: Oracle) -> None:
+        self._reference, self._inputs, self._oracle = reference, inputs, oracle
+        self.other_weights: list[Tensors] | None = None
+        """The answer to the example trial under other weights, if there are any."""
+
+    def _is_unchanged(self, base: Expectation, calls: list[Tensors]) -> bool:
+        return _same(self._oracle.truth(base, calls, base.seed), base.truth)
+
+    def _ignored(self, base: Expectation) -> list[str]:
+        other = self._inputs.make(MIXED_SIGNS, len(base.calls))
+        if self._reference.survey.is_stateful or len(other) < 2:
+            return []
+        return [
+            name
+            for name in self._inputs.free
+            if other[name].numel() > 1
+            and self._is_unchanged(base, [{**base.calls[0], name: other[name]}])
+        ]
+
+    def assess(self, draw: int = 1) -> Power:
+        """Under the reference's present weights. Each `draw` tries other inputs."""
+        reasons = []
+        deaf: list[Expectation] = []  # trials whose output does not change at all with the input
+        for usual in (EXAMPLE, MIXED_SIGNS, LARGE):  # after a wide average, only the last may show
+            trial = usual if draw == 1 else replace(usual, name=f"{usual.name}, draw {draw}")
+            try:
+                expected = self._oracle.expect(trial)
+            except LeftOutError as cause:
+                reasons.append(str(cause))
+                continue
+            judged, others = _outputs_only(expected), self._oracle.calls(trial, 1)
+            zeros = [{k: torch.zeros_like(t) for k, t in seen.items()} for seen in judged.pytorch]
+            if judged.admits(zeros):
+                reasons.insert(0, "an output of all zeros would pass")
+            elif not judged.admits(control := self._reference.pytorch(others, judged.seed)):
+                return Power(expected, self._ignored(expected), control=control)
+            else:
+                reasons.insert(0, "the answer to another input would pass")
+                deaf += [expected] * self._is_unchanged(judged, others)
+        # Where the output ignores the input altogether, the control changes weights instead.
+        if len(deaf) >= 2:
+            power = Power(deaf[0], list(self._inputs.free), control=self.other_weights)
+            if power.holds_for(deaf[0]):
+                return power
+        return Power(None, [], reasons[0])

@@ -179,11 +179,11 @@ class Harness:
         return {}, {}
 
     def describe(self, _: Tensors) -> Reply:
-        """How many steps a generated module has, and the type of each tensor that they write."""
+        """The name and type of each tensor that a generated module's steps write, in order."""
         library = dropin.binding_of(self._module).pair.library(self.device)
         program = abi.Context(library).describe()
         written = [program.tensors[index] for step in program.steps for index in step.writes]
-        return {"steps": len(program.steps), "written": {t.name: t.dtype for t in written}}, {}
+        return {"written": [(tensor.name, tensor.dtype) for tensor in written]}, {}
 
     def steps(self, tensors: Tensors, seed: int, names: list[str]) -> Reply:
         """Send each named tensor as its step writes it, and go on with the values sent back."""

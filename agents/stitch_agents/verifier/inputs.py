@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+from stitch_agents.models.under_test import EXAMPLE_SEED
 from stitch_agents.verifier.transport.tensors import Tensors
 from stitch_agents.verifier.trials import EXAMPLE, Change, Trial, like_example
 from stitch_compiler.frontends.export import LARGE_EXAMPLE
@@ -39,23 +40,34 @@ class Inputs:
         seed: int,
         device: torch.device,
     ) -> None:
-        """`draw` gives the example calls for a seed. `example` is the first one for this seed."""
-        self._draw, self._axes, self._seed, self._device = draw, axes, seed, device
+        """`draw` gives the example calls for a seed, and `example` is the one that was captured."""
+        self._draw, self._axes, self._device = draw, axes, device
         self._sizes = {_family(size): example[name].shape[d] for (name, d), size in axes.items()}
         self.full_batch = self._sizes.pop("batch", None)
         self.batch = self.full_batch and min(self.full_batch, 2)
         self._is_large = sum(tensor.nbytes for tensor in example.values()) > LARGE_EXAMPLE
         has_values = not any(tensor.is_meta for tensor in example.values())
-        first = self._kept(example if has_values else draw(seed)[0])
-        second, *others = map(self._kept, draw(seed + 1))
-        is_alike = [t.shape for t in first.values()] == [t.shape for t in second.values()]
-        self._draws = draws = [first, second if is_alike else first]
-        self._seeds = [seed, seed + is_alike]
-        self._others = [call for call in others if call.keys() == first.keys()]
+        self._first = self._kept(example if has_values else draw(EXAMPLE_SEED)[0])
+        self.reseed(seed)
+        draws = self._draws
         floats = [name for name, tensor in draws[0].items() if tensor.is_floating_point()]
         masks = [name for name in floats if _is_mask(draws[0][name], draws[1][name])]
         # An example of all ones is no mask if it is the only input.
         self.free = [name for name in floats if name not in masks or len(draws[0]) == 1]
+
+    def reseed(self, seed: int) -> None:
+        """Draw the example a second time, and make all noise, from this seed."""
+        self.seed, first = seed, self._first
+        second, *others = map(self._kept, self._draw(seed + 1))
+        is_alike = [t.shape for t in first.values()] == [t.shape for t in second.values()]
+        self._draws = [first, second if is_alike else first]
+        self._seeds = [EXAMPLE_SEED, seed + 1 if is_alike else EXAMPLE_SEED]
+        self._others = [call for call in others if call.keys() == first.keys()]
+
+    def can_hold(self, trial: Trial) -> bool:
+        """Whether there are floats to change, of types that have the range for this trial."""
+        limits = [torch.finfo(self._first[name].dtype).max for name in self.free]
+        return abs(trial.outlier) < min(limits, default=0)
 
     def _kept(self, draw: Tensors) -> Tensors:
         kept = dict(draw)
@@ -82,7 +94,7 @@ class Inputs:
         return found
 
     def seed_of(self, trial: Trial) -> int:
-        return zlib.crc32(f"{self._seed} {trial.name}".encode())
+        return zlib.crc32(f"{self.seed} {trial.name}".encode())
 
     def make(self, trial: Trial, number: int = 0) -> Tensors:
         """The inputs of a trial's call. Each `number` gives others."""
@@ -91,10 +103,10 @@ class Inputs:
         tensors = {}
         draws = [self._others[trial.example - 1]] if trial.example else self._draws
         sizes = {"batch": trial.batch or self.batch or 1, **dict(trial.sizes)}
-        turn = (number + (trial.name != EXAMPLE.name)) % len(draws)
+        which = (number + (trial.name != EXAMPLE.name)) % len(draws)
         is_short = self._is_large and sizes["batch"] > 2 * KEPT_SAMPLES and not trial.example
         for name, example in (
-            self._draw(self._seeds[turn])[0] if is_short else draws[turn]
+            self._draw(self._seeds[which])[0] if is_short else draws[which]
         ).items():
             tensor = example
             for (owner, axis), family in self._axes.items():
@@ -111,13 +123,3 @@ class Inputs:
                 tensor = trial.change(tensor, noise, generator).to(example.dtype)
             tensors[name] = tensor
         return tensors
-
-    def jittered(self, tensors: Tensors, seed: int) -> Tensors:
-        """Each free element moved by about one unit in its last place."""
-        generator = torch.Generator(self._device).manual_seed(seed)
-
-        def jitter(tensor: torch.Tensor) -> torch.Tensor:
-            steps = torch.randint(-1, 2, tensor.shape, generator=generator, device=self._device)
-            return (tensor * (1 + steps * torch.finfo(tensor.dtype).eps)).to(tensor.dtype)
-
-        return {name: jitter(t) if name in self.free else t for name, t in tensors.items()}

@@ -1,7 +1,8 @@
 """Runs a captured graph: in float64 for the truth, or as PyTorch would for its own error."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, Self
 
 import torch
 from torch import fx
@@ -19,8 +20,7 @@ _WIDER = {
 }
 _CONVOLUTIONS = ("convolution", *(f"conv{kind}{n}d" for kind in ("", "_transpose") for n in "123"))
 
-Checkpoint = Callable[[str, torch.Tensor], torch.Tensor]
-"""Is shown each named tensor, and returns what later operators get in its place."""
+_CASTS = (aten._to_copy, aten.to, aten.type_as)
 
 
 def widen(value: Any) -> Any:
@@ -45,8 +45,22 @@ class RoundingToTf32(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
+def is_narrowing_cast(node: fx.Node) -> bool:
+    if getattr(node.target, "overloadpacket", None) not in _CASTS:
+        return False
+    source, result = node.all_input_nodes[0].meta["val"], node.meta["val"]
+    return bool(result.dtype in _WIDER and result.dtype.itemsize < source.dtype.itemsize)
+
+
+def _is_draw(node: fx.Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and is_random(node.target)
+
+
 class Interpreter(fx.Interpreter):
-    """With `exact`, every cast is promoted too, which `module.double()` cannot do."""
+    """With `exact`, every cast is promoted too, which `module.double()` cannot do.
+
+    With `keeps_casts`, a cast to fewer bits still rounds.
+    """
 
     def __init__(
         self,
@@ -55,26 +69,41 @@ class Interpreter(fx.Interpreter):
         device: torch.device,
         *,
         exact: bool,
-        checkpoint: Checkpoint = lambda _, value: value,
+        keeps_casts: bool,
     ) -> None:
         super().__init__(torch.nn.Module(), graph=captured.graph)
         self.extra_traceback = False
         self._captured, self._owner, self._device = captured, module, device
-        self._exact, self._checkpoint = exact, checkpoint
+        self._exact, self._keeps_casts = exact, keeps_casts
 
-    def call(self, tensors: Mapping[str, torch.Tensor]) -> tuple[Any, dict[str, torch.Tensor]]:
-        """What `forward` returns, and what it updates. `tensors` overrides the module's own."""
-        known: dict[fx.Node, Any] = dict.fromkeys(self.graph.find_nodes(op="placeholder"))
+    def given(self, tensors: Mapping[str, torch.Tensor]) -> Self:
+        """Start a call. `tensors` has the arguments, and overrides the module's own."""
+        self.env = dict.fromkeys(self.graph.find_nodes(op="placeholder"))
         for node, placeholder in self._captured.placeholders.items():
             value = tensors.get(placeholder.name, placeholder.literal)
             value = baked.resolve(self._owner, placeholder.name) if value is None else value
-            known[node] = value.detach().to(self._device)
+            self.env[node] = value.detach().to(self._device)
+        return self
+
+    def store(self, node: fx.Node, value: Any) -> None:
+        """For a caller of `run_node`: keep the node's result, and free what it was last to read."""
+        self.env[node] = value
+        for dead in self.user_to_last_uses.get(node, ()):
+            del self.env[dead]
+
+    def keeping_generators(self, node: fx.Node) -> AbstractContextManager[Any]:
+        """So that another interpreter draws the same numbers for this node."""
+        gpus = [self._device] if self._device.type == "cuda" else []
+        return torch.random.fork_rng(gpus) if _is_draw(node) else nullcontext()
+
+    def call(self, tensors: Mapping[str, torch.Tensor]) -> tuple[Any, dict[str, torch.Tensor]]:
+        """What `forward` returns, and what it updates."""
         nodes: Any = self.graph.output_node().args[0]
-        results = self.run(initial_env=known, enable_io_processing=False)
+        results = self.run(initial_env=self.given(tensors).env, enable_io_processing=False)
         values = dict(zip(nodes, results, strict=True))
         parts = (self._captured.returns, self._captured.updates)
         returned, updates = pytree.tree_map_only(fx.Node, values.__getitem__, parts)
-        return (pytree.tree_map(widen, returned) if self._exact else returned), updates
+        return returned, updates
 
     def run_node(self, n: fx.Node) -> Any:
         if n.op != "call_function":
@@ -84,7 +113,7 @@ class Interpreter(fx.Interpreter):
             return None
         operands = self.fetch_args_kwargs_from_env(n)
         operands = pytree.tree_map_only(torch.device, lambda _: self._device, operands)
-        if isinstance(op, torch._ops.OpOverload) and is_random(op):
+        if _is_draw(n):
             # Drawn in the original's type, so that the same seed gives the same numbers.
             def narrow(value: Any, node: Any) -> Any:
                 return (
@@ -95,6 +124,6 @@ class Interpreter(fx.Interpreter):
         elif self._exact:
             operands = pytree.tree_map(widen, operands)
         result = op(*operands[0], **operands[1])
-        if isinstance(result, torch.Tensor) and n in self._captured.origins:
-            return self._checkpoint(self._captured.origins[n].name, result)
+        if self._keeps_casts and is_narrowing_cast(n):
+            return result.to(n.meta["val"].dtype)
         return result

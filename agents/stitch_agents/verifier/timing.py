@@ -3,7 +3,7 @@
 import random
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -12,11 +12,13 @@ from stitch_agents.jobs import Status, Timing
 from stitch_agents.models.context import Context
 from stitch_agents.models.under_test import is_out_of_memory
 from stitch_agents.verifier.candidate import Candidate
-from stitch_agents.verifier.compare import MARGIN, measure
+from stitch_agents.verifier.compare import MARGIN, UNSTABLE, measure
 from stitch_agents.verifier.contention import Contention
-from stitch_agents.verifier.judge import Expectation
+from stitch_agents.verifier.expectation import Expectation
+from stitch_agents.verifier.neighbours import SAMPLES
+from stitch_agents.verifier.oracle import Oracle
 from stitch_agents.verifier.reference import Reference
-from stitch_agents.verifier.timer import RepeatedCalls
+from stitch_agents.verifier.timer import RepeatedCalls, joined, sampled
 from stitch_agents.verifier.transport.tensors import Tensors
 
 ROUNDS = 5
@@ -71,23 +73,49 @@ def floor_ms(written_bytes: int, device: torch.device) -> float:
     return float(max(written_bytes - gpu.L2_cache_size, 0) / bytes_per_ms) if bytes_per_ms else 0
 
 
-def _differing(theirs: Tensors, ours: Tensors, allowed: float) -> str | None:
+def _differing(theirs: Tensors, ours: Tensors, allowed: Mapping[str, float]) -> str | None:
     for name, wanted in ours.items():
         given = theirs.get(name)
-        fits = given is not None and given.shape == wanted.shape
-        limit = allowed if wanted.is_floating_point() or wanted.is_complex() else 0.1
+        limit = allowed[name] if wanted.is_floating_point() or wanted.is_complex() else UNSTABLE
         if (
             given is None
-            or not fits
+            or given.shape != wanted.shape
             or measure(given.to(wanted.device), wanted, wanted).error > limit
         ):
             return name
     return None
 
 
+@dataclass(frozen=True)
+class _SampleCheck:
+    """Judges the samples of a block of timed calls."""
+
+    reference: Reference
+    oracle: Oracle
+    expected: Expectation
+    calls: RepeatedCalls
+
+    def wrong_output(self, given: Tensors, stock: Tensors, seeds: list[int]) -> str | None:
+        # Both results are within the tolerance of the truth, and the samples are few.
+        usual = MARGIN * self.expected.loosest
+        name = _differing(given, stock, dict.fromkeys(stock, usual))
+        if name is None or self.reference.survey.is_stateful:
+            return name
+        # On these inputs it can be PyTorch that is off, so they get a float64 run of their own.
+        truths, owns = [], []
+        for seed in (*seeds, *range(1, SAMPLES - len(seeds) + 1)):
+            calls = [self.calls.inputs(seed)]
+            truths.append(sampled(self.oracle.truth(self.expected, calls, seed)[0], seed))
+            owns.append(sampled(self.reference.pytorch(calls, seed)[0], seed))
+        truth, own, block = joined(truths), joined(owns), joined(truths[: len(seeds)])
+        allowed = {k: max(usual, MARGIN * measure(own[k], truth[k], own[k]).error) for k in stock}
+        return _differing(given, {name: block[name] for name in stock}, allowed)
+
+
 def time_calls(
     context: Context,
     reference: Reference,
+    oracle: Oracle,
     candidate: Candidate,
     expected: Expectation,
     free: list[str],
@@ -106,22 +134,11 @@ def time_calls(
         reply, samples = candidate.ask("time", WHEN, seeds=seeds)
         return [float(ms) for ms in reply["times"]], samples
 
-    def check(given: Tensors, wanted: Tensors, seeds: list[int]) -> None:
-        # Both results are within the tolerance of the truth, and the samples are few.
-        allowed = MARGIN * expected.loosest
-        name = _differing(given, wanted, allowed)
-        if name and reference.precision == "fast" and not reference.survey.is_stateful:
-            # Where a few elements outweigh the rest, it can be autocast that is off on a sample.
-            with reference.model.serving(context.device):
-                _, wanted = RepeatedCalls(reference.call, inputs, free, is_timed=False).run(seeds)
-            name = _differing(given, wanted, allowed)
-        if name:
-            message = f"The candidate's {name} is right in the trials, and wrong {WHEN}."
-            raise candidate.error(Status.WRONG, "wrong-when-timed", message)
-
     inputs, generator = expected.calls[0], random.Random(context.seed)
     candidate.ask("start_timing", WHEN, inputs, free=free, is_timed=is_timed)
-    ours, theirs = _Side(RepeatedCalls(stock, inputs, free, is_timed).run), _Side(ask)
+    calls = RepeatedCalls(stock, inputs, free, is_timed)
+    ours, theirs = _Side(calls.run), _Side(ask)
+    check = _SampleCheck(reference, oracle, expected, calls)
     count, contention = WARM_UP, Contention(context.device)
     for number in range(ROUNDS + 1):
         seeds = [generator.randrange(1, 2**31) for _ in range(count)]
@@ -131,7 +148,9 @@ def time_calls(
             if is_out_of_memory(error) or not reference.survey.is_stateful:
                 raise
             return None, 0  # its cache is full
-        check(theirs.block(seeds), wanted, seeds)
+        if name := check.wrong_output(theirs.block(seeds), wanted, seeds):
+            message = f"The candidate's {name} is right in the trials, and wrong {WHEN}."
+            raise candidate.error(Status.WRONG, "wrong-when-timed", message)
         if is_timed:
             contention.probe()
         if number == 0:

@@ -32,6 +32,15 @@ def _planted(values: Sequence[float], share: float = 0) -> Change:
     return change
 
 
+def _column(value: float, axis: int) -> Change:
+    def change(_: torch.Tensor, noise: torch.Tensor, __: torch.Generator) -> torch.Tensor:
+        if noise.ndim > 1 and noise.numel():
+            noise.select(axis, -1).fill_(value)
+        return noise
+
+    return change
+
+
 @dataclass(frozen=True)
 class Trial:
     name: str
@@ -48,14 +57,24 @@ class Trial:
     """Run-time sizes other than the batch, where they are not the example's."""
     example: int = 0
     """Which of the example calls it starts from."""
+    outlier: float = 0
+    """A huge value among its inputs, which their types must be able to hold."""
+    marked: Change | None = None
+    """The same inputs with NaN in place of that value."""
+    has_zero_weights: bool = False
+    """The first layers are made to ignore it."""
+
+    @property
+    def judges_reached(self) -> bool:
+        """Once its square overflows, a norm in PyTorch gives finite nonsense where it reaches."""
+        return self.outlier**2 < torch.finfo(torch.float32).max
 
 
 EXAMPLE = Trial("example inputs", checks_steps=True)
 MIXED_SIGNS = Trial("mixed signs", _normal(), checks_steps=True)
 LARGE = Trial("scale 30", _normal(30), checks_steps=True)
-VARIED = (
-    MIXED_SIGNS,
-    Trial("new values at the same addresses", _normal()),
+REPEATED = Trial("new values at the same addresses", _normal())
+OTHER_VALUES = (
     Trial("scale 1e-8", _normal(1e-8)),
     Trial("scale 1e-3", _normal(1e-3)),
     LARGE,
@@ -65,9 +84,13 @@ VARIED = (
     Trial("outliers", _planted([100, -100], 1e-3)),
     Trial("a NaN", _planted([math.nan]), spreads=True),
     Trial("an infinity", _planted([math.inf]), spreads=True),
+)
+OTHER_LAYOUTS = (
     Trial("transposed inputs", _normal(), layout="transposed", may_refuse=True),
     Trial("sliced, misaligned inputs", _normal(), layout="sliced", may_refuse=True),
 )
+IGNORED_COLUMNS: tuple[Trial, ...] = ()
+FRESH = (Trial("a fresh draw of the example"), Trial("fresh mixed signs", _normal()))
 
 
 def at_batch(batch: int, change: Change = like_example) -> Trial:

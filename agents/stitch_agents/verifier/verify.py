@@ -1,7 +1,7 @@
 """The whole verification, from the build to the verdict."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,29 +11,33 @@ from stitch_agents.jobs import Finding, JobError, Result, Run, Severity, Status,
 from stitch_agents.models.context import Context
 from stitch_agents.models.errors import as_job_error
 from stitch_agents.models.submodules import Part
-from stitch_agents.models.under_test import ModelUnderTest
-from stitch_agents.verifier import controls, gpu_lock, trials
+from stitch_agents.models.under_test import EXAMPLE_SEED, ModelUnderTest
+from stitch_agents.verifier import gpu_lock, outliers, trials
 from stitch_agents.verifier.candidate import Candidate
+from stitch_agents.verifier.compare import LOOSE
 from stitch_agents.verifier.conditioning import LEVELS
+from stitch_agents.verifier.controls import Controls, Power
 from stitch_agents.verifier.coverage import report_coverage
 from stitch_agents.verifier.evidence import Evidence
+from stitch_agents.verifier.expectation import Expectation
 from stitch_agents.verifier.generated import GeneratedModule
 from stitch_agents.verifier.inputs import Inputs
-from stitch_agents.verifier.judge import Expectation, Judge
+from stitch_agents.verifier.judge import Judge
+from stitch_agents.verifier.oracle import LeftOutError, Oracle
 from stitch_agents.verifier.reference import Reference
 from stitch_agents.verifier.sanitizer import sanitize
 from stitch_agents.verifier.startup import load_candidate, start_candidate
 from stitch_agents.verifier.steps import StepCheck
 from stitch_agents.verifier.timing import time_calls
-from stitch_agents.verifier.trials import EXAMPLE, Trial
+from stitch_agents.verifier.trials import EXAMPLE, Change, Trial
 from stitch_compiler.frontends.export import Captured
 
 CPU_WORK = 5e9
 """The most arithmetic that one call on the CPU is given, where there is a choice."""
 LARGE_BYTES = 4e9
 """The GPU memory for one trial from which a job queues for it."""
-LOOSE = 1e-2
-"""A `match` tolerance above this proves too little, unless each step is checked too."""
+PROOF_DRAWS = 3
+"""Of inputs, for a trial that rejects the controls and that the candidate can be judged on."""
 
 
 class _Verification:
@@ -60,16 +64,23 @@ class _Verification:
         self.candidate = self.start()
 
         context.report("Constructing the original", user_code=True)
-        self.reference = reference = Reference(context, model, captured, evidence.precision)
+        self.reference = reference = Reference(model, captured, evidence.precision, context.device)
         reference.simulates_tf32 = bool(
             generated and "tf32" in generated.record.needs and not context.on_gpu
         )
         example = reference.example.tensors
-        self.inputs = Inputs(example, reference.draw, reference.axes, context.seed, context.device)
+        # The verdict on a draft decides which program is written, so no job's seed may sway it.
+        self.is_draft = isinstance(request, Run)
+        seed = EXAMPLE_SEED if self.is_draft else context.seed
+        self.inputs = inputs = Inputs(example, reference.draw, reference.axes, seed, context.device)
         torch.cuda.empty_cache()
-        self.judge = Judge(context, reference, self.inputs, evidence)
+        self.oracle = Oracle(reference, inputs)
+        self.controls = Controls(reference, inputs, self.oracle)
+        self.judge = Judge(context, reference, self.oracle, evidence)
         if self.generated and captured:
-            self.judge.step_check = StepCheck(reference, captured, self.candidate, self.generated)
+            self.judge.step_check = StepCheck(
+                reference, captured, self.candidate, self.generated, inputs.free
+            )
 
     def note(self, code: str, severity: Severity, message: str, where: tuple[str, int]) -> None:
         self.evidence.findings.append(Finding(code, severity, message, *where))
@@ -83,8 +94,8 @@ class _Verification:
             self.evidence.precision = "fast"
         for file in generated.record.changed_sources(generated.wrapper.parent):
             message = (
-                f"{Path(file).name} changed after it was stitched, so outside this check "
-                f"{generated.wrapper.name} runs the original. Stitch it again."
+                f"{Path(file).name} changed after it was stitched, and if that changed its "
+                f"arithmetic, {generated.wrapper.name} runs the original. Stitch it again."
             )
             self.note("stale-pair", "warning", message, self.source)
 
@@ -111,6 +122,8 @@ class _Verification:
                 inputs.batch = inputs.full_batch  # the reference takes no smaller batch
                 reference.rebuild()
                 reference.take_survey(inputs.make(EXAMPLE))
+            self.context.report("Running the original in float64")
+            self.oracle.settle_casts()
         self.bytes_per_sample = reference.survey.trial_bytes / (inputs.batch or 1)
         self.work_per_sample = reference.survey.work / (inputs.batch or 1)
         if not self.context.on_gpu:
@@ -129,21 +142,38 @@ class _Verification:
             self.stack.callback(self.candidate.stop)
             self.is_large = True
 
-    def _try(self, trial: Trial) -> Expectation | None:
-        """The trial's expectation, if it could be held and the candidate passed it."""
+    def _run(self, trial: Trial, known: Expectation | None = None) -> Expectation:
+        """The expectation that the candidate met. Raises its failure, or `LeftOutError`."""
         self._make_room(trial.batch)
         self.context.report(f"Checking: {trial.name}")
         with gpu_lock.using(self.context.device):
-            expected = self.judge.expect(trial)
+            expected = known or self.oracle.expect(trial)
             if self.is_large:
                 torch.cuda.empty_cache()  # for the candidate's process
-            return expected if expected and self.judge.run(self.candidate, expected) else None
+            return self.judge.run(self.candidate, expected)
+
+    def _try(self, trial: Trial, known: Expectation | None = None) -> Expectation | None:
+        with suppress(LeftOutError):
+            return self._run(trial, known)
+        return None
+
+    def _try_example(self, trial: Trial) -> Expectation | None:
+        """The user's own case is never left out in silence, and its steps may still be stable."""
+        try:
+            return self._run(trial)
+        except LeftOutError as cause:
+            message = f"The result could not be judged {self.judge.when(trial)}: {cause}."
+            self.note("example-left-out", "warning", message, self.source)
+            if cause.unstable:
+                with gpu_lock.using(self.context.device):
+                    self.judge.reject(self.judge.check_steps(self.candidate, cause.unstable))
+            return None
 
     def _await_build(self, generated: GeneratedModule) -> None:
         """Meanwhile, the kernels that the float64 reference needs are loaded onto the GPU."""
         if self.context.on_gpu:
             with gpu_lock.using(self.context.device):
-                self.judge.expect(EXAMPLE)
+                self.oracle.attempt(EXAMPLE)
         self.evidence.findings += generated.build(self.context)
 
     def _tune(self) -> None:
@@ -158,11 +188,11 @@ class _Verification:
         """With the module's own weights. It also settles the batch size of the other trials."""
         inputs = self.inputs
         is_reduced = inputs.batch != inputs.full_batch
-        if not self._try(replace(EXAMPLE, may_refuse=is_reduced)) and is_reduced:
+        if not (is_reduced and self._try(replace(EXAMPLE, may_refuse=True))):
             inputs.batch = inputs.full_batch
-            self._try(EXAMPLE)
+            self._try_example(EXAMPLE)
 
-    def _condition(self) -> controls.Power:
+    def _condition(self) -> Power:
         """Change the reference's weights until the controls are rejected, and pass them on."""
         reference, judge, inputs = self.reference, self.judge, self.inputs
         self.context.report("Conditioning the weights")
@@ -170,27 +200,72 @@ class _Verification:
         has_weights = any(tensor.is_floating_point() for tensor in reference.weights().values())
         with gpu_lock.using(self.context.device):
             if not (judge.shares_weights and has_weights):
-                return controls.assess(judge, reference, inputs, None)
+                return self.controls.assess()
             judge.check_weights(self.candidate)
-            before = judge.expect(EXAMPLE)
-            typical = inputs.make(
-                trials.MIXED_SIGNS if judge.is_finite(trials.MIXED_SIGNS) else EXAMPLE
-            )
+            before, mixed = map(self.oracle.attempt, (EXAMPLE, trials.MIXED_SIGNS))
+            self.controls.other_weights = before.pytorch if before else None
+            in_domain = mixed and all(t.isfinite().all() for t in mixed.truth[0].values())
+            typical = inputs.make(trials.MIXED_SIGNS if in_domain else EXAMPLE)
+            reference.restart()
             for level in (*LEVELS, None):
                 if level != LEVELS[0]:
                     reference.rebuild()
                 if level:
-                    reference.condition(level, typical)
-                power = controls.assess(
-                    judge, reference, inputs, before.pytorch if before else None
-                )
-                if power.proof:
+                    reference.condition(level, typical, inputs.seed)
+                if (power := self.controls.assess()).proof:
                     break
             judge.weights = f"{level} weights, reloaded" if level else judge.weights
             judge.send_weights(self.candidate)
         return power
 
-    def _other_batches(self, proof: Trial) -> None:
+    def _prove(self, power: Power) -> Expectation | None:
+        """A trial that the candidate passed, under tolerances that reject the controls."""
+        for draw in range(1, PROOF_DRAWS + 1):
+            if draw > 1:
+                with gpu_lock.using(self.context.device):
+                    power = self.controls.assess(draw)
+            if power.proof is None:
+                break
+            if power.holds_for(passed := self._try(power.proof.trial, power.proof)):
+                return passed
+        return None
+
+    def _vary(self, telling: Trial | None) -> None:
+        """All the trials at small sizes, but for the one that was `telling`, which has been run."""
+        values = filter(self.inputs.can_hold, trials.OTHER_VALUES)
+        for trial in (EXAMPLE, trials.MIXED_SIGNS, trials.REPEATED, *values, *trials.OTHER_LAYOUTS):
+            if trial != telling:
+                self._try(trial)
+        change = (telling or EXAMPLE).change
+        self._other_batches(change)
+        for trial in self.inputs.other_sizes(change):
+            self._try(trial)
+
+    def _ignored_columns(self) -> None:
+        """Leaves the weights of those columns at zero."""
+        if self.reference.survey.is_stateful or not self.judge.shares_weights:
+            return
+        self.judge.check_weights(self.candidate)  # before they are loaded again
+        for trial in filter(self.inputs.can_hold, trials.IGNORED_COLUMNS):
+            with gpu_lock.using(self.context.device):
+                (marked,) = self.oracle.marked_calls(trial)
+                if not outliers.zero_weights(self.reference, marked):
+                    continue
+                self.judge.send_weights(self.candidate)
+            self._try(trial)
+
+    def _fresh_trials(self) -> None:
+        """On the job's own seed. Their failure has a code that no Planner answers with a plan."""
+        self.inputs.reseed(self.context.seed)
+        try:
+            for trial in trials.FRESH:
+                self._try(trial)
+        except JobError as failure:
+            first, *rest = failure.findings
+            code = "wrong-on-fresh-seed" if first.code == "wrong-result" else first.code
+            raise JobError(failure.status, replace(first, code=code), *rest) from None
+
+    def _other_batches(self, change: Change) -> None:
         inputs = self.inputs
         if inputs.full_batch is None:
             return
@@ -201,7 +276,7 @@ class _Verification:
                 20 if self.context.on_gpu else 1
             )
             if is_small:
-                self._try(trials.at_batch(batch, proof.change))
+                self._try(trials.at_batch(batch, change))
 
     def _full_size(self, proof: Expectation) -> Expectation | None:
         batch = self.inputs.full_batch
@@ -211,7 +286,12 @@ class _Verification:
             message = f"The example's batch of {batch} is too slow for the CPU, and was not run."
             self.note("reduced-batch", "info", message, self.source)
             return None
-        return self._try(Trial("the example's full size", proof.trial.change, batch))
+        # Other sizes can have other kernels, and a loose tolerance would hide a wrong one.
+        trial = Trial("the example's full size", proof.trial.change, batch)
+        return self._try_example(replace(trial, checks_steps=self._is_loose(proof)))
+
+    def _is_loose(self, proof: Expectation) -> bool:
+        return self.evidence.precision == "match" and proof.loosest > LOOSE
 
     def _time(self, expected: Expectation) -> None:
         batch = expected.trial.batch or self.inputs.batch
@@ -225,6 +305,7 @@ class _Verification:
                 timing, share = time_calls(
                     self.context,
                     self.reference,
+                    self.oracle,
                     self.candidate,
                     expected,
                     self.inputs.free,
@@ -250,11 +331,8 @@ class _Verification:
             for name in power.ignored:
                 message = f"The output does not depend on {name}. Is that intended?"
                 self.note("ignored-input", "warning", message, self.source)
-            passed = {trial: self._try(trial) is not None for trial in (EXAMPLE, *trials.VARIED)}
-            telling = power.proof.trial if power.proof else EXAMPLE
-            self._other_batches(telling)
-            for trial in self.inputs.other_sizes(telling.change):
-                self._try(trial)
+            proof = self._prove(power)
+            self._vary(power.proof.trial if power.proof else None)
         finally:
             if self.evidence.trials:
                 counts = self.reference.survey.operators, self.judge.operators
@@ -262,20 +340,22 @@ class _Verification:
                 report_coverage(
                     self.evidence, None if is_generated else self.candidate.where, *counts
                 )
-        if power.proof is None or not passed[power.proof.trial]:
+        if proof is None:
             reason = power.reason or "PyTorch itself is unstable on them"
             message = f"No trial failed, but the trials cannot tell right from wrong: {reason}."
             raise JobError.of(Status.UNDECIDED, "cannot-judge", message, *self.source)
 
-        self._time(self._full_size(power.proof) or power.proof)
+        full_size = self._full_size(proof)
+        self._ignored_columns()
+        if self.is_draft:
+            self._fresh_trials()
+        self._time(full_size or proof)
         self.judge.check_weights(self.candidate)
-        steps = self.judge.steps
-        has_steps = self.is_swapped or (steps.checked > 0 and 2 * steps.checked >= steps.total)
-        if self.evidence.precision == "match" and power.proof.loosest > LOOSE and not has_steps:
+        if self._is_loose(proof) and not (self.is_swapped or self.judge.steps_are_conclusive):
             message = (
                 "No trial failed, but PyTorch's own error makes the tolerance "
-                f"{power.proof.loosest:.1e}, which can hide a wrong layer, and this candidate's "
-                "steps cannot be checked alone."
+                f"{proof.loosest:.1e}, which can hide a wrong layer, and this candidate's "
+                "layers cannot be checked one by one."
             )
             raise JobError.of(Status.UNDECIDED, "loose-bound", message, *self.candidate.where)
 

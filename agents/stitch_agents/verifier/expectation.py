@@ -1,0 +1,115 @@
+"""What the original does in a trial, and how far from that each result may be."""
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
+
+import torch
+
+from stitch_agents.jobs import Precision
+from stitch_agents.verifier.compare import (
+    MARGIN,
+    Distance,
+    Tolerance,
+    explain,
+    measure,
+    overflowed,
+    worst_element,
+)
+from stitch_agents.verifier.transport.tensors import Tensors
+from stitch_agents.verifier.trials import Trial
+
+Source = Literal["graph", "twin", "eager"]
+"""Of the truth: the captured graph in float64, the module cast to float64, or the module itself."""
+
+
+class Item(NamedTuple):
+    """One tensor that is judged: an output, a changed argument or a piece of state."""
+
+    call: int
+    name: str
+    is_unreached: bool = False
+    """Only its elements that the trial's outlier does not reach."""
+
+
+@dataclass(frozen=True)
+class Expectation:
+    trial: Trial
+    seed: int
+    calls: list[Tensors]
+    unreached: list[Tensors] = field(default_factory=list)
+    """Masks, in a trial with an outlier. This and the next two have an entry for each call."""
+    truth: list[Tensors] = field(default_factory=list)
+    pytorch: list[Tensors] = field(default_factory=list)
+    tolerances: dict[Item, Tolerance] = field(default_factory=dict)
+    source: Source = "graph"
+    mismatch: str | None = None
+    """How the captured graph differs from the module on this trial, if it does."""
+
+    def _known(self, item: Item) -> tuple[torch.Tensor, torch.Tensor]:
+        truth, own = self.truth[item.call][item.name], self.pytorch[item.call][item.name]
+        if not item.is_unreached:
+            return truth, own
+        mask = self.unreached[item.call][item.name]  # `measure` skips what is finite in one alone
+        return truth.where(mask, math.nan), own.where(mask, 0)
+
+    def distance(self, item: Item, results: list[Tensors]) -> Distance:
+        result = results[item.call][item.name]
+        return measure(result, *self._known(item), spreads=self.trial.spreads)
+
+    def explain(self, item: Item, results: list[Tensors]) -> str:
+        result, truth = results[item.call][item.name], self.truth[item.call][item.name]
+        distance = self.distance(item, results)
+        detail = explain(worst_element(result, truth, distance), distance, self.tolerances[item])
+        return f"where the outlier has no effect, {detail}" if item.is_unreached else detail
+
+    def around_pytorch(self, precision: Precision) -> "Expectation":
+        """With the tolerances that `pytorch`'s error gives. They are infinite if it overflowed."""
+        whole = self.truth if self.trial.judges_reached else []
+        items = [Item(call, name) for call, seen in enumerate(whole) for name in seen]
+        items += [Item(call, k, True) for call, masks in enumerate(self.unreached) for k in masks]
+        tolerances = {
+            item: Tolerance(math.inf, math.inf)
+            if not self.trial.spreads and overflowed(*self._known(item))
+            else Tolerance.around(self.distance(item, self.pytorch), precision)
+            for item in items
+        }
+        return replace(self, tolerances=tolerances)
+
+    def widened(self, sample: "Expectation") -> "Expectation":
+        wider = {item: t.wider(sample.tolerances[item]) for item, t in self.tolerances.items()}
+        return replace(self, tolerances=wider)
+
+    def has_shapes_of(self, results: list[Tensors]) -> bool:
+        return all(
+            {k: t.shape for k, t in truth.items()} == {k: t.shape for k, t in seen.items()}
+            for truth, seen in zip(self.truth, results, strict=True)
+        )
+
+    def misses(self, results: list[Tensors]) -> list[Item]:
+        """A candidate need not keep its state where the original does."""
+        return [
+            item
+            for item, tolerance in self.tolerances.items()
+            if (result := results[item.call].get(item.name)) is not None
+            and not (
+                result.shape == self.truth[item.call][item.name].shape
+                and tolerance.admits(self.distance(item, results))
+            )
+        ]
+
+    def admits(self, results: list[Tensors]) -> bool:
+        return not self.misses(results)
+
+    @property
+    def loosest(self) -> float:
+        return max((tolerance.error for tolerance in self.tolerances.values()), default=0)
+
+    @property
+    def instability(self) -> str | None:
+        """Why PyTorch's own result is no guide here."""
+        if all(tolerance.is_telling for tolerance in self.tolerances.values()):
+            return None
+        if math.isinf(self.loosest):
+            return "PyTorch itself is unstable, or not finite where a float64 run is"
+        return f"PyTorch itself is unstable, {self.loosest / MARGIN:.2g} from a float64 run"
