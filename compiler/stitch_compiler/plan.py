@@ -28,7 +28,7 @@ from stitch_compiler.passes.cleanup import tensors
 from stitch_runtime.record import Tree
 
 Kind = Literal[
-    "prepare", "convolution", "product", "attention", "recurrence", "kernel", "draw", "fallback"
+    "prepare", "convolution", "matmul", "attention", "recurrence", "kernel", "draw", "fallback"
 ]
 
 
@@ -76,7 +76,7 @@ def _kind(node: Node) -> Kind:
     if isinstance(node, Fallback):
         return "draw" if node.is_random else "fallback"
     if isinstance(node, LibraryCall):
-        return "convolution" if isinstance(node, Conv) else "product"
+        return "convolution" if isinstance(node, Conv) else "matmul"
     if isinstance(node, Recurrence):
         return "recurrence"
     if node.out.is_constant:

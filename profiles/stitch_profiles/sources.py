@@ -9,14 +9,12 @@ from itertools import islice
 from pathlib import Path
 
 from stitch_profiles.records import Place
+from stitch_runtime.source.definitions import read_source
+from stitch_runtime.source.steps import kernel_lines, outline
 
 MAX_FILES = 2000
 MAX_BYTES = 16 << 20
-_DEFINITION = re.compile(
-    r"__global__(?:\s|\w+\s|__\w+__\s*\([^{;]*?\))*?(?!__\w+__)(\w+)\s*\([^;{]*\{"
-    r"|@triton\.jit\b.*\n(?:\s*@.*\n)*\s*def (\w+)"
-)
-_STEP = re.compile(r'\.\w+\(\s*"((?:[^"\\\n]|\\.)*)",\s*"[^"\n]*:\d+"')
+_TRITON = re.compile(r"@triton\.jit\b.*\n(?:\s*@.*\n)*\s*def (\w+)")
 _COMMENT = re.compile(r"^[ \t]*//.*", re.MULTILINE)
 _SKIPPED = re.compile(r"\..*|node_modules|(site|dist)-packages|__pycache__|stitch_[0-9a-f]{8}")
 
@@ -25,7 +23,7 @@ def text_of(path: Path) -> str:
     """With plain line ends. "" if the file cannot be read."""
     try:
         fits = path.is_file() and path.stat().st_size <= MAX_BYTES
-        return path.read_text("utf-8-sig", "replace") if fits else ""
+        return read_source(path) if fits else ""
     except (OSError, ValueError):
         return ""
 
@@ -47,15 +45,6 @@ def _walk(folder: Path) -> Iterator[Path]:
     for parent, folders, files in islice(os.walk(folder), MAX_FILES):
         folders[:] = sorted(name for name in folders if not _SKIPPED.fullmatch(name))
         yield from (Path(parent, name) for name in sorted(files) if name.endswith((".cu", ".cuh")))
-
-
-def _line_at(text: str, position: int) -> int:
-    return text.count("\n", 0, position) + 1
-
-
-def _unescape(literal: str) -> str:
-    data = re.sub(rb"\\([0-3][0-7]{2})", lambda code: bytes([int(code[1], 8)]), literal.encode())
-    return data.decode(errors="replace")
 
 
 class Workspace:
@@ -97,23 +86,23 @@ class Definitions:
     """The kernels and steps in some files. The earlier file wins a name that two of them define."""
 
     def __init__(self, files: Iterable[Path]) -> None:
-        self._texts = {path: _COMMENT.sub("", text_of(path)) for path in dict.fromkeys(files)}
+        self._texts = {path: text_of(path) for path in dict.fromkeys(files)}
 
     @cached_property
     def _kernels(self) -> dict[str, Place]:
         kernels: dict[str, Place] = {}
-        for path, text in self._texts.items():
-            for found in _DEFINITION.finditer(text):
-                line = _line_at(text, found.start() if found[1] else found.start(2))
-                kernels.setdefault(found[1] or found[2], Place(str(path), line))
+        for path, text in reversed(self._texts.items()):
+            lines = kernel_lines(_COMMENT.sub("", text))  # Python's strings may hold kernels
+            lines |= {f[1]: text.count("\n", 0, f.end()) + 1 for f in _TRITON.finditer(text)}
+            kernels |= {name: Place(str(path), line) for name, line in lines.items()}
         return kernels
 
     @cached_property
     def _steps(self) -> dict[str, Place]:
         return {
-            _unescape(found[1]): Place(str(path), _line_at(text, found.start()))
+            step.id: Place(str(path), step.site.line)
             for path, text in islice(self._texts.items(), 1)
-            for found in _STEP.finditer(text)
+            for step in outline(text).steps
         }
 
     def kernel(self, name: str) -> Place | None:
@@ -126,7 +115,7 @@ class Definitions:
 
     def embedded(self, code: str, kernel: Place) -> Place | None:
         """Where a line of CUDA stands below a kernel that is written inside a Python string."""
-        lines = self._texts.get(Path(kernel.file), "").split("\n")
+        lines = _COMMENT.sub("", self._texts.get(Path(kernel.file), "")).split("\n")
         below = enumerate(lines[kernel.line - 1 :], kernel.line)
         found = (number for number, line in below if code.strip() and code.strip() in line)
         return next((Place(kernel.file, number) for number in found), None)

@@ -11,6 +11,7 @@ import torch
 from helpers import SMALL_MODEL, assert_matches, codes, edit, job, line_with, randomised, write
 from stitch_agents.jobs import Status
 from stitch_runtime.importing import import_file
+from stitch_runtime.source.steps import outline
 
 MODELS = Path(__file__).with_name("models")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -106,11 +107,16 @@ def test_a_lost_barrier(pool, mixed, tmp_path, barrier):
 def fault_one_step(cuda, step, pattern, replacement):
     """Give the step a kernel of its own, with the fault in it."""
     text = cuda.read_text()
-    name = re.search(rf'p\.step\("{re.escape(step)}",[^;]*?launch_(\w+)', text)
+    found = outline(text).step(step)
+    call = re.search(rf'p\.step\("{re.escape(found.site.written)}",[^;]*;', text)
+    name = re.search(r"launch_(\w+)", call[0])
     shared = re.search(rf"__global__ void {name[1]}_kernel\(.*?\n}}\n.*?\n}}\n", text, re.DOTALL)
     own, count = re.subn(pattern, replacement, shared[0].replace(name[1], "faulty"))
     assert count
-    text = text[: name.start(1)] + "faulty" + text[name.end(1) :]
+    faulty = call[0].replace(name[0], "launch_faulty")
+    if found.layer.index is not None:  # the statement serves every layer
+        faulty = f"if (p.index() == {found.layer.index}) {faulty}\n  else {call[0]}"
+    text = text.replace(call[0], faulty)
     cuda.write_text(text.replace(shared[0], shared[0] + own))
 
 
@@ -118,7 +124,7 @@ def assert_blames(result, source, step, python):
     cuda = source.with_name(f"{source.stem}_cuda.cu")
     assert result.status == Status.WRONG, result.findings
     assert {(f.file, f.line) for f in result.findings if f.code == "step-diverges"} == {
-        (str(cuda), line_with(cuda, f'p.step("{step}"')),
+        (str(cuda), outline(cuda.read_text()).step(step).site.line),
         (str(source), line_with(source, python)),
     }
 

@@ -272,7 +272,7 @@ def test_an_operator_without_a_lowering_runs_between_two_segments(check):
 
     first, second = nn.Linear(6, 8), nn.Linear(8, 4)
     pair = check(function, torch.randn(3, 6), whole=False, first=first, second=second)
-    assert kinds(pair.plan)[:5] == ["product", "kernel", "fallback", "fallback", "kernel"]
+    assert kinds(pair.plan)[:5] == ["matmul", "kernel", "fallback", "fallback", "kernel"]
 
 
 def test_random_draws_are_pytorchs_own(tmp_path, device):

@@ -15,6 +15,7 @@ from stitch_compiler.emit.cpp import Names, comment, string
 from stitch_compiler.emit.generated_module import emit
 from stitch_runtime.build.toolchain import find_nvcc
 from stitch_runtime.importing import import_file
+from stitch_runtime.source.steps import outline
 
 IMAGES = torch.randn(2, 8, 6, 8)
 
@@ -35,8 +36,8 @@ def conv_block():
         (lambda m, x: F.layer_norm(x + x.cos(), (8,)), "kernel"),
         (lambda m, x: F.max_pool2d(m.norm(x).relu(), 2).flatten(1), "kernel"),
         (lambda m, x: torch.cat([x.exp(), x[:, :2]], 1).transpose(1, 2) * 2, "kernel"),
-        (lambda m, x: (m.fc(x) + x).relu().flatten(1), "product"),
-        (lambda m, x: x.flatten(2) @ x.flatten(2).transpose(1, 2), "product"),
+        (lambda m, x: (m.fc(x) + x).relu().flatten(1), "matmul"),
+        (lambda m, x: x.flatten(2) @ x.flatten(2).transpose(1, 2), "matmul"),
         (lambda m, x: (x @ x.transpose(2, 3)).relu(), "kernel"),
         (lambda m, x: F.gelu(m.fc(x)), "product kernel"),
         (lambda m, x: F.relu6(m.norm(m.conv(x)) + x).mean((2, 3)), "kernel convolution kernel"),
@@ -75,7 +76,7 @@ def test_squeeze_and_excite_needs_no_library(check):
 def test_a_fast_product_writes_a_float32_result_itself(check):
     x, linear = torch.randn(4, 32), nn.Linear(32, 16)
     pair = check(lambda m, x: m.fc(x), x, precision="fast", tolerance=2e-2, fc=linear)
-    assert kinds(pair.plan) == ["kernel", "product"]
+    assert kinds(pair.plan) == ["kernel", "matmul"]
 
 
 def test_vectors_are_stored_whole(tmp_path):
@@ -100,7 +101,7 @@ def test_repeated_layers_share_one_kernel(tmp_path):
     cuda = text_of(planned(Function(lambda m, x: m.net(x), net=layers), IMAGES), tmp_path).cuda
     assert cuda.count("__global__") == 1
     assert cuda.count("float sum") == 2, "one pass for the mean, and one for the variance"
-    assert cuda.count(", launch_layer_norm,") == 6
+    assert sum(bool(step.site.kernels) for step in outline(cuda).steps) == 6
 
 
 def test_names_from_user_code_stay_text():

@@ -56,7 +56,7 @@ def test_convolutions_that_begin_branches_are_joined(check, tensor_cores):
     assert joined == [("a", "24")]
 
 
-@pytest.mark.parametrize(("width", "kind"), [(64, "product"), (256, "kernel"), (1024, "product")])
+@pytest.mark.parametrize(("width", "kind"), [(64, "matmul"), (256, "kernel"), (1024, "matmul")])
 def test_few_rows_get_a_kernel_where_the_weights_are_light(width, kind):
     module = Function(lambda m, x: m.fc(x), fc=nn.Linear(width, width))
     assert kinds(planned(module, torch.randn(8, width))) == [kind]
@@ -317,8 +317,8 @@ def test_only_large_float32_products_leave_the_library():
         return kinds(planned(linear, torch.empty(rows, 1024, dtype=dtype), options=options))
 
     assert {*library_calls(512)} == {"kernel"}
-    assert library_calls(8) == library_calls(512, torch.float16) == ["product"]
-    assert library_calls(512, tf32_matmuls=True) == ["product"]
+    assert library_calls(8) == library_calls(512, torch.float16) == ["matmul"]
+    assert library_calls(512, tf32_matmuls=True) == ["matmul"]
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,6 @@ from helpers import stitch
 from stitch_agents.coder.edits import python_text, screen
 from stitch_agents.coder.edits.handwritten import Handwritten
 from stitch_agents.coder.edits.program import RefusedError
-from stitch_agents.coder.edits.statements import name_at
 from stitch_agents.coder.edits.stitched import Stitched
 from stitch_agents.coder.language_model import coder_prompt, read_code
 from stitch_agents.coder.tasks import Candidate, Lead
@@ -24,6 +23,7 @@ from stitch_agents.llm.records import Task
 from stitch_agents.planner.task_list import planner_prompt
 from stitch_agents.worker.describing import graph_of
 from stitch_runtime.source.definitions import definitions, joined
+from stitch_runtime.source.steps import name_at
 
 PAIR = """\
 #include "stitch_0/stitch.cuh"

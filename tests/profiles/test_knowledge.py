@@ -64,7 +64,7 @@ def test_definitions_in_cuda_in_python_strings_and_in_triton(tmp_path):
         bounded(float* x) {}
         extern "C" __global__ static void reduce_kernel(float* x,
                                                         int n) {}
-        void define() { p.step("gr\303\266\303\237e", "m.py:3", Linear{}); }
+        void stitch::define(Program& p) { p.step("gr\303\266\303\237e", "m.py:3", Linear{}); }
         """,
     )
     python = write(

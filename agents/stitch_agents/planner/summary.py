@@ -53,7 +53,7 @@ def summary(made: Plan, profile: Profile | None = None) -> tuple[str, ...]:
         )
     kinds = [
         ("convolution", "convolution", " through cuDNN"),
-        ("product", "matmul", " through cuBLASLt"),
+        ("matmul", "matmul", " through cuBLASLt"),
         ("attention", "fused attention", ""),
         ("recurrence", "recurrent layer", ""),
         ("kernel", "generated kernel", ""),

@@ -59,7 +59,11 @@ def planner_prompt(
         PLAN_SCHEMA,
         max_steps=MAX_STEPS,
         source=problem.source[: _SOURCE[brevity]].strip(),
-        units=[(same[0], len(same) - 1) for kind, same in kinds.items() if kind in listed],
+        units=[
+            (same[0], sum(1 + len(unit.repeats) for unit in same) - 1)
+            for kind, same in kinds.items()
+            if kind in listed
+        ],
         left_out=len(kinds) - len(listed),
         operators=OPERATORS[brevity] // 10,
         profile=profile,
@@ -110,7 +114,8 @@ class TaskLister:
         """For these units. Each that still runs in PyTorch has a task, whatever the model says."""
         profile = self._evaluator.profile(base)
         spots = run.hotspots if (run := feedback.run_of(profile)) else ()
-        costs = {u.id: sum(s.ms for s in spots if feedback.is_about(s, [u.id])) for u in units}
+        steps = {unit.id: {unit.id, *unit.repeats} for unit in units}
+        costs = {u: sum(s.ms for s in spots if feedback.is_about(s, steps[u])) for u in steps}
         dearest = sorted(units, key=lambda unit: -costs[unit.id])
 
         @cache

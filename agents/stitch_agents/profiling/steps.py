@@ -17,6 +17,7 @@ from stitch_profiles.records import Work
 from stitch_profiles.tracer import Tracer
 from stitch_runtime import abi, dropin
 from stitch_runtime.engine import Frame
+from stitch_runtime.source.steps import citations_in
 
 
 class Steps:
@@ -112,11 +113,11 @@ class Steps:
 
 
 def _site(step: abi.StepInfo, files: Mapping[str, str], modules: Container[str]) -> Site:
-    file, _, line = step.source.rpartition(":")
+    own = [cited for cited in citations_in(step.source) if cited.file_name in files]
     module = module_of(step.id, modules)
-    if file not in files or not line.isdecimal():
+    if not own:
         return Site("", 0, module, step.id)
-    return Site(files[file], int(line), module, step.id)
+    return Site(files[own[-1].file_name], own[-1].line, module, step.id)
 
 
 def module_of(name: str, modules: Container[str]) -> str:

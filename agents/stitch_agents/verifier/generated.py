@@ -9,11 +9,12 @@ from pathlib import Path
 from stitch_agents.jobs import Finding, JobError, Serving, Status
 from stitch_agents.models.context import Context
 from stitch_agents.verifier.compiler_output import compiler_findings
-from stitch_compiler.emit.cpp import string
 from stitch_runtime import build
 from stitch_runtime.binding import target_of
 from stitch_runtime.errors import BuildError, MissingToolError, StitchError
 from stitch_runtime.record import Record, read_record
+from stitch_runtime.source.definitions import read_source
+from stitch_runtime.source.steps import outline
 
 WITHOUT_GPU = "sm_80"
 """What nvcc builds for where there is no GPU to ask."""
@@ -55,9 +56,8 @@ class GeneratedModule:
 
     def line_of(self, step: str) -> int:
         """The line that adds this step to the program."""
-        lines = self.cuda.read_text("utf-8", "replace").split("\n")
-        calls = tuple(f"{method}({string(step)}" for method in ("step", "external", "prepare"))
-        return next((n for n, line in enumerate(lines, 1) if any(c in line for c in calls)), 1)
+        found = outline(read_source(self.cuda)).step(step)
+        return found.site.line if found else 1
 
     def _failure(self, error: BuildError) -> JobError:
         whole = Finding("build-error", "error", str(error).strip()[-2000:], str(self.cuda), 1)

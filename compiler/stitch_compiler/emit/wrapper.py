@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from stitch_compiler.emit.cuda import declared
+from stitch_compiler.emit.statements import declared
 from stitch_compiler.emit.templating import render
 from stitch_compiler.ir.graph import Fallback, Value
 from stitch_compiler.passes.cleanup import tensors

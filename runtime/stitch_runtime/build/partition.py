@@ -1,8 +1,9 @@
 """Cuts a long program into parts, which compile side by side and are cached one by one.
 
-nvcc takes one core for a file, however many kernels it has. The cuts depend on the text alone, so a
-program is built the same way on every machine. Nothing is defined twice, and no part uses a name of
-another's, except that `stitch::define` takes the launchers.
+nvcc takes one core for a file, however many kernels it has. The cuts depend on the text alone, so
+every machine builds what was verified. Nothing is defined twice, and no part uses a name of
+another's, except that the last, which holds `stitch::define` and the layers' functions, takes the
+launchers. Kernels keep their lines, and their machine code is that of a whole build.
 """
 
 import os
@@ -12,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stitch_runtime.source.definitions import DEFINE, Definition, definitions, joined
+from stitch_runtime.source.statements import states_steps
 
 KERNELS = 16
 """In one part. With fewer, most of nvcc's time would go to reading the headers again."""
@@ -60,9 +62,10 @@ def _runs(pieces: Sequence[Definition]) -> Iterator[Sequence[Definition]]:
             start, kernels = index + 1, 0
 
 
-def _prototypes(pieces: Sequence[Definition], define: Definition) -> list[str] | None:
-    """Of what `define` uses, if all of that is launchers."""
-    used = [_LAUNCHER.match(piece.code) for piece in pieces if piece.name in define.words]
+def _prototypes(pieces: Sequence[Definition], forward: Sequence[Definition]) -> list[str] | None:
+    """Of what the forward pass uses, if all of that is launchers."""
+    words = {word for function in forward for word in function.words}
+    used = [_LAUNCHER.match(piece.code) for piece in pieces if piece.name in words]
     return [f"{found[0]};" for found in used if found] if all(used) else None
 
 
@@ -75,8 +78,11 @@ def partition(source: Path, content: bytes) -> list[Part]:
     start = next((index for index, piece in enumerate(pieces) if not _is_opening(piece)), None)
     if start is None or pieces[-1].name != DEFINE:
         return []
-    head, middle, define = joined(pieces[:start]), pieces[start:-1], pieces[-1]
-    prototypes, runs = _prototypes(middle, define), list(_runs(middle))
+    end = len(pieces) - 1
+    while end > start and states_steps(pieces[end - 1]):
+        end -= 1
+    head, middle = joined(pieces[:start]), pieces[start:end]
+    prototypes, runs = _prototypes(middle, pieces[end:]), list(_runs(middle))
     if not all(map(_is_plain, middle)) or prototypes is None or len(runs) < 2:
         return []
 
@@ -84,5 +90,5 @@ def partition(source: Path, content: bytes) -> list[Part]:
     for body in map(joined, runs):
         parts.append(Part(head, line, body))
         line += body.count("\n")
-    rest = text[len(joined(pieces[:-1])) :]  # a last comment too, which may be unclosed
+    rest = text[len(joined(pieces[:end])) :]  # a last comment too, which may be unclosed
     return [*parts, Part("\n".join([head, *prototypes]), line, rest)]

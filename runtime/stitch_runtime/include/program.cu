@@ -1,5 +1,7 @@
 #include "program.cuh"
 
+#include <cstdlib>
+
 #include "detail/session.cuh"
 
 namespace stitch {
@@ -21,28 +23,102 @@ int64_t Program::size(const char* name, int64_t example) {
   return value;
 }
 
-static View shaped(const char* name, DType type, Dims dims) {
-  if (dims.size() > max_rank) throw Error(std::string(name) + " has too many dimensions");
+// The value of a field such as "2*i+1", which ends at a closing brace.
+static long field_value(const char* field, int index, const char* name) {
+  long sum = 0;
+  do {
+    long term = *field == '-' ? -1 : 1;
+    field += *field == '-' || *field == '+';
+    for (bool more = true; more; field += more = *field == '*') {
+      char* end = const_cast<char*>(field) + 1;
+      if (*field != 'i' && (*field < '0' || *field > '9')) fail(name, " has a malformed {field}");
+      term *= *field == 'i' ? index : std::strtol(field, &end, 10);
+      field = end;
+    }
+    sum += term;
+  } while (*field == '+' || *field == '-');
+  if (*field != '}') fail(name, " has a malformed {field}");
+  return sum;
+}
+
+// The run-time name. stitch_runtime/source/layers.py does the same for readers of the text.
+static std::string full_name(const Definition& definition, int layer, const char* written) {
+  if (layer < 0) return written;
+  const LayerScope& scope = definition.layers[layer];
+  std::string name = written;
+  for (size_t open; (open = name.find('{')) != name.npos;) {
+    const bool counts = name[open + 1] == '_';
+    const long value = field_value(&name[open + 1 + counts], scope.index, written);
+    const std::string text = counts && value == 1 ? "" : (counts ? "_" : "") + std::to_string(value);
+    name.replace(open, name.find('}', open) + 1 - open, text);
+  }
+  if (name[0] == '/') return name.substr(1);
+  return scope.path.empty() ? name : scope.path + '.' + name;
+}
+
+Program Program::layer(int index) const {
+  auto& layers = definition_.layers;
+  layers.push_back({layer_ < 0 ? "" : layers[layer_].path, index});
+  Program inner = *this;
+  inner.layer_ = int(layers.size()) - 1;
+  return inner;
+}
+
+Program Program::layer(const char* path, int index) const {
+  Program inner = layer(index);
+  definition_.layers.back().path = full_name(definition_, layer_, path) + '.' + std::to_string(index);
+  return inner;
+}
+
+int Program::index() const {
+  if (layer_ < 0) fail("p.index() is for a layer's function");
+  return definition_.layers[layer_].index;
+}
+
+TensorId Program::find_tensor(const char* written, DType type) const {
+  const std::string name = full_name(definition_, layer_, written);
+  for (int t = int(definition_.tensors.size()) - 1; t >= 0; --t)
+    if (definition_.tensors[t].name == name && definition_.tensors[t].view.type == type) return {t};
+  throw Error(std::string("no ") + type.name + " tensor named " + name + " is declared yet");
+}
+
+void Program::output(TensorId temp) {
+  std::vector<TensorInfo>& tensors = definition_.tensors;
+  if (temp.index < 0 || tensors[temp.index].role != Role::temp || tensors[temp.index].base != temp.index)
+    fail("only a p.temp tensor can be made an output");
+  tensors[temp.index].role = Role::output;
+  definition_.argument_slots = 0;  // Slots go by the order of declaration.
+  for (int t = 0; t < int(tensors.size()); ++t) {
+    const TensorInfo& base = tensors[tensors[t].base];
+    if (base.role != Role::input && base.role != Role::output) continue;
+    tensors[t].role = base.role;
+    tensors[t].slot = tensors[t].base == t ? definition_.argument_slots++ : base.slot;
+  }
+}
+
+static View shaped(const std::string& name, DType type, Dims dims) {
+  if (dims.size() > max_rank) throw Error(name + " has too many dimensions");
   View view;
   view.type = type;
   for (const int64_t size : dims) {
-    if (size < 0) throw Error(std::string(name) + " has a negative size");
+    if (size < 0) throw Error(name + " has a negative size");
     view.sizes[view.rank++] = size;
   }
   return view;
 }
 
-TensorId Program::add(const char* name, Role role, DType type, Dims dims, Order order) {
+TensorId Program::add(const char* written, Role role, DType type, Dims dims, Order order) {
+  const std::string name = full_name(definition_, layer_, written);
   View view = shaped(name, type, dims);
   if (order.size() > 0 && order.size() != dims.size())
-    throw Error(std::string(name) + ": the order must list every dimension");
+    throw Error(name + ": the order must list every dimension");
   int64_t stride = 1;
   for (int i = view.rank - 1; i >= 0; --i) {
     const int d = order.size() > 0 ? order.begin()[i] : i;
     view.strides[d] = stride;
     stride *= maximum(view.sizes[d], 1);
   }
-  auto& [sizes, tensors, preparations, steps, argument_slots, weight_slots] = definition_;
+  auto& [sizes, layers, tensors, preparations, steps, argument_slots, weight_slots] = definition_;
   const int index = int(tensors.size());
   const int slot = role == Role::weight                          ? weight_slots++
                    : role == Role::input || role == Role::output ? argument_slots++
@@ -55,8 +131,8 @@ TensorId Program::add_view(const char* name, TensorId of, Dims dims, Dims stride
   std::vector<TensorInfo>& tensors = definition_.tensors;
   TensorInfo info = tensors[of.index];
   const int64_t available = info.view.span();
-  info.name = name;
-  info.view = shaped(name, info.view.type, dims);
+  info.name = full_name(definition_, layer_, name);
+  info.view = shaped(info.name, info.view.type, dims);
   if (strides.size() != dims.size()) throw Error(info.name + ": one stride per dimension");
   for (int d = 0; d < info.view.rank; ++d) info.view.strides[d] = strides.begin()[d];
   if (info.view.numel() > 0 && (offset < 0 || offset + info.view.span() > available))
@@ -70,12 +146,14 @@ TensorId Program::add_view(const char* name, TensorId of, Dims dims, Dims stride
 void Program::add_launcher(bool prepares, const char* id, const char* source, std::initializer_list<TensorId> tensors,
                            std::initializer_list<bool> written, AnyFunction launcher, Caller call) {
   const auto run = [=](const Launch& at, const View* views) { call(launcher, at, views); };
-  (prepares ? definition_.preparations : definition_.steps).push_back({id, source, tensors, written, run});
+  (prepares ? definition_.preparations : definition_.steps)
+      .push_back({full_name(definition_, layer_, id), source, tensors, written, run});
 }
 
 void Program::add_listed(const char* id, const char* source, std::initializer_list<TensorId> reads,
                          std::initializer_list<TensorId> results, LibraryCall* library) {
-  Step step = {id, source, reads, {}, nullptr, std::shared_ptr<LibraryCall>(library), !library};
+  const std::shared_ptr<LibraryCall> owned(library);
+  Step step = {full_name(definition_, layer_, id), source, reads, {}, nullptr, owned, !library};
   step.tensors.insert(step.tensors.end(), results);
   step.written.resize(reads.size(), false);
   step.written.resize(step.tensors.size(), true);

@@ -1,4 +1,7 @@
 // How a .cu file states its forward pass: run-time sizes, tensors, and steps in launch order.
+//
+// A launcher's parameter types say what it reads and writes. The workspace and the CUDA graphs are
+// planned from that at run time, so both stay right after a hand edit, and for any batch size.
 #pragma once
 
 #include <initializer_list>
@@ -54,6 +57,14 @@ class Program {
 
   int64_t size(const char* name, int64_t example);
 
+  // The same program, for a function that states one of several like layers. There a name is
+  // relative to "path.index": under layer("h", 3), "mlp.weight" is "h.3.mlp.weight". A name that
+  // begins with "/" is absolute. A field such as {i} or {2*i+1} is filled in from the index, and
+  // {_i+1} counts as repeated operators are named: nothing for 1, then _2, _3.
+  Program layer(const char* path, int index) const;
+  Program layer(int index) const;  // for layers that share no path
+  int index() const;
+
 #define STITCH_DECLARE(role)                                             \
   template <class T>                                                     \
   Tensor<T> role(const char* name, Dims dims, Order order = {}) {        \
@@ -71,6 +82,15 @@ class Program {
   Tensor<T> view(const char* name, Tensor<T> of, Dims dims, Dims strides, int64_t offset = 0) {
     return {add_view(name, of, dims, strides, offset)};
   }
+
+  // A tensor that was declared earlier, in any function.
+  template <class T>
+  Tensor<T> find(const char* name) const {
+    return {find_tensor(name, dtype_of<T>())};
+  }
+
+  // Makes a temporary an output, as the last layer's result may be.
+  void output(TensorId temp);
 
   // A step of the forward pass. `source` is the Python line that it stands for.
   template <class... Params, class... Ts>
@@ -126,6 +146,7 @@ class Program {
 
   TensorId add(const char* name, Role, DType, Dims dims, Order order);
   TensorId add_view(const char* name, TensorId of, Dims dims, Dims strides, int64_t offset);
+  TensorId find_tensor(const char* name, DType) const;
   void add_launcher(bool prepares, const char* id, const char* source, std::initializer_list<TensorId> tensors,
                     std::initializer_list<bool> written, AnyFunction launcher, Caller);
   // Takes over `library`. Without one, the step is external.
@@ -134,6 +155,7 @@ class Program {
 
   Definition& definition_;
   const int64_t* given_;
+  int layer_ = -1;  // into the definition's layers
 };
 
 // The .cu file defines this. It is called once for each set of sizes, and launches nothing.

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 DEFINE = "stitch::define"
 
@@ -28,7 +29,21 @@ _NAMES = (
     re.compile(r"(?:using|namespace)\s+(\w+)\s*="),
     re.compile(r"(?!#|using\b|namespace\b)[^(=\[{;]*?[\s*&>]([\w:]+)\s*(?:<[^(]*>)?\s*[(=\[{;]"),
 )
-_STRING = re.compile(r'"((?:\\.|[^"\\])*)"')
+_STRING = re.compile(r'"((?:\\.|[^"\\\n])*)"')
+_ESCAPE = re.compile(rb"\\(?:([0-3][0-7]{2})|(.))")
+
+
+def read_source(path: Path) -> str:
+    """Without a byte-order mark, and with plain line ends."""
+    return path.read_text("utf-8-sig", "replace")
+
+
+def string_at(text: str, position: int) -> str | None:
+    """The value of the string literal that opens here."""
+    if not (found := _STRING.match(text, position)):
+        return None
+    data = found[1].encode(errors="replace")
+    return _ESCAPE.sub(lambda e: e[2] or bytes([int(e[1], 8)]), data).decode(errors="replace")
 
 
 def masked(text: str) -> str:
@@ -68,10 +83,9 @@ class Piece:
         """The names that it uses, members aside."""
         return frozenset(re.findall(r"(?<![\w.])[A-Za-z_]\w*", self.code))
 
-    def first_string(self, start: int = 0) -> str | None:
-        quote = self._mask.find('"', start)
-        found = _STRING.match(self.text, quote) if quote >= 0 else None
-        return re.sub(r"\\(.)", r"\1", found[1]) if found else None
+    def first_string(self) -> str | None:
+        quote = self._mask.find('"')
+        return string_at(self.text, quote) if quote >= 0 else None
 
 
 class Definition(Piece):
@@ -103,8 +117,8 @@ class Definition(Piece):
         return bool(_SCOPE.fullmatch(self.code))
 
 
-def _end(code: str, start: int) -> int:
-    """Where the piece that starts here ends."""
+def end_of(code: str, start: int) -> int:
+    """Where the definition or statement that starts here ends, in masked text."""
     if whole := _DIRECTIVE.match(code, start) or _SCOPE.match(code, start):
         return whole.end()
     depth = 0
@@ -120,7 +134,7 @@ def cut(text: str) -> list[str]:
     """The definitions of a file, or the statements of a block."""
     code, pieces, done = masked(text), [], 0
     while start := re.compile(r"\S").search(code, done):
-        end = _end(code, start.start())
+        end = end_of(code, start.start())
         remark = re.compile(r"[ \t]*//[^\n]*").match(text, end)
         end = remark.end() if remark else end
         pieces.append(text[done:end])

@@ -526,20 +526,12 @@ void stitch::define(Program& p) {
   auto down_0_bias = p.weight<float>("down.0.bias", {16});
   auto down_0 = p.temp<float>("down.0", {batch, 16, 64, 64}, channels_last);
   p.step("down.0", "unet.py:21", launch_conv2d, images, down_0_taps, down_0_bias, down_0);
-
-  // unet.py:21  fine = self.down(images)
   auto down_1_partial = p.temp<float>("down.1:partial", {batch, 4, 4, 8, 1, 2});
   p.step("down.1", "unet.py:21", launch_group_norm, down_0, down_1_partial);
-
-  // unet.py:21  fine = self.down(images)
   auto down_1_sum = p.temp<float>("down.1:sum", {batch, 4, 1, 1, 1});
   p.step("down.1:2", "unet.py:21", launch_group_norm_2, down_1_partial, down_1_sum);
-
-  // unet.py:21  fine = self.down(images)
   auto down_1_sum_2 = p.temp<float>("down.1:sum@2", {batch, 4, 1, 1, 1});
   p.step("down.1:3", "unet.py:21", launch_group_norm_3, down_1_partial, down_1_sum, down_1_sum_2);
-
-  // unet.py:21  fine = self.down(images)
   auto down_1_weight = p.weight<float>("down.1.weight", {16});
   auto down_1_bias = p.weight<float>("down.1.bias", {16});
   auto down_2 = p.temp<float>("down.2", {batch, 16, 64, 64}, channels_last);
@@ -549,8 +541,6 @@ void stitch::define(Program& p) {
   // unet.py:22  coarse = self.middle(nn.functional.avg_pool2d(fine, 2))
   auto avg_pool2d = p.temp<float>("avg_pool2d", {batch, 16, 32, 32}, channels_last);
   p.step("avg_pool2d", "unet.py:22", launch_avg_pool2d, down_2, avg_pool2d);
-
-  // unet.py:22  coarse = self.middle(nn.functional.avg_pool2d(fine, 2))
   auto middle_0_weight = p.weight<float>("middle.0.weight", {64, 16, 3, 3});
   auto middle_0_packed = p.prepared<float16>("middle.0:packed", {1, 19, 64, 8});
   p.prepare("middle.0:packed", "unet.py:22", launch_prepare_packed, middle_0_weight,
@@ -559,30 +549,25 @@ void stitch::define(Program& p) {
   auto middle_0 = p.temp<float>("middle.0", {batch, 64, 32, 32}, channels_last);
   p.step("middle.0", "unet.py:22", launch_conv2d_2, avg_pool2d, middle_0_packed, middle_0_bias,
          middle_0);
-
-  // unet.py:22  coarse = self.middle(nn.functional.avg_pool2d(fine, 2))
   auto middle_1_partial = p.temp<float>("middle.1:partial", {batch, 4, 8, 1, 1, 2});
   p.step("middle.1", "unet.py:22", launch_group_norm_4, middle_0, middle_1_partial);
-
-  // unet.py:22  coarse = self.middle(nn.functional.avg_pool2d(fine, 2))
   auto middle_1_sum = p.temp<float>("middle.1:sum", {batch, 4, 1, 1, 1});
   p.step("middle.1:2", "unet.py:22", launch_group_norm_5, middle_1_partial, middle_1_sum);
-
-  // unet.py:22  coarse = self.middle(nn.functional.avg_pool2d(fine, 2))
   auto middle_1_sum_2 = p.temp<float>("middle.1:sum@2", {batch, 4, 1, 1, 1});
   p.step("middle.1:3", "unet.py:22", launch_group_norm_6, middle_1_partial, middle_1_sum,
          middle_1_sum_2);
 
   // unet.py:23  joined = torch.cat([fine, nn.functional.pixel_shuffle(coarse, 2)], dim=1)
-  auto cat = p.temp<float>("cat", {batch, 32, 64, 64}, channels_last);
-  auto down_2_part = p.view("down.2@part", cat, {batch, 16, 64, 64}, {131072, 1, 2048, 32});
+  auto joined = p.temp<float>("cat", {batch, 32, 64, 64}, channels_last);
+  auto down_2_part = p.view("down.2@part", joined, {batch, 16, 64, 64}, {131072, 1, 2048, 32});
   p.step("cat", "unet.py:23", launch_cat, down_2, down_2_part);
 
   // unet.py:22  coarse = self.middle(nn.functional.avg_pool2d(fine, 2))
   // unet.py:23  joined = torch.cat([fine, nn.functional.pixel_shuffle(coarse, 2)], dim=1)
   auto middle_1_weight = p.weight<float>("middle.1.weight", {64});
   auto middle_1_bias = p.weight<float>("middle.1.bias", {64});
-  auto pixel_shuffle = p.view("pixel_shuffle", cat, {batch, 16, 64, 64}, {131072, 1, 2048, 32}, 16);
+  auto pixel_shuffle = p.view("pixel_shuffle", joined, {batch, 16, 64, 64}, {131072, 1, 2048, 32},
+                              16);
   p.step("middle.1:4", "unet.py:22", launch_group_norm_silu_pixel_shuffle, middle_0, middle_1_sum,
          middle_1_sum_2, middle_1_weight, middle_1_bias, pixel_shuffle);
 
@@ -592,34 +577,22 @@ void stitch::define(Program& p) {
   p.prepare("up.0:packed", "unet.py:24", launch_prepare_packed_2, up_0_weight, up_0_packed);
   auto up_0_bias = p.weight<float>("up.0.bias", {16});
   auto up_0 = p.temp<float>("up.0", {batch, 16, 64, 64}, channels_last);
-  p.step("up.0", "unet.py:24", launch_conv2d_3, cat, up_0_packed, up_0_bias, up_0);
-
-  // unet.py:24  return self.head(self.up(joined)).log_softmax(dim=1)
+  p.step("up.0", "unet.py:24", launch_conv2d_3, joined, up_0_packed, up_0_bias, up_0);
   auto up_1_partial = p.temp<float>("up.1:partial", {batch, 4, 4, 8, 1, 2});
   p.step("up.1", "unet.py:24", launch_group_norm, up_0, up_1_partial);
-
-  // unet.py:24  return self.head(self.up(joined)).log_softmax(dim=1)
   auto up_1_sum = p.temp<float>("up.1:sum", {batch, 4, 1, 1, 1});
   p.step("up.1:2", "unet.py:24", launch_group_norm_2, up_1_partial, up_1_sum);
-
-  // unet.py:24  return self.head(self.up(joined)).log_softmax(dim=1)
   auto up_1_sum_2 = p.temp<float>("up.1:sum@2", {batch, 4, 1, 1, 1});
   p.step("up.1:3", "unet.py:24", launch_group_norm_3, up_1_partial, up_1_sum, up_1_sum_2);
-
-  // unet.py:24  return self.head(self.up(joined)).log_softmax(dim=1)
   auto up_1_weight = p.weight<float>("up.1.weight", {16});
   auto up_1_bias = p.weight<float>("up.1.bias", {16});
   auto up_2 = p.temp<float>("up.2", {batch, 16, 64, 64}, channels_last);
   p.step("up.1:4", "unet.py:24", launch_group_norm_silu, up_0, up_1_sum, up_1_sum_2, up_1_weight,
          up_1_bias, up_2);
-
-  // unet.py:24  return self.head(self.up(joined)).log_softmax(dim=1)
   auto head_weight = p.weight<float>("head.weight", {4, 16, 1, 1});
   auto head_bias = p.weight<float>("head.bias", {4});
   auto head = p.temp<float>("head", {batch, 4, 64, 64}, channels_last);
   p.step("head", "unet.py:24", Conv{}, up_2, head_weight, head, {.bias = head_bias});
-
-  // unet.py:24  return self.head(self.up(joined)).log_softmax(dim=1)
   auto log_softmax = p.output<float>("log_softmax", {batch, 4, 64, 64});
   p.step("log_softmax", "unet.py:24", launch_log_softmax, head, log_softmax);
 }

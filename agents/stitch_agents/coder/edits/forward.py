@@ -1,12 +1,15 @@
-"""The body of `stitch::define`: which statements steps need, and how others take their place."""
+"""The body of `stitch::define` or of a layer's function, and how a reply's statements go into it.
 
-from collections.abc import Collection, Container, Iterable, Sequence
+Ids and names here are as the function writes them, so in a layer's they are relative to the layer.
+"""
+
+from collections.abc import Callable, Collection, Container, Iterable, Sequence
 from functools import cached_property
 
 from stitch_agents.coder.edits.program import RefusedError
-from stitch_agents.coder.edits.statements import Statement
+from stitch_runtime.source.statements import Statement
 
-_DISPOSABLE = ("temp", "prepared", "weight", "view")
+_DISPOSABLE = ("temp", "prepared", "weight", "view", "find")
 
 
 def original_name(tensor: Statement) -> str:
@@ -42,8 +45,10 @@ class Forward:
 
     def needed_by(self, ids: Iterable[str]) -> list[Statement]:
         """These steps, their declarations, and the preparations of their weights, in order."""
+        return self._closure([self.steps[step] for step in ids])
+
+    def _closure(self, waiting: list[Statement]) -> list[Statement]:
         found: set[Statement] = set()
-        waiting = [self.steps[step] for step in ids]
         while waiting:
             if (statement := waiting.pop()) not in found:
                 found.add(statement)
@@ -72,9 +77,10 @@ class Forward:
         new = [kept.get(s.bare) or _indented(s) for s in given if s.code and s.bare not in others]
         self._check(ids, new, kept)
 
-        # A tensor or a preparation that the file has already is changed where it stands.
+        # A tensor, a preparation or a `return` that is there already is changed where it stands.
         def key(statement: Statement) -> object:
-            return statement.variable or tuple(statement.calls.items())
+            is_return = statement.code.split()[:1] == ["return"]
+            return is_return or statement.variable or tuple(statement.calls.items())
 
         standing = {key(s): s for s in self.statements if s not in targets and key(s)}
         blocks = {standing[key(s)]: [s] for s in new if key(s) in standing}
@@ -107,19 +113,21 @@ class Forward:
         return Forward(list(ordered.values()))
 
     def _unused(self) -> set[str]:
-        used = {statement.variable for statement in self.needed_by(self.steps)}
+        """A loop over layers, or a `return`, uses tensors as a step does."""
+        users = [s for s in self.statements if s.steps or not (s.calls or s.variable)]
+        used = {statement.variable for statement in self._closure(users)}
         return {name for name in self.declarations if name not in used}
 
-    def without_orphans(self, before: "Forward", named: str) -> "Forward":
+    def without_orphans(self, before: "Forward", is_returned: Callable[[str], bool]) -> "Forward":
         """Without the tensors and preparations that only the replaced steps had a use for.
 
-        The wrapper's text is `named`, since it may return a tensor that no step reads.
+        The wrapper may return a tensor that no step reads.
         """
         spare = {
             name
             for name in self._unused() - before._unused()
             if self.declarations[name].role in _DISPOSABLE
-            and f'"tensor": "{self.declarations[name].first_string()}"' not in named
+            and not is_returned(self.declarations[name].first_string() or "")
         }
         # Whatever is left must still find its variables.
         staying = [s for s in self.statements if not s.calls and s.variable not in spare]

@@ -19,7 +19,7 @@ class RefusedError(Exception):
 
 @dataclass(frozen=True)
 class Unit:
-    """What a task can name: a step of a stitched pair, or a kernel of the user's own."""
+    """What a task can name: a step of a generated module, or a kernel of the user's own."""
 
     id: str
     code: str
@@ -28,6 +28,8 @@ class Unit:
     """Equal for units that share their code."""
     operators: tuple[str, ...] = ()
     in_pytorch: bool = False
+    repeats: tuple[str, ...] = ()
+    """The steps that the same statement adds in later layers. They change with this one."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,8 @@ class Excerpt:
     operators: tuple[str, ...] = ()
     shared_with: tuple[str, ...] = ()
     """Other units that use this code."""
+    layers: int = 1
+    """How many times its statements run."""
 
 
 @dataclass(frozen=True)

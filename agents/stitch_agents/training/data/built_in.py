@@ -7,7 +7,6 @@ from dataclasses import replace
 from itertools import islice
 
 from stitch_agents.coder.edits.program import RefusedError
-from stitch_agents.coder.edits.statements import body_of
 from stitch_agents.coder.edits.stitched import Stitched
 from stitch_agents.coder.language_model import coder_prompt
 from stitch_agents.coder.tasks import Candidate, Lead
@@ -21,7 +20,8 @@ from stitch_agents.training.folder import Example
 from stitch_agents.training.problems import Problem
 from stitch_agents.training.reward.checker import Checker
 from stitch_agents.verifier import feedback
-from stitch_runtime.source.definitions import DEFINE, definitions, masked
+from stitch_runtime.source.definitions import definitions, masked
+from stitch_runtime.source.statements import body_of, states_steps
 
 _TRIES = 2
 """Faults that may prove harmless, for each that is wanted."""
@@ -41,8 +41,8 @@ def _unwrapped(code: str) -> str:
 
 def _parts(program: Stitched) -> set[str]:
     pieces = definitions(program.files[program.cuda])
-    statements = (s for piece in pieces if piece.name == DEFINE for s in body_of(piece)[1])
-    return {part.bare for part in (*statements, *(p for p in pieces if p.name != DEFINE))} - {""}
+    statements = (s for piece in pieces if states_steps(piece) for s in body_of(piece)[1])
+    return {part.bare for part in (*statements, *(p for p in pieces if not states_steps(p)))} - {""}
 
 
 def own_code(program: Stitched, steps: tuple[str, ...]) -> str | None:

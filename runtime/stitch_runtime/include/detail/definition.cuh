@@ -45,13 +45,21 @@ struct Step {
   size_t scratch = 0;  // for a library step: bytes into the workspace
 };
 
-// What a library may use beside tensors of this many bytes, for split sums and padded copies.
+// A library step's scratch, for split-K and padded copies. It is a temporary like any other, and gets
+// as much as the step's tensors take, from 4 to 32 MB.
 inline size_t scratch_beside(size_t bytes) {
   return minimum(maximum((bytes >> 20) + 1, size_t(4)), size_t(32)) << 20;
 }
 
+// What a call of Program::layer stands for.
+struct LayerScope {
+  std::string path;  // such as "model.layers.3"
+  int index;
+};
+
 struct Definition {
   Sizes sizes;
+  std::vector<LayerScope> layers;
   std::vector<TensorInfo> tensors;
   std::vector<Step> preparations, steps;
   int argument_slots = 0, weight_slots = 0;

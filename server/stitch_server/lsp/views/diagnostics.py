@@ -8,9 +8,9 @@ from pathlib import Path
 from lsprotocol import types
 
 from stitch_agents.jobs import Finding
+from stitch_runtime.source.steps import outline
 from stitch_server.lsp.board import Report
 from stitch_server.lsp.session import Session
-from stitch_server.lsp.syntax.steps import steps
 from stitch_server.lsp.units import Unit
 from stitch_server.lsp.views.links import Link, counterparts
 
@@ -29,10 +29,12 @@ def _file(finding: Finding, unit: Unit) -> Path:
 def _on_kernels(session: Session, unit: Unit, finding: Finding) -> Iterator[Finding]:
     """A step's line is far from its kernel, which is what the user was editing."""
     if unit.cuda and finding.code == "step-diverges" and _file(finding, unit) == unit.cuda:
-        for step in steps(session.documents.text(unit.cuda)):
+        steps = outline(session.documents.text(unit.cuda)).steps
+        here = [step for step in steps if step.site.line == finding.line]
+        # In a layer's function, the line has a step for each layer.
+        for step in [s for s in here if f" {s.id} " in finding.message][:1] or here[:1]:
             message = f"Step {step.id}, which launches this kernel, gives a wrong result."
-            lines = step.kernels if step.line + 1 == finding.line else ()
-            yield from (replace(finding, message=message, line=line + 1) for line in lines)
+            yield from (replace(finding, message=message, line=line) for line in step.site.kernels)
 
 
 def _shown(session: Session, report: Report) -> list[Finding]:

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from stitch_runtime.source.steps import Step, outline
 from stitch_server.lsp.session import Session
-from stitch_server.lsp.syntax.steps import Step, steps
 from stitch_server.lsp.units import Unit
 
 
@@ -19,12 +19,12 @@ class Link:
 def _origins(session: Session, unit: Unit, step: Step, texts: dict[Path, list[str]]) -> list[Link]:
     """Where sources share a file name, the one that still has the step's line is meant."""
     found = []
-    for origin in step.origins:
+    for origin in step.site.citations:
         named = [path for path in unit.stitched_sources if path.name == origin.file_name]
         for path in named:
             if path not in texts:
                 texts[path] = session.documents.text(path).split("\n")
-            line = origin.find(texts[path])
+            line = origin.find(texts[path]) - 1
             if len(named) == 1 or origin.code in "".join(texts[path][line : line + 1]):
                 found.append(Link(path, line, step.id))
     return found
@@ -32,16 +32,17 @@ def _origins(session: Session, unit: Unit, step: Step, texts: dict[Path, list[st
 
 def _by_steps(session: Session, unit: Unit, path: Path, line: int) -> list[Link]:
     cuda, texts = unit.cuda, dict[Path, list[str]]()
-    program = steps(session.documents.text(cuda)) if cuda else []
+    steps = outline(session.documents.text(cuda)).steps if cuda else ()
+    program = [*{step.site: step for step in reversed(steps)}.values()][::-1]  # of the first layer
     if path == cuda:
-        here = (step for step in program if line in step.lines or line in step.kernels)
+        here = (step for step in program if line + 1 in (*step.site.lines, *step.site.kernels))
         return [link for step in here for link in _origins(session, unit, step, texts)]
     code = "".join(session.documents.text(path).split("\n")[line : line + 1]).strip()
     return [
-        Link(cuda, step.line, step.id)
+        Link(cuda, step.site.line - 1, step.id)
         for step in program
-        if cuda and not step.is_preparation
-        if any(code.startswith(origin.code) for origin in step.origins)
+        if cuda and step.site.method != "prepare"
+        if any(code.startswith(origin.code) for origin in step.site.citations)
         if Link(path, line, step.id) in _origins(session, unit, step, texts)
     ]
 

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from lsprotocol import types
 
-from stitch_agents.coder.edits.statements import name_at
 from stitch_agents.jobs import Target
+from stitch_runtime.source.steps import name_at
 from stitch_server.lsp import commands
 from stitch_server.lsp.choosing import candidates_in, for_class
 from stitch_server.lsp.session import Session

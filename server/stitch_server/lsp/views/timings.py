@@ -9,8 +9,8 @@ from lsprotocol import types
 from stitch_profiles import formatting
 from stitch_profiles.lines import sum_work
 from stitch_profiles.records import Hotspot, Kernel, Run
+from stitch_runtime.source.steps import outline
 from stitch_server.lsp.session import Session
-from stitch_server.lsp.syntax.steps import steps
 
 MAX_LISTED = 8
 NOTABLE_WAIT = 0.05
@@ -20,8 +20,8 @@ _WAITS = {"sync": "idle after a wait for the GPU", "gap": "idle before its launc
 
 def _by_line(session: Session, run: Run, path: Path) -> dict[int, list[Hotspot]]:
     """In a `.cu` file, a cost is on its step's line and on its kernel's."""
-    program = steps(session.documents.text(path)) if path.suffix == ".cu" else []
-    own = {step.id: step.line for step in program}
+    program = outline(session.documents.text(path)).steps if path.suffix == ".cu" else ()
+    own = {step.id: step.site.line - 1 for step in program}
     is_its_pair = any(hotspot.cuda and hotspot.cuda.file == str(path) for hotspot in run.hotspots)
     lines = defaultdict(list)
     for hotspot in run.hotspots:
