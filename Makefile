@@ -1,6 +1,8 @@
 # Each target does all the set-up that it needs, in .venv, .tools and client-vscode/node_modules.
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
+# The release that PyTorch's own CUDA builds pin.
+CUDA ?= cuda-toolkit==13.0.*
 BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --no-compile
 READY := .venv/.installed
@@ -52,7 +54,7 @@ $(NODE_READY): client-vscode/package.json client-vscode/package-lock.json
 $(READY): pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(PIP) '$(TORCH)'
-	$(PIP) --editable '.[cu13]'
+	$(PIP) '$(CUDA)' --editable '.[cu13]'
 	touch $@
 
 $(DEV_READY): $(READY)

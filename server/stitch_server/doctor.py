@@ -1,15 +1,25 @@
 """`stitch doctor`: what is installed, what is missing, and how to mend it."""
 
-import shutil
+import ctypes
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from importlib import metadata
 
 from stitch_agents.jobs import Finding, Severity
+from stitch_agents.jobs.driver import EXCLUSIVE, Device, Driver, DriverError
 from stitch_agents.jobs.nvidia_tools import find_tool, missing_library
-from stitch_agents.jobs.sandbox import MEND, find_sandbox
-from stitch_runtime.build import toolchain
-from stitch_runtime.errors import MissingToolError
+from stitch_agents.jobs.sandbox import bubblewrap_mend, find_sandbox, why_unconfined
+from stitch_runtime.build import build, toolchain
+from stitch_runtime.errors import StitchError
+
+_LEAST_DRIVER = {12: 525, 13: 580}
+"""For each major release of CUDA."""
+_RUN_FAILURES = {
+    "cudaErrorInsufficientDriver": "The driver is too old for this nvcc. Update the driver.",
+    "cudaErrorDevicesUnavailable": "Another process has it to itself. nvidia-smi shows which.",
+    "cudaErrorMemoryAllocation": "Its memory is full. nvidia-smi shows what holds it.",
+}
 
 
 @dataclass(frozen=True)
@@ -37,41 +47,71 @@ def _torch() -> Check:
     )
 
 
-def _driver() -> Check:
-    smi = shutil.which("nvidia-smi")
-    gpus = (
-        toolchain.output_of(smi, "--query-gpu=name,driver_version", "--format=csv,noheader")
-        if smi
-        else ""
-    )
-    if not gpus.strip():
-        detail = (
-            "No NVIDIA GPU answers, so kernels are checked on the CPU and not timed. "
-            "If this machine has one, run: sudo apt-get install nvidia-driver"
-        )
-        return Check("driver", False, detail)
-    name, _, version = gpus.splitlines()[0].rpartition(", ")
-    cuda = toolchain.torch_cuda()
+def _driver() -> tuple[Check, list[Device]]:
+    """With one GPU of each architecture that torch can use."""
+    try:
+        driver = Driver()
+    except DriverError as error:
+        return Check("driver", False, f"Kernels are checked on the CPU, and not timed. {error}"), []
+    names, cuda = ", ".join(dict.fromkeys(d.name for d in driver.devices)), toolchain.torch_cuda()
     if cuda is None:
         mend = toolchain.pip_command("--force-reinstall", "torch")
-        return Check("driver", False, f"There is an {name}, but torch is a CPU build. Run: {mend}")
-    least = {12: 525, 13: 580}.get(cuda[0], 0)
-    if int(version.split(".")[0]) < least:
-        mend = f"sudo apt-get install nvidia-driver-{least}"
-        detail = f"{version} is too old for CUDA {cuda[0]}. Run: {mend}"
-        return Check("driver", False, detail)
-    return Check("driver", True, f"{version}, {name}")
+        return Check(
+            "driver", False, f"torch is a CPU build, and cannot use {names}. Run: {mend}"
+        ), []
+    release = "CUDA {}.{}".format(*driver.cuda)
+    if driver.cuda[0] < cuda[0]:
+        package = f"nvidia-driver-{_LEAST_DRIVER.get(cuda[0], '')}".rstrip("-")
+        detail = (
+            f"It is for {release}, and torch for CUDA {cuda[0]}. Install a build of torch for "
+            f"CUDA {driver.cuda[0]}, or run: sudo apt-get install {package}"
+        )
+        return Check("driver", False, detail), []
+    firsts = {device.arch: device for device in reversed(driver.devices)}
+    return Check("driver", True, f"for {release}, {names}"), [*reversed(firsts.values())]
 
 
 def _needed(name: str, find: Callable[[], str], severity: Severity) -> Check:
     try:
         return Check(name, True, find())
-    except MissingToolError as error:
-        return Check(name, False, str(error), severity)
+    except StitchError as error:
+        return Check(name, False, str(error).strip(), severity)
 
 
 def _compiler(found: toolchain.Compiler) -> str:
     return f"{found.version}, {found.path}"
+
+
+def _nvcc(arch: str) -> str:
+    nvcc = toolchain.find_nvcc(arch)
+    return f"{_compiler(nvcc)}, with {nvcc.host.path}, for {arch}"
+
+
+def _run_probe(arch: str, device: Device | None) -> str:
+    """Builds, loads and runs a kernel as a generated module does."""
+    try:
+        probe = ctypes.CDLL(build(toolchain.PROBE, arch)).stitch_probe
+    except OSError as error:
+        raise StitchError(
+            f"It builds, but does not load: {error}. If the cache is mounted noexec, "
+            "STITCH_CACHE_DIR can name another."
+        ) from error
+    if device is None:
+        return f"built for {arch}, and not run"
+    if device.is_exclusive:
+        raise StitchError(EXCLUSIVE)
+    probe.restype = ctypes.c_char_p
+    if failure := (probe(device.index) or b"").decode():
+        cause = _RUN_FAILURES.get(failure, "nvidia-smi or dmesg may say why.")
+        raise StitchError(f"It builds, but on {device.name} it gives {failure}. {cause}")
+    return f"built for {arch}, and ran on {device.name}"
+
+
+def _builds(device: Device | None, severity: Severity) -> list[Check]:
+    arch = device.arch if device else toolchain.DEFAULT_ARCH
+    if not (nvcc := _needed("nvcc", partial(_nvcc, arch), severity)).ok:
+        return [nvcc]
+    return [nvcc, _needed("test program", partial(_run_probe, arch, device), severity)]
 
 
 def _optional(name: str, purpose: str, package: str) -> Check:
@@ -87,19 +127,22 @@ def _optional(name: str, purpose: str, package: str) -> Check:
 
 def _sandbox() -> Check:
     if (name := find_sandbox().name) == "none":
-        return Check("sandbox", False, MEND, "info")
-    return Check("sandbox", True, f"{name}: no network, and writes only to a scratch folder")
+        return Check("sandbox", False, why_unconfined(), "info")
+    detail = f"{name}: no network, and writes only to a scratch folder"
+    if name == "Landlock":
+        detail += f". nsys and compute-sanitizer need bubblewrap. {bubblewrap_mend()}"
+    return Check("sandbox", True, detail)
 
 
 def examine() -> list[Check]:
-    driver = _driver()
+    driver, devices = _driver()
     # With a GPU nothing runs without these. Without one, kernels can be checked on the CPU.
     for_gpu: Severity = "error" if driver.ok else "warning"
     release = "-".join(map(str, toolchain.torch_cuda() or toolchain.DEFAULT_CUDA))
     return [
         _torch(),
         driver,
-        _needed("nvcc", lambda: _compiler(toolchain.find_nvcc()), for_gpu),
+        *(check for device in devices or (None,) for check in _builds(device, for_gpu)),
         _needed("host compiler", lambda: _compiler(toolchain.find_host_compiler()), "error"),
         _needed("cuBLAS headers", lambda: str(toolchain.find_cublas().include), for_gpu),
         _needed("cuDNN headers", lambda: str(toolchain.find_cudnn().include), for_gpu),

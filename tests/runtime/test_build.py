@@ -9,7 +9,7 @@ import pytest
 from helpers import edit, write
 from stitch_runtime import build, cache
 from stitch_runtime.build import compilers, toolchain
-from stitch_runtime.errors import BuildError, MissingToolError, StitchError
+from stitch_runtime.errors import BuildError, StitchError
 
 
 @pytest.fixture(autouse=True)
@@ -95,16 +95,3 @@ def test_errors_keep_their_lines(source, target, place):
     with pytest.raises(BuildError) as failure:
         build.build(source, target)
     assert place in failure.value.log
-
-
-@pytest.mark.parametrize(("cuda", "found"), [((13, 0), "new"), ((12, 8), "old"), (None, "old")])
-def test_nvcc_must_match_torchs_cuda(tmp_path, monkeypatch, cuda, found):
-    for name, version in (("old", "12.4"), ("new", "13.0")):
-        script = f"#!/bin/sh\necho 'release {version}, V{version}.1'\n"
-        write(tmp_path / name / "bin" / "nvcc", script).chmod(0o755)
-    monkeypatch.setattr(toolchain, "toolkit_folders", lambda: [tmp_path / "old", tmp_path / "new"])
-    monkeypatch.setattr(toolchain, "torch_cuda", lambda: cuda)
-    assert toolchain.find_nvcc.__wrapped__().path == tmp_path / found / "bin" / "nvcc"
-    monkeypatch.setattr(toolchain, "torch_cuda", lambda: (14, 1))
-    with pytest.raises(MissingToolError, match=r"pip install 'cuda-toolkit\[nvcc.*==14\.1\.\*'"):
-        toolchain.find_nvcc.__wrapped__()

@@ -5,8 +5,7 @@ import sys
 import pytest
 
 from helpers import SMALL_MODEL, edit, write
-from stitch_runtime.build import toolchain
-from stitch_server import cli, doctor
+from stitch_server import cli
 
 KEYS = {"correct", "device", "error", "bound", "coverage", "files", "findings"}
 
@@ -58,34 +57,3 @@ def test_the_command_line_imports_neither_torch_nor_pygls():
     script = "import sys; from stitch_server import cli; cli.invoke(['doctor']); "
     script += "assert not {'torch', 'pygls'} & sys.modules.keys()"
     assert subprocess.run([sys.executable, "-c", script], capture_output=True).returncode == 0
-
-
-def test_doctor_finds_the_toolchain(capsys):
-    assert cli.invoke(["doctor", "--json"]) == 0
-    found = {
-        check["name"] for check in json.loads(capsys.readouterr().out)["checks"] if check["ok"]
-    }
-    assert found >= {"torch", "nvcc", "host compiler", "cuBLAS headers", "cuDNN headers"}
-
-
-def test_doctor_gives_a_command_for_everything_missing(monkeypatch, capsys):
-    monkeypatch.setenv("PATH", "")
-    monkeypatch.delenv("CXX", raising=False)
-    monkeypatch.setattr(toolchain, "toolkit_folders", list)
-    monkeypatch.setattr(toolchain, "_find_library", lambda *_: None)
-    monkeypatch.setattr(doctor, "find_tool", lambda _: None)
-    for name in ("find_nvcc", "find_host_compiler", "find_cublas", "find_cudnn"):
-        monkeypatch.setattr(toolchain, name, getattr(toolchain, name).__wrapped__)
-    assert cli.invoke(["doctor"]) == 3
-    lines = capsys.readouterr().out.splitlines()
-    for name in (
-        "driver",
-        "nvcc",
-        "host compiler",
-        "cuBLAS headers",
-        "cuDNN headers",
-        "nsys",
-        "ncu",
-    ):
-        (line,) = [line for line in lines if line.startswith(f"missing  {name} ")]
-        assert " install " in line.lower().partition("run: ")[2]

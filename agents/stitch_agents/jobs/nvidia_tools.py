@@ -1,6 +1,5 @@
 """Finds NVIDIA's profilers and its sanitizer. Free of torch."""
 
-import ctypes
 import platform
 import re
 import shutil
@@ -45,15 +44,3 @@ def missing_library(nsys: Path) -> str | None:
     if all(name.startswith(("libdw.", "libelf.")) for name in missing):
         return f"{problem} Run: sudo apt-get install libdw1 libelf1"
     return f"{problem} Install the packages that hold them."
-
-
-def has_gpu() -> bool:
-    """Asks the driver, so that a client need not import torch."""
-    try:
-        driver = ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return False
-    count = ctypes.c_int()
-    return (
-        not (driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))) and count.value > 0
-    )

@@ -20,11 +20,30 @@ _WRITABLE = (
 )
 UNCONFINED = "STITCH_UNCONFINED"
 """Set to 1, it lets a candidate run where no sandbox starts."""
-MEND = (
-    "Neither bubblewrap nor Landlock (Linux 6.2 and libseccomp) works here, so a language model's "
-    "code cannot be confined. Install or allow bubblewrap, or accept running it unconfined with "
-    f"{UNCONFINED}=1."
-)
+_RESTRICTION = Path("/proc/sys/kernel/apparmor_restrict_unprivileged_userns")
+
+
+def bubblewrap_mend() -> str:
+    """For where it does not start."""
+    if not shutil.which("bwrap"):
+        return "bubblewrap is not installed. Run: sudo apt-get install bubblewrap"
+    if _RESTRICTION.is_file() and _RESTRICTION.read_text().strip() == "1":
+        return (
+            "bubblewrap is installed, but AppArmor denies it user namespaces. Load the profile "
+            "bwrap-userns-restrict, from the package apparmor-profiles."
+        )
+    return (
+        "bubblewrap is installed, but may not make namespaces here. Docker's default seccomp "
+        "profile forbids that, and so does the sysctl user.max_user_namespaces=0."
+    )
+
+
+def why_unconfined() -> str:
+    return (
+        "Neither bubblewrap nor Landlock (Linux 6.2 and libseccomp) works here, so a language "
+        f"model's code cannot be confined. {UNCONFINED}=1 accepts running it unconfined. "
+        f"{bubblewrap_mend()}"
+    )
 
 
 @dataclass(frozen=True)
@@ -46,7 +65,7 @@ class Sandbox:
                 *("--tmpfs", "/run", "--bind", str(scratch), str(scratch), "--"),
             ]
         if os.environ.get(UNCONFINED) != "1":
-            raise JobError.of(Status.UNDECIDED, "weak-sandbox", MEND)
+            raise JobError.of(Status.UNDECIDED, "weak-sandbox", why_unconfined())
         return []
 
     @staticmethod

@@ -14,7 +14,7 @@ from typing import Any
 
 import stitch_profiles
 from stitch_agents.jobs import Finding, JobError, Profiling, Result, Status, parse
-from stitch_agents.jobs.nvidia_tools import has_gpu
+from stitch_agents.jobs.driver import has_gpu
 from stitch_agents.profiling.findings import result_of
 from stitch_agents.profiling.session import Session, largest_output
 from stitch_profiles import marks

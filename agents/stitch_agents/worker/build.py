@@ -16,10 +16,10 @@ from stitch_agents.declared.job import build_pair, pair_of
 from stitch_agents.jobs import Finding, JobError, Result, Status
 from stitch_agents.models.context import Context
 from stitch_agents.verifier.compiler_output import compiler_findings, spill_findings
-from stitch_agents.verifier.generated import WITHOUT_GPU, GeneratedModule
+from stitch_agents.verifier.generated import GeneratedModule
 from stitch_runtime.binding import target_of
 from stitch_runtime.build import read_sources, toolchain
-from stitch_runtime.build.compilers import check_nvcc_arguments
+from stitch_runtime.build.running import check_nvcc_arguments
 from stitch_runtime.errors import MissingToolError, StitchError
 
 _SAFE_FLAG = re.compile(
@@ -60,15 +60,16 @@ def _compile(context: Context, source: Path) -> list[Finding]:
     context.report(f"Compiling {source.name}", user_code=True)
     texts, flags = read_sources(source), _recorded_flags(source)
     given = {flag.lstrip("-").partition("=")[0] for flag in flags}
-    arch = target_of(context.device) if context.on_gpu else WITHOUT_GPU
-    flags += [f"-{k}={v}" for k, v in (("arch", arch), ("std", "c++17")) if k not in given]
+    arch = target_of(context.device) if context.on_gpu else toolchain.DEFAULT_ARCH
+    usual = {"arch": toolchain.arch_flag(arch), "std": "-std=c++17"}
+    flags += [flag for name, flag in usual.items() if name not in given]
     flags += ["--expt-relaxed-constexpr", "--extended-lambda", "-DTORCH_EXTENSION_NAME=extension"]
     flags += [*_include_flags(source, Path(context.job.folder)), "-Xptxas=-v", "-c", str(source)]
     check_nvcc_arguments(flags)
-    nvcc, host = toolchain.find_nvcc(), toolchain.find_host_compiler()
+    nvcc = toolchain.find_nvcc(arch)
     with tempfile.TemporaryDirectory(prefix="stitch-") as scratch:
         done = subprocess.run(
-            [str(nvcc.path), "-ccbin", str(host.path), *flags, "-o", f"{scratch}/out.o"],
+            [*nvcc.command, *flags, "-o", f"{scratch}/out.o"],
             cwd=scratch,
             env={**os.environ, "LC_ALL": "C"},
             capture_output=True,

@@ -1,9 +1,7 @@
 """The commands that compile and link CUDA source: nvcc's for a GPU, and g++'s for the host."""
 
 import os
-import re
-import subprocess
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import ClassVar, Protocol
@@ -11,41 +9,13 @@ from typing import ClassVar, Protocol
 from stitch_runtime import cache
 from stitch_runtime.build import toolchain
 from stitch_runtime.build.hostify import hostify
+from stitch_runtime.build.running import SHELL_CHARACTERS, run, run_nvcc
 from stitch_runtime.errors import BuildError, StitchError
 
 HOST = "host"
 """The target that runs kernels on the CPU. Every other target is a GPU's, such as `sm_90`."""
 
 SHIM = Path(__file__).with_name("shim")
-_SHELL_CHARACTERS = re.compile(r"[$`\"\\\n]")
-_NO_SPACE = re.compile("No space left on device|Disk quota exceeded")
-
-
-def check_nvcc_arguments(arguments: Iterable[str]) -> None:
-    """nvcc hands them to a shell, within double quotes."""
-    for odd in filter(_SHELL_CHARACTERS.search, arguments):
-        raise StitchError(f"nvcc cannot take a path with a quote, $, ` or \\ in it: {odd}")
-
-
-def _run(command: list[str], doing: str, out: Path) -> None:
-    environment = {**os.environ, "LC_ALL": "C"}
-    if "," not in str(out):  # nvcc would cut the names of its temporary files there
-        environment["TMPDIR"] = str(out.parent)  # where the next build clears what a kill leaves
-    done = subprocess.run(
-        [*command, "-o", str(out)],
-        capture_output=True,
-        encoding="utf-8",
-        errors="replace",
-        env=environment,
-    )
-    if done.returncode == 0:
-        return
-    program, log = Path(command[0]).name, done.stdout + done.stderr
-    if _NO_SPACE.search(log) or cache.is_full():
-        raise cache.unusable("No space left on device")
-    if done.returncode < 0 or "Killed signal terminated" in log:
-        raise StitchError(f"{program} was killed, and could not {doing}. Is memory short?")
-    raise BuildError(f"{program} failed to {doing}:", log)
 
 
 class Compiler(Protocol):
@@ -59,10 +29,8 @@ class Compiler(Protocol):
 class Nvcc:
     def __init__(self, arch: str, included: Collection[bytes], portable: bool) -> None:
         """What is `portable` holds no path of this machine's: none to sources or libraries."""
-        nvcc, host = toolchain.find_nvcc(), toolchain.find_host_compiler()
-        # Hopper's fastest tensor-core instructions exist only in code for that one chip.
-        chip = "-gencode=arch=compute_90a,code=sm_90a" if arch == "sm_90" else f"-arch={arch}"
-        self._base = [str(nvcc.path), chip, "-ccbin", str(host.path)]
+        nvcc = toolchain.find_nvcc(arch)
+        self._base = [*nvcc.command, toolchain.arch_flag(arch)]
         self._compile = ["-std=c++17", "-O1", "-diag-suppress=177,550"]
         self._compile += ["-Xcompiler", "-fPIC,-fvisibility=hidden"]
         self._compile += [] if portable else ["-lineinfo"]
@@ -78,28 +46,24 @@ class Nvcc:
                 self._compile.append(f"{search}{library.include}")
                 self._link += [f"-L{folder}", f"-l:{library.binary.name}"]
                 self._link.append(f"-Xlinker=-rpath{'-link' * portable}={folder}")
-        self.identity = [nvcc.version, host.version, *self._base, *self._compile, *self._link]
-
-    @staticmethod
-    def _run(command: list[str], doing: str, out: Path) -> None:
-        check_nvcc_arguments([*command, str(out)])
-        _run(command, doing, out)
+        programs = [str(nvcc.path), toolchain.arch_flag(arch), "-ccbin", str(nvcc.host.path)]
+        self.identity = [nvcc.version, nvcc.host.version, *programs, *self._compile, *self._link]
 
     def compile(self, source: Path, out: Path) -> None:
         given, flags = source, self._compile
         # An #include reaches no shell, and is not cut at commas.
-        if _SHELL_CHARACTERS.search(name := str(source)) or "," in name:
+        if SHELL_CHARACTERS.search(name := str(source)) or "," in name:
             if "\n" in name or {'"', ">"} <= set(name):
                 raise StitchError(f"nvcc cannot read {name!r}. Rename it or its folder.")
             quoted = f"<{name}>" if '"' in name else f'"{name}"'
             (given := out.with_suffix(".cu")).write_bytes(os.fsencode(f"#include {quoted}\n"))
         if '"' in name:  # it would end the file's name in the PTX
             flags = [flag for flag in flags if flag != "-lineinfo"]
-        self._run([*self._base, *flags, "-c", str(given)], f"compile {source.name}", out)
+        run_nvcc([*self._base, *flags, "-c", str(given)], f"compile {source.name}", out)
 
     def link(self, objects: list[Path], out: Path) -> None:
         command = [*self._base, "-shared", "-Xlinker=--no-undefined", *map(str, objects)]
-        self._run([*command, *self._link], "link", out)
+        run_nvcc([*command, *self._link], "link", out)
 
 
 class Host:
@@ -129,7 +93,7 @@ class Host:
     def _precompile(self, out: Path) -> None:
         """Reading the standard headers behind the shim is a third of a small program's build."""
         header = str(SHIM / "cuda_runtime.h")
-        _run([*self._base, *self._SHIM, "-x", "c++-header", header], "compile the shim", out)
+        run([*self._base, *self._SHIM, "-x", "c++-header", header], "compile the shim", out)
 
     def compile(self, source: Path, out: Path) -> None:
         if self._precompiled:
@@ -141,12 +105,12 @@ class Host:
     def _compile(self, source: Path, out: Path, *first: str) -> None:
         expanded = out.with_suffix(".ii")
         doing = f"compile {source.name} for the host"
-        _run([*self._base, *self._SHIM, *first, "-E", "-x", "c++", str(source)], doing, expanded)
+        run([*self._base, *self._SHIM, *first, "-E", "-x", "c++", str(source)], doing, expanded)
         expanded.write_text(hostify(expanded.read_text("latin-1")), "latin-1")
-        _run([*self._base, "-c", str(expanded)], doing, out)
+        run([*self._base, "-c", str(expanded)], doing, out)
 
     def link(self, objects: list[Path], out: Path) -> None:
-        _run([*self._base, "-shared", "-Wl,--no-undefined", *map(str, objects)], "link", out)
+        run([*self._base, "-shared", "-Wl,--no-undefined", *map(str, objects)], "link", out)
 
 
 def compiler_for(target: str, included: Collection[bytes], portable: bool = False) -> Compiler:

@@ -50,7 +50,7 @@ def find(source: Path, target: str, texts: Sequence[bytes]) -> Path | None:
 
 def keep(source: Path, target: str, texts: Sequence[bytes], library: Path) -> Path:
     """It replaces those that were built for the same machine from earlier texts."""
-    tag = _tag(target, "" if target == HOST else toolchain.find_nvcc().version.partition(".")[0])
+    tag = _tag(target, "" if target == HOST else str(toolchain.cuda_major()))
     path = source.with_name(f"{source.stem}.{tag}.{_hash(texts)}.so")
     write_atomically({path: library.read_bytes()})
     for older in set(_beside(source, tag)) - {path}:

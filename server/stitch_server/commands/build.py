@@ -10,6 +10,7 @@ import typer
 from stitch_agents.jobs import Finding, JobError, Result, Status, Target
 from stitch_agents.verifier.compiler_output import compiler_findings
 from stitch_runtime.build import build_ahead
+from stitch_runtime.build.toolchain import UNSUPPORTED_ARCH
 from stitch_runtime.errors import BuildError, MissingToolError, StitchError
 from stitch_runtime.record import read_record
 from stitch_runtime.support import finish_writes
@@ -36,11 +37,11 @@ def _build(cuda: Path, arch: str) -> Path:
     try:
         return build_ahead(cuda, arch)
     except BuildError as error:
-        if "Unsupported gpu architecture" in error.log:
-            raise JobError.of(Status.BAD_INPUT, "usage", f"This nvcc has no {arch}.") from error
         whole = Finding("build-error", "error", str(error).strip()[-2000:], str(cuda), 1)
         raise JobError(Status.WRONG, *(compiler_findings(error.log, cuda) or [whole])) from error
     except StitchError as error:
+        if UNSUPPORTED_ARCH in str(error):
+            raise JobError.of(Status.BAD_INPUT, "usage", str(error)) from error
         code = "missing-tool" if isinstance(error, MissingToolError) else "not-built"
         raise JobError.of(Status.UNDECIDED, code, str(error), cuda) from error
     except OSError as error:
