@@ -65,7 +65,7 @@ def out_of_place(op: OpOverload) -> OpOverload | None:
 def _replacements(graph: fx.Graph) -> dict[fx.Node, OpOverload] | None:
     """What to call in place of each mutation and idle dropout. None if that would not do."""
     ranks = {node: rank for rank, node in enumerate(graph.nodes)}
-    sharing: dict[int, list[fx.Node]] = defaultdict(list)
+    last_use: dict[int, int] = defaultdict(int)  # of each storage, through the nodes so far
     found = {}
     for node in graph.nodes:
         op: Any = node.target
@@ -82,17 +82,16 @@ def _replacements(graph: fx.Graph) -> dict[fx.Node, OpOverload] | None:
                 if not (pure and isinstance(target, fx.Node)) or pure.is_view:
                     return None
                 fakes = (given.meta["val"] for given in node.all_input_nodes)
-                others = (other for storage in storages(target) for other in sharing[storage])
-                if len({fake.dtype for fake in fakes if isinstance(fake, torch.Tensor)}) > 1 or any(
-                    other.op == "placeholder" or any(ranks[u] > ranks[node] for u in other.users)
-                    for other in others
-                ):
+                dtypes = {fake.dtype for fake in fakes if isinstance(fake, torch.Tensor)}
+                if len(dtypes) > 1 or any(last_use[s] > ranks[node] for s in storages(target)):
                     return None
                 found[node] = pure
         elif node.op == "call_function" and storages(node) and op is not operator.getitem:
             return None
+        uses = [len(ranks)] if node.op == "placeholder" else map(ranks.__getitem__, node.users)
+        last = max(uses, default=0)
         for storage in storages(node):
-            sharing[storage].append(node)
+            last_use[storage] = max(last_use[storage], last)
     return found
 
 

@@ -40,10 +40,10 @@ def mark_constants(graph: Graph) -> None:
         return node.out.role == "temp" and has_fixed_reads and not _uses_sizes(node)
 
     def move(node: Compute) -> None:
-        node.out.role = "prepared"
-        for value in node.reads:
-            if value in patterns:
-                move(patterns.pop(value))
+        moved = [node]
+        for each in moved:
+            each.out.role = "prepared"
+            moved += (patterns.pop(value) for value in each.reads if value in patterns)
 
     for position, node in enumerate(graph.nodes):
         if isinstance(node, Matmul) and node.reads == [node.a, node.b] and node.a.is_constant:

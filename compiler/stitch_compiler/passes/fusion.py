@@ -6,6 +6,7 @@ used twice in one kernel, as in softmax, counts as having one user.
 
 from collections import defaultdict
 from dataclasses import replace
+from itertools import islice
 
 from stitch_compiler.ir import expr
 from stitch_compiler.ir.chunks import Chunks
@@ -21,7 +22,13 @@ from stitch_compiler.ir.graph import Compute, Graph, Node, Value, loop, variable
 from stitch_compiler.ir.index import Binary, Index, Var, digits, product
 
 MAX_NODES = 400
+MAX_DEPTH = 100
+"""Scheduling and emission recurse over an expression, with a few Python frames for each level."""
+MAX_ATOMS = 500
+"""In one index. Each reshape that does not cancel can double them."""
 MAX_TENSORS = 32
+MAX_VIEWS = 16
+"""In a chain of views of views, beyond which the chain is cut short."""
 MAX_REPEATS = 4
 """How many times over a kernel may redo element-wise work, rather than store and load it."""
 _FREE = ("relu", "clamp")
@@ -111,16 +118,35 @@ def _is_tiled(kernel: Compute, dot: Contraction, reductions: list[Reduce]) -> bo
     )
 
 
+def _is_too_large(parts: list[Expr]) -> bool:
+    """`parts` are a kernel's nodes, children first."""
+    depths: dict[Expr, int] = {}
+    for part in parts:
+        depths[part] = 1 + max((depths[child] for child in part.children), default=0)
+    indices = {index for part in parts for index in part.indices}
+    return (
+        len(parts) > MAX_NODES
+        or depths[parts[-1]] > MAX_DEPTH
+        or len({part.value for part in parts if isinstance(part, Load)}) > MAX_TENSORS
+        or any(next(islice(index.atoms(), MAX_ATOMS, None), None) for index in indices)
+    )
+
+
+def _guards_unsafely(parts: list[Expr]) -> bool:
+    """Whether a guard holds a reduction or a gather, which would run where it is not chosen."""
+    unsafe: set[Expr] = set()
+    for part in parts:
+        is_gather = isinstance(part, Load) and part.picks
+        if is_gather or isinstance(part, Reduce) or not unsafe.isdisjoint(part.children):
+            unsafe.add(part)
+    return any(isinstance(part, Guard) for part in unsafe)
+
+
 def _can_schedule(kernel: Compute) -> bool:
     """A kernel has a product, or windows, or reductions that share one set of rows, or none."""
     parts = list(expr.nodes(kernel.body))
-    if len(parts) > MAX_NODES or len(kernel.reads) > MAX_TENSORS:
+    if _is_too_large(parts) or _guards_unsafely(parts):
         return False
-    for guard in (part for part in parts if isinstance(part, Guard)):
-        if any(
-            isinstance(p, Reduce) or (isinstance(p, Load) and p.picks) for p in expr.nodes(guard)
-        ):
-            return False
     reductions = [part for part in parts if isinstance(part, Reduce)]
     if kernel.scan or isinstance(kernel.body, Pack):
         return len(reductions) == (0 if kernel.scan else 1)
@@ -252,13 +278,25 @@ def _fusions(
     return fused if is_free or _is_worthwhile(producer, *fused[0]) else None
 
 
+def _deep_views(graph: Graph) -> set[Value]:
+    """Those behind many others. Their users pile up, and each would take in the whole chain."""
+    depths: dict[Value, int] = defaultdict(int)
+    for node in graph.nodes:
+        if isinstance(node, Compute) and node.is_view:
+            depths[node.out] = depths[node.reads[0]] + 1
+    return {value for value, depth in depths.items() if depth > MAX_VIEWS}
+
+
 def fuse(graph: Graph) -> None:
     users: dict[Value, dict[Node, None]] = defaultdict(dict)
     kept: list[Node] = []
-    reduced = tails(graph)
+    reduced, deep = tails(graph), _deep_views(graph)
+    absorbed: dict[Compute, list[Compute]] = defaultdict(list)
     for node in reversed(graph.nodes):
         fusions = None
-        if isinstance(node, Compute):
+        if isinstance(node, Compute) and not (
+            node.out in deep and len(users[node.out]) > MAX_VIEWS
+        ):
             fusions = _fusions(node, list(users[node.out]), reduced.get(node.out))
         readers: list[Node] = [node]
         if fusions is None:
@@ -270,11 +308,14 @@ def fuse(graph: Graph) -> None:
             readers = []
             for kernel, fused in fusions:
                 kernel.at, kernel.body, kernel.inside = fused.at, fused.body, fused.inside
-                kernel.origins = tuple(dict.fromkeys(node.origins + kernel.origins))
+                absorbed[kernel].append(node)
                 kernel.lead = node.lead or kernel.lead
                 kernel.prefers_channels_last |= node.prefers_channels_last
                 readers.append(kernel)
         for reader in readers:
             for value in set(node.reads).intersection(reader.reads):
                 users[value][reader] = None
+    for kernel, nodes in absorbed.items():
+        origins = (origin for node in (*nodes[::-1], kernel) for origin in node.origins)
+        kernel.origins = tuple(dict.fromkeys(origins))
     graph.nodes = kept[::-1]

@@ -20,6 +20,7 @@ from stitch_compiler.ir.graph import (
     same_strides,
 )
 from stitch_compiler.ir.index import ONE, ZERO, Index, product, total
+from stitch_compiler.passes.fusion import MAX_VIEWS
 
 
 def _summed_last(value: Value, users: Sequence[Node], *, only_for_taps: bool) -> Order | None:
@@ -142,6 +143,14 @@ def _accepts(user: Node, value: Value, alias: Alias) -> bool:
     )
 
 
+def _shortened(alias: Alias) -> Alias:
+    """Past the views in between, if there are many. Those who follow them recurse."""
+    base, offset, count = alias.base, alias.offset, 0
+    while base.alias:
+        base, offset, count = base.alias.base, offset + base.alias.offset, count + 1
+    return Alias(base, alias.strides, offset) if count > MAX_VIEWS else alias
+
+
 def _replace_by_strides(node: Compute, users: Sequence[Node]) -> bool:
     out, alias = node.out, _as_alias(node)
     if alias is None or node.whole:
@@ -151,7 +160,7 @@ def _replace_by_strides(node: Compute, users: Sequence[Node]) -> bool:
             return False
         if same_strides(out.shape, alias.strides, out.strides):
             alias = Alias(alias.base, out.strides, alias.offset)
-        out.alias = alias
+        out.alias = _shortened(alias)
         return True
     # A result that is all of a temporary, in the same order: the temporary lives in the result.
     source = alias.base

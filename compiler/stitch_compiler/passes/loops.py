@@ -57,9 +57,12 @@ class _Stacker:
 
     def _source(self, load: Load) -> Load:
         """The same element, behind any views."""
-        node = self.producers.get(load.value)
-        behind = node.element(load.at) if isinstance(node, Compute) and node.is_view else None
-        return self._source(behind) if isinstance(behind, Load) else load
+        while isinstance(node := self.producers.get(load.value), Compute) and node.is_view:
+            behind = node.element(load.at)
+            if not isinstance(behind, Load):
+                break
+            load = behind
+        return load
 
     def _merge(self, parts: Sequence[Expr], turn: Index, depth: int) -> Expr:
         """One expression that is each of `parts` on its turn."""
