@@ -1,22 +1,26 @@
 """Stitches a module that is already in memory, through the same job as `stitch run`."""
 
 import inspect
+import itertools
 import os
 import pickle
-import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import torch
 
+from stitch_agents.coder.compiler import wrapper_name
 from stitch_agents.jobs import Job, Precision, Run, Serving, Settings, Target
 from stitch_agents.jobs.workers.pool import Pool
 from stitch_compiler.frontends.origins import is_library_file
-from stitch_runtime.errors import StitchError
-from stitch_runtime.importing import import_file
+from stitch_runtime.errors import NotCompiledError, StitchError
+from stitch_runtime.generated import GeneratedClass
+from stitch_runtime.importing import forget, import_file
+from stitch_runtime.record import read_record
 from stitch_runtime.requirements import autocast_state
 
 M = TypeVar("M", bound=torch.nn.Module)
@@ -52,6 +56,47 @@ def _home(kind: type, out: Path) -> Path:
     return path
 
 
+@contextmanager
+def _as_original(module: torch.nn.Module) -> Iterator[type[torch.nn.Module]]:
+    """A module that was stitched before is stitched again from its original class."""
+    kind, binding = type(module), vars(module).pop("_stitch", None)
+    generated = vars(kind.__mro__[1]).get("_stitch_class")
+    module.__class__ = generated.original if generated else kind
+    try:
+        yield type(module)
+    finally:
+        module.__class__ = kind
+        vars(module).update({"_stitch": binding} if binding else {})
+
+
+def _free_name(module: torch.nn.Module, source: Path, folder: Path) -> str:
+    """Two modules of one class, such as `nn.Sequential`, must not replace each other's files."""
+
+    def is_anothers(name: str) -> bool:
+        record = read_record(folder / name)
+        if record is None or record.changed_sources(folder):  # an edit has outdated it
+            return False
+        return GeneratedClass(folder / name, record, type(module)).misfit(module) is not None
+
+    names = (wrapper_name(source, type(module).__name__, n) for n in itertools.count(1))
+    return next(itertools.filterfalse(is_anothers, names))
+
+
+def _check_same(generated: GeneratedClass, module: torch.nn.Module, args: Any, kwargs: Any) -> None:
+    """The worker imported the module's code afresh, without what the caller has set since."""
+    try:
+        with torch.no_grad():
+            refusal = generated.judge(module, generated.call(args, kwargs)).refusal
+    except NotCompiledError as error:
+        refusal = str(error)
+    if refusal:
+        raise StitchError(
+            f"{type(module).__name__} was not stitched. It differs from its copy in a new process, "
+            f"so that here {refusal}. Keep each setting that forward reads in the module itself, "
+            "or set it where its file is imported."
+        )
+
+
 def stitch(
     module: M,
     args: Sequence[Any] = (),
@@ -61,7 +106,7 @@ def stitch(
     precision: Precision = "match",
     dynamic: Sequence[str] = (),
 ) -> M:
-    """Write and verify a pair for `module` in the folder `out`, and make `module` run it.
+    """Generate and verify a program for `module` in the folder `out`, and make `module` run it.
 
     It is stitched for its present mode and the present autocast state. Unless the verdict is
     correct, this raises `StitchError` with the findings, and leaves the module as it was.
@@ -70,15 +115,37 @@ def stitch(
         raise StitchError(
             'Call stitch() under `if __name__ == "__main__":`, as its file is imported.'
         )
-    kind, folder = type(module), Path(out).resolve()
+    arguments = (args,) if isinstance(args, torch.Tensor) else tuple(args)
+    keywords = dict(kwargs or {})
+    with _as_original(module) as kind:
+        wrapper = _run_job(module, arguments, keywords, Path(out).resolve(), precision, dynamic)
+        forget(wrapper)  # it may be that of an earlier call
+        stitched = getattr(import_file(wrapper), kind.__name__)
+        _check_same(stitched._stitch_class, module, arguments, keywords)
+    # From the cache, and now, since a later call may replace the files.
+    stitched._stitch_class.library(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
+    vars(module).pop("_stitch", None)
+    module.__class__ = stitched
+    return module
+
+
+def _run_job(
+    module: torch.nn.Module,
+    arguments: tuple[Any, ...],
+    keywords: dict[str, Any],
+    folder: Path,
+    precision: Precision,
+    dynamic: Sequence[str],
+) -> Path:
+    """Returns the wrapper."""
+    kind = type(module)
     source = _home(kind, folder)
     autocast = autocast_state("cuda") or autocast_state("cpu")
     serving = Serving(module.training, autocast[1] if autocast else None)
     with tempfile.TemporaryDirectory(prefix="stitch-") as scratch, Pool() as pool:
         saved, inputs = Path(scratch, "example.pt"), Path(scratch, "stitch_live_example.py")
-        arguments = (args,) if isinstance(args, torch.Tensor) else tuple(args)
         try:
-            torch.save((module, arguments, dict(kwargs or {})), saved)
+            torch.save((module, arguments, keywords), saved)
         except (pickle.PicklingError, AttributeError, TypeError, RuntimeError) as error:
             message = f"{kind.__name__} cannot be copied to a worker ({error}). Use `stitch run`."
             raise StitchError(message) from error
@@ -92,7 +159,7 @@ def stitch(
         )
         target = Target(str(source), kind.__name__)
         job = Job(
-            Run(requires_axes=True),
+            Run(wrapper_name=_free_name(module, source, folder), requires_axes=True),
             target,
             str(Path.cwd()),
             settings,
@@ -106,7 +173,4 @@ def stitch(
             f"{f.file}:{f.line}: {f.message}" if f.file else f.message for f in result.findings
         )
         raise StitchError("\n".join([f"{kind.__name__} was not stitched.", *lines]))
-    wrapper = Path(result.files["module"])
-    sys.modules.pop(import_file(wrapper).__name__)  # it may be that of an earlier call
-    module.__class__ = getattr(import_file(wrapper), kind.__name__)
-    return module
+    return Path(result.files["module"])

@@ -10,9 +10,18 @@ from typing import TYPE_CHECKING, Any
 from stitch_runtime.errors import FallbackWarning, StitchError
 
 if TYPE_CHECKING:
-    from stitch_runtime.dropin import fallbacks, load, refresh, swap, tune
+    from stitch_runtime.dropin import fallbacks, freeze, load, refresh, swap, tune
 
-__all__ = ["FallbackWarning", "StitchError", "fallbacks", "load", "refresh", "swap", "tune"]
+__all__ = [
+    "FallbackWarning",
+    "StitchError",
+    "fallbacks",
+    "freeze",
+    "load",
+    "refresh",
+    "swap",
+    "tune",
+]
 
 
 def __getattr__(name: str) -> Any:

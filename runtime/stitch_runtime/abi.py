@@ -41,6 +41,7 @@ class StepInfo:
 class Description:
     sizes: dict[str, int]
     tensors: list[TensorInfo]
+    preparations: list[StepInfo]
     steps: list[StepInfo]
     segments: list[list[int]]
     workspace_bytes: int
@@ -49,6 +50,11 @@ class Description:
     def declared(self, *roles: str) -> list[TensorInfo]:
         """The tensors of these roles that own their memory, in slot order."""
         return [t for i, t in enumerate(self.tensors) if t.role in roles and t.base == i]
+
+    def weights_read_by(self, steps: Sequence[StepInfo]) -> set[int]:
+        """Their slots."""
+        read = (self.tensors[index] for step in steps for index in step.reads)
+        return {tensor.slot for tensor in read if tensor.role == "weight"}
 
 
 @cache
@@ -100,6 +106,7 @@ class Context:
         return Description(
             {size["name"]: size["value"] for size in data["sizes"]},
             [TensorInfo(**tensor) for tensor in data["tensors"]],
+            [StepInfo(**step) for step in data["preparations"]],
             [StepInfo(**step) for step in data["steps"]],
             data["segments"],
             data["workspace_bytes"],

@@ -26,7 +26,14 @@ class Arguments:
         _, *parameters = inspect.signature(forward).parameters.values()
         self._signature = inspect.Signature(parameters)
         plain = all(p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)
+        self.shapes = {leaf["tensor"]: leaf["shape"] for leaf in record.argument_tensors()}
         self._positional = tuple(p.name for p in parameters) if plain else None
+
+    def unbind(self, values: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The arguments that give the parameters these values."""
+        bound = self._signature.bind_partial()
+        bound.arguments.update(values)
+        return bound.args, bound.kwargs
 
     def check(
         self, args: tuple[Any, ...], kwargs: Mapping[str, Any]

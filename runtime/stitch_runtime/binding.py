@@ -1,85 +1,66 @@
 """Joins one instance of a generated module to its program, and decides what each call may do."""
 
-import inspect
 import os
-import threading
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
-from pathlib import Path
+from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
-from weakref import WeakValueDictionary
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from stitch_runtime import abi, baked, build, trees
-from stitch_runtime.arguments import Arguments
-from stitch_runtime.engine import Engine, Frame, Observer, Repeater, Workspaces
+from stitch_runtime import abi, paths, replays, trees
+from stitch_runtime.engine import Engine, Frame, Observer, Repeater
 from stitch_runtime.errors import NotCompiledError
-from stitch_runtime.guards import Snapshot
-from stitch_runtime.record import Record
-from stitch_runtime.requirements import check_autocast, check_needs, precision_flags
+from stitch_runtime.generated import Call, GeneratedClass, Verdict, layout_of
+from stitch_runtime.requirements import check_autocast, check_needs, precision_flags, settings
+from stitch_runtime.weights import Addresses, Watch
+
+_GRADIENTS = "gradients are wanted: call it under torch.no_grad() or torch.inference_mode()"
+_requires_grad = attrgetter("requires_grad")
 
 
 def strict() -> bool:
     return os.environ.get("STITCH_STRICT") == "1"
 
 
-def target_of(device: torch.device) -> str:
-    if device.type == "cpu":
-        return build.HOST
-    major, minor = torch.cuda.get_device_capability(device)
-    return f"sm_{major}{minor}"
+@dataclass
+class _Usual:
+    """The form of the last call that had only tensors, and what was found out about it."""
+
+    form: object
+    names: list[str]
+    sizes: dict[str, int]
+    repeat: Repeater | None = None
 
 
-def _after_optimizer_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
-    """Fused optimizers write parameters without giving them a new version."""
-    for group in optimizer.param_groups:
-        if group.get("fused"):
-            torch.autograd.graph.increment_version(group["params"])
+@dataclass
+class _Prepared:
+    """The weights that the engine was given."""
 
-
-register_optimizer_step_post_hook(_after_optimizer_step)
-
-
-class Pair:
-    """What all instances of one generated class share."""
-
-    def __init__(self, wrapper: Path, record: Record, original: type[torch.nn.Module]) -> None:
-        self.record, self.original = record, original
-        self.cuda = wrapper.parent / record.cuda
-        self.arguments = Arguments(record, original.forward)
-        self.changed_sources = record.changed_sources(wrapper.parent)
-        self.namespace = getattr(inspect.unwrap(original.forward), "__globals__", {})
-        self.lock = threading.RLock()
-        self._libraries: dict[str, Path] = {}
-        self._workspaces: WeakValueDictionary[torch.device, Workspaces] = WeakValueDictionary()
-
-    def workspaces(self, device: torch.device) -> Workspaces:
-        """The instances take turns, so one workspace for each stream serves them all."""
-        return self._workspaces.setdefault(device, Workspaces())
-
-    def library(self, device: torch.device) -> Path:
-        """Built from the text on disk at the first call, and kept for the life of the process."""
-        target = target_of(device)
-        if target not in self._libraries or not self._libraries[target].exists():
-            self._libraries[target] = build.build(self.cuda, target)
-        return self._libraries[target]
+    in_place: Addresses
+    """Of those that the steps read where they lie, which therefore cannot go stale."""
+    copied: Addresses
+    watch: Watch | None
 
 
 class Binding:
     """Lives in the instance's `__dict__`. A copy or a pickle of the module starts without one."""
 
-    def __init__(self, pair: Pair, module: torch.nn.Module) -> None:
-        self.pair = pair
+    def __init__(self, generated: GeneratedClass, module: torch.nn.Module) -> None:
+        self.generated = generated
         self.owner = id(module)
         self.fallbacks: Counter[str] = Counter()
-        self._lock = pair.lock
+        self.is_frozen = False
+        self._lock = generated.lock
+        self._verdicts: dict[object, Verdict] = {}
+        self._change: str | None = None
+        """Why the last verdicts were dropped."""
         self._engine: Engine | None = None
-        self._snapshot: Snapshot | None = None
+        self._prepared: _Prepared | None = None
         self._state: dict[str, torch.Tensor] = {}
-        self._last: tuple[object, Repeater | None] | None = None
+        self._usual: _Usual | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return (str, ())
@@ -89,13 +70,14 @@ class Binding:
         return self._engine.example.prepared_bytes if self._engine else 0
 
     def invalidate(self) -> None:
-        """Look at the module afresh, and prepare its weights again, before the next call."""
+        """Prepare the weights again before the next call."""
         with self._lock:
-            self._snapshot = None
+            self._prepared = None
 
     def refresh(self, module: torch.nn.Module) -> None:
         with self._lock:
-            self._snapshot = None
+            self._prepared = None
+            self._drop_outdated(module)
             if self._engine is not None:
                 # If the module no longer matches, its next call says so.
                 with torch.no_grad(), suppress(NotCompiledError):
@@ -103,8 +85,10 @@ class Binding:
 
     def release_if_moved(self) -> None:
         with self._lock:
-            if self._snapshot is None or self._snapshot.weights_moved():
-                self._snapshot, self._engine, self._state, self._last = None, None, {}, None
+            held = self._prepared
+            if held is None or held.in_place.have_moved() or held.copied.have_moved():
+                self._engine, self._prepared, self._state, self._usual = None, None, {}, None
+                self._verdicts.clear()
 
     def call(
         self,
@@ -113,87 +97,68 @@ class Binding:
         kwargs: Mapping[str, Any],
         observer: Observer | None = None,
     ) -> Any:
-        record = self.pair.record
+        generated, record = self.generated, self.generated.record
         with self._lock:
-            form = None if kwargs or observer else _form(args)
-            early = self._repeat_early(form, args)
-            inputs, sizes = self.pair.arguments.check(args, kwargs)
+            form, usual, early = None if kwargs or observer else _form(args), self._usual, None
+            held = self._prepared
+            if held and held.in_place.have_moved():
+                held = self._prepared = None
+            is_early = held and not observer and self._may_launch_early()
+            if form and usual and usual.form == form:
+                early = usual.repeat(args) if is_early and usual.repeat else None
+                call = Call(args, kwargs, dict(zip(usual.names, args, strict=True)), usual.sizes)
+            else:
+                call = generated.call(args, kwargs)
+                usual = self._usual = _usual(form, call) if form else None
+            inputs, sizes = call.inputs, call.sizes
             device = self._check_context(module, inputs)
-            if not (early or observer):
-                early = self._run_early(device, inputs, sizes)
-            engine, was_current = self._ready(module, device)
-            inputs.update(self._state)
-            inputs.update((path, _current(module, path, engine)) for path in record.rebound)
-            written = [name for name in record.updates if name not in record.rebound]
-            _check_unshared(written, inputs)
-            frame = early if early and was_current else engine.run(inputs, sizes, observer)
-            if (
-                form
-                and early is frame
-                and not (self._last and self._last[1] and self._last[0] == form)
-            ):
-                self._last = (form, engine.repeater(frame, args))
-            if written:
-                updates = [frame.tensor(record.updates[name]) for name in written]
-                torch._foreach_copy_([inputs[name] for name in written], updates)
-            for path in record.rebound:
-                owner, _, name = path.rpartition(".")
-                setattr(module.get_submodule(owner), name, frame.tensor(record.updates[path]))
-        return trees.build(record.returns, frame.tensor, sizes, engine.device, self.pair.namespace)
+            if is_early and not early and self._engine and self._engine.device == device:
+                early = self._engine.run(inputs, sizes)
+                if usual:
+                    usual.repeat = self._engine.repeater(early, args)
+            engine = self._ready(module, call, device)
+            frame = early if early and self._prepared is held else self._run(module, call, observer)
+        return trees.build(record.returns, frame.tensor, sizes, engine.device, generated.namespace)
 
     def tune(
         self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]
     ) -> None:
-        inputs, sizes = self.pair.arguments.check(args, kwargs)
+        call = self.generated.call(args, kwargs)
         with self._lock, torch.no_grad():
-            self._ready(module, self._check_context(module, inputs))[0].tune(sizes)
+            self._ready(module, call, self._check_context(module, call.inputs)).tune(call.sizes)
 
-    def _repeat_early(self, form: object, args: tuple[Any, ...]) -> Frame | None:
-        """As `_run_early`, but before any check, if the call has the form of the last one."""
-        if not (self._last and self._snapshot) or torch.is_grad_enabled():
-            return None
-        last_form, repeat = self._last
-        return repeat(args) if repeat and form == last_form else None
-
-    def _run_early(
-        self, device: torch.device, inputs: Mapping[str, torch.Tensor], sizes: Mapping[str, int]
-    ) -> Frame | None:
-        """Launch before the module is checked, so that checking overlaps with the GPU's work.
+    def _may_launch_early(self) -> bool:
+        """Before the module is checked, so that checking overlaps with the GPU's work.
 
         The result is dropped if the module has changed. That is safe where the program only writes
-        fresh outputs, and its weights are still where they were.
+        fresh outputs, and no input can make it trap: an index may suit a table that has grown.
         """
-        engine, snapshot, record = self._engine, self._snapshot, self.pair.record
-        if (
-            not (engine and snapshot)
-            or record.updates
-            or record.fallbacks
-            or engine.device != device
-        ):
-            return None
-        if torch.is_grad_enabled() or engine.capturing() or not engine.owns_weights():
-            return None
-        return engine.run(inputs, sizes)
+        generated, record = self.generated, self.generated.record
+        if generated.may_trap or record.updates or record.fallbacks or torch.is_grad_enabled():
+            return False
+        return self._engine is not None and not self._engine.capturing()
 
-    def _ready(self, module: torch.nn.Module, device: torch.device) -> tuple[Engine, bool]:
-        """The engine with current weights, and whether it had them already.
-
-        Raises if the module is not what was compiled.
-        """
-        flags = precision_flags()
-        engine, snapshot = self._engine, self._snapshot
-        if engine and snapshot and (engine.device, engine.flags) == (device, flags):
-            if torch.is_grad_enabled() and snapshot.wants_gradients():
-                raise NotCompiledError(_GRADIENTS)
-            if snapshot.holds(module):
-                return engine, True
-        return self._bind(module, device, flags), False
+    def _run(self, module: torch.nn.Module, call: Call, observer: Observer | None) -> Frame:
+        record, engine, inputs = self.generated.record, self._engine, call.inputs
+        assert engine is not None
+        inputs.update(self._state)
+        inputs.update((path, _current(module, path, engine)) for path in record.rebound)
+        written = [name for name in record.updates if name not in record.rebound]
+        _check_unshared(written, inputs)
+        frame = engine.run(inputs, call.sizes, observer)
+        if self._prepared and engine.capturing():
+            replays.note_capture(self)
+        if written:
+            updates = [frame.tensor(record.updates[name]) for name in written]
+            torch._foreach_copy_([inputs[name] for name in written], updates)
+        for path in record.rebound:
+            owner, _, name = path.rpartition(".")
+            setattr(module.get_submodule(owner), name, frame.tensor(record.updates[path]))
+        return frame
 
     def _check_context(
         self, module: torch.nn.Module, inputs: Mapping[str, torch.Tensor]
     ) -> torch.device:
-        if self.pair.changed_sources:
-            raise NotCompiledError(f"{self.pair.changed_sources[0]} changed after it was stitched")
         if torch._C._are_functorch_transforms_active() or torch._C._get_tracing_state():
             raise NotCompiledError("the call is being traced or transformed")
         devices = {tensor.device for tensor in inputs.values() or module.state_dict().values()}
@@ -202,43 +167,91 @@ class Binding:
         (device,) = devices
         if device.type != "cuda" and not (device.type == "cpu" and strict()):
             raise NotCompiledError(f"the inputs are on {device}, not on a GPU")
-        check_autocast(self.pair.record, device)
-        if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in inputs.values()):
-            raise NotCompiledError(_GRADIENTS)
+        check_autocast(self.generated.record, device)
+        if torch.is_grad_enabled():
+            weights = self._engine.given if self._engine and self._prepared else module.parameters()
+            if any(map(_requires_grad, (*inputs.values(), *weights))):
+                raise NotCompiledError(_GRADIENTS)
         return device
 
+    def _ready(self, module: torch.nn.Module, call: Call, device: torch.device) -> Engine:
+        """The engine, with current weights. Raises if the module is not what was compiled."""
+        flags = precision_flags()
+        context = (device, flags, settings())
+        for index in self.generated.traces_for(call.sizes):
+            if self._check_python(module, call, context, index, None).reads_layout:
+                layouts = tuple(map(layout_of, call.inputs.values()))
+                self._check_python(module, call, context, index, layouts)
+        engine, held = self._engine, self._prepared
+        if engine and held and engine.flags == flags and engine.device == device:
+            is_written = held.watch and not held.watch.is_current()
+            if not (is_written or held.copied.have_moved()):
+                return engine
+        return self._bind(module, device, flags)
+
+    def _check_python(
+        self, module: torch.nn.Module, call: Call, context: object, index: int, layouts: object
+    ) -> Verdict:
+        verdict = self._verdicts.get(key := (context, index, layouts))
+        if verdict is None or verdict.guards.change(module):
+            self._drop_outdated(module)
+            verdict = self._verdicts[key] = self.generated.judge(module, call, index, bool(layouts))
+        if verdict.refusal:
+            raise NotCompiledError(verdict.refusal + (f" ({self._change})" if self._change else ""))
+        return verdict
+
+    def _drop_outdated(self, module: torch.nn.Module) -> None:
+        """All verdicts that stand must have seen the weights that the engine is given next."""
+        changes = (verdict.guards.change(module) for verdict in self._verdicts.values())
+        if (change := next(filter(None, changes), None)) or not self._verdicts:
+            self._verdicts.clear()
+            self._prepared, self._change = None, change
+
     def _bind(self, module: torch.nn.Module, device: torch.device, flags: int) -> Engine:
-        record = self.pair.record
-        self._snapshot = self._last = None
-        snapshot = Snapshot(module, record)
-        if torch.is_grad_enabled() and any(p.requires_grad for p in module.parameters()):
-            raise NotCompiledError(_GRADIENTS)  # before anything is built or prepared in vain
+        generated, record = self.generated, self.generated.record
+        self._prepared = None
         engine = self._engine
         if engine is None or (engine.device, engine.flags) != (device, flags):
             check_needs(record, device, flags)
-            library, workspaces = self.pair.library(device), self.pair.workspaces(device)
+            library, workspaces = generated.library(device), generated.workspaces(device)
             engine = self._engine = Engine(library, record, device, flags, workspaces)
+            self._usual = None
 
         def read(info: abi.TensorInfo) -> torch.Tensor:
             if info.name in record.constants:
                 values = trees.build(record.constants[info.name], _no_tensor, {}, device)
                 literal = torch.tensor(values, dtype=getattr(torch, info.dtype), device="cpu")
                 return literal.reshape(info.shape)
-            return _checked(snapshot.follow(module, module, info.name), info, device)
+            return _checked(paths.resolve(module, info.name), info, device)
 
         weights = [read(info) for info in engine.example.declared("weight")]
         state = (info for info in engine.example.declared("input") if info.name in record.state)
         self._state = {info.name: read(info) for info in state}
-        snapshot.seal(module, weights, list(self._state.values()))
-        if torch.is_grad_enabled() and snapshot.wants_gradients():
+        if torch.is_grad_enabled() and any(map(_requires_grad, weights)):
             raise NotCompiledError(_GRADIENTS)
-        engine.prepare(weights)
-        # Under the caller's graph capture, preparation was recorded and has not run.
-        self._snapshot = None if engine.capturing() else snapshot
+        self._prepare(engine, weights)
         return engine
 
+    def _prepare(self, engine: Engine, weights: list[torch.Tensor]) -> None:
+        in_place, copied = engine.prepare(weights)
+        if not engine.capturing():  # or else preparation was recorded, and has not run
+            watch = Watch(copied) if copied and not self.is_frozen else None
+            self._prepared = _Prepared(Addresses(in_place), Addresses(copied), watch)
 
-_GRADIENTS = "gradients are wanted: call it under torch.no_grad() or torch.inference_mode()"
+    def was_written(self) -> bool:
+        held = self._prepared
+        return held is None or (held.watch is not None and not held.watch.is_untouched())
+
+    def before_replay(self) -> None:
+        """A graph reads weights where they lay at capture, as one of the original would."""
+        with self._lock:
+            held, engine = self._prepared, self._engine
+            if engine and (held is None or (held.watch and not held.watch.is_current())):
+                self._prepare(engine, engine.given)
+
+    def after_harmless_replay(self) -> None:
+        if self._prepared and self._prepared.watch:
+            self._prepared.watch.replays += 1
 
 
 def _form(args: tuple[Any, ...]) -> object:
@@ -249,13 +262,19 @@ def _form(args: tuple[Any, ...]) -> object:
     return [(a.shape, a.stride(), a.dtype, a.device, a.is_neg(), a.is_conj()) for a in args]
 
 
+def _usual(form: object, call: Call) -> _Usual | None:
+    given = list(map(id, call.args))
+    is_plain = list(map(id, call.inputs.values())) == given
+    return _Usual(form, [*call.inputs], call.sizes) if is_plain else None
+
+
 def _no_tensor(name: str) -> torch.Tensor:
     raise KeyError(name)
 
 
 def _checked(value: object, info: abi.TensorInfo, device: torch.device) -> torch.Tensor:
     if not isinstance(value, torch.Tensor) or type(value.data) is not torch.Tensor:
-        raise NotCompiledError(f"{info.name} is {baked.describe(value)}, not a plain tensor")
+        raise NotCompiledError(f"{info.name} is a {type(value).__name__}, not a plain tensor")
     if value.dtype is not getattr(torch, info.dtype) or list(value.shape) != info.shape:
         raise NotCompiledError(
             f"{info.name} is {value.dtype} {list(value.shape)}, "
@@ -269,7 +288,7 @@ def _checked(value: object, info: abi.TensorInfo, device: torch.device) -> torch
 
 def _current(module: torch.nn.Module, path: str, engine: Engine) -> torch.Tensor:
     """State that `forward` replaces. If it is a plain attribute, `.to()` has left it behind."""
-    value = baked.resolve(module, path)
+    value = paths.resolve(module, path)
     info = next(info for info in engine.example.declared("input") if info.name == path)
     if isinstance(value, torch.Tensor):
         value = value.detach().to(engine.device)

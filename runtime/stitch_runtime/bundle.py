@@ -1,4 +1,4 @@
-"""Loads a pair that one Python file holds as text. Exported files call `unpack`."""
+"""Loads a generated module that one Python file holds as text. Exported files call `unpack`."""
 
 from collections.abc import Mapping
 from typing import Any

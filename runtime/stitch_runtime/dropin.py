@@ -12,12 +12,13 @@ from typing import Any
 
 import torch
 
-from stitch_runtime.binding import Binding, Pair, strict
+from stitch_runtime.binding import Binding, strict
 from stitch_runtime.errors import FallbackWarning, NotCompiledError, StitchError
-from stitch_runtime.guards import differences
+from stitch_runtime.generated import GeneratedClass
 from stitch_runtime.importing import import_file
 from stitch_runtime.record import Record
 from stitch_runtime.support import finish_writes
+from stitch_runtime.tracing import is_tracing
 
 MAX_CAUSES = 64
 
@@ -36,16 +37,16 @@ def load(wrapper: str | os.PathLike[str], record: dict[str, Any]) -> Any:
     original = getattr(source, name, None)
     if not (isinstance(original, type) and issubclass(original, torch.nn.Module)):
         raise StitchError(f"{file} no longer defines the module class {name}.")
-    return _subclass(original, Pair(path, parsed, original))
+    return _subclass(original, GeneratedClass(path, parsed, original))
 
 
-def _subclass(original: Any, pair: Pair) -> type:
+def _subclass(original: Any, generated: GeneratedClass) -> type:
     class Stitched(original):  # type: ignore[misc]
-        _stitch_pair = pair
+        _stitch_class = generated
 
         @functools.wraps(original.forward)
         def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling() and not strict():
+            if (torch.compiler.is_compiling() and not strict()) or is_tracing():
                 return original.forward(self, *args, **kwargs)
             binding = binding_of(self)
             try:
@@ -67,7 +68,7 @@ def _subclass(original: Any, pair: Pair) -> type:
 
 
 def _fall_back(binding: Binding, cause: str) -> None:
-    name = binding.pair.record.original[1]
+    name = binding.generated.record.original[1]
     if strict():
         message = f"{name} cannot run its CUDA program, because {cause}. STITCH_STRICT is set."
         raise NotCompiledError(message) from None
@@ -82,12 +83,12 @@ def _fall_back(binding: Binding, cause: str) -> None:
 def binding_of(module: Any) -> Binding:
     binding = vars(module).get("_stitch")
     if not isinstance(binding, Binding) or binding.owner != id(module):
-        binding = vars(module)["_stitch"] = Binding(module._stitch_pair, module)
+        binding = vars(module)["_stitch"] = Binding(module._stitch_class, module)
     return binding
 
 
 def is_stitched(module: object) -> bool:
-    return isinstance(getattr(type(module), "_stitch_pair", None), Pair)
+    return isinstance(getattr(type(module), "_stitch_class", None), GeneratedClass)
 
 
 def _stitched_parts(module: torch.nn.Module) -> Iterator[torch.nn.Module]:
@@ -117,32 +118,40 @@ def swap(model: torch.nn.Module, generated: Any) -> list[str]:
     They keep their parameters, and share one workspace. Returns their paths. One that was built
     with other settings stays as it is, with a warning.
     """
-    if not isinstance(getattr(generated, "_stitch_pair", None), Pair):
+    if not isinstance(getattr(generated, "_stitch_class", None), GeneratedClass):
         raise StitchError(f"{generated!r} is not a generated class.")
-    pair: Pair = generated._stitch_pair
-    pattern = pair.record.part_of[-1] if pair.record.part_of else pair.original.__name__
-    kinds = (pair.original, generated)
-    parts = {path: p for path, p in matching(model, pattern).items() if type(p) in kinds}
+    shared: GeneratedClass = generated._stitch_class
+    original, part_of = shared.original, shared.record.part_of
+    pattern = part_of[-1] if part_of else original.__name__
+    parts = {
+        path: p for path, p in matching(model, pattern).items() if type(p) in (original, generated)
+    }
     if not parts:
-        raise StitchError(f"{type(model).__name__} has no {pair.original.__name__} at {pattern}.")
-    swapped = []
-    for path, part in parts.items():
-        if differing := differences(part, pair.record):
-            message = f"{path} stays in PyTorch, because {differing}."
+        raise StitchError(f"{type(model).__name__} has no {original.__name__} at {pattern}.")
+    refusals = {path: shared.misfit(part) for path, part in parts.items()}
+    if all(refusals.values()):  # the model may yet be moved or cast, so its calls must decide
+        refusals = dict.fromkeys(parts)
+    for path, refusal in refusals.items():
+        if refusal:
+            message = f"{path} stays in PyTorch, because {refusal}."
             warnings.warn(message, FallbackWarning, stacklevel=3)
         else:
-            part.__class__ = generated
-            swapped.append(path)
-    return swapped
+            parts[path].__class__ = generated
+    return [path for path, refusal in refusals.items() if not refusal]
 
 
 def refresh(module: torch.nn.Module) -> None:
-    """Read the weights of every generated module in `module` again.
-
-    Needed only after writes that leave no trace: through `.data`, or to inference-mode tensors.
-    """
+    """Read the weights of every generated module in `module` again."""
     for part in _stitched_parts(module):
         binding_of(part).refresh(part)
+
+
+def freeze(module: torch.nn.Module) -> None:
+    """Stop watching for writes to the weights of every generated module in `module`."""
+    for part in _stitched_parts(module):
+        binding = binding_of(part)
+        binding.is_frozen = True
+        binding.invalidate()
 
 
 def fallbacks(module: torch.nn.Module) -> dict[str, int]:

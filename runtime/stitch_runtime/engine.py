@@ -13,10 +13,10 @@ import torch
 from stitch_runtime import abi, trees, tuning
 from stitch_runtime.errors import StitchError
 from stitch_runtime.record import Record
+from stitch_runtime.weights import address
 
 MAX_SHAPES = 64
 MAX_STREAMS = 8
-_storage_address = torch.UntypedStorage.data_ptr
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ def _fits(tensor: torch.Tensor, info: abi.TensorInfo) -> bool:
         )
     strides = zip(info.shape, tensor.stride(), info.strides, strict=True)
     fits = all(size == 1 or given == wanted for size, given, wanted in strides)
-    return fits and tensor.data_ptr() % 16 == 0 and not (tensor.is_neg() or tensor.is_conj())
+    return fits and address(tensor) % 16 == 0 and not (tensor.is_neg() or tensor.is_conj())
 
 
 def _conform(tensor: torch.Tensor, info: abi.TensorInfo) -> torch.Tensor:
@@ -117,8 +117,8 @@ class Engine:
         self._workspaces = workspaces
         self._weights: list[torch.Tensor] = []
         self._copies: dict[int, torch.Tensor] = {}
-        self._storages: list[torch.UntypedStorage] = []
-        self._storage_addresses: list[int] = []
+        self.given: list[torch.Tensor] = []
+        """The weights as `prepare` last had them."""
         self._prepared = self._bytes(self.example.prepared_bytes)
 
     def _bytes(self, count: int) -> torch.Tensor:
@@ -132,23 +132,24 @@ class Engine:
     def capturing(self) -> bool:
         return self._on_gpu and torch._C._cuda_isCurrentStreamCapturing()
 
-    def prepare(self, weights: list[torch.Tensor]) -> None:
+    def prepare(self, weights: list[torch.Tensor]) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
+        """Returns the weights that the steps read where they lie, and those that were copied."""
         # Other streams may be reading the old values, and will read the new ones.
         wait = self._on_gpu and not self.capturing()
         if wait:
             torch.cuda.synchronize(self.device)
-        pairs = zip(weights, self.example.declared("weight"), strict=True)
-        self._weights = [self._hold(weight.detach(), info) for weight, info in pairs]
-        read = (self.example.tensors[index] for step in self.example.steps for index in step.reads)
-        slots = {info.slot for info in read if info.role == "weight"}
-        self._storages = [self._weights[slot].untyped_storage() for slot in slots]
-        self._storage_addresses = list(map(_storage_address, self._storages))
+        self.given, program = weights, self.example
+        declared = zip(weights, program.declared("weight"), strict=True)
+        self._weights = [self._hold(weight.detach(), info) for weight, info in declared]
         if os.environ.get("STITCH_POISON") == "1":
             _poison(self._prepared)
-        addresses = [weight.data_ptr() for weight in self._weights]
+        addresses = list(map(address, self._weights))
         self._context.prepare(addresses, self._prepared.data_ptr(), self._stream())
         if wait:
             torch.cuda.synchronize(self.device)
+        in_place = program.weights_read_by(program.steps) - self._copies.keys()
+        copied = program.weights_read_by(program.preparations) | self._copies.keys()
+        return [weights[slot] for slot in in_place], [weights[slot] for slot in copied]
 
     def _hold(self, weight: torch.Tensor, info: abi.TensorInfo) -> torch.Tensor:
         """The weight itself, or a copy at an address that a graph of the caller's can rely on.
@@ -162,10 +163,6 @@ class Engine:
             with torch.inference_mode(False):
                 self._copies[info.slot] = _allocate(info, self.device)
         return self._copies[info.slot].copy_(weight)
-
-    def owns_weights(self) -> bool:
-        """False if a weight that the steps read has had its storage resized, as sharding does."""
-        return list(map(_storage_address, self._storages)) == self._storage_addresses
 
     def _layout(self, sizes: Mapping[str, int]) -> Layout:
         key = tuple(sizes[name] for name in self.example.sizes)
@@ -254,7 +251,7 @@ class Engine:
         def repeat(tensors: Sequence[torch.Tensor]) -> Frame | None:
             stream = self._stream()
             workspace = self._workspaces.get(stream)
-            if workspace is None or workspace.numel() < needed or self.capturing():
+            if workspace is None or workspace.numel() < needed:
                 return None
             arguments = [
                 tensors[s]
@@ -264,7 +261,7 @@ class Engine:
                 if s is not None
             ]
             addresses = [tensor.data_ptr() for tensor in arguments]
-            if any(address % 16 for address in addresses) or not self.owns_weights():
+            if any(start % 16 for start in addresses):
                 return None
             self._context.run(
                 layout.sizes, abi.pointers(addresses), workspace.data_ptr(), span, stream

@@ -8,10 +8,6 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
-from stitch_runtime import baked
-
-KEY = "_forward_pre_hooks"
-"""Among a module's values in the record."""
 _TARGETS = {
     WeightNorm.__call__: "name",
     SpectralNorm.__call__: "name",
@@ -28,10 +24,9 @@ def derived_weights(module: torch.nn.Module) -> list[str]:
     ]
 
 
-def describe(module: torch.nn.Module) -> str:
-    """Equal for two modules whose hooks before `forward` do the same."""
-    return ", ".join(
-        baked.describe(hook)
-        + baked.describe({k: v for k, v in getattr(hook, "__dict__", {}).items() if v is not None})
-        for hook in module._forward_pre_hooks.values()
-    )
+def has_other_hooks(module: torch.nn.Module) -> bool:
+    """Whether calling it calls a hook that a program would skip."""
+    shared = torch.nn.modules.module
+    if module._forward_hooks or shared._global_forward_hooks or shared._global_forward_pre_hooks:
+        return True
+    return len(module._forward_pre_hooks) > len(derived_weights(module))

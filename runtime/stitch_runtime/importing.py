@@ -59,6 +59,13 @@ def _is_package(folder: Path) -> bool:
     return folder in [Path(place).resolve() for place in places or ()]
 
 
+def forget(path: Path) -> None:
+    """Have the file run again when it is next imported, under any of its names."""
+    for name, module in list(sys.modules.items()):
+        if _is_from(module, path.resolve()):
+            del sys.modules[name]
+
+
 def import_file(path: Path) -> ModuleType:
     path = path.resolve()
     for module in list(sys.modules.values()):

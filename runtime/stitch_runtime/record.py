@@ -1,20 +1,35 @@
-"""What a generated wrapper records about its pair. This is a stored format."""
+"""What a generated wrapper records about its generated module. This is a stored format."""
 
 import ast
 import re
 import sys
 from dataclasses import MISSING, dataclass, field, fields
 from pathlib import Path
-from typing import Any, get_origin
+from typing import Any, NotRequired, TypedDict, get_origin
 
 from stitch_runtime.cache import digest
 from stitch_runtime.errors import StitchError
 
-FORMAT = 1
+FORMAT = 2
+STAMP = "// Stitched for the forward pass "
+"""Begins the line of a `.cu` file that ties it to its wrapper."""
 _NOTHING = object()
 
 Tree = Any
 """Nested arguments or results, as `stitch_runtime.trees` spells them."""
+
+
+class Traced(TypedDict):
+    """What `stitch_runtime.tracing` saw at stitching."""
+
+    sizes: dict[str, int]
+    varying: list[int]
+    """The lengths, at those sizes, of all axes that depend on them."""
+    fingerprint: str
+    trail: str
+    """Locates a difference, for the message alone."""
+    orders: NotRequired[dict[str, list[int]]]
+    """For each argument that was not contiguous, its axes from the outermost in memory."""
 
 
 @dataclass(frozen=True)
@@ -25,19 +40,17 @@ class Record:
     """The class's file, relative to the wrapper, or its installed module; and its name."""
     cuda: str
     sources: dict[str, str]
-    """The `source_hash` of each file whose code was captured."""
+    """The `source_hash` of each user's file whose code ran, for tools that cannot trace."""
     generated: dict[str, str]
     """The `text_hash` of "cuda" and of "module", as they were written."""
     sizes: dict[str, tuple[int, int | None]]
     """The least and greatest value of each run-time size."""
     arguments: dict[str, Tree]
     returns: Tree
-    modules: list[tuple[str, dict[str, str], list[str]]]
-    """A class name, the values that capture read from it, and the submodules that are like that."""
+    traces: list[Traced]
+    """One at the example's sizes. If `forward` branches on a size, more for sizes 0 and 1."""
     conditions: list[str] = field(default_factory=list)
     """Python expressions over the sizes that must hold."""
-    globals: dict[str, dict[str, str]] = field(default_factory=dict)
-    """Per submodule, the global variables that its methods name."""
     ties: list[list[str]] = field(default_factory=list)
     """Paths that led to one tensor, which the program reads through one of them."""
     state: list[str] = field(default_factory=list)
@@ -51,22 +64,26 @@ class Record:
     rebound: list[str] = field(default_factory=list)
     """State that `forward` replaces by a new tensor, and does not write to."""
     needs: list[str] = field(default_factory=list)
-    """What the kernels take for granted. See `demands.py`."""
+    """What the kernels take for granted. See `requirements.py`."""
     served: dict[str, Any] = field(default_factory=dict)
     """Has "training" if it is for that mode, and "autocast" as a type of device and of element."""
     part_of: tuple[str, ...] = field(default_factory=tuple)
     """For a submodule: its parent's file and class, and the pattern that chose it."""
+    format_1: dict[str, Any] = field(default_factory=dict)
+    """The "modules" and "globals" that format 1 has in place of traces. See `format_1.py`."""
 
     @staticmethod
     def parse(data: dict[str, Any]) -> "Record":
         version = data.get("format")
         if isinstance(version, int) and version > FORMAT:
             raise StitchError(
-                f"This pair has format {version}, and this Stitch reads up to {FORMAT}. "
+                f"This wrapper has format {version}, and this Stitch reads up to {FORMAT}. "
                 "Upgrade stitch-ls."
             )
         try:
-            record = Record(**data)
+            record = Record(**_migrated(**data) if version == 1 else data)
+            if record.format > 1 and not _are_traces(record.traces):
+                raise TypeError("its traces are incomplete")
             for each in fields(Record):
                 kind = get_origin(each.type) or each.type
                 if kind in (int, str, list, dict) and type(getattr(record, each.name)) is not kind:
@@ -74,8 +91,14 @@ class Record:
             if not all(isinstance(name, str) for name in (*record.original, *record.sources)):
                 raise TypeError("a file's name is no string")
         except TypeError as error:
-            raise StitchError(f"The pair's RECORD is damaged ({error}). Stitch again.") from error
+            raise StitchError(
+                f"The wrapper's RECORD is damaged ({error}). Stitch again."
+            ) from error
         return record
+
+    def stamp(self) -> str:
+        fingerprint = self.traces[0]["fingerprint"] if self.format > 1 else ""
+        return STAMP + digest(fingerprint, self.precision)[:16]
 
     def as_dict(self) -> dict[str, Any]:
         """The fields, without those that are optional and empty."""
@@ -87,11 +110,17 @@ class Record:
 
     def open_axes(self) -> list[tuple[str, int]]:
         """The arguments' axes that are run-time sizes, other than the batch."""
+        axes = (
+            (leaf, axis) for leaf in self.argument_tensors() for axis in enumerate(leaf["shape"])
+        )
+        return [(leaf["tensor"], d) for leaf, (d, size) in axes if str(size).startswith("length")]
+
+    def argument_tensors(self) -> list[Tree]:
+        """Each has its name as "tensor", its "dtype" and its "shape"."""
         waiting, found = list(self.arguments.values()), []
         for tree in waiting:
             if isinstance(tree, dict) and "shape" in tree and isinstance(tree.get("tensor"), str):
-                sizes = enumerate(tree["shape"])
-                found += [(tree["tensor"], d) for d, n in sizes if str(n).startswith("length")]
+                found.append(tree)
             elif isinstance(tree, dict | list | tuple):
                 waiting += tree.values() if isinstance(tree, dict) else tree
         return found
@@ -99,6 +128,14 @@ class Record:
     def changed_sources(self, folder: Path) -> list[str]:
         """The captured files whose code differs now."""
         return [name for name, was in self.sources.items() if not _holds(folder / name, was)]
+
+
+def _migrated(modules: Any, globals: Any = None, **rest: Any) -> dict[str, Any]:
+    return rest | {"traces": [], "format_1": {"modules": modules, "globals": globals or {}}}
+
+
+def _are_traces(traces: list[Traced]) -> bool:
+    return bool(traces) and all(Traced.__required_keys__ <= set(traced) for traced in traces)
 
 
 def _holds(path: Path, hashed: str) -> bool:

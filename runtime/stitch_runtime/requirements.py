@@ -1,4 +1,4 @@
-"""What a program asks of its card and of PyTorch's settings."""
+"""What a program asks of its GPU and of PyTorch's settings."""
 
 from typing import Any
 
@@ -8,13 +8,25 @@ from stitch_runtime import abi
 from stitch_runtime.errors import NotCompiledError
 from stitch_runtime.record import Record
 
+_C: Any = torch._C
+
 
 def precision_flags() -> int:
-    """PyTorch's own TF32 switches, as the program takes them."""
-    backends: Any = torch.backends
-    conv = backends.cudnn.conv.fp32_precision == "tf32"
-    matmul = backends.cuda.matmul.fp32_precision == "tf32"
+    """PyTorch's own TF32 switches, old or new, as the program takes them."""
+    conv = _C._get_fp32_precision_getter("cuda", "conv") == "tf32"
+    matmul = _C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
     return (abi.TF32_CONV if conv else 0) | (abi.TF32_MATMUL if matmul else 0)
+
+
+def settings() -> tuple[object, ...]:
+    """What else `forward` may ask PyTorch, which keeps it where no guard can see."""
+    return (
+        torch.is_grad_enabled(),
+        torch.is_inference_mode_enabled(),
+        torch.get_default_dtype(),
+        _C._get_cudnn_enabled(),
+        _C._get_deterministic_algorithms(),
+    )
 
 
 def autocast_state(device_type: str) -> tuple[str, str] | None:
@@ -35,4 +47,4 @@ def check_needs(record: Record, device: torch.device, flags: int) -> None:
         raise NotCompiledError("TF32 is off for convolutions, and was on when it was stitched")
     is_old = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
     if "sm_80" in record.needs and is_old:
-        raise NotCompiledError("it was stitched for cards from sm_80 on: stitch it again here")
+        raise NotCompiledError("it was stitched for GPUs from sm_80 on: stitch it again here")

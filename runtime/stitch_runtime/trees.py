@@ -4,13 +4,14 @@ Tuples, lists, strings, numbers and None stand for themselves. Anything else is 
 key says what it is: "tensor" (a name in the program), "size" (an expression over run-time sizes),
 "dict", "float" (one that has no literal), "torch" (an attribute such as a dtype), "device", or
 "object" (the module and name of a named tuple's or dataclass's type, followed by its "fields").
+A string among a record's arguments may be a secret or a path, and so is kept as a "hash".
 """
 
 import dataclasses
 import importlib
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import cache, reduce
 from types import CodeType, MappingProxyType
@@ -19,6 +20,7 @@ from typing import Any
 import torch
 from torch.utils import _pytree as pytree
 
+from stitch_runtime.cache import digest
 from stitch_runtime.errors import NotCompiledError
 from stitch_runtime.record import Tree
 
@@ -50,13 +52,13 @@ def spell(value: object, leaf: Callable[[Any], Tree]) -> Tree:
         return [spell(item, leaf) for item in value]
     if type(value) is dict and all(type(key) in (str, int) for key in value):
         return {"dict": {key: spell(item, leaf) for key, item in value.items()}}
-    if (fields := _fields(value)) is not None:
+    if (fields := fields_of(value)) is not None:
         spelled = {name: spell(item, leaf) for name, item in fields.items()}
         return {"object": (type(value).__module__, type(value).__qualname__), "fields": spelled}
     return leaf(value)
 
 
-def _fields(value: Any) -> dict[str, Any] | None:
+def fields_of(value: Any) -> dict[str, Any] | None:
     """The arguments that would construct it again."""
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         return {f.name: getattr(value, f.name) for f in dataclasses.fields(value) if f.init}
@@ -64,6 +66,33 @@ def _fields(value: Any) -> dict[str, Any] | None:
         return dict(zip(value.__match_args__, value, strict=True))
     is_named = type(value) is OrderedDict and all(type(key) is str for key in value)
     return dict(value) if is_named else None
+
+
+def map_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
+    """As `pytree.tree_map_only`, but with no dataclass to register."""
+    if isinstance(value, torch.Tensor):
+        return change(value)
+    if (fields := fields_of(value)) is not None:
+        return _instance(type(value), map_tensors(fields, change))
+    if type(value) is dict:
+        return {key: map_tensors(item, change) for key, item in value.items()}
+    if type(value) in (tuple, list):
+        return type(value)(map_tensors(item, change) for item in value)
+    return value
+
+
+def tensors_in(value: object) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, tuple | list):
+        for item in value:
+            yield from tensors_in(item)
+    elif (parts := value if type(value) is dict else fields_of(value)) is not None:
+        yield from tensors_in(list(parts.values()))
+
+
+def hashed(text: str) -> Tree:
+    return {"hash": digest(text)[:16]}
 
 
 def register_dataclasses(value: object) -> None:
@@ -74,7 +103,7 @@ def register_dataclasses(value: object) -> None:
                 torch.export.register_dataclass(
                     type(leaf), serialized_type_name=f"{id(type(leaf))}"
                 )
-            register_dataclasses(_fields(leaf))
+            register_dataclasses(fields_of(leaf))
 
 
 def _construct(where: tuple[str, str], fields: dict[str, Any], namespace: Mapping[str, Any]) -> Any:
@@ -83,7 +112,10 @@ def _construct(where: tuple[str, str], fields: dict[str, Any], namespace: Mappin
     outer = namespace.get(first)
     if not isinstance(outer, type):
         outer = getattr(importlib.import_module(module), first)
-    kind = reduce(getattr, rest, outer)
+    return _instance(reduce(getattr, rest, outer), fields)
+
+
+def _instance(kind: Any, fields: dict[str, Any]) -> Any:
     return kind(tuple(fields.values())) if hasattr(kind, "n_sequence_fields") else kind(**fields)
 
 
@@ -108,8 +140,8 @@ def build(
         return built if kind == "dict" else _construct(content, built, namespace)
     if kind == "size":
         return evaluate(content, sizes)
-    if kind == "float":
-        return float(content)
+    if kind in ("float", "hash"):
+        return float(content) if kind == "float" else content
     return getattr(torch, content) if kind == "torch" else device
 
 
@@ -126,7 +158,7 @@ def match(tree: Tree, value: object, where: str, found: list[tuple[Tree, torch.T
         for key, item in value.items():
             match(tree["dict"][key], item, f"{where}[{key!r}]", found)
     elif isinstance(tree, dict) and "object" in tree:
-        name, fields = tree["object"][1], _fields(value)
+        name, fields = tree["object"][1], fields_of(value)
         if (
             type(value).__qualname__ != name
             or fields is None
@@ -142,6 +174,10 @@ def match(tree: Tree, value: object, where: str, found: list[tuple[Tree, torch.T
             match(tree[position], item, f"{where}[{position}]", found)
     else:
         given = spell(value, lambda other: {"unknown": type(other).__name__})
+        if isinstance(tree, dict) and "hash" in tree:
+            if not isinstance(value, str) or hashed(value) != tree:
+                raise NotCompiledError(f"{where} is not the string that it was compiled for")
+            return
         if type(given) is not type(tree) or given != tree:
             shown = "a tensor" if isinstance(value, torch.Tensor) else repr(value)
             raise NotCompiledError(f"{where} is {shown}, and was compiled as {tree!r}")

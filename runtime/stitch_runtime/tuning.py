@@ -1,4 +1,4 @@
-"""Keeps the library algorithms that timing chose, per card and library versions."""
+"""Keeps the library algorithms that timing chose, per GPU and library versions."""
 
 from pathlib import Path
 
@@ -12,9 +12,9 @@ MAX_CHOICES = 20_000
 
 
 def _file(device: torch.device) -> Path:
-    card = torch.cuda.get_device_properties(device)
+    gpu = torch.cuda.get_device_properties(device)
     versions = (torch.__version__, torch.version.cuda, torch.backends.cudnn.version())
-    key = cache.digest(card.name, str(card.multi_processor_count), str(versions))
+    key = cache.digest(gpu.name, str(gpu.multi_processor_count), str(versions))
     return cache.folder("tuning") / f"{key}.txt"
 
 

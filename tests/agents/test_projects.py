@@ -200,12 +200,12 @@ def test_weights_that_pytorchs_own_hooks_work_out(pool, tmp_path, strict):
     assert_matches(drop_in(x), original(x), tolerance=2e-3 if DEVICE == "cuda" else 2e-5)
     with (
         drop_in.fc.register_forward_pre_hook(lambda *_: None),
-        pytest.raises(stitch_runtime.StitchError, match="fc has other forward hooks"),
+        pytest.raises(stitch_runtime.StitchError, match="fc has forward hooks"),
     ):
         drop_in(x)
     drop_in(x)
     torch.nn.utils.remove_weight_norm(drop_in.conv)
-    with pytest.raises(stitch_runtime.StitchError, match="conv has other forward hooks"):
+    with pytest.raises(stitch_runtime.StitchError, match="does not compute what was stitched"):
         drop_in(x)
 
 

@@ -139,14 +139,12 @@ def test_a_pair_whose_original_changed_is_wrong_and_falls_back(pool, moved):
     edit(moved, "* 2", "* 4")
     result = job(pool, "verify", moved)
     assert result.correct is False and "stale-pair" in codes(result)
-    called = call_it(moved)
-    assert (
-        called.stdout == "True 1.0\n" and "model.py changed after it was stitched" in called.stderr
-    )
+    refusal = call_it(moved, STITCH_STRICT="1").stderr
+    assert "does not compute what was stitched, from about model.py:13" in refusal
 
 
 def test_a_newer_format_is_refused(pool, moved):
-    edit(moved.with_name("model_cuda.py"), '"format": 1', '"format": 99')
+    edit(moved.with_name("model_cuda.py"), '"format": 2', '"format": 99')
     result = job(pool, "verify", moved)
     assert result.status == Status.BAD_INPUT and "Upgrade" in result.findings[0].message
     assert "format 99" in call_it(moved).stderr

@@ -41,15 +41,15 @@ class Net(nn.Module):
 
 
 @pytest.fixture(scope="module")
-def pair(tmp_path_factory):
+def stitched(tmp_path_factory):
     return stitch(tmp_path_factory.mktemp("net"), randomised(Net()), torch.randn(3, 8, 6, 6))
 
 
 @pytest.fixture
-def modules(pair, device, strict, monkeypatch):
+def modules(stitched, device, strict, monkeypatch):
     """The original, a drop-in that has run often enough to be replaying graphs, and an input."""
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    original, drop_in = pair.instances(device)
+    original, drop_in = stitched.instances(device)
     x = torch.randn(3, 8, 6, 6, device=device)
     for _ in range(3):
         drop_in(x)
@@ -142,8 +142,10 @@ def test_weights_in_another_memory_format(modules):
     assert_matches(drop_in.to(memory_format=torch.channels_last)(x), original(x))
 
 
-def test_a_write_through_data_needs_refresh(modules):
+def test_a_frozen_module_needs_refresh(modules):
     original, drop_in, x = modules
+    stitch_runtime.freeze(nn.Sequential(drop_in))
+    drop_in(x)
     for module in (original, drop_in):
         module.body[1].weight.data.mul_(3)
     assert not torch.allclose(drop_in(x), original(x))
@@ -151,7 +153,7 @@ def test_a_write_through_data_needs_refresh(modules):
     assert_matches(drop_in(x), original(x))
 
 
-def test_inference_mode_weights_reload_and_refresh(modules):
+def test_inference_mode_weights_are_watched(modules):
     original, drop_in, x = modules
     with torch.inference_mode():
         frozen = type(drop_in)().to(x.device).eval()
@@ -160,7 +162,6 @@ def test_inference_mode_weights_reload_and_refresh(modules):
         assert_matches(frozen(x), original(x))
         for module in (original, frozen):
             module.body[1].bias.add_(1)
-        stitch_runtime.refresh(frozen)
         assert_matches(frozen(x), original(x))
     assert_matches(frozen(x), original(x))
 
@@ -221,11 +222,11 @@ OUTSIDE = {
     "extra is a tensor": lambda module, x: module(x, extra=x),
     "autocast is on": under_autocast,
     "forward hooks": hooked,
-    "body.1 is in training mode": setting(lambda m: m.train()),
+    "the module is in training mode": setting(lambda m: m.train()),
     "config.heads is 4": setting(lambda m: setattr(m.config, "heads", 4)),
     "body.1.eps is 1.0": setting(lambda m: setattr(m.body[1], "eps", 1.0)),
-    "body.2 is no longer the ReLU": setting(lambda m: m.body.__setitem__(2, nn.Tanh())),
-    "body has other children": setting(lambda m: m.body.append(nn.Tanh())),
+    "body.2 has changed": setting(lambda m: m.body.__setitem__(2, nn.Tanh())),
+    "body.3 has changed": setting(lambda m: m.body.append(nn.Tanh())),
     "head.bias is None": setting(lambda m: setattr(m.head, "bias", None)),
 }
 
@@ -239,8 +240,8 @@ def test_a_call_outside_what_was_compiled_raises_when_strict(modules, cause):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("cause", OUTSIDE)
-def test_a_call_outside_what_was_compiled_runs_the_original(pair, cause):
-    original, drop_in = pair.instances("cuda")
+def test_a_call_outside_what_was_compiled_runs_the_original(stitched, cause):
+    original, drop_in = stitched.instances("cuda")
     x = torch.randn(3, 8, 6, 6, device="cuda")
     with torch.no_grad():
         drop_in(x)
@@ -254,8 +255,8 @@ def test_a_changed_global_is_noticed(modules, monkeypatch):
         modules[1](modules[2])
 
 
-def test_a_fallback_warns_once_is_counted_and_keeps_gradients(pair):
-    original, drop_in = pair.instances()
+def test_a_fallback_warns_once_is_counted_and_keeps_gradients(stitched):
+    original, drop_in = stitched.instances()
     x = torch.randn(3, 8, 6, 6)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -320,8 +321,8 @@ class Cached(nn.Module):
 
 
 def test_a_cache_keeps_its_writes_and_is_never_advanced_twice(tmp_path, device, strict):
-    pair = stitch(tmp_path, Cached(), torch.randn(2, 6), torch.zeros(()))
-    original, drop_in = pair.instances(device)
+    stitched = stitch(tmp_path, Cached(), torch.randn(2, 6), torch.zeros(()))
+    original, drop_in = stitched.instances(device)
     totals = [torch.zeros((), device=device) for _ in range(2)]
     stitch_runtime.tune(drop_in, torch.randn(2, 6, device=device), totals[1])
     for _ in range(6):
@@ -342,9 +343,9 @@ def test_untying_weights_is_noticed(tmp_path, strict):
 
 
 @pytest.mark.gpu
-def test_it_joins_the_callers_graph(pair, strict, monkeypatch):
+def test_it_joins_the_callers_graph(stitched, strict, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    original, drop_in = pair.instances("cuda")
+    original, drop_in = stitched.instances("cuda")
     x = torch.randn(3, 8, 6, 6, device="cuda")
     for module in (original, drop_in):
         module.shift = module.shift.cuda()
@@ -358,7 +359,6 @@ def test_it_joins_the_callers_graph(pair, strict, monkeypatch):
         assert_matches(result, original(x))
         for module in (original, drop_in):
             module.body[1].weight.mul_(1.5)
-        stitch_runtime.refresh(drop_in)
 
 
 @pytest.mark.gpu
@@ -366,9 +366,9 @@ def test_indices_past_32_bits(tmp_path, strict):
     def function(_, x):
         return (x + 1).transpose(1, 2).contiguous(), x.amax(2)
 
-    pair = stitch(tmp_path, Function(function), torch.zeros(2, 64, 1024, dtype=torch.uint8))
+    stitched = stitch(tmp_path, Function(function), torch.zeros(2, 64, 1024, dtype=torch.uint8))
     x = torch.randint(0, 255, (2**15 + 8, 64, 1024), dtype=torch.uint8, device="cuda")
-    original, drop_in = pair.instances("cuda")
+    original, drop_in = stitched.instances("cuda")
     assert all(map(torch.equal, drop_in(x), original(x)))
 
 
@@ -381,7 +381,7 @@ def test_a_call_that_is_launched_before_its_checks_still_meets_them(tmp_path, de
     with torch.no_grad():
         for other in (x, x, x, x * 2, x * 3, y[1:].view(3, 4), y[:12].view(4, 3).T, x + 1):
             assert_matches(drop_in(x, other), original(x, other))
-        assert vars(drop_in)["_stitch"]._last[1] is not None
+        assert vars(drop_in)["_stitch"]._usual.repeat is not None
         for each in (original, drop_in):
             each.linear.weight.mul_(2)
         assert_matches(drop_in(x, x + 1), original(x, x + 1))

@@ -7,8 +7,8 @@ import torch
 
 from helpers import write
 from stitch_runtime import build
-from stitch_runtime.binding import target_of
 from stitch_runtime.build.hostify import hostify
+from stitch_runtime.generated import target_of
 
 KERNELS = r"""
 #include <cuda_bf16.h>

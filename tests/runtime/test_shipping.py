@@ -16,9 +16,9 @@ from torch import nn
 
 from helpers import assert_matches, edit, write
 from stitch_runtime import build
-from stitch_runtime.binding import target_of
 from stitch_runtime.build import toolchain
 from stitch_runtime.errors import MissingToolError
+from stitch_runtime.generated import target_of
 from stitch_runtime.importing import import_file
 from stitch_runtime.record import read_record, source_hash
 from stitch_server.cli import invoke

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 from helpers import edit, write
 from stitch_runtime import build, support
-from stitch_runtime.binding import target_of
+from stitch_runtime.generated import target_of
 
 KERNELS = r"""
 #include "@support/gemm/activations.cuh"

@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from stitch_agents.jobs import Job, JobError, Precision, Status
+from stitch_agents.jobs import Job, JobError, Precision, Run, Status
 from stitch_agents.models.context import Context
 from stitch_agents.models.under_test import ModelUnderTest
 from stitch_compiler.emit.generated_module import emit
@@ -27,10 +27,15 @@ class Draft:
         return self.wrapper.with_suffix(".cu")
 
 
+def wrapper_name(source: Path, class_name: str, number: int = 1) -> str:
+    stem = source.stem if class_name == "Model" else f"{source.stem}_{class_name}"
+    return f"{stem}_cuda.py" if number == 1 else f"{stem}_{number}_cuda.py"
+
+
 def wrapper_path(job: Job, model: ModelUnderTest) -> Path:
     source = model.target.path
-    name = source.stem if model.name == "Model" else f"{source.stem}_{model.name}"
-    return Path(job.out or source.parent) / f"{name}_cuda.py"
+    given = job.request.wrapper_name if isinstance(job.request, Run) else None
+    return Path(job.out or source.parent) / (given or wrapper_name(source, model.name))
 
 
 def _link_sources(draft: Path, home: Path) -> None:

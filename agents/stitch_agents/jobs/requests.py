@@ -61,6 +61,8 @@ class Run:
     force: bool = False
     """Replace hand edits, and keep a copy of them."""
     kernelbench: bool = False
+    wrapper_name: str | None = None
+    """In place of the one that follows from the file and the class."""
     requires_axes: bool = False
     """Each of `Settings.dynamic` was given for this model, so one that it lacks is an error."""
     survey: bool = True

@@ -42,7 +42,7 @@ class Steps:
 
         self._binding.call(module, args, kwargs, note)
 
-        pair = self._binding.pair
+        pair = self._binding.generated
         self.cuda = tracer.relative(str(pair.cuda))
         names = [*pair.record.sources, pair.record.original[0]]
         files = {Path(name).name: tracer.relative(str(pair.cuda.parent / name)) for name in names}
@@ -97,7 +97,7 @@ class Steps:
     def work(self) -> dict[Site, Work]:
         """A library call whose operations are unknown is left out."""
         matmuls, found = self._matmuls(), {}
-        is_fast = self._binding.pair.record.precision == "fast"
+        is_fast = self._binding.generated.record.precision == "fast"
         for step, site in zip(self._steps, self._sites, strict=True):
             tensors = [self._tensors[index] for index in (*step.reads, *step.writes)]
             moved = sum(

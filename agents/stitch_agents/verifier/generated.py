@@ -10,8 +10,8 @@ from stitch_agents.jobs import Finding, JobError, Serving, Status
 from stitch_agents.models.context import Context
 from stitch_agents.verifier.compiler_output import compiler_findings
 from stitch_runtime import build
-from stitch_runtime.binding import target_of
 from stitch_runtime.errors import BuildError, MissingToolError, StitchError
+from stitch_runtime.generated import target_of
 from stitch_runtime.record import Record, read_record
 from stitch_runtime.source.definitions import read_source
 from stitch_runtime.source.steps import outline

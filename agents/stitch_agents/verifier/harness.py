@@ -31,7 +31,7 @@ from stitch_agents.verifier.reference import load_weights
 from stitch_agents.verifier.timer import RepeatedCalls, Timer
 from stitch_agents.verifier.transport import tensors as wire
 from stitch_agents.verifier.transport.tensors import Tensors
-from stitch_runtime import abi, baked, dropin, trees
+from stitch_runtime import abi, dropin, paths, trees
 from stitch_runtime.engine import Frame
 
 LARGE_REPLY = 1 << 30
@@ -101,8 +101,9 @@ class Harness:
         if self._swaps:
             dropin.swap(self._module, self._kind)
         if dropin.is_stitched(self._module) or self._swaps:
-            generated: Any = self._kind
-            generated._stitch_pair.changed_sources = []  # behaviour is judged, whatever changed
+            generated = self._kind._stitch_class  # type: ignore[attr-defined]
+            # After an edit of the Python, the results say more than "it is not the same".
+            generated.trusts_python = bool(generated.record.changed_sources(generated.cuda.parent))
         entries = self._module.state_dict().items()
         return {"weights": {k: list(v.shape) for k, v in entries if torch.is_tensor(v)}}, {}
 
@@ -115,7 +116,7 @@ class Harness:
         return {}, {k: observation.sample(v, seed, count) for k, v in entries if torch.is_tensor(v)}
 
     def _bound(self, tensors: Tensors) -> Any:
-        namespace = baked.namespace(self._module)
+        namespace = paths.namespace(type(self._module))
         return trees.build(self._arguments, tensors.__getitem__, {}, self.device, namespace)
 
     def _forward(self, tensors: Tensors) -> Any:
@@ -180,7 +181,7 @@ class Harness:
 
     def describe(self, _: Tensors) -> Reply:
         """The name and type of each tensor that a generated module's steps write, in order."""
-        library = dropin.binding_of(self._module).pair.library(self.device)
+        library = dropin.binding_of(self._module).generated.library(self.device)
         program = abi.Context(library).describe()
         written = [program.tensors[index] for step in program.steps for index in step.writes]
         return {"written": [(tensor.name, tensor.dtype) for tensor in written]}, {}

@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 
 from stitch_compiler.frontends.export import Captured
 from stitch_compiler.frontends.origins import is_random
-from stitch_runtime import baked
+from stitch_runtime import paths
 
 aten = torch.ops.aten
 _WIDER = {
@@ -81,7 +81,7 @@ class Interpreter(fx.Interpreter):
         self.env = dict.fromkeys(self.graph.find_nodes(op="placeholder"))
         for node, placeholder in self._captured.placeholders.items():
             value = tensors.get(placeholder.name, placeholder.literal)
-            value = baked.resolve(self._owner, placeholder.name) if value is None else value
+            value = paths.resolve(self._owner, placeholder.name) if value is None else value
             self.env[node] = value.detach().to(self._device)
         return self
 

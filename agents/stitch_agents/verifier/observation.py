@@ -10,7 +10,7 @@ from torch.utils import _pytree as pytree
 
 from stitch_agents.verifier.transport.tensors import Tensors
 from stitch_compiler.frontends.origins import is_random, moves_only
-from stitch_runtime import baked
+from stitch_runtime.paths import resolve
 
 SAMPLE = 1 << 14
 KEPT_ELEMENTS = 1 << 24
@@ -39,7 +39,7 @@ def outputs_of(returned: object) -> Tensors:
 
 def held_tensors(module: torch.nn.Module, paths: Iterable[str]) -> Tensors:
     """Those of the paths that lead to a tensor in this module."""
-    values = {path: baked.resolve(module, path) for path in paths}
+    values = {path: resolve(module, path) for path in paths}
     return {path: value for path, value in values.items() if isinstance(value, torch.Tensor)}
 
 

@@ -20,7 +20,7 @@ from stitch_agents.verifier.survey import Survey, take_survey
 from stitch_agents.verifier.transport.tensors import Tensors
 from stitch_compiler.frontends.export import Call, Captured
 from stitch_compiler.frontends.sizes import Axes, batch_guesses
-from stitch_runtime import abi, baked
+from stitch_runtime import abi, paths
 from stitch_runtime.requirements import precision_flags
 
 
@@ -213,7 +213,7 @@ def load_weights(module: torch.nn.Module, weights: Tensors) -> torch.nn.Module:
     module.load_state_dict({k: v for k, v in weights.items() if k in keys}, strict=False)
     for path, tensor in held_tensors(module, weights.keys() - keys).items():
         owner, _, name = path.rpartition(".")  # an attribute may be a result that a caller holds
-        if isinstance(part := baked.resolve(module, owner), torch.nn.Module) and name in vars(part):
+        if isinstance(part := paths.resolve(module, owner), torch.nn.Module) and name in vars(part):
             setattr(part, name, weights[path].to(tensor.device, copy=True))
         elif tensor.shape == weights[path].shape:
             tensor.copy_(weights[path])

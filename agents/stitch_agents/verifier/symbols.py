@@ -9,8 +9,8 @@ from stitch_agents.jobs import JobError, Status
 from stitch_agents.models.context import Context
 from stitch_agents.verifier.generated import GeneratedModule
 from stitch_runtime import build
-from stitch_runtime.binding import target_of
 from stitch_runtime.build.toolchain import output_of
+from stitch_runtime.generated import target_of
 
 
 def _symbols(compiled: Path, kind: str) -> set[str]:

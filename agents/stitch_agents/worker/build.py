@@ -17,10 +17,10 @@ from stitch_agents.jobs import Finding, JobError, Result, Status
 from stitch_agents.models.context import Context
 from stitch_agents.verifier.compiler_output import compiler_findings, spill_findings
 from stitch_agents.verifier.generated import GeneratedModule
-from stitch_runtime.binding import target_of
 from stitch_runtime.build import read_sources, toolchain
 from stitch_runtime.build.running import check_nvcc_arguments
 from stitch_runtime.errors import MissingToolError, StitchError
+from stitch_runtime.generated import target_of
 
 _SAFE_FLAG = re.compile(
     r"-[DU]\w+(=[\w.+-]*)?|--?std=c\+\+\d\d|--?maxrregcount=\d+|--?use_fast_math"

@@ -16,7 +16,7 @@ from stitch_agents.models.probe import probe
 from stitch_agents.models.submodules import load_model
 from stitch_compiler.frontends.export import Captured
 from stitch_compiler.frontends.origins import is_random
-from stitch_runtime.binding import target_of
+from stitch_runtime.generated import target_of
 
 
 def _type(value: object) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stitch_compiler.emit.cuda import cuda_text
-from stitch_compiler.emit.wrapper import relative, wrapper_text
+from stitch_compiler.emit.wrapper import record_of, relative, wrapper_text
 from stitch_compiler.plan import Plan
 
 
@@ -20,5 +20,6 @@ def emit(
 ) -> ModuleText:
     """The pair for a class of the file or installed module `source`, to be saved as `module`."""
     original = (relative(source, module.parent) if isinstance(source, Path) else source, class_name)
-    cuda = cuda_text(plan, module.name, original)
-    return ModuleText(wrapper_text(plan, module.with_suffix(".cu"), cuda, original, part_of), cuda)
+    record = record_of(plan, module.with_suffix(".cu"), original, part_of)
+    cuda = f"{cuda_text(plan, module.name, original)}\n{record.stamp()}\n"
+    return ModuleText(wrapper_text(record, cuda), cuda)

@@ -31,6 +31,15 @@ def _renamed(tree: Tree, values: Mapping[str, Value]) -> Tree:
     return tree
 
 
+def _without_text(tree: Tree) -> Tree:
+    """A wrapper gets committed, and a string may be a secret or a path."""
+    if isinstance(tree, tuple | list):
+        return type(tree)(map(_without_text, tree))
+    if isinstance(tree, dict) and (key := next((k for k in ("dict", "fields") if k in tree), None)):
+        return {**tree, key: {name: _without_text(item) for name, item in tree[key].items()}}
+    return trees.hashed(tree) if isinstance(tree, str) else tree
+
+
 def _fallback(node: Fallback) -> dict[str, Tree]:
     operands = {key: value for key, (value, _) in node.operands.items()}
     results = [value and declared(value).name for value in node.results]
@@ -42,7 +51,7 @@ def relative(path: Path, folder: Path) -> str:
     return Path(os.path.relpath(path.parent.resolve() / path.name, folder.resolve())).as_posix()
 
 
-def _record(plan: Plan, cuda: Path, original: tuple[str, str], part_of: Sequence[str]) -> Record:
+def record_of(plan: Plan, cuda: Path, original: tuple[str, str], part_of: Sequence[str]) -> Record:
     captured, assumed, graph = plan.captured, plan.assumptions, plan.graph
     used = {value.name for value in tensors(graph)}
     placeholders = [p for p in captured.placeholders.values() if p.name in used]
@@ -58,11 +67,10 @@ def _record(plan: Plan, cuda: Path, original: tuple[str, str], part_of: Sequence
         sources={file: record.source_hash((cuda.parent / file).resolve()) for file in files},
         generated={},
         sizes=assumed.limits,
-        arguments=captured.argument_trees(),
+        arguments={name: _without_text(tree) for name, tree in captured.argument_trees().items()},
         returns=_renamed(plan.returns, graph.outputs),
-        modules=assumed.modules,
+        traces=assumed.traces,
         conditions=captured.symbols.conditions(),
-        globals=assumed.globals,
         ties=assumed.ties,
         state=[p.name for p in placeholders if p.kind == "state" and p.name not in assumed.rebound],
         rebound=assumed.rebound,
@@ -116,19 +124,16 @@ def _lines(head: str, value: Any, indent: str) -> list[str]:
     return [f"{indent}{head}{opening}", *lines, f"{indent}{closing},"]
 
 
-def wrapper_text(
-    plan: Plan, cuda: Path, cuda_text: str, original: tuple[str, str], part_of: Sequence[str]
-) -> str:
+def wrapper_text(unhashed: Record, cuda_text: str) -> str:
     def text(of: Record) -> str:
         lines = [line for k, v in of.as_dict().items() for line in _lines(f'"{k}": ', v, "    ")]
         return render(
             "wrapper.py.jinja",
-            name=original[1],
+            name=of.original[1],
             record=lines,
-            is_part=bool(part_of),
-            training=plan.captured.module.training,
+            is_part=bool(of.part_of),
+            training=of.served.get("training", False),
         )
 
-    unhashed = _record(plan, cuda, original, part_of)
     hashes = {"cuda": record.text_hash(cuda_text), "module": record.text_hash(text(unhashed))}
     return text(replace(unhashed, generated=hashes))

@@ -1,1 +1,1 @@
-"""Captures a module as a functional graph, with its sizes, source lines and baked values."""
+"""Captures a module as a functional graph, with its sizes, source lines and fingerprint."""

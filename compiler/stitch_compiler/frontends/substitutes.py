@@ -15,7 +15,7 @@ from torch.nn.modules import transformer
 from stitch_compiler.frontends.origins import is_torch_file, is_users_file
 from stitch_compiler.frontends.recurrent import keeping_layers_whole
 from stitch_compiler.frontends.tensors import derived_weights_local
-from stitch_runtime import baked
+from stitch_runtime import paths
 
 _embedding_bag = functional.embedding_bag
 _DATA: Any = torch.Tensor.data
@@ -28,7 +28,7 @@ def _length(value: Any) -> Any:
 
 def namespaces(root: torch.nn.Module) -> Iterator[dict[str, Any]]:
     """The globals of the user's files, and of those of other libraries that hold a `forward`."""
-    for names in map(baked.namespace, root.modules()):
+    for names in map(paths.namespace, map(type, root.modules())):
         if not is_torch_file(names.get("__file__") or ""):
             yield names
     for names in [getattr(module, "__dict__", {}) for module in sys.modules.copy().values()]:

@@ -1,12 +1,13 @@
 """Finds where in a module a tensor is kept, and shows export those that it would miss."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
 
 from stitch_runtime.hooks import derived_weights
+from stitch_runtime.paths import held_tensors
 
 
 def identity(tensor: torch.Tensor) -> tuple[object, ...]:
@@ -17,26 +18,8 @@ def identity(tensor: torch.Tensor) -> tuple[object, ...]:
 def tensor_paths(root: torch.nn.Module) -> dict[tuple[object, ...], list[str]]:
     """Every dotted path to each tensor, by `identity`: through lists, dicts and objects too."""
     paths = defaultdict(list)
-
-    def visit(owner: object, path: str, depth: int) -> None:
-        parts: Iterable[tuple[object, object]] = ()
-        if isinstance(owner, torch.Tensor):
-            paths[identity(owner)].append(path)
-        elif isinstance(owner, tuple | list):
-            parts = enumerate(owner)
-        elif isinstance(owner, dict):
-            parts = owner.items()
-        elif not callable(owner):
-            parts = getattr(owner, "__dict__", {}).items()
-        for key, part in parts if depth else ():
-            visit(part, f"{path}.{key}", depth - 1)
-
-    for path, module in root.named_modules(remove_duplicate=False):
-        attributes = {**module._parameters, **module._buffers, **vars(module)}
-        skipped = ("_parameters", "_buffers", "_modules", "_flat_weights", *derived_weights(module))
-        for name, value in attributes.items():
-            if name not in skipped:
-                visit(value, f"{path}.{name}".lstrip("."), 3)
+    for path, tensor in held_tensors(root):
+        paths[identity(tensor)].append(path)
     return dict(paths)
 
 

@@ -184,3 +184,5 @@ void stitch::define(Program& p) {
   auto add_2 = p.output<float>("add_2", {batch, 64, 256});
   p.step("down", "gated_mlp.py:17", launch_linear_add, mul_3, down_packed, x, add_2);
 }
+
+// Stitched for the forward pass bdd224099943469e

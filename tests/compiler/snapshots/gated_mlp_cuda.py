@@ -6,9 +6,9 @@ A call that the program was not compiled for runs the original instead, with a w
 
 import stitch_runtime
 
-# What the program was compiled from and for. Every call is checked against this.
+# What the program was compiled from and for. A module is traced, and compared with this.
 RECORD = {
-    "format": 1,
+    "format": 2,
     "precision": "match",
     "original": ("gated_mlp.py", "Model"),
     "cuda": "gated_mlp_cuda.cu",
@@ -17,7 +17,14 @@ RECORD = {
     "sizes": {"batch": (0, None)},
     "arguments": {"x": {"tensor": "x", "dtype": "float32", "shape": ["batch", 64, 256]}},
     "returns": {"tensor": "add_2"},
-    "modules": [("Model", {}, [""]), ("Linear", {"bias": "None"}, ["gate", "up", "down"])],
+    "traces": [
+        {
+            "sizes": {"batch": 16},
+            "varying": [16],
+            "fingerprint": "43b571b6c5810466",
+            "trail": "1:NB1BiRrpTfSa",
+        },
+    ],
     "needs": ["sm_80"],
 }
 

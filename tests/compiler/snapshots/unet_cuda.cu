@@ -596,3 +596,5 @@ void stitch::define(Program& p) {
   auto log_softmax = p.output<float>("log_softmax", {batch, 4, 64, 64});
   p.step("log_softmax", "unet.py:24", launch_log_softmax, head, log_softmax);
 }
+
+// Stitched for the forward pass 09f8d2b9993ecdca

@@ -6,9 +6,9 @@ A call that the program was not compiled for runs the original instead, with a w
 
 import stitch_runtime
 
-# What the program was compiled from and for. Every call is checked against this.
+# What the program was compiled from and for. A module is traced, and compared with this.
 RECORD = {
-    "format": 1,
+    "format": 2,
     "precision": "match",
     "original": ("unet.py", "Model"),
     "cuda": "unet_cuda.cu",
@@ -19,27 +19,13 @@ RECORD = {
         "images": {"tensor": "images", "dtype": "float32", "shape": ["batch", 3, 64, 64]},
     },
     "returns": {"tensor": "log_softmax"},
-    "modules": [
-        ("Model", {}, [""]),
-        ("Sequential", {"_modules": "3"}, ["down", "middle", "up"]),
-        (
-            "Conv2d",
-            {
-                "dilation": "(1, 1)", "groups": "1", "padding": "(1, 1)", "padding_mode": "'zeros'",
-                "stride": "(1, 1)",
-            },
-            ["down.0", "middle.0", "up.0"],
-        ),
-        ("GroupNorm", {"eps": "1e-05", "num_groups": "4"}, ["down.1", "middle.1", "up.1"]),
-        ("SiLU", {"inplace": "False"}, ["down.2", "middle.2", "up.2"]),
-        (
-            "Conv2d",
-            {
-                "dilation": "(1, 1)", "groups": "1", "padding": "(0, 0)", "padding_mode": "'zeros'",
-                "stride": "(1, 1)",
-            },
-            ["head"],
-        ),
+    "traces": [
+        {
+            "sizes": {"batch": 8},
+            "varying": [8],
+            "fingerprint": "da62c05a9bdad4a8",
+            "trail": "1:kkVomdYLKFEJlI",
+        },
     ],
     "needs": ["sm_80", "tf32"],
 }

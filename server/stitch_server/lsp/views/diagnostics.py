@@ -69,8 +69,8 @@ def _findings(session: Session, path: Path) -> Iterator[Finding]:
     for unit in session.index.pairs:
         if unit.changed and unit.wrapper and unit.target.path == path:
             message = (
-                f"{unit.changed[0]} has changed since {unit.name} was stitched, so "
-                f"{unit.wrapper.name} now runs the original. Stitch it again."
+                f"{unit.changed[0]} has changed since {unit.name} was stitched. If that changed "
+                f"its arithmetic, {unit.wrapper.name} now runs the original. Stitch it again."
             )
             yield on_class(Finding("stale-pair", "warning", message), unit)
     for problem in session.index.problems:

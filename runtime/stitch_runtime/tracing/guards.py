@@ -1,0 +1,199 @@
+"""The Python values that a trace read, and a cheap test of whether they are still the same."""
+
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable
+from itertools import chain, repeat
+from operator import is_
+from typing import Any
+
+import torch
+
+from stitch_runtime.paths import MISSING
+
+PLAIN = (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device)
+_dict_version: Callable[[Any], int] = torch._C._dynamo.guards.dict_version
+
+
+def same(a: object, b: object) -> bool:
+    if a is b or type(a) is not type(b):
+        return a is b
+    if isinstance(a, tuple) and isinstance(b, tuple):
+        return len(a) == len(b) and all(map(same, a, b))
+    return isinstance(a, PLAIN) and a == b
+
+
+def _items(entries: dict[Any, Any]) -> list[tuple[Any, Any]]:
+    """Without a subclass's own methods."""
+    return list(OrderedDict.items(entries) if type(entries) is OrderedDict else dict.items(entries))
+
+
+class Place:
+    """Something that can change, with what it held when it was found."""
+
+    def __init__(self, label: str, owner: Any) -> None:
+        self.label, self.owner = label, owner
+        self.saved = self.read()
+
+    def read(self) -> dict[Any, Any]:
+        raise NotImplementedError
+
+    def counted(self, entries: dict[Any, Any]) -> dict[Any, Any]:
+        return entries
+
+    def restore(self, key: Any) -> None:
+        """Undo a change of `forward`'s, where that can be done."""
+
+    def changes(self) -> dict[Any, Any]:
+        now, saved = self.read(), self.counted(self.saved)
+        values = ((key, now.get(key, MISSING)) for key in saved | now)
+        return {key: value for key, value in values if not same(value, saved.get(key, MISSING))}
+
+    def name(self, key: object) -> str:
+        return self.label
+
+
+class Entries(Place):
+    """A dict of data, or the attributes of an object, a class or a Python module."""
+
+    def __init__(self, label: str, owner: dict[Any, Any]) -> None:
+        self.keys: set[Any] | None = None
+        """Those that count. None for all of them, and for their order."""
+        self.ignored: set[Any] = {"_stitch"}
+        super().__init__(label, owner)
+
+    def counted(self, entries: dict[Any, Any]) -> dict[Any, Any]:
+        keys = entries if self.keys is None else entries.keys() & self.keys
+        return {key: entries[key] for key in keys if key not in self.ignored}
+
+    def read(self) -> dict[Any, Any]:
+        return self.counted(dict(_items(self.owner)))
+
+    def restore(self, key: Any) -> None:
+        if key in self.saved:
+            self.owner[key] = self.saved[key]
+        else:
+            self.owner.pop(key, None)
+
+    def name(self, key: object) -> str:
+        return f"{self.label}{key.decode(errors='replace') if isinstance(key, bytes) else key}"
+
+
+class ClassEntries(Entries):
+    def __init__(self, label: str, owner: dict[Any, Any], kind: type) -> None:
+        super().__init__(label, owner)
+        self._kind = kind
+
+    def restore(self, key: Any) -> None:
+        """Python caches a class's attributes, so they must not be written to its dict."""
+        if key in self.saved:
+            type.__setattr__(self._kind, key, self.saved[key])
+        else:
+            type.__delattr__(self._kind, key)
+
+
+class Items(Place):
+    """A list, set or deque."""
+
+    def read(self) -> dict[Any, Any]:
+        return {None: tuple(self.owner)}
+
+    def restore(self, key: Any) -> None:
+        self.owner.clear()
+        (self.owner.extend if isinstance(self.owner, list | deque) else self.owner.update)(
+            self.saved[key]
+        )
+
+
+class Attribute(Place):
+    """One that is in no dict: a slot, a cell's contents, or a function's code or defaults."""
+
+    def __init__(self, label: str, owner: object, attribute: str) -> None:
+        self.attribute = attribute
+        super().__init__(label, owner)
+
+    def read(self) -> dict[Any, Any]:
+        return {None: getattr(self.owner, self.attribute, MISSING)}
+
+    def restore(self, key: Any) -> None:
+        if self.saved[key] is MISSING:
+            delattr(self.owner, self.attribute)
+        else:
+            setattr(self.owner, self.attribute, self.saved[key])
+
+
+class Computed(Place):
+    """What a function returns, such as the bytes of an array."""
+
+    def read(self) -> dict[Any, Any]:
+        return {None: self.owner()}
+
+
+class Guards:
+    """Compares in a few loops in C, and looks closer only if some dict or list was touched.
+
+    It holds neither the module nor its `__dict__`, so that dropping the module frees it at once.
+    """
+
+    def __init__(
+        self, module: object, places: Iterable[Place], objects: list[tuple[str, object]]
+    ) -> None:
+        self._places = list(places)
+        self._own = next(place for place in self._places if place.owner is vars(module))
+        self._own.owner = None
+        self._type = type(module)
+        self._labels, self._objects = ([entry[n] for entry in objects] for n in range(2))
+        self._types = list(map(type, self._objects))
+        self._computed = [place for place in self._places if isinstance(place, Computed)]
+        attributes = [place for place in self._places if isinstance(place, Attribute)]
+        self._owners = [place.owner for place in attributes]
+        self._attributes = [place.attribute for place in attributes]
+        self._lists = [place.owner for place in self._places if isinstance(place, Items)]
+        self._dicts = [p.owner for p in self._places if isinstance(p, Entries) and p.owner]
+        self._empty = [p.owner for p in self._places if isinstance(p, Entries) and p.owner == {}]
+        self._version: int | None = None
+
+    def _values(self) -> Iterable[object]:
+        return chain(map(getattr, self._owners, self._attributes, repeat(MISSING)), *self._lists)
+
+    def change(self, module: object) -> str | None:
+        """What is no longer as it was, if anything."""
+        is_untouched = (
+            _dict_version(vars(module)) == self._version
+            and list(map(_dict_version, self._dicts)) == self._versions
+            and not any(self._empty)
+            and type(module) is self._type
+            and list(map(type, self._objects)) == self._types
+            and list(map(len, self._lists)) == self._lengths
+            and all(map(is_, self._values(), self._seen))
+            and all(same(place.owner(), place.saved[None]) for place in self._computed)
+        )
+        return None if is_untouched else self._look_closer(module)
+
+    def _look_closer(self, module: object) -> str | None:
+        self._version, version = None, _dict_version(vars(module))
+        self._dicts += filter(None, self._empty)
+        self._empty = [entries for entries in self._empty if not entries]
+        self._versions: list[int] = list(map(_dict_version, self._dicts))
+        self._lengths: list[int] = list(map(len, self._lists))
+        self._seen: list[object] = list(self._values())
+        kinds = zip(self._labels, self._objects, self._types, strict=True)
+        for label, value, kind in (("the module", module, self._type), *kinds):
+            if type(value) is not kind:
+                return f"{label} has another class"
+        self._own.owner = vars(module)
+        try:
+            change = next(filter(None, map(_first_change, self._places)), None)
+        finally:
+            self._own.owner = None
+        self._version = None if change else version
+        return change
+
+
+def _first_change(place: Place) -> str | None:
+    """Text may be a secret, and so is not shown."""
+    for key, value in place.changes().items():
+        is_shown = isinstance(value, bool | int | float | None)
+        return f"{place.name(key)} {f'is {value}' if is_shown else 'has changed'}"
+    if isinstance(place, Entries) and place.keys is None and [*place.read()] != [*place.saved]:
+        return f"the order of {place.label.rstrip('.') or 'the children'} has changed"
+    return None

@@ -1,0 +1,178 @@
+"""Runs `forward` on fake tensors, and tells a `Recording` what it does.
+
+The module keeps its real tensors, so that other threads can go on using it. Each is exchanged for
+a fake one as it reaches an operator.
+"""
+
+import sys
+from collections.abc import Container, Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+import torch
+from torch._C import DispatchKey
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.nn.modules import transformer
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from stitch_runtime import trees
+from stitch_runtime.tracing.fingerprint import Recording
+from stitch_runtime.tracing.reads import is_torch_code, users_line
+from stitch_runtime.tracing.sizes import Tracked, track
+
+_RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
+_LAYOUT = {"is_contiguous", "stride", "dim_order", "as_strided"}
+_FORM = {"shape", "size", "numel", "ndim", "dim", "dtype", "device", "is_cuda"}
+_FAST_PATH_TESTS = {"__bool__", "_nested_tensor_from_mask_left_aligned"}
+
+
+@contextmanager
+def _unwatched() -> Iterator[None]:
+    """What PyTorch reads in order to work out a shape is none of `forward`'s reads."""
+    watcher = sys.gettrace()
+    sys.settrace(None)
+    try:
+        yield
+    finally:
+        sys.settrace(watcher)
+
+
+def _recurrent_results(given: dict[str, Any]) -> tuple[torch.Tensor, ...]:
+    """PyTorch would step through time, which takes most of a minute for a long sequence."""
+    x, states = given["input"], list(trees.tensors_in(given["hx"]))
+    out = x.new_empty((*x.shape[:2], states[0].shape[2] * (1 + given["bidirectional"])))
+    return out, *(state.new_empty(state.shape) for state in states)
+
+
+class Operators(TorchDispatchMode):
+    def __init__(self, recording: Recording) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.recording = recording
+        self.fakes = FakeTensorMode(allow_non_fake_inputs=True, static_shapes=True)
+        self.sizes: list[Tracked] = []
+        """Those among the arguments of the function that is running."""
+        self.is_recording = True
+
+    def fake(self, tensor: torch.Tensor) -> torch.Tensor:
+        if isinstance(tensor, FakeTensor):
+            return tensor
+        node, fake = self.recording.node(tensor), self.fakes.from_tensor(tensor)
+        self.recording.put(fake, node)
+        return fake
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with _unwatched():
+            if op.namespace in ("prim", "profiler"):
+                return op(*args, **kwargs or {})
+            return self._run(op, args, kwargs or {})
+
+    def _run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name = op.overloadpacket.__name__
+        if name == "_cudnn_rnn_flatten_weight":
+            return torch.empty(0)
+        if name == "lift_fresh":  # a literal, which PyTorch's fake mode keeps the value of
+            self.recording.node(args[0])
+            self.recording.literals.pop(id(args[0]), None)
+        else:
+            args, kwargs = pytree.tree_map_only(torch.Tensor, self.fake, (args, kwargs))
+        given = dict(zip((a.name for a in op._schema.arguments), args, strict=False)) | kwargs
+        if name in _RECURRENT and "input" in given:
+            result = _recurrent_results(given)
+        elif op.has_kernel_for_dispatch_key(DispatchKey.CompositeImplicitAutograd):
+            result = op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+        else:
+            result = op(*args, **kwargs)
+        if not op._schema.is_mutable:  # a result that is an operand needs a node of its own
+            result = pytree.tree_map_only(torch.Tensor, self._distinct, result)
+        if self.is_recording:
+            self.recording.operator(op, given, pytree.tree_leaves(result), self.sizes, users_line())
+        return result
+
+    def _distinct(self, tensor: torch.Tensor) -> torch.Tensor:
+        return torch.ops.aten.alias(tensor) if self.recording.knows(tensor) else tensor
+
+
+class Functions(TorchFunctionMode):
+    """Sees what never becomes an operator: questions about tensors, and indices that take all."""
+
+    def __init__(self, operators: Operators, varying: Container[int]) -> None:
+        self._operators, self._recording, self._varying = operators, operators.recording, varying
+        self.reads_layout = False
+        self.asked: dict[int, torch.Tensor] = {}
+        """Real tensors whose shape, type or device was read."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        if name in ("__get__", "__set__"):
+            name = getattr(func.__self__, "__name__", "") + "=" * (name == "__set__")
+        self._operators.sizes = [*_sizes_in((args, [*kwargs.values()]))]
+        if args and isinstance(args[0], torch.Tensor):
+            return self._method(name, func, args, kwargs, sys._getframe(1))
+        return func(*args, **kwargs)
+
+    def _method(self, name: str, func: Any, args: Any, kwargs: Any, caller: FrameType) -> Any:
+        tensor, recording = args[0], self._recording
+        is_real = not isinstance(tensor, FakeTensor)
+        if name in _FAST_PATH_TESTS and caller.f_code.co_filename == transformer.__file__:
+            return False  # they read a mask's values, to choose between two ways to one result
+        if name == "data":
+            return tensor.detach()
+        if name == "data=":
+            return recording.write(tensor, recording.compute(name, args, users_line()))
+        if name in ("tolist", "numpy", "__array__") and is_real:
+            recording.literals[id(tensor)] = tensor
+            with _disable_current_modes():
+                return func(*args, **kwargs)
+        if name in ("__getitem__", "__setitem__"):
+            return self._index(name, func, args)
+        result = func(*args, **kwargs)
+        if name == "contiguous":
+            result = result.detach()
+            recording.may_copy(tensor, result)
+        if is_torch_code(caller.f_code):
+            return result
+        self.reads_layout |= name in _LAYOUT
+        if is_real and name in _FORM:
+            self.asked[id(tensor)] = tensor
+        elif name in ("shape", "size", "numel", "nelement") and not is_real:
+            return self._tracked(name, tensor, [*args[1:], *kwargs.values()], result)
+        return result
+
+    def _index(self, name: str, func: Any, args: tuple[Any, ...]) -> Any:
+        """PyTorch drops `[:32]` from a shorter axis, but at another size it would count."""
+        recording, tensor = self._recording, args[0]
+        node = recording.compute(name, args, users_line())
+        self._operators.is_recording = False
+        try:
+            result = func(self._operators.fake(tensor), *args[1:])
+        finally:
+            self._operators.is_recording = True
+        if result is None:
+            return recording.write(tensor, node)
+        is_view = result.untyped_storage() is self._operators.fake(tensor).untyped_storage()
+        recording.derive(result, node, 0, recording.node(tensor) if is_view else None)
+        return result
+
+    def _tracked(self, name: str, tensor: torch.Tensor, axes: list[int], result: Any) -> Any:
+        node, branches = self._recording.node(tensor), self._recording.branches
+        if not node.varies:
+            return result
+        shape = [
+            track(size, f"{node.value}[{axis}]", branches) if size in self._varying else size
+            for axis, size in enumerate(tensor.shape)
+        ]
+        if name in ("numel", "nelement"):
+            varies = any(isinstance(size, Tracked) for size in shape)
+            return track(result, node.value, branches) if varies else result
+        return torch.Size(shape) if isinstance(result, torch.Size) else shape[axes[0]]
+
+
+def _sizes_in(value: object) -> Iterator[Tracked]:
+    if isinstance(value, Tracked):
+        yield value
+    elif isinstance(value, tuple | list):
+        for item in value:
+            yield from _sizes_in(item)
