@@ -89,7 +89,7 @@ def decoder() -> Example:
 
 
 def attention() -> Example:
-    return Attention(), tuple(torch.randn(2, 2, 64, 64).half() for _ in range(3))
+    return Attention(), tuple(torch.randn(2, 2, 128, 64).half() for _ in range(3))
 
 
 def recurrent() -> Example:
