@@ -222,3 +222,23 @@ def test_a_crash_on_the_gpu_lands_on_its_line(pool, tmp_path, spare_kernels):
     assert codes(result)[0] == "crash"
     places = [(f.file, f.line) for f in result.findings if f.code == "memcheck"]
     assert places == [(str(cuda), line_with(cuda, "1LL << 36"))], result.findings
+
+
+@pytest.mark.parametrize("mask", ["torch.ones(4, 32).long()", "torch.zeros(4, 32).bool()"])
+def test_a_mask_that_hides_nothing_in_the_example_still_counts(verify, mask):
+    masked, inputs = "return self.fc(x * (y == y[0, 0]))", f"torch.randn(4, 32), {mask}"
+    result = verify(masked, "return self.fc(x)", inputs=inputs)
+    assert result.correct is False and "padding in the masks" in result.findings[0].message
+
+
+def test_a_buffer_that_a_checkpoint_can_change_is_varied(verify):
+    parts = "nn.Linear(32, 32); self.register_buffer('shift', torch.zeros(32))"
+    shifted = "return self.fc(x - self.shift)"
+    assert verify(shifted, parts=parts).correct
+    assert verify(shifted, "return self.fc(x)", parts=parts).correct is False
+
+
+def test_the_examples_own_memory_order_is_tried(verify):
+    inputs = "torch.randn(2, 3, 4, 32).contiguous(memory_format=torch.channels_last)"
+    result = verify("return self.fc(x)", "return self.fc(x) * (x.stride(1) != 1)", inputs=inputs)
+    assert result.correct is False and "memory order" in result.findings[0].message

@@ -15,6 +15,7 @@ from stitch_agents.models.context import Context
 from stitch_agents.models.under_test import is_out_of_memory
 from stitch_agents.verifier.compiler_output import compiler_findings
 from stitch_agents.verifier.flags import float32_precisions, global_flags
+from stitch_agents.verifier.observation import memory_orders
 from stitch_agents.verifier.transport import tensors as wire
 from stitch_agents.verifier.transport.tensors import Tensors
 from stitch_compiler.frontends.export import Call
@@ -91,6 +92,7 @@ class Candidate:
             candidate=asdict(self.target),
             swaps=self.is_swapped,
             device=str(self._context.device),
+            orders=memory_orders(example.tensors),
             precisions=float32_precisions(),  # which get_inputs or a constructor may have set
             arguments=repr(trees.spell((example.args, example.kwargs), leaf)),
         )

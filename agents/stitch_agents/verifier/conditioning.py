@@ -4,7 +4,7 @@ Default weights hide bugs: biases are zero, BatchNorm is the identity, and a dee
 dies out long before its last layer.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from typing import Any
 
@@ -28,7 +28,21 @@ def _spread(tensor: torch.Tensor) -> float:
     return float(finite.square().mean().sqrt()) if tensor.numel() else 0
 
 
-def _perturb(module: nn.Module, state: Iterable[str], generator: torch.Generator) -> None:
+def _loadable_buffers(module: nn.Module, state: Collection[str]) -> list[torch.Tensor]:
+    """Those that a checkpoint can change, but for running statistics, state and masks."""
+    saved = module.state_dict().keys()
+    return [
+        buffer
+        for path, buffer in module.named_buffers()
+        if path in saved
+        and path not in state
+        and not path.endswith(("running_mean", "running_var"))
+        and buffer.is_floating_point()
+        and (buffer.squeeze().ndim < 2 or buffer.float().unique().numel() > 2)
+    ]
+
+
+def _perturb(module: nn.Module, state: Collection[str], generator: torch.Generator) -> None:
     """Each weight keeps its sign, its zeros among others, and roughly its size."""
     for parameter in module.parameters():
         if parameter.is_floating_point():
@@ -44,6 +58,10 @@ def _perturb(module: nn.Module, state: Iterable[str], generator: torch.Generator
             tensor.is_floating_point() and _spread(tensor) == 0
         ):  # an empty cache would hide its reads
             tensor.copy_(_noise(tensor, generator))
+    for buffer in _loadable_buffers(module, state):
+        # Shrunk, or raised from zero, so that probabilities and scales stay in their domain.
+        share = _noise(buffer, generator).sigmoid_().mul_(0.2)
+        buffer.copy_(buffer * (1 - share) if _spread(buffer) else share)
     for norm in filter(_keeps_statistics, module.modules()):
         mean, variance = _statistics(norm)
         mean.add_(0.2 * variance.sqrt() * _noise(mean, generator))
@@ -119,7 +137,7 @@ def _calibrate(
 
 
 def condition(
-    module: nn.Module, level: str, state: Iterable[str], run: Callable[[], object], seed: int
+    module: nn.Module, level: str, state: Collection[str], run: Callable[[], object], seed: int
 ) -> None:
     """Change the module in place. `run` calls it once, on typical inputs."""
     device = next((tensor.device for tensor in module.state_dict().values()), torch.device("cpu"))

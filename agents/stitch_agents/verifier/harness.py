@@ -83,6 +83,7 @@ class Harness:
         candidate: dict[str, Any],
         device: str,
         arguments: str,
+        orders: dict[str, list[int]],
         precisions: dict[str, str],
         swaps: bool,
     ) -> Reply:
@@ -90,6 +91,7 @@ class Harness:
         settled, target = parse(Job, job), Target(**candidate)
         self.device, self._arguments = torch.device(device), ast.literal_eval(arguments)
         self._model, self._swaps = model_for(settled), swaps
+        self._memory_orders = orders
         flags.set_float32_precisions(precisions)
         usual = ("ModelNew", self._model.name, "Model")
         self._kind = find_class(load_file(target.path), target, usual)
@@ -131,8 +133,10 @@ class Harness:
             old = self._buffers.get(name)
             if layout == "dense" and old is not None and old.shape == tensor.shape:
                 placed[name] = old.copy_(tensor)
+            elif layout == "dense":
+                placed[name] = tensor
             else:
-                placed[name] = tensor if layout == "dense" else observation.laid_out(tensor, layout)
+                placed[name] = observation.laid_out(tensor, layout, self._memory_orders[name])
         self._buffers = placed if layout == "dense" else self._buffers
         return placed
 

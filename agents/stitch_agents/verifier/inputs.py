@@ -24,6 +24,13 @@ def _is_mask(first: torch.Tensor, second: torch.Tensor) -> bool:
     )
 
 
+def _is_idle_mask(tensor: torch.Tensor) -> bool:
+    """All ones, or all False. Integer zeros may be indices, for which a 1 is out of range."""
+    if tensor.is_floating_point() or tensor.is_complex() or not tensor.ndim or tensor.shape[-1] < 3:
+        return False
+    return bool((tensor == 1).all() or (tensor.dtype == torch.bool and not tensor.any()))
+
+
 def _family(size: str) -> str:
     """Sizes that were one guess, such as `batch` and `batch_2`, change together."""
     return size.partition("_")[0]
@@ -54,6 +61,8 @@ class Inputs:
         masks = [name for name in floats if _is_mask(draws[0][name], draws[1][name])]
         # An example of all ones is no mask if it is the only input.
         self.free = [name for name in floats if name not in masks or len(draws[0]) == 1]
+        self._idle_masks = [name for name, tensor in draws[0].items() if _is_idle_mask(tensor)]
+        self._is_contiguous = all(tensor.is_contiguous() for tensor in example.values())
 
     def reseed(self, seed: int) -> None:
         """Draw the example a second time, and make all noise, from this seed."""
@@ -64,8 +73,12 @@ class Inputs:
         self._seeds = [EXAMPLE_SEED, seed + 1 if is_alike else EXAMPLE_SEED]
         self._others = [call for call in others if call.keys() == first.keys()]
 
-    def can_hold(self, trial: Trial) -> bool:
-        """Whether there are floats to change, of types that have the range for this trial."""
+    def suit(self, trial: Trial) -> bool:
+        """Whether the trial would change these inputs, within the range of their types."""
+        if trial.is_padded:
+            return bool(self._idle_masks)
+        if trial.layout == "example":
+            return not self._is_contiguous
         limits = [torch.finfo(self._first[name].dtype).max for name in self.free]
         return abs(trial.outlier) < min(limits, default=0)
 
@@ -121,5 +134,8 @@ class Inputs:
             if name in self.free and trial.change is not like_example:
                 noise = torch.randn(tensor.shape, generator=generator, device=self._device)
                 tensor = trial.change(tensor, noise, generator).to(example.dtype)
+            if trial.is_padded and name in self._idle_masks:
+                tensor, kept = tensor.clone(), tensor.shape[-1] - tensor.shape[-1] // 3
+                tensor[..., kept:] = tensor[..., kept:].logical_not()
             tensors[name] = tensor
         return tensors

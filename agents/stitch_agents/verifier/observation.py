@@ -1,6 +1,6 @@
 """What one call did, seen the same way on the reference and on the candidate."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -52,11 +52,21 @@ def sample(tensor: torch.Tensor, seed: int, count: int = SAMPLE) -> torch.Tensor
     return torch.take(tensor.detach(), picks % total)
 
 
-def laid_out(tensor: torch.Tensor, layout: str) -> torch.Tensor:
-    """A private copy with the same values: "dense", "transposed", or "sliced" and misaligned."""
-    shape, options = list(tensor.shape), {"dtype": tensor.dtype, "device": tensor.device}
-    if layout == "transposed":
-        return torch.empty_permuted(shape, [*range(tensor.ndim)][::-1], **options).copy_(tensor)  # type: ignore[arg-type]
+def memory_orders(tensors: Tensors) -> dict[str, list[int]]:
+    """Each tensor's axes, from the outermost in memory to the innermost."""
+    return {
+        name: [*(range(t.ndim) if t.is_contiguous() else t.dim_order())]
+        for name, t in tensors.items()
+    }
+
+
+def laid_out(tensor: torch.Tensor, layout: str, example_order: Sequence[int]) -> torch.Tensor:
+    """A private copy: "dense", "transposed", "sliced" and misaligned, or in the "example" order."""
+    shape = list(tensor.shape)
+    if layout in ("transposed", "example"):
+        order = example_order if layout == "example" else range(tensor.ndim)[::-1]
+        empty = torch.empty_permuted(shape, [*order], dtype=tensor.dtype, device=tensor.device)
+        return empty.copy_(tensor)
     if layout == "sliced" and shape:
         padded = tensor.new_zeros([*shape[:-1], shape[-1] + 3])
         return padded[..., 1:-2].copy_(tensor)

@@ -15,7 +15,7 @@ from stitch_agents.verifier.interpreter import (
     is_narrowing_cast,
     widen,
 )
-from stitch_agents.verifier.observation import held_tensors, laid_out, outputs_of
+from stitch_agents.verifier.observation import held_tensors, laid_out, memory_orders, outputs_of
 from stitch_agents.verifier.survey import Survey, take_survey
 from stitch_agents.verifier.transport.tensors import Tensors
 from stitch_compiler.frontends.export import Call, Captured
@@ -161,9 +161,9 @@ class Reference:
     def _sequence(
         self, module: torch.nn.Module, calls: Iterable[Tensors], seed: int, layout: str
     ) -> list[Tensors]:
-        observed = []
+        observed, orders = [], memory_orders(self.example.tensors)
         for position, tensors in enumerate(calls):
-            given = {name: laid_out(tensor, layout) for name, tensor in tensors.items()}
+            given = {name: laid_out(t, layout, orders[name]) for name, t in tensors.items()}
             seed_everything(seed + position)
             returned = self.call(given, module)
             observed.append(self._observe(returned, given, held_tensors(module, self.survey.state)))

@@ -57,6 +57,8 @@ class Trial:
     """Run-time sizes other than the batch, where they are not the example's."""
     example: int = 0
     """Which of the example calls it starts from."""
+    is_padded: bool = False
+    """Masks that hide nothing in the example hide the end of their last axis."""
     outlier: float = 0
     """A huge value among its inputs, which their types must be able to hold."""
     marked: Change | None = None
@@ -85,6 +87,8 @@ OTHER_VALUES = (
     Trial("a NaN", _planted([math.nan]), spreads=True),
     Trial("an infinity", _planted([math.inf]), spreads=True),
 )
+PADDED = Trial("padding in the masks", is_padded=True)
+OWN_LAYOUT = Trial("the example's memory order", layout="example")
 OTHER_LAYOUTS = (
     Trial("transposed inputs", _normal(), layout="transposed", may_refuse=True),
     Trial("sliced, misaligned inputs", _normal(), layout="sliced", may_refuse=True),

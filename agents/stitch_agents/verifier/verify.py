@@ -232,8 +232,8 @@ class _Verification:
 
     def _vary(self, telling: Trial | None) -> None:
         """All the trials at small sizes, but for the one that was `telling`, which has been run."""
-        values = filter(self.inputs.can_hold, trials.OTHER_VALUES)
-        for trial in (EXAMPLE, trials.MIXED_SIGNS, trials.REPEATED, *values, *trials.OTHER_LAYOUTS):
+        others = filter(self.inputs.suit, (*trials.OTHER_VALUES, trials.PADDED, trials.OWN_LAYOUT))
+        for trial in (EXAMPLE, trials.MIXED_SIGNS, trials.REPEATED, *others, *trials.OTHER_LAYOUTS):
             if trial != telling:
                 self._try(trial)
         change = (telling or EXAMPLE).change
@@ -246,7 +246,7 @@ class _Verification:
         if self.reference.survey.is_stateful or not self.judge.shares_weights:
             return
         self.judge.check_weights(self.candidate)  # before they are loaded again
-        for trial in filter(self.inputs.can_hold, trials.IGNORED_COLUMNS):
+        for trial in filter(self.inputs.suit, trials.IGNORED_COLUMNS):
             with gpu_lock.using(self.context.device):
                 (marked,) = self.oracle.marked_calls(trial)
                 if not outliers.zero_weights(self.reference, marked):
