@@ -72,3 +72,10 @@ def test_one_long_fused_step_does_not_make_up_for_a_loose_tolerance(run):
     result = run(chain, inputs="torch.randn(4, 64).bfloat16()")
     assert (result.correct, codes(result)[0]) == (None, "loose-bound")
     assert result.steps_checked
+
+
+def test_a_module_that_needs_gradients_is_stitchs_limit_and_a_broken_one_is_not(verify):
+    slope = "x = x.requires_grad_(); return torch.autograd.grad(self.fc(x).sum(), x)[0]"
+    result = verify(slope)
+    assert codes(result) == ["cannot-judge"] and "without gradients" in result.findings[0].message
+    assert codes(verify("return self.fc(x[:, :3])")) == ["bad-module"]

@@ -36,10 +36,16 @@ def recorded_calls(
     seen: dict[str, dict[object, Call]] = {path: {} for path in parts}
 
     def keep(path: str, part: torch.nn.Module, args: Any, kwargs: Any) -> None:
-        call = Call.of(part, args, kwargs)
-        shapes = tuple((name, tensor.shape) for name, tensor in call.tensors.items())
+        try:
+            call = Call.of(part, args, kwargs)
+            tensors = call.tensors
+        except TypeError:
+            return  # the arguments do not fit, which the part itself is about to say
+        except Exception as error:  # it would surface in the user's forward, and pass for theirs
+            raise JobError.unforeseen(error, parent.target.file) from error
+        shapes = tuple((name, tensor.shape) for name, tensor in tensors.items())
         if shapes not in seen[path] and len(seen[path]) < MAX_EXAMPLES:
-            seen[path][shapes] = call.with_tensors({k: t.clone() for k, t in call.tensors.items()})
+            seen[path][shapes] = call.with_tensors({k: t.clone() for k, t in tensors.items()})
 
     examples = parent.examples(whole, seed)
     with ExitStack() as stack, torch.no_grad(), parent.serving(device):

@@ -10,14 +10,13 @@ from stitch_agents.jobs import Finding, JobError, Serving, Status
 from stitch_agents.models.context import Context
 from stitch_agents.verifier.compiler_output import compiler_findings
 from stitch_runtime import build
+from stitch_runtime.build.toolchain import DEFAULT_ARCH
 from stitch_runtime.errors import BuildError, MissingToolError, StitchError
 from stitch_runtime.generated import target_of
 from stitch_runtime.record import Record, read_record
 from stitch_runtime.source.definitions import read_source
 from stitch_runtime.source.steps import outline
 
-WITHOUT_GPU = "sm_80"
-"""What nvcc builds for where there is no GPU to ask."""
 _LIBRARY_HEADERS = ("conv.cuh", "matmul.cuh")
 
 
@@ -83,7 +82,7 @@ class GeneratedModule:
         context.report("Building" if context.on_gpu else "Building with nvcc, and for the CPU")
         with ThreadPoolExecutor() as pool:
             needed = pool.submit(build.build, self.cuda, target_of(context.device))
-            proof = needed if context.on_gpu else pool.submit(build.build, self.cuda, WITHOUT_GPU)
+            proof = needed if context.on_gpu else pool.submit(build.build, self.cuda, DEFAULT_ARCH)
         if isinstance(problem := proof.exception(), BuildError):
             raise self._failure(problem)
         if isinstance(error := needed.exception(), BuildError):

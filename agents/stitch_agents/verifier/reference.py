@@ -1,7 +1,7 @@
 """The original module on the device, and its float64 twin."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -82,6 +82,15 @@ class Reference:
         if self.survey.is_stateful:
             self.rebuild()
 
+    def works_as_written(self) -> bool:
+        """Whether one call succeeds with gradients on, and with each tensor where it was made."""
+        with suppress(Exception, SystemExit), torch.enable_grad():
+            module = self.model.build(EXAMPLE_SEED)
+            call = self.model.draw(module, EXAMPLE_SEED)
+            module(*call.args, **call.kwargs)
+            return True
+        return False
+
     def rebuild(self) -> None:
         """Go back to the module's own weights."""
         self.module = self._build()
@@ -111,12 +120,11 @@ class Reference:
     def is_interpretable(self) -> bool:
         """Whether the graph can stand for the module in a trial.
 
-        One with operators of Stitch's own holds only for the strides of the example.
+        One that asks whether a call returned an alias holds only for the example's strides.
         """
         if self.captured is None or (self.survey.is_stateful and not self.shows_state):
             return False
-        nodes = self.captured.graph.nodes
-        return all(getattr(node.target, "namespace", None) != "stitch" for node in nodes)
+        return all(origin.operator != "aliased" for origin in self.captured.origins.values())
 
     @property
     def has_narrowing_casts(self) -> bool:

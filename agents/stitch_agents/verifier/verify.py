@@ -108,20 +108,33 @@ class _Verification:
         candidate.is_swapped = self.is_swapped
         return candidate
 
+    def _run_original(self) -> None:
+        inputs, reference = self.inputs, self.reference
+        if inputs.batch != inputs.full_batch:
+            with suppress(JobError):
+                return reference.take_survey(inputs.make(EXAMPLE))
+            inputs.batch = inputs.full_batch  # it takes no smaller batch
+            reference.rebuild()
+        try:
+            return reference.take_survey(inputs.make(EXAMPLE))
+        except JobError as failure:
+            first = failure.findings[0]
+            if first.code != "bad-module" or not reference.works_as_written():
+                raise
+        place = ", with all its tensors on the GPU" if self.context.on_gpu else ""
+        message = (
+            f"{self.model.name} works as written, but Stitch must call it many times, without "
+            f"gradients{place}. {first.message}"
+        )
+        raise JobError.of(Status.UNDECIDED, "cannot-judge", message, first.file, first.line)
+
     def _survey(self) -> None:
         inputs, reference = self.inputs, self.reference
         if self.context.on_gpu:  # a wait for another job must not count against the module's time
             self.context.report("Waiting for the GPU")
         with gpu_lock.using(self.context.device):
             self.context.report("Running the original", user_code=True)
-            try:
-                reference.take_survey(inputs.make(EXAMPLE))
-            except JobError:
-                if inputs.batch == inputs.full_batch:
-                    raise
-                inputs.batch = inputs.full_batch  # the reference takes no smaller batch
-                reference.rebuild()
-                reference.take_survey(inputs.make(EXAMPLE))
+            self._run_original()
             self.context.report("Running the original in float64")
             self.oracle.settle_casts()
         self.bytes_per_sample = reference.survey.trial_bytes / (inputs.batch or 1)
