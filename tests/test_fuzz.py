@@ -27,7 +27,7 @@ from stitch_agents.llm.messages import without_reasoning
 from stitch_agents.planner.task_list import read_plan
 from stitch_agents.verifier import compiler_output
 from stitch_agents.verifier.language_model import read_advice
-from stitch_profiles import cupti, database, ncu, page
+from stitch_profiles import cupti, database, ncu, ncu_csv, page
 from stitch_profiles.reading import Reading
 from stitch_profiles.records import Place, ProfileError
 from stitch_profiles.sources import Workspace
@@ -162,7 +162,7 @@ def damaged_cells(name):
 @fuzz(100, damaged_cells("planted.raw.csv"), damaged_cells("planted.transpose.csv"))
 def test_counters_are_finite(raw, source):
     with suppress(ProfileError):
-        for launch in ncu.read_launches(raw)[:2]:
+        for launch in ncu_csv.read_launches(raw)[:2]:
             found = ncu.counters_of(launch, source, lambda file, line, _: Place(file, line))
             figures = [found.compute, found.uncoalesced, *(line.share for line in found.lines)]
             assert all(map(math.isfinite, figures))

@@ -26,8 +26,8 @@ async function atCursor(server: Server, command: string, ...rest: string[]): Pro
 
 async function loadProfile(server: Server): Promise<void> {
   const chosen = await vscode.window.showOpenDialog({
-    title: "A capture from Nsight Systems",
-    filters: { "Nsight Systems": ["sqlite", "nsys-rep"] },
+    title: "A capture from Nsight Systems, Nsight Compute or torch.profiler",
+    filters: { Captures: ["sqlite", "nsys-rep", "ncu-rep", "ncu-repz", "csv", "json", "gz"] },
   });
   if (chosen?.[0]) {
     await atCursor(server, "stitch.profile", chosen[0].fsPath);

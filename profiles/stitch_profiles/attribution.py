@@ -6,7 +6,7 @@ undisturbed calls, and each launch in them takes the site of its counterpart in 
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -55,6 +55,13 @@ class Totals:
     """`time` under the profiler, where idle time was scaled down to a call without it."""
     warm_up: int = 0
     """Kernel time that was left out."""
+    device: int | None = None
+    """Which GPU, where the capture has several."""
+
+    @property
+    def charged(self) -> int:
+        """More than `time` where kernels ran side by side."""
+        return max(self.time, sum(self.times.values()))
 
 
 def _like(events: Events, marked: Events, trace: Trace) -> Events:
@@ -223,8 +230,20 @@ def _program(trace: Trace, keep_warm_up: bool) -> Totals:
     return totals
 
 
-def attribute(trace: Trace, keep_warm_up: bool = False) -> list[Totals]:
-    """The totals of each run in the capture. One without marked calls is a whole program."""
+def _runs(trace: Trace, keep_warm_up: bool) -> list[Totals]:
+    """A capture without marked calls is of a whole program."""
     if labels := dict.fromkeys(window.label for window in trace.windows):
         return [_total(trace, label, _stretches(trace, label)) for label in labels]
     return [_program(trace, keep_warm_up or not trace.about("capture"))] if trace.names else []
+
+
+def attribute(trace: Trace, keep_warm_up: bool = False) -> list[Totals]:
+    """The totals of each run in the capture, on each GPU that it used."""
+    if len(trace.devices) < 2:
+        return _runs(trace, keep_warm_up)
+    return [
+        replace(totals, device=device)
+        for device in trace.devices
+        for totals in _runs(trace.on_device(device), keep_warm_up)
+        if any(key.kind == "kernel" for key in totals.times)
+    ]

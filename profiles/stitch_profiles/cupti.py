@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 import sqlite3
 import zlib
 from collections import defaultdict
@@ -14,20 +15,32 @@ from stitch_profiles.records import ProfileError
 
 _DIRECTIONS = {"HtoD": 1, "DtoH": 2, "DtoD": 8, "PtoP": 10}
 _PROCESS = 1 << database.THREAD_BITS
+_OLD_CATEGORIES = {
+    "Kernel": "kernel",
+    "Memcpy": "gpu_memcpy",
+    "Memset": "gpu_memset",
+    "Runtime": "cuda_runtime",
+}
+_OPERATOR = re.compile(r"::|Backward\d*$")
+"""Older traces file `record_function`'s ranges with PyTorch's operators."""
 
 
 def _tables(trace: dict[str, Any]) -> dict[str, list[tuple[object, ...]]]:
     tables: dict[str, list[tuple[object, ...]]] = defaultdict(list)
     strings: dict[str, int] = {}
-    threads: dict[object, int] = {}
+    threads: dict[str, int] = {}
     events = [event for event in trace["traceEvents"] if event.get("ph") == "X"]
     zero = min((float(event["ts"]) for event in events), default=0)
+    is_old = any(event.get("cat") == "Kernel" for event in events)
     for event in events:
         kind, name, facts = event.get("cat"), event["name"], event.get("args", {})
+        if is_old:
+            is_annotation = kind in ("Operator", "cpu_op") and not _OPERATOR.search(name)
+            kind = "user_annotation" if is_annotation else _OLD_CATEGORIES.get(kind, kind)
         start = round((float(event["ts"]) - zero) * 1000)
         times = (start, start + round(float(event["dur"]) * 1000))
-        on_gpu = (*times, facts.get("device"), facts.get("correlation"), _PROCESS)
-        on_host = (*times, _PROCESS + threads.setdefault(event.get("tid"), len(threads)))
+        on_gpu = (*times, facts.get("device", event.get("pid")), facts.get("correlation"), _PROCESS)
+        on_host = (*times, _PROCESS + threads.setdefault(str(event.get("tid")), len(threads)))
         if kind == "kernel":
             tables[database.KERNELS].append((*on_gpu, strings.setdefault(name, len(strings))))
         elif kind == "gpu_memcpy":

@@ -4,6 +4,7 @@ A saved capture is such an export with nothing else in it, and a CUPTI trace is 
 """
 
 import os
+import re
 import sqlite3
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -23,6 +24,8 @@ CALLS = "CUPTI_ACTIVITY_KIND_RUNTIME"
 RANGES = "NVTX_EVENTS"
 STRINGS = "StringIds"
 DEVICES = "TARGET_INFO_GPU"
+ORDINALS = "TARGET_INFO_CUDA_DEVICE"
+"""Which GPU a process means by a `deviceId`. Under CUDA_VISIBLE_DEVICES, each may have a 0."""
 
 _ON_GPU = ("start", "end", "deviceId", "correlationId", "globalPid")
 COLUMNS = {
@@ -37,6 +40,7 @@ COLUMNS = {
         *("id", "name", "computeMajor", "computeMinor"),
         *("smCount", "clockRate", "memoryBandwidth"),
     ),
+    ORDINALS: ("pid", "cudaId", "gpuId"),
 }
 THREAD_BITS = 24
 """A `globalTid` is its process's `globalPid`, with the thread in these low bits."""
@@ -45,15 +49,25 @@ THREAD_BITS = 24
 class Database:
     def __init__(self, connection: sqlite3.Connection) -> None:
         self.connection = connection
+        self._tables = [
+            text(row[0]) for row in connection.execute("SELECT name FROM sqlite_master")
+        ]
+
+    def _named(self, table: str) -> str:
+        """The table itself, or else its newest version, such as `NVTX_EVENTS_V2`."""
+        found = (re.fullmatch(rf"{table}_V(\d+)", name, re.ASCII) for name in self._tables)
+        versions = {int(match[1]): match[0] for match in found if match}
+        return table if table in self._tables or not versions else versions[max(versions)]
 
     def columns(self, table: str) -> set[str]:
-        return {text(row[1]) for row in self.connection.execute(f"PRAGMA table_info({table})")}
+        rows = self.connection.execute(f"PRAGMA table_info({self._named(table)})")
+        return {text(row[1]) for row in rows}
 
     def table(self, name: str) -> str:
         """SQL for this table with exactly `COLUMNS`: null for a missing one, empty if all are."""
         present = self.columns(name)
         listed = ", ".join(f'"{c}"' if c in present else f'NULL AS "{c}"' for c in COLUMNS[name])
-        return f"(SELECT {listed} {f'FROM {name}' if present else 'WHERE 0'})"
+        return f"(SELECT {listed} {f'FROM {self._named(name)}' if present else 'WHERE 0'})"
 
     def integers(self, rows: str, *columns: str) -> list[Column]:
         """These expressions over these rows, with 0 for null.

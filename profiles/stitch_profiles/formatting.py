@@ -8,7 +8,11 @@ from stitch_profiles.records import Counters, HotLine, Hotspot, Profile, Run
 from stitch_profiles.sources import short_name
 
 MAX_NAME = 44
-_TOOLS = {"nsys": "Nsight Systems", "cupti": "CUPTI, through torch.profiler"}
+_TOOLS = {
+    "nsys": "Nsight Systems",
+    "cupti": "CUPTI, through torch.profiler",
+    "ncu": "Nsight Compute",
+}
 
 
 def _scaled(value: float, unit: str) -> str:
@@ -55,14 +59,14 @@ def totals(run: Run) -> str:
         flops, moved = sum(work.flops for work in works), sum(work.bytes for work in works)
         return f"an estimated {operations(flops)} and {size(moved)} moved"
     launches = sum(hotspot.count for hotspot in run.hotspots if hotspot.kind == "kernel")
+    kernels = f"{time(run.kernel_ms)} in {_counted(launches, 'kernel')}"
+    placed = f"{run.attributed:.1%} of kernel time has a line"
+    if launches and not run.timeline:
+        return f"{kernels}; {placed}"
     whole = time(run.ms) + " a call" * (run.label != "program")
     if run.recorded_ms and run.recorded_ms > 1.05 * run.ms:
         whole += f" ({time(run.recorded_ms)} under the profiler)"
-    return (
-        f"{whole}: {time(run.kernel_ms)} in "
-        f"{_counted(launches, 'kernel')}, {time(run.idle_ms)} idle; "
-        f"{run.attributed:.1%} of kernel time has a line"
-    )
+    return f"{whole}: {kernels}, {time(run.idle_ms)} idle; {placed}"
 
 
 def kernel_name(demangled: str) -> str:

@@ -13,6 +13,7 @@ It needs only the standard library, since it is loaded into users' own programs.
 """
 
 import json
+import re
 from typing import Any, NamedTuple, Protocol
 from urllib.parse import quote, unquote
 
@@ -20,6 +21,8 @@ FORMAT = 1
 PREFIX = "stitch:"
 VARIABLE = "STITCH_PROFILE_REQUEST"
 """Tells a whole program to mark its lines, and how."""
+FOREIGN_LINE = re.compile(r"([^\s:]+\.py):(\d{1,9})")
+"""A program's own range that holds this counts as that line."""
 
 
 class Sink(Protocol):

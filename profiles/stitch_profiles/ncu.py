@@ -1,39 +1,31 @@
-"""Reads the CSV pages that Nsight Compute exports from a report. Any column may be absent."""
+"""What Stitch asks of Nsight Compute, and the counters and hottest lines that it makes of that."""
 
 import csv
 import io
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
+from stitch_profiles import ncu_csv
+from stitch_profiles.gpus import Device
+from stitch_profiles.ncu_csv import Launch, number
 from stitch_profiles.records import Bound, Counters, HotLine, Place, ProfileError
-from stitch_profiles.sources import short_name
+from stitch_profiles.sources import Definitions, Workspace, short_name
 
 SECTIONS = ("SpeedOfLight", "Occupancy", "LaunchStats", "SourceCounters")
 METRICS = ("smsp__inst_executed_op_local_ld.sum", "smsp__inst_executed_op_local_st.sum")
+_IN_FULL_SET = tuple(name.replace("__inst", "__sass_inst") for name in METRICS)
+"""The same counts, as `--set full` records them."""
 SITE = "stitch_site_"
 """With a number behind it, the name of the range around a chosen site."""
 BUSY = 0.6
 """Nsight Compute's own rule: below this share of both peaks, a kernel is bound by latency."""
 MAX_LINES = 5
-_PEAK = ".avg.pct_of_peak_sustained_elapsed"
 
 Locate = Callable[[str, int, str], Place | None]
 """The workspace's line for a file, a line number and that line's text, if it has one."""
-
-
-@dataclass(frozen=True)
-class Launch:
-    index: int
-    """Its position in the report."""
-    site: str
-    kernel: str
-    metrics: Mapping[str, float]
-
-    @property
-    def nanoseconds(self) -> float:
-        return self.metrics.get("gpu__time_duration.sum", 0)
 
 
 def flags(kernels: Sequence[str], launches: int) -> list[str]:
@@ -51,42 +43,34 @@ def flags(kernels: Sequence[str], launches: int) -> list[str]:
 
 def counterpart(launches: Sequence[Launch], site: str, kernel: str) -> Launch | None:
     """The site's longest launch of this kernel. The profilers spell template arguments apart."""
-    alike = (x for x in launches if x.site == site and short_name(x.kernel) == short_name(kernel))
+    inside = (x for x in launches if x.has_counters and re.search(rf"{site}(?!\d)", x.ranges))
+    alike = (x for x in inside if short_name(x.kernel) == short_name(kernel))
     return max(alike, key=lambda launch: launch.nanoseconds, default=None)
 
 
-def _number(cell: str) -> float | None:
-    try:
-        value = float(cell.replace(",", ""))
-    except ValueError:
-        return None
-    return value if math.isfinite(value) else None
+def device_of(launch: Launch) -> Device:
+    def attribute(name: str) -> int:
+        return int(launch.metrics.get(f"device__attribute_{name}", 0))
+
+    capability = [attribute(f"compute_capability_{part}") for part in ("major", "minor")]
+    # Clocks are in kHz, and memory moves data twice in each.
+    bandwidth = 2e3 * attribute("memory_clock_rate") * attribute("global_memory_bus_width") / 8
+    clock = 1e3 * attribute("clock_rate")
+    return Device(launch.gpu, capability, attribute("multiprocessor_count"), clock, bandwidth)
 
 
-def _rows(text: str) -> Iterator[list[str]]:
-    try:
-        yield from csv.reader(io.StringIO(text.removeprefix("\ufeff"), newline=""))
-    except csv.Error as error:
-        raise ProfileError(f"Nsight Compute's export is damaged: {error}.") from error
+def locator(workspace: Workspace, definitions: Definitions, name: str) -> Locate:
+    """For the source page of the kernel of this name."""
+    kernel = definitions.kernel(name)
 
+    def locate(file: str, line: int, code: str) -> Place | None:
+        if kernel and file.endswith(".cu") and Path(file).name == Path(kernel.file).name:
+            file = kernel.file  # a cached build may have been made from a copy elsewhere
+        if workspace.holds(here := str(workspace.find(file))):
+            return Place(here, line)
+        return kernel and definitions.embedded(code, kernel)
 
-def read_launches(raw_page: str) -> list[Launch]:
-    """A row that is cut short, or lacks the shares of peak, is left out."""
-    header: list[str] = []
-    launches = []
-    for row in _rows(raw_page):
-        if "Kernel Name" in row:
-            header = row
-        elif header and len(row) == len(header) and row[0].isdecimal():
-            cells = dict(zip(header, row, strict=True))
-            metrics = {
-                k: value for k, cell in cells.items() if (value := _number(cell)) is not None
-            }
-            site = re.search(rf"{SITE}\d+", " ".join(row))
-            if f"sm__throughput{_PEAK}" in metrics:
-                name = site[0] if site else ""
-                launches.append(Launch(int(row[0]), name, cells["Kernel Name"], metrics))
-    return launches
+    return locate
 
 
 _FIGURES = {
@@ -106,6 +90,14 @@ class _Instruction:
     spills: float
 
 
+def _rows(source_page: str) -> Iterator[list[str]]:
+    """A cell can hold a line's end, as it does for a source file from Windows."""
+    try:
+        yield from csv.reader(io.StringIO(source_page, newline=""))
+    except csv.Error as error:
+        raise ProfileError(f"Nsight Compute's export is damaged: {error}.") from error
+
+
 def _instructions(source_page: str, locate: Locate) -> dict[str, _Instruction]:
     """By address. Each line of source is followed by its instructions, which alone are counted."""
     file, place, header = "", None, list[str]()
@@ -121,7 +113,7 @@ def _instructions(source_page: str, locate: Locate) -> dict[str, _Instruction]:
                 place = locate(file, int(row[0]), row[1])
             elif cells["Address"].startswith("0x") and (place or cells["Address"] not in found):
                 figures = {
-                    key: next((_number(cells[n]) or 0 for n in names if n in cells), 0)
+                    key: next((number(cells[n]) or 0 for n in names if n in cells), 0)
                     for key, names in _FIGURES.items()
                 }
                 spills = figures.pop("executed") * bool(re.search(r"\b(LD|ST)L\b", cells["Source"]))
@@ -161,26 +153,24 @@ def _hot_lines(
 def counters_of(launch: Launch, source_page: str, locate: Locate) -> Counters:
     metrics = launch.metrics
     compute, memory, dram = (
-        metrics.get(f"{unit}throughput{_PEAK}", 0) / 100
-        for unit in ("sm__", "gpu__compute_memory_", "gpu__dram_")
+        metrics.get(name, 0) / 100 for name in (ncu_csv.COMPUTE, ncu_csv.MEMORY, ncu_csv.DRAM)
     )
     bound: Bound = "memory" if memory >= compute else "compute"
-    sectors, wavefronts = (
-        metrics.get(f"memory_{name}", 0)
-        for name in ("l2_theoretical_sectors_global", "l1_wavefronts_shared")
-    )
-    ideal_sectors = metrics.get("memory_l2_theoretical_sectors_global_ideal", sectors)
-    ideal_wavefronts = metrics.get("memory_l1_wavefronts_shared_ideal", wavefronts)
-    occupancy = metrics.get("sm__warps_active.avg.pct_of_peak_sustained_active")
+    sectors, wavefronts = metrics.get(ncu_csv.SECTORS, 0), metrics.get(ncu_csv.WAVEFRONTS, 0)
+    ideal_sectors = metrics.get(f"{ncu_csv.SECTORS}_ideal", sectors)
+    ideal_wavefronts = metrics.get(f"{ncu_csv.WAVEFRONTS}_ideal", wavefronts)
+    occupancy = metrics.get(ncu_csv.OCCUPANCY)
     return Counters(
         bound if max(compute, memory) >= BUSY else "latency",
         compute,
         memory,
         dram,
         occupancy and occupancy / 100,
-        int(metrics.get("launch__registers_per_thread", 0)) or None,
-        metrics.get("launch__waves_per_multiprocessor"),
-        round(sum(metrics.get(name, 0) for name in METRICS)),
+        int(metrics.get(ncu_csv.REGISTERS, 0)) or None,
+        metrics.get(ncu_csv.WAVES),
+        round(
+            max(sum(metrics.get(name, 0) for name in names) for names in (METRICS, _IN_FULL_SET))
+        ),
         max(sectors - ideal_sectors, 0) / (sectors or math.inf),
         max(wavefronts - ideal_wavefronts, 0) / (wavefronts or math.inf),
         _hot_lines([*_instructions(source_page, locate).values()], sectors, wavefronts),

@@ -39,12 +39,12 @@ class _Listing:
         self._files: dict[str, list[Line]] = {}
         self._marked: set[Place] = set()
         for run in profile.runs:
-            heading = f"{run.label.capitalize()}: " * (len(profile.runs) > 1)
+            heading = f"{run.name}: " * (len(profile.runs) > 1)
             on_cuda = by_line((h for h in run.hotspots if h.kind == "kernel"), lambda h: h.cuda)
             placed = [(hotspot.place, hotspot) for hotspot in by_line(run.hotspots)]
             for place, hotspot in [*placed, *((hotspot.cuda, hotspot) for hotspot in on_cuda)]:
                 if (line := self._line(place)) and hotspot.kind in ("kernel", "estimate"):
-                    line.costs[run.label] = hotspot
+                    line.costs[run.name] = hotspot
                     line.heat = max(line.heat, hotspot.share)
             gaps = [hotspot for _, hotspot in placed if hotspot.kind == "gap"]
             for hotspot in [*(row.total for row in ranked(run) if row.total.kind != "gap"), *gaps]:
@@ -110,7 +110,7 @@ def render(profile: Profile, nonce: str | None = None) -> str:
         lstrip_blocks=True,
     )
     listing = _Listing(profile)
-    longest = max(run.ms for run in profile.runs)
+    longest = max((run.ms for run in profile.runs if run.timeline), default=0)
     files = listing.files()
     return environment.get_template("page.html.jinja").render(
         profile=profile,
@@ -119,7 +119,7 @@ def render(profile: Profile, nonce: str | None = None) -> str:
         formatting=formatting,
         charts=charts,
         faults=FAULTS,
-        rows={run.label: ranked(run)[:MAX_ROWS] for run in profile.runs},
+        rows={run.name: ranked(run)[:MAX_ROWS] for run in profile.runs},
         longest=longest,
         ticks=charts.time_ticks(longest) if longest else [],
         colours=_colours(profile),

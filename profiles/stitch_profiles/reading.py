@@ -63,9 +63,12 @@ class Reading:
             for run, time in (unprofiled or {}).items():
                 self._add("unprofiled", run=run, nanoseconds=time)
             self._totals = attribute(self._trace, keep_warm_up)
-        if not any(kernel.kind == "kernel" for kernel in self._trace.names):
+        if not (self._trace.devices and self._totals):
             raise ProfileError(f"{name} holds no CUDA kernels.")
-        self.gpu = gpus.gpu_of(self._trace.device) if self._trace.device else None
+        self._gpus = {
+            n: device and gpus.gpu_of(device) for n, device in self._trace.devices.items()
+        }
+        self.gpu = next(iter(self._gpus.values()))
         self._definitions: dict[str, Definitions] = {}
 
     def _add(self, about: str, **facts: Any) -> None:
@@ -77,9 +80,9 @@ class Reading:
 
     def definitions(self, run: str) -> Definitions:
         if run not in self._definitions:
-            pairs = [note["cuda"] for note in self._notes("run", run) if note["cuda"]]
+            programs = [note["cuda"] for note in self._notes("run", run) if note["cuda"]]
             sites = (key.site for t in self._totals if t.label == run for key in t.times)
-            names = [*pairs, *dict.fromkeys(site.file for site in sites if site.file)]
+            names = [*programs, *dict.fromkeys(site.file for site in sites if site.file)]
             files = list(map(self.workspace.find, names))
             self._definitions[run] = Definitions([*files, *self.workspace.cuda_files(files)])
         return self._definitions[run]
@@ -92,8 +95,8 @@ class Reading:
             for key, _ in totals.times.most_common():
                 if key.kind == "kernel" and key.site != Site() and len(sites) < count:
                     sites.setdefault(key.site, key.name)
-            chosen += [Choice(totals.label, *pair) for pair in sites.items()]
-        return chosen
+            chosen += [Choice(totals.label, *site) for site in sites.items()]
+        return list(dict.fromkeys(chosen))
 
     def add_counters(self, choice: Choice, counters: Counters) -> None:
         """The files of its lines are named as marks name them."""
@@ -127,7 +130,8 @@ class Reading:
         groups: dict[Key, list[Key]] = defaultdict(list)
         for key, _ in totals.times.most_common():
             groups[_group(key)].append(key)
-        scale = 1e6 * totals.calls
+        scale, charged = 1e6 * totals.calls, totals.charged
+        gpu = self.gpu if totals.device is None else self._gpus[totals.device]
 
         def hotspot(group: Key, keys: Sequence[Key]) -> Hotspot:
             site, is_kernel = group.site, group.kind == "kernel"
@@ -146,7 +150,7 @@ class Reading:
             return Hotspot(
                 group.kind,
                 max(time, is_kernel) / scale,
-                time / (totals.time or 1),
+                time / (charged or 1),
                 sum(totals.counts[key] for key in keys) / totals.calls,
                 self.workspace.place(site.file, site.line),
                 site.module,
@@ -156,9 +160,7 @@ class Reading:
                 work.get(site) if is_kernel else None,
             )
 
-        made = {
-            group: advise(hotspot(group, keys), self.gpu, label) for group, keys in groups.items()
-        }
+        made = {group: advise(hotspot(group, keys), gpu, label) for group, keys in groups.items()}
         order = sorted(made, key=lambda group: -made[group].ms)
         ranks = {group: rank for rank, group in enumerate(order)}
         kernels = [each for each in made.values() if each.kind == "kernel"]
@@ -177,6 +179,7 @@ class Reading:
             ),
             totals.recorded / scale or None,
             totals.warm_up / 1e6,
+            totals.device,
         )
 
     def _caveats(self) -> list[str]:
@@ -193,14 +196,16 @@ class Reading:
             notes.append("The profiler slows the host, which lengthens idle gaps.")
         if not seen.has_launches:
             notes.append("The capture lacks the CUDA API calls, which tie kernels to lines.")
-        if seen.devices > 1:
-            notes.append(f"{seen.devices} GPUs are added up, and idle means that all were idle.")
-        notes += [
-            f"Warm-up is left out: {formatting.time(totals.warm_up / 1e6)} of kernels ran before "
-            "the second iteration of the main loop. `--keep-warm-up` includes them."
-            for totals in self._totals
-            if totals.warm_up
-        ]
+        if any(totals.charged > 1.05 * totals.time for totals in self._totals):
+            notes.append(
+                "Kernels ran side by side, so their times add up to more than the run's. Shares "
+                "are of that sum."
+            )
+        if warm_up := sum(totals.warm_up for totals in self._totals):
+            notes.append(
+                f"Warm-up is left out: {formatting.time(warm_up / 1e6)} of kernels ran before "
+                "the second iteration of the main loop. `--keep-warm-up` includes them."
+            )
         hashes = {k: v for note in seen.about("sources") for k, v in note["hashes"].items()}
         for file, recorded in hashes.items():
             if not (path := self.workspace.find(file)).is_file():

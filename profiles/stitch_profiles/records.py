@@ -8,7 +8,7 @@ from typing import Literal
 
 FORMAT = 1
 
-Tool = Literal["nsys", "cupti", "estimate"]
+Tool = Literal["nsys", "cupti", "ncu", "estimate"]
 Label = Literal["original", "stitched", "candidate", "program"]
 Kind = Literal["kernel", "copy", "sync", "gap", "estimate"]
 Bound = Literal["memory", "compute", "latency"]
@@ -100,7 +100,7 @@ class Hotspot:
     kind: Kind
     ms: float
     share: float
-    """Of the run's `ms`."""
+    """Of the sum of the run's hotspots, which is its `ms` unless kernels ran side by side."""
     count: float
     place: Place | None = None
     """The Python line."""
@@ -162,6 +162,12 @@ class Run:
     """`ms` under the profiler, where idle times were scaled down to a call without it."""
     warm_up_ms: float = 0
     """A program's kernel time that was left out."""
+    device: int | None = None
+    """Which GPU, where the capture has several. Each has a run of its own."""
+
+    @property
+    def name(self) -> str:
+        return self.label.capitalize() + f" on GPU {self.device}" * (self.device is not None)
 
 
 @dataclass(frozen=True)

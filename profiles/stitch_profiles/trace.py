@@ -6,7 +6,7 @@ A capture can hold millions of events, so they are columns of integers and never
 import json
 import re
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count
 from operator import itemgetter
 from typing import Any, Literal, NamedTuple
@@ -25,7 +25,6 @@ _DIRECTIONS = {1: TO_DEVICE, 2: TO_HOST, 11: TO_DEVICE, 12: TO_HOST}
 _LAUNCHES = re.compile("Launch|Memcpy|Memset")
 _WAITS = re.compile(r"Synchronize|^cudaMemcpy(_v|_ptds|$)|^cudaFree(_v|$)")
 _SERIAL = re.compile(r", (seq|op_id|sizes) = .*", re.DOTALL)
-_LINE = re.compile(r"([^\s:]+\.py):(\d{1,9})")
 _LONGEST = 1 << 51
 """Nanoseconds that no capture lasts. Sums of larger times would overflow."""
 _FOR_EVER = 1 << 62
@@ -63,6 +62,8 @@ class Events(NamedTuple):
     """When the host asked for each."""
     scopes: Column
     names: Column
+    processes: Column
+    devices: Column
 
     def at(self, chosen: Any) -> "Events":
         return Events(*(column[chosen] for column in self))
@@ -77,17 +78,27 @@ class Trace:
     scopes: list[Scope]
     windows: list[Window]
     notes: list[dict[str, Any]]
-    device: Device | None
-    devices: int
+    devices: dict[int, Device | None]
+    """Those that ran a kernel, by number."""
     has_launches: bool
 
     def about(self, topic: str) -> list[dict[str, Any]]:
         return [note for note in self.notes if note.get("about") == topic]
 
+    def on_device(self, device: int) -> "Trace":
+        """Its work, and the waits of the processes that gave it some."""
+        work = self.work.at(self.work.devices == device)
+        waits = self.waits.at(np.isin(self.waits.processes, work.processes))
+        return replace(self, work=work, waits=waits)
 
-def _key(process: str) -> str:
+
+def _process(column: str) -> str:
+    return f"(({column} >> {db.THREAD_BITS}) & {_PROCESS_MASK})"
+
+
+def _key(column: str) -> str:
     """SQL for what ties a launch to its work: the process and the correlation id."""
-    return f"((({process} >> {db.THREAD_BITS}) & {_PROCESS_MASK}) << 32 | correlationId)"
+    return f"({_process(column)} << 32 | coalesce(correlationId, 0))"
 
 
 class _Host:
@@ -138,7 +149,7 @@ class _Host:
             site, text = self.scopes[parent].site, self._texts[label]
             if self._is_marked:
                 site = site.within(text)
-            elif found := _LINE.search(text):
+            elif found := marks.FOREIGN_LINE.search(text):
                 site = site._replace(file=found[1], line=int(found[2]))
             else:
                 site = site._replace(module=text)
@@ -181,7 +192,7 @@ class _Host:
 
 
 def _gpu_work(database: db.Database, strings: dict[int, str]) -> tuple[list[Column], list[Name]]:
-    """Columns of start, end, key and name."""
+    """Columns of start, end, key, `deviceId` and name."""
     names: dict[Name, int] = defaultdict(count().__next__)
     kinds: dict[str, tuple[str, Any]] = {
         db.KERNELS: ("demangledName", lambda n: Name("kernel", strings.get(n, f"kernel {n}"))),
@@ -192,7 +203,8 @@ def _gpu_work(database: db.Database, strings: dict[int, str]) -> tuple[list[Colu
     parts = []
     for table, (detail, name) in kinds.items():
         rows = f'{database.table(table)} WHERE CAST("end" AS INTEGER) >= CAST(start AS INTEGER)'
-        *columns, details = database.integers(rows, "start", '"end"', _key("globalPid"), detail)
+        wanted = ("start", '"end"', _key("globalPid"), "deviceId", detail)
+        *columns, details = database.integers(rows, *wanted)
         distinct = np.unique(details)
         numbers = np.array([names[name(n)] for n in distinct.tolist()], np.int64)
         parts.append([*columns, numbers[np.searchsorted(distinct, details)]])
@@ -200,17 +212,27 @@ def _gpu_work(database: db.Database, strings: dict[int, str]) -> tuple[list[Colu
     return [np.concatenate(column)[order] for column in zip(*parts, strict=True)], list(names)
 
 
-def _device(database: db.Database, notes: list[dict[str, Any]]) -> tuple[Device | None, int]:
-    """The first that ran a kernel, and how many did."""
-    query = database.connection.execute
-    used = {row[0] for row in query(f"SELECT DISTINCT deviceId FROM {database.table(db.KERNELS)}")}
+def _gpu_numbers(database: db.Database, processes: Column, ordinals: Column) -> Column:
+    """The machine's number for each GPU, in place of its process's own."""
+    numbers, rows = ordinals.copy(), f"{database.table(db.ORDINALS)} WHERE gpuId NOT NULL"
+    for process, ordinal, gpu in zip(
+        *database.integers(rows, "pid", "cudaId", "gpuId"), strict=True
+    ):
+        numbers[(processes == process) & (ordinals == ordinal)] = gpu
+    return numbers
+
+
+def _devices(
+    database: db.Database, notes: list[dict[str, Any]], used: list[int]
+) -> dict[int, Device | None]:
     if told := [note["device"] for note in notes if note.get("device")]:
-        return Device(**told[0]), len(used)
-    rows = query(f"SELECT * FROM {database.table(db.DEVICES)}")
-    for _, name, *figures in sorted(rows, key=lambda row: row[0] not in used):
+        return dict.fromkeys(used, Device(**told[0]))
+    listed = {}
+    rows = database.connection.execute(f"SELECT * FROM {database.table(db.DEVICES)}")
+    for number, name, *figures in rows:
         major, minor, *rates = (f if type(f) in (int, float) and f >= 1 else 0 for f in figures)
-        return Device(db.text(name), (major, minor), *rates), len(used)
-    return None, len(used)
+        listed[number] = Device(db.text(name), (major, minor), *rates)
+    return {number: listed.get(number, next(iter(listed.values()), None)) for number in used}
 
 
 def read(database: db.Database) -> Trace:
@@ -219,28 +241,29 @@ def read(database: db.Database) -> Trace:
     if any(note.get("format", 0) > marks.FORMAT for note in host.notes):
         raise ProfileError("A newer Stitch made this capture. Upgrade stitch-ls to read it.")
 
-    def calls(pattern: re.Pattern[str], other: str) -> list[Column]:
+    def calls(pattern: re.Pattern[str], *columns: str) -> list[Column]:
         ids = ",".join(str(number) for number, text in strings.items() if pattern.search(text))
         rows = f"{database.table(db.CALLS)} WHERE nameId IN ({ids})"
-        starts, threads, others = database.integers(rows, "start", "globalTid", other)
-        return [starts, host.scopes_at(starts, threads, pattern is _LAUNCHES), others]
+        starts, threads, *others = database.integers(rows, "start", "globalTid", *columns)
+        return [starts, host.scopes_at(starts, threads, pattern is _LAUNCHES), *others]
 
-    began, scopes, ended = calls(_WAITS, '"end"')
-    waits = Events(began, ended, began, scopes, np.zeros_like(began)).at(np.argsort(began))
+    began, scopes, ended, processes = calls(_WAITS, '"end"', _process("globalTid"))
+    none = np.zeros_like(began)
+    waits = Events(began, ended, began, scopes, none, processes, none).at(np.argsort(began))
     asked, scopes, keys = calls(_LAUNCHES, _key("globalTid"))
-    (starts, ends, wanted, name_ids), names = _gpu_work(database, strings)
+    (starts, ends, wanted, ordinals, name_ids), names = _gpu_work(database, strings)
     edges = np.array([edge for window in host.windows for edge in window[:2]], np.int64)
     times = [column for column in (starts, ends, began, asked, edges) if len(column)]
     if times and max(int(t.max()) for t in times) - min(int(t.min()) for t in times) > _LONGEST:
         raise ValueError("its times lie weeks apart")
-    work = Events(starts, ends, starts.copy(), np.zeros_like(starts), name_ids)
+    gpus = _gpu_numbers(database, processes := wanted >> 32, ordinals)
+    work = Events(starts, ends, starts.copy(), np.zeros_like(starts), name_ids, processes, gpus)
     if len(keys):
         order = np.argsort(keys, kind="stable")
         nearest = order[np.minimum(np.searchsorted(keys[order], wanted), len(keys) - 1)]
         matched = keys[nearest] == wanted
         work.launches[matched] = asked[nearest[matched]]
         work.scopes[matched] = scopes[nearest[matched]]
-    device, devices = _device(database, host.notes)
-    return Trace(
-        work, waits, names, host.scopes, host.windows, host.notes, device, devices, len(keys) > 0
-    )
+    is_kernel = np.array([name.kind == "kernel" for name in names], bool)[name_ids]
+    devices = _devices(database, host.notes, np.unique(gpus[is_kernel]).tolist())
+    return Trace(work, waits, names, host.scopes, host.windows, host.notes, devices, len(keys) > 0)

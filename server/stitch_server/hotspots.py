@@ -30,10 +30,11 @@ def _code(place: Place) -> str:
 
 def _details(row: Row, explained: dict[str, str]) -> Text:
     hotspot = row.total
-    where = _at(hotspot.place) if hotspot.place else "several lines" if row.parts[1:] else "no line"
+    place = hotspot.place or hotspot.cuda
+    where = _at(place) if place else "several lines" if row.parts[1:] else "no line"
     head = plain(where, "bold")
-    rows = [head + plain(f"  {_code(hotspot.place)}" if hotspot.place else "", "dim")]
-    cuda = f"  {_at(hotspot.cuda)}" if hotspot.cuda else ""
+    rows = [head + plain(f"  {_code(place)}" if place else "", "dim")]
+    cuda = f"  {_at(hotspot.cuda)}" if hotspot.cuda and hotspot.place else ""
     title = formatting.title(hotspot)
     rows.append(plain(title, "yellow" * (hotspot.cause in FAULTS)) + plain(cuda, "bold"))
     if parts := formatting.parts(row):
@@ -58,7 +59,11 @@ def _table(run: Run, top: int) -> Table:
     table.add_column("line, cost and next action", overflow="fold")
     lines, explained = ranked(run), dict[str, str]()
     # A fault is worth knowing of, however short it was here.
-    faults = [row for row in lines[top:] if row.total.place and row.total.cause in FAULTS]
+    faults = [
+        row
+        for row in lines[top:]
+        if row.total.cause in FAULTS and (row.total.place or row.total.cuda)
+    ]
     shown = lines[:top] + faults[:MAX_FAULTS]
     for row in shown:
         hotspot = row.total
@@ -91,9 +96,7 @@ def show(result: Result, top: int) -> None:
         console.print(plain(formatting.source(profile), "bold"))
         for run in profile.runs:
             console.print()
-            console.print(
-                plain(f"{run.label.capitalize()}: ", "bold") + plain(formatting.totals(run))
-            )
+            console.print(plain(f"{run.name}: ", "bold") + plain(formatting.totals(run)))
             console.print(_table(run, top))
         console.print()
     for finding in result.findings:

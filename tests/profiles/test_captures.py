@@ -11,8 +11,8 @@ import pytest
 
 from helpers import ROOT, edit, line_with
 from stitch_agents.jobs import Profiling, parse
+from stitch_agents.profiling.captures import read_capture
 from stitch_agents.profiling.findings import findings_of
-from stitch_agents.profiling.session import read_capture
 from stitch_profiles import database, marks
 from stitch_profiles.lines import by_line, ranked
 from stitch_profiles.records import Place, Profile, ProfileError
@@ -147,7 +147,9 @@ def test_a_capture_without_marks_is_placed_by_kernel_names_and_its_own_ranges(he
     assert "H200" in profile.card.name and "no marks" in profile.notes[0]
 
 
-@pytest.mark.parametrize("table", sorted(database.COLUMNS.keys() - {database.KERNELS}))
+@pytest.mark.parametrize(
+    "table", sorted(database.COLUMNS.keys() - {database.KERNELS, database.ORDINALS})
+)
 def test_a_missing_table_costs_no_kernel_time(here, table):
     capture = here / "generate.sqlite"
     whole = read(capture, keep_warm_up=True).runs[0]
@@ -158,7 +160,9 @@ def test_a_missing_table_costs_no_kernel_time(here, table):
     assert run.attributed == pytest.approx(0 if ties_to_lines else 1)
 
 
-@pytest.mark.parametrize("table", sorted(database.COLUMNS.keys() - {database.KERNELS}))
+@pytest.mark.parametrize(
+    "table", sorted(database.COLUMNS.keys() - {database.KERNELS, database.ORDINALS})
+)
 def test_a_module_capture_without_a_table_still_has_kernels(here, table):
     sql(here / "planted.sqlite", f"DROP TABLE {table}")
     assert read(here / "planted.sqlite").runs[0].kernel_ms > 1

@@ -6,7 +6,7 @@ import io
 import pytest
 
 from helpers import ROOT, line_with
-from stitch_profiles import ncu
+from stitch_profiles import ncu, ncu_csv
 from stitch_profiles.records import Place
 
 CAPTURES = ROOT / "tests/profiles/captures"
@@ -18,7 +18,7 @@ def locate(file, line, _):
 
 
 def counters(kernel, raw=RAW, change=lambda text: text):
-    launch = next(x for x in ncu.read_launches(raw) if x.kernel.startswith(kernel))
+    launch = next(x for x in ncu_csv.read_launches(raw) if x.kernel.startswith(kernel))
     return ncu.counters_of(launch, change((CAPTURES / f"planted.{kernel}.csv").read_text()), locate)
 
 
@@ -59,10 +59,10 @@ def test_local_memory():
 
 
 def test_a_launch_is_found_by_site_and_name():
-    launches = ncu.read_launches(RAW)
+    launches = ncu_csv.read_launches(RAW)
     mix = next(launch for launch in launches if launch.kernel.startswith("mix"))
-    assert ncu.counterpart(launches, mix.site, "mix_kernel(float const*, float*)") == mix
-    assert ncu.counterpart(launches, mix.site, "transpose_kernel(float const*)") is None
+    assert ncu.counterpart(launches, "stitch_site_3", "mix_kernel(float const*, float*)") == mix
+    assert ncu.counterpart(launches, "stitch_site_3", "transpose_kernel(float const*)") is None
 
 
 def test_prints_and_thousands_separators_change_nothing():
@@ -74,6 +74,10 @@ def test_prints_and_thousands_separators_change_nothing():
     )
 
 
+def test_a_source_file_with_windows_line_ends_keeps_its_lines():
+    assert counters("mix", change=lambda text: text.replace(';","', ';\r","')) == counters("mix")
+
+
 def test_missing_columns_leave_figures_unknown():
     header = next(csv.reader(io.StringIO(RAW)))
     kept = [i for i, name in enumerate(header) if not name.startswith(("memory_", "sm__warps"))]
@@ -82,7 +86,7 @@ def test_missing_columns_leave_figures_unknown():
 
 
 def test_truncated_pages_keep_their_whole_rows():
-    assert ncu.read_launches(RAW[:-200]) == ncu.read_launches(RAW)[:-1]
-    assert ncu.read_launches(RAW[:100]) == []
+    assert ncu_csv.read_launches(RAW[:-200]) == ncu_csv.read_launches(RAW)[:-1]
+    assert ncu_csv.read_launches(RAW[:100]) == []
     cut = counters("transpose", change=lambda text: text[:300])
     assert (cut.lines, cut.uncoalesced) == ((), counters("transpose").uncoalesced)

@@ -4,7 +4,6 @@ hand over real recordings, or print what the real ones print."""
 import gzip
 import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 
@@ -61,16 +60,6 @@ def test_a_tool_that_was_asked_for_is_not_replaced(profile_with):
 def test_a_capture_that_cannot_be_saved_is_still_shown(profile_with, tmp_path):
     profile = profile_with({"nsys"}, kernels=0, save=str(tmp_path / "gone" / "r.sqlite"))
     assert profile.runs[0].kernel_ms and "not saved" in profile.notes[0]
-
-
-def test_a_raw_report_needs_nsys(tmp_path, monkeypatch):
-    report = write(tmp_path / "r.nsys-rep", "NVIDIA Tegra Profiler Report")
-    monkeypatch.setattr(session, "find_tool", lambda _: None)
-    with pytest.raises(ProfileError, match="nsys export --type sqlite"):
-        session.as_sqlite(report, tmp_path)
-    monkeypatch.setattr(session, "find_tool", lambda _: Path(shutil.which("false")))
-    with pytest.raises(ProfileError, match="cut short, or from a newer nsys"):
-        session.as_sqlite(report, tmp_path)
 
 
 def test_the_nsys_inside_nsight_compute_is_found_and_its_missing_library_named(

@@ -70,6 +70,17 @@ async def test_recorded_profiles_land_on_their_lines(tmp_path):
         assert "is not an .nsys-rep" in editor.client.messages[-1].message
 
 
+async def test_nsight_computes_csv_lands_on_a_cuda_file_by_itself(tmp_path):
+    cuda = tmp_path / "planted.cu"
+    (tmp_path / "planted.py").unlink()
+    async with editing(tmp_path, onSave="off", hotspots=10) as editor:
+        await editor.execute("profile", editor.open(cuda), None, "planted.raw.csv")
+        kernel = line_with(cuda, "void transpose_kernel")
+        assert line_of(*editor.diagnostics(cuda, "uncoalesced")) == kernel
+        assert "124 µs" in (await editor.hints(cuda))[kernel].label
+        assert "Nsight Compute" in await editor.hover(cuda, kernel)
+
+
 @pytest.mark.gpu
 async def test_a_save_brings_a_verdict_and_then_live_hotspots(tmp_path):
     source, cuda = tmp_path / "gated_mlp.py", tmp_path / "gated_mlp_cuda.cu"

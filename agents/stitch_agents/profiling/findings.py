@@ -22,12 +22,12 @@ def _finding(hotspot: Hotspot, place: Place | None, heading: str) -> Finding:
 
 def _is_reported(hotspot: Hotspot, run: Run) -> bool:
     # A program has to load its weights and fetch its results, once.
-    is_habit = run.label != "program" or hotspot.count > 1
+    is_habit = run.label != "program" or hotspot.count > 1 or hotspot.kind == "kernel"
     return hotspot.share >= WORTHWHILE or (hotspot.cause in FAULTS and is_habit)
 
 
 def _of_run(run: Run, is_alone: bool) -> Iterator[Finding]:
-    heading = "" if is_alone or run.label == "original" else f"{run.label.capitalize()}: "
+    heading = "" if is_alone or run.name == "Original" else f"{run.name}: "
     for total, parts in ranked(run):
         if not _is_reported(total, run):
             continue
@@ -39,7 +39,7 @@ def _of_run(run: Run, is_alone: bool) -> Iterator[Finding]:
     on_cuda = (hotspot for hotspot in run.hotspots if hotspot.cuda and hotspot.kind == "kernel")
     for hotspot in by_line(on_cuda, lambda hotspot: hotspot.cuda):
         if _is_reported(hotspot, run):
-            yield _finding(hotspot, hotspot.culprit, "")
+            yield _finding(hotspot, hotspot.culprit, "" if run.device is None else heading)
 
 
 def findings_of(profile: Profile) -> list[Finding]:

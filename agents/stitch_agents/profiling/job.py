@@ -10,11 +10,11 @@ from stitch_agents.jobs import JobError, Profiling, Result, Status, Target
 from stitch_agents.models.context import Context
 from stitch_agents.models.submodules import load_model
 from stitch_agents.models.under_test import ModelUnderTest, blaming_input
+from stitch_agents.profiling.captures import read_capture
 from stitch_agents.profiling.findings import findings_of
 from stitch_agents.profiling.launcher import folders_of
 from stitch_agents.profiling.modules import profile_module
 from stitch_agents.profiling.recorder import Example
-from stitch_agents.profiling.session import read_capture
 from stitch_agents.verifier.generated import GeneratedModule
 from stitch_profiles.estimate import estimate
 from stitch_profiles.marks import Site

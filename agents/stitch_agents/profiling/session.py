@@ -1,8 +1,6 @@
 """Runs something under the best profilers that work here. Free of torch."""
 
 import shutil
-import subprocess
-import tempfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,6 +9,7 @@ from typing import Any, Protocol
 from stitch_agents.jobs import Profiling
 from stitch_agents.jobs.nvidia_tools import find_tool, missing_library
 from stitch_agents.jobs.requests import RAW_CAPTURE
+from stitch_agents.profiling.captures import NcuReport, last_words
 from stitch_profiles import cupti, database, ncu
 from stitch_profiles.reading import Choice, Reading
 from stitch_profiles.records import Place, Profile, ProfileError
@@ -18,7 +17,6 @@ from stitch_profiles.sources import Workspace, short_name
 
 MAX_LAUNCHES = 16
 """For each chosen site, on average: Nsight Compute replays every one of them many times."""
-EXPORT_SECONDS = 1800
 
 NO_PERMISSION = (
     "Nsight Compute may not read this GPU's counters (ERR_NVGPUCTRPERM), so kernels are timed but "
@@ -33,71 +31,9 @@ class Launcher(Protocol):
         """Run the model under this command. Returns what was printed, if that is kept."""
 
 
-def _last_words(output: str) -> str:
-    lines = [line.strip() for line in output.splitlines() if line.strip()]
-    errors = [line for line in lines if "error" in line.lower()]
-    return (errors or lines or ["it gave no reason"])[-1][:300].rstrip(".")
-
-
-def _export(*command: object) -> subprocess.CompletedProcess[str]:
-    try:
-        return subprocess.run(
-            list(map(str, command)),
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            encoding="utf-8",
-            errors="replace",
-            timeout=EXPORT_SECONDS,
-        )
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise ProfileError(f"{command[0]} failed: {error}.") from error
-
-
 def largest_output(scratch: Path, tool: str) -> Path | None:
     """Of the files that a program's processes wrote."""
     return max(scratch.glob(f"{tool}-*.json"), key=lambda path: path.stat().st_size, default=None)
-
-
-def as_sqlite(capture: Path, scratch: Path) -> Path:
-    """The capture itself, or its conversion in `scratch`. It is told by its first bytes."""
-    try:
-        with capture.open("rb") as file:
-            start = file.read(64)
-    except OSError as error:
-        raise ProfileError(f"{capture} cannot be read: {error.strerror}.") from error
-    converted = scratch / "converted.sqlite"
-    if start.startswith(b"SQLite"):
-        return capture
-    if start.removeprefix(b"\xef\xbb\xbf").lstrip().startswith((b"{", b"\x1f\x8b")):
-        cupti.convert(capture, converted)
-        return converted
-    if not start or capture.suffix not in (RAW_CAPTURE, ".qdrep"):
-        kinds = "an .nsys-rep, its .sqlite export, or a trace of torch.profiler"
-        raise ProfileError(f"{capture.name} is {'not' if start else 'empty, and not'} {kinds}.")
-    if not (nsys := find_tool("nsys")):
-        raise ProfileError(
-            f"Only nsys can read {capture.name}, and it is not installed. Where the capture was "
-            f"made, run `nsys export --type sqlite {capture.name}`, and pass the .sqlite file."
-        )
-    done = _export(nsys, "export", "--type=sqlite", f"--output={converted}", capture)
-    if done.returncode or not converted.is_file():
-        raise ProfileError(
-            f"nsys cannot read {capture.name}: {_last_words(done.stdout + done.stderr)}. It may "
-            "be cut short, or from a newer nsys."
-        )
-    return converted
-
-
-def read_capture(folders: Sequence[Path], options: Profiling) -> Profile:
-    """The profile in `options.capture`, on the files under these folders."""
-    assert options.capture
-    capture = Path(options.capture)
-    with tempfile.TemporaryDirectory(prefix="stitch-") as scratch:
-        export = as_sqlite(capture, Path(scratch))
-        profile = Reading(export, Workspace(folders), capture.name, options.keep_warm_up).profile()
-        if options.save:
-            database.save(export, Path(options.save))
-    return profile
 
 
 @dataclass
@@ -130,14 +66,14 @@ class Session:
         flags += ["--cuda-graph-trace=node", "--export=sqlite", f"--output={self.scratch}/nsys"]
         output = self.run([nsys, "profile", *flags], "nsys")
         if not (export := self.scratch / "nsys.sqlite").is_file():
-            raise ProfileError(f"nsys wrote no report: {_last_words(output)}.")
+            raise ProfileError(f"nsys wrote no report: {last_words(output)}.")
         return self._read(export)
 
     def _with_cupti(self) -> tuple[Path, Reading]:
         self.report("Recording with CUPTI")
         output = self.run([], "cupti")
         if not (trace := largest_output(self.scratch, "cupti")):
-            reason = f": {_last_words(output)}" if output else ", since PyTorch never used the GPU"
+            reason = f": {last_words(output)}" if output else ", since PyTorch never used the GPU"
             raise ProfileError(f"Nothing was recorded{reason}.")
         cupti.convert(trace, self.scratch / "cupti.sqlite")
         return self._read(self.scratch / "cupti.sqlite")
@@ -160,18 +96,14 @@ class Session:
         return self._with_cupti()
 
     def _locator(self, reading: Reading, choice: Choice) -> ncu.Locate:
-        definitions = reading.definitions(choice.run)
-        kernel = definitions.kernel(choice.kernel)
+        """Its files are named as marks name them."""
+        locate = ncu.locator(reading.workspace, reading.definitions(choice.run), choice.kernel)
 
-        def locate(file: str, line: int, code: str) -> Place | None:
-            if kernel and file.endswith(".cu") and Path(file).name == Path(kernel.file).name:
-                file = kernel.file  # a cached build may have been made from a copy elsewhere
-            if reading.workspace.holds(file):
-                return Place(reading.workspace.relative(file), line)
-            place = kernel and definitions.embedded(code, kernel)
+        def relative(file: str, line: int, code: str) -> Place | None:
+            place = locate(file, line, code)
             return place and replace(place, file=reading.workspace.relative(place.file))
 
-        return locate
+        return relative
 
     def _examine(self, reading: Reading) -> None:
         chosen = reading.dominant(self.options.kernels)
@@ -187,22 +119,17 @@ class Session:
         sites: dict[str, dict[str, Any]] = {}
         for name, choice in named.items():
             sites.setdefault(choice.run, {})[name] = choice.site
-        report = self.scratch / "kernels.ncu-rep"
+        report = NcuReport(tool, self.scratch / "kernels.ncu-rep")
         flags = ncu.flags([choice.kernel for choice in chosen], MAX_LAUNCHES * len(chosen))
-        output = self.run([tool, *flags, "--export", report], "ncu", sites=sites)
+        output = self.run([tool, *flags, "--export", report.path], "ncu", sites=sites)
         if "ERR_NVGPUCTRPERM" in output:
             raise ProfileError(NO_PERMISSION)
-
-        def page(*wanted: object) -> str:
-            return _export(tool, "--import", report, "--csv", "--page", *wanted).stdout
-
-        launches = ncu.read_launches(page("raw", "--print-units=base")) if report.is_file() else []
-        if not launches:
-            raise ProfileError(f"Nsight Compute examined no kernel: {_last_words(output)}.")
+        launches = report.launches() if report.path.is_file() else []
+        if not any(launch.has_counters for launch in launches):
+            raise ProfileError(f"Nsight Compute examined no kernel: {last_words(output)}.")
         for name, choice in named.items():
             if launch := ncu.counterpart(launches, name, choice.kernel):
-                only = (f"--launch-skip={launch.index}", "--launch-count=1")
-                source = page("source", "--print-source=cuda,sass", *only)
+                source = report.source_page(launch)
                 counters = ncu.counters_of(launch, source, self._locator(reading, choice))
                 reading.add_counters(choice, counters)
             else:

@@ -50,7 +50,7 @@ def _check_output(flag: str, path: Path | None, suffixes: Sequence[str]) -> None
 
 
 def _read(targets: Sequence[str | None], options: Profiling) -> Result:
-    from stitch_agents.profiling.session import read_capture
+    from stitch_agents.profiling.captures import read_capture
 
     folders = [Target.parse(target).path.parent for target in targets if target]
     try:
@@ -82,7 +82,9 @@ def profile(
     ] = None,
     capture: Annotated[
         Path | None,
-        typer.Option("--from", metavar="FILE", help="Read a .sqlite, .nsys-rep or .json capture."),
+        typer.Option(
+            "--from", metavar="FILE", help="Read what nsys, ncu or torch.profiler recorded."
+        ),
     ] = None,
     save: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Keep the capture, as .sqlite or .nsys-rep.")

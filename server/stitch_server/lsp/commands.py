@@ -65,7 +65,8 @@ class Commands:
 
     async def _perform(self, name: str, unit: Unit, detail: str | None) -> dict[str, Any] | None:
         """None if it was cancelled, or if something newer took its place."""
-        if unit.candidate is None and (name == OPTIMIZE or (unit.is_lone_cuda and name != VERIFY)):
+        runs_it = name != VERIFY and not (name == PROFILE and detail)
+        if unit.candidate is None and (name == OPTIMIZE or (unit.is_lone_cuda and runs_it)):
             message = f"{unit.name} is in no pair. Stitch it, or name it in [[tool.stitch.pairs]]."
             raise JobError.of(Status.BAD_INPUT, "no-pair", message, unit.target.file)
         if name == RUN and unit.declared:

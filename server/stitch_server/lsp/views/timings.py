@@ -22,12 +22,14 @@ def _by_line(session: Session, run: Run, path: Path) -> dict[int, list[Hotspot]]
     """In a `.cu` file, a cost is on its step's line and on its kernel's."""
     program = outline(session.documents.text(path)).steps if path.suffix == ".cu" else ()
     own = {step.id: step.site.line - 1 for step in program}
-    is_its_pair = any(hotspot.cuda and hotspot.cuda.file == str(path) for hotspot in run.hotspots)
+    is_its_program = any(
+        hotspot.cuda and hotspot.cuda.file == str(path) for hotspot in run.hotspots
+    )
     lines = defaultdict(list)
     for hotspot in run.hotspots:
         places = (place for place in (hotspot.place, hotspot.cuda) if place)
         found = {place.line - 1 for place in places if place.file == str(path)}
-        if is_its_pair and hotspot.step in own:
+        if is_its_program and hotspot.step in own:
             found.add(own[hotspot.step])
         for line in found:
             lines[line].append(hotspot)
@@ -52,18 +54,20 @@ def _cost(hotspots: Sequence[Hotspot]) -> str:
 
 
 def hints(session: Session, path: Path, lines: range) -> list[types.InlayHint]:
-    """A line has the generated module's time, or else the original's."""
-    costs: dict[int, list[Hotspot]] = {}
+    """A line has the generated module's time, or else the original's, on its slowest GPU."""
+    labels: dict[int, str] = {}
     for profile in session.board.profiles_of(path):
-        fast = profile.run("stitched", "candidate")
-        runs = [fast] if fast and fast.label == "stitched" else profile.runs
-        for run in runs:
-            costs |= _by_line(session, run, path)
+        slowest: dict[tuple[str, int], float] = defaultdict(float)
+        for run in [r for r in profile.runs if r.label == "stitched"] or profile.runs:
+            for line, own in _by_line(session, run, path).items():
+                if (ms := sum(hotspot.ms for hotspot in own)) >= slowest[run.label, line]:
+                    slowest[run.label, line] = ms
+                    labels[line] = _cost(own) + f" on GPU {run.device}" * (run.device is not None)
     return [
         types.InlayHint(
-            position=session.documents.span(path, line).end, label=_cost(own), padding_left=True
+            position=session.documents.span(path, line).end, label=label, padding_left=True
         )
-        for line, own in sorted(costs.items(), key=lambda entry: entry[0])
+        for line, label in sorted(labels.items())
         if line in lines
     ]
 
@@ -97,7 +101,7 @@ def _describe(run: Run, hotspots: Sequence[Hotspot]) -> str:
     ]
     shapes = [*dict.fromkeys(op for h in hotspots if h.work for op in h.work.operators)]
     parts = (
-        f"**{run.label.title()}: {_cost(hotspots)}**",
+        f"**{run.name}: {_cost(hotspots)}**",
         _listed([f"{formatting.time(ms)} {what}" for ms, what in sorted(costs, reverse=True)]),
         shapes and "Shapes:\n" + _listed([*map(_code, shapes)]),
     )
