@@ -66,7 +66,7 @@ class Reading:
         if not (self._trace.devices and self._totals):
             raise ProfileError(f"{name} holds no CUDA kernels.")
         self._gpus = {
-            n: device and gpus.gpu_of(device) for n, device in self._trace.devices.items()
+            n: gpus.gpu_of(device) if device else None for n, device in self._trace.devices.items()
         }
         self.gpu = next(iter(self._gpus.values()))
         self._definitions: dict[str, Definitions] = {}

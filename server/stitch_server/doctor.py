@@ -90,7 +90,7 @@ def _nvcc(arch: str) -> str:
 def _run_probe(arch: str, device: Device | None) -> str:
     """Builds, loads and runs a kernel as a generated module does."""
     try:
-        probe = ctypes.CDLL(build(toolchain.PROBE, arch)).stitch_probe
+        probe = ctypes.CDLL(str(build(toolchain.PROBE, arch))).stitch_probe
     except OSError as error:
         raise StitchError(
             f"It builds, but does not load: {error}. If the cache is mounted noexec, "
