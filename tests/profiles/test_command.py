@@ -153,6 +153,8 @@ def test_without_a_gpu_a_program_gets_estimates_and_keeps_its_arguments(tmp_path
 def test_planted_faults_on_a_gpu(here, stitch_profile):
     if not find_tool("ncu"):
         pytest.skip("needs Nsight Compute")
+    # The file stays as it was recorded, since its capture holds a hash of it.
+    edit(here / "planted.py", "stitch_runtime.binding", "stitch_runtime.generated")
     result, profile = stitch_profile("planted.py", "--kernels", 5, "--save", "new.sqlite")
     for code, file, text in (
         ("hotspot", "planted.py", "planted: slow"),

@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from stitch_runtime.binding import target_of
 from stitch_runtime.build import build
-from stitch_runtime.generated import target_of
 
 SIZE = 4096
 
