@@ -38,6 +38,7 @@ def speed(result: Result) -> str | None:
         )
     peer = "eager PyTorch" + " under autocast" * (result.precision == "fast")
     change = "no change" if timing.change == "no change" else f"{timing.speedup:.2f}x"
+    change += ", which is slower" * (timing.change == "slower")
     return (
         f"{timing.ms:.3f} ms ± {timing.spread_ms / 2:.3f} against {timing.reference_ms:.3f} ms "
         f"± {timing.reference_spread_ms / 2:.3f} for {peer}: {change}"
@@ -56,4 +57,6 @@ def brief(result: Result) -> str:
     if not timing.reliable:
         return f"verified, timing unreliable on a busy {gpu}"
     speed = "as fast as" if timing.change == "no change" else f"{timing.speedup:.1f}x"
+    if timing.change == "slower":
+        speed = f"but slower: {timing.speedup:.2f}x"
     return f"verified, {speed} eager{' autocast' * (result.precision == 'fast')}, {gpu}"

@@ -1,6 +1,7 @@
 """Bad input gets status 2 and one finding, which names the cause and is on its line."""
 
 import json
+import os
 
 import pytest
 
@@ -109,6 +110,7 @@ def test_what_is_no_source_is_refused_before_any_worker_starts(
     assert cli.invoke(["run", str(tmp_path / name), "--json"]) == 2
     (finding,) = json.loads(capsys.readouterr().out)["findings"]
     assert words in finding["message"]
+    assert finding["code"] == ("bad-module" if os.path.isfile(tmp_path / name) else "no-such-file")
 
 
 def test_a_fault_of_stitchs_own_is_a_finding_too(monkeypatch, capsys):

@@ -7,7 +7,9 @@ import pytest
 import torch
 
 from helpers import write
-from stitch_agents.jobs import driver, sandbox
+from stitch_agents.jobs import Job, JobError, Status, Target, Verify, driver, sandbox
+from stitch_agents.models.context import Context
+from stitch_agents.worker import main as worker
 from stitch_runtime.build import toolchain
 from stitch_server import cli, doctor
 
@@ -19,7 +21,7 @@ int cuDeviceGetCount(int* count) {{ return *count = 2, 0; }}
 int cuDeviceGet(int* device, int index) {{ return *device = index, 0; }}
 int cuDeviceGetName(char* name, int size, int device) {{ return strcpy(name, "Scripted"), 0; }}
 int cuDeviceGetAttribute(int* value, int key, int device) {{
-  return *value = key == 75 ? {major} : key == 20 ? {mode} : 0, 0;
+  return *value = key == 75 ? {major} : key == 20 ? {mode} : key == 133 && {mps}, 0;
 }}
 """
 
@@ -35,8 +37,8 @@ def examine(capsys):
 
 @pytest.fixture
 def with_driver(tmp_path, monkeypatch):
-    def install(status=0, version=13000, major=8, mode=0):
-        text = DRIVER.format(status=status, version=version, major=major, mode=mode)
+    def install(status=0, version=13000, major=8, mode=0, mps=0):
+        text = DRIVER.format(status=status, version=version, major=major, mode=mode, mps=mps)
         library = tmp_path / "libscripted.so"
         subprocess.run(["cc", "-shared", write(tmp_path / "a.c", text), "-o", library], check=True)
         monkeypatch.setattr(driver, "LIBRARY", str(library))
@@ -71,6 +73,20 @@ def test_it_names_the_real_cause(examine, with_driver, described, status, failed
     with_driver(**described)
     found, checks = examine()
     assert (found, checks[failed]["ok"]) == (status, False) and told in checks[failed]["detail"]
+
+
+@pytest.mark.parametrize("mps", [0, 1])
+def test_a_job_on_an_exclusive_gpu_says_why_it_cannot_run(with_driver, monkeypatch, mps):
+    with_driver(mode=3, mps=mps)
+    monkeypatch.setattr(worker, "verify", lambda *_: "verified")
+    job = Job(Verify(), Target("model.py"), ".")
+    context = Context(job, torch.device("cuda", 1), 1, None, print)
+    if mps:
+        assert worker._answer(context) == "verified"
+        return
+    with pytest.raises(JobError, match="exclusive-process mode") as refused:
+        worker._answer(context)
+    assert refused.value.status == Status.UNDECIDED
 
 
 def test_a_hidden_gpu_is_not_blamed_on_the_driver(examine, with_driver, monkeypatch):

@@ -4,8 +4,10 @@ import ctypes
 import os
 from dataclasses import dataclass
 
+from stitch_agents.jobs import JobError, Status
+
 LIBRARY = "libcuda.so.1"
-_COMPUTE_MODE, _MAJOR, _MINOR = 20, 75, 76
+_COMPUTE_MODE, _MAJOR, _MINOR, _MPS_ENABLED = 20, 75, 76, 133
 """Of `CUdevice_attribute`."""
 _EXCLUSIVE_PROCESS = 3
 
@@ -39,6 +41,7 @@ class Device:
     name: str
     arch: str
     is_exclusive: bool
+    """Whether it takes only one process at a time."""
 
 
 class Driver:
@@ -72,13 +75,25 @@ class Driver:
             self._ask("cuDeviceGetAttribute", key, handle)
             for key in (_COMPUTE_MODE, _MAJOR, _MINOR)
         )
+        is_exclusive = mode == _EXCLUSIVE_PROCESS and not self._may_use_mps(handle)
         text = name.value.decode(errors="replace")
-        return Device(index, text, f"sm_{major}{minor}", mode == _EXCLUSIVE_PROCESS)
+        return Device(index, text, f"sm_{major}{minor}", is_exclusive)
+
+    def _may_use_mps(self, handle: int) -> bool:
+        try:
+            return bool(self._ask("cuDeviceGetAttribute", _MPS_ENABLED, handle))
+        except DriverError:  # the driver is too old to say
+            return True
 
 
-def has_gpu() -> bool:
+def devices() -> list[Device]:
     try:
-        Driver()
+        return Driver().devices
     except DriverError:
-        return False
-    return True
+        return []
+
+
+def require_shared(index: int) -> None:
+    """Before a job that needs two processes on this GPU."""
+    if any(device.index == index and device.is_exclusive for device in devices()):
+        raise JobError.of(Status.UNDECIDED, "gpu-exclusive", EXCLUSIVE)

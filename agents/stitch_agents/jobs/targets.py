@@ -14,8 +14,8 @@ _NOT_SOURCES = {
 }
 
 
-def _unfit(path: Path) -> str | None:
-    """Why this cannot be a source file."""
+def _absent(path: Path) -> str | None:
+    """Why there is no file to read."""
     try:
         facts = path.stat()
     except (FileNotFoundError, NotADirectoryError, ValueError):
@@ -26,11 +26,16 @@ def _unfit(path: Path) -> str | None:
         return f"cannot be read: {error.strerror}"
     if not stat.S_ISREG(facts.st_mode):
         return f"is {'a folder' if path.is_dir() else 'a device or a pipe'}, not a Python file"
+    return None
+
+
+def _unfit(path: Path) -> str | None:
+    """Why this file cannot be a source."""
     if path.suffix in _NOT_SOURCES:
         return f"is {_NOT_SOURCES[path.suffix]}. Stitch needs a .py file that defines the module"
-    if facts.st_size > MAX_SOURCE_BYTES:
+    if (size := path.stat().st_size) > MAX_SOURCE_BYTES:
         return (
-            f"has {facts.st_size / 1e6:.1f} MB, and a source file may have "
+            f"has {size / 1e6:.1f} MB, and a source file may have "
             f"{MAX_SOURCE_BYTES / 1e6:.0f}. Keep data in files that it loads"
         )
     return None
@@ -50,8 +55,9 @@ class Target:
         if not (colon and name.isidentifier()) or os.path.exists(base / text):
             file, name = text, ""
         path = (base / file).absolute()
-        if problem := _unfit(path):
-            raise JobError.of(Status.BAD_INPUT, "no-such-file", f"{file} {problem}.")
+        for code, check in (("no-such-file", _absent), ("bad-module", _unfit)):
+            if problem := check(path):
+                raise JobError.of(Status.BAD_INPUT, code, f"{file} {problem}.")
         return Target(str(path.parent.resolve() / path.name), name or None)
 
     @property

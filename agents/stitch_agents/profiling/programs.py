@@ -14,7 +14,7 @@ from typing import Any
 
 import stitch_profiles
 from stitch_agents.jobs import Finding, JobError, Profiling, Result, Status, parse
-from stitch_agents.jobs.driver import has_gpu
+from stitch_agents.jobs.driver import devices
 from stitch_agents.profiling.findings import result_of
 from stitch_agents.profiling.session import Session, largest_output
 from stitch_profiles import marks
@@ -73,7 +73,7 @@ def profile_program(
     """With `quiet`, what the program prints goes to stderr."""
     if not shutil.which(command[0]):
         raise JobError.of(Status.BAD_INPUT, "usage", f"There is no program {command[0]}.")
-    on_gpu = has_gpu()
+    on_gpu = bool(devices())
     if not on_gpu and (options.save or options.tool):
         message = "There is no GPU here, so nothing can be recorded."
         raise JobError.of(Status.UNDECIDED, "needs-gpu", message)

@@ -9,6 +9,7 @@ import torch
 
 from stitch_agents.declared.job import honouring_declaration
 from stitch_agents.jobs import Bench, Build, Describe, Job, Profiling, Result, Run, Verify, parse
+from stitch_agents.jobs.driver import require_shared
 from stitch_agents.jobs.workers.channel import Channel
 from stitch_agents.jobs.workers.crash_stack import printing_stack_at_death
 from stitch_agents.jobs.workers.forking import Template
@@ -22,6 +23,8 @@ from stitch_runtime.support import finish_writes
 
 def _answer(context: Context) -> Result:
     """Profiling and benchmarks are imported when asked for, so that no other job waits for them."""
+    if context.on_gpu and isinstance(context.job.request, Run | Verify | Bench):
+        require_shared(context.device.index)
     match request := context.job.request:
         case Run():
             return run(context, request)

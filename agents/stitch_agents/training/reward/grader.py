@@ -109,7 +109,7 @@ class Grader:
         checked = self.checker.check(example, reply)
         conduct, result = Conduct(checked), checked.result
         for finding in result.findings if result else ():
-            if finding.code in ("gpu-busy", "missing-tool", "internal-error"):
+            if finding.code in ("gpu-busy", "gpu-exclusive", "missing-tool", "internal-error"):
                 self.note(Finding(finding.code, "warning", finding.message))
         grade = Grade(
             0,
