@@ -22,6 +22,8 @@ from stitch_runtime.source.layers import Layer
 
 MIN_SAVED = 8
 """Statements. Below this, the function and the loop take more lines than they save."""
+MAX_CYCLE = 8
+"""Layers in one iteration, where kinds alternate. It keeps the search of an unrolled RNN short."""
 
 
 @dataclass(frozen=True)
@@ -263,13 +265,13 @@ class _Search:
     def _of_whole_layers(self, stretch: range, period: int) -> Loop | None:
         loops, start = [], self._boundary(stretch, period)
         while (most := (stretch.stop - start) // period) >= 2:
-            best, low, high, count = None, 2, most, most
-            while low <= high:  # The whole stretch usually fits. If not, bisect.
+            best, low, high, count = None, 2, most, 2
+            while low <= high:  # If two layers fit, all usually do. If not, bisect.
                 if loop := self._loop(range(start, start + count * period), period):
                     best, low = loop, count + 1
                 else:
                     high = count - 1
-                count = (low + high) // 2 if best else low
+                count = high if count == 2 else (low + high) // 2
             loops += [best] if best else []
             # Any two layers' numbers fit a line, so the last of these may begin a longer run.
             start += period * (len(best.indices) - 1 if best else 1)
@@ -291,11 +293,12 @@ class _Search:
 
     def loops(self, within: range) -> list[Loop]:
         """The one that saves most, and those that are left on either side of it."""
-        best, saved = None, MIN_SAVED - 1
+        best, saved, tried = None, MIN_SAVED - 1, Counter[range]()
         for most, stretch, period in sorted(self._periodic(within), key=lambda found: -found[0]):
             if most <= saved:
                 break
-            loop = self._of_whole_layers(stretch, period)
+            tried[stretch] += 1
+            loop = self._of_whole_layers(stretch, period) if tried[stretch] <= MAX_CYCLE else None
             if loop and (loop := self._extended(loop, stretch)).saved > saved:
                 best, saved = loop, loop.saved
         if best is None:
