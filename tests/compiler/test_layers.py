@@ -159,12 +159,14 @@ def described(cuda):
         t.name: replace(t, base=names[t.base], slot=t.slot * (t.role != "weight"))
         for t in program.tensors
     }
-    steps = [
-        replace(step, reads=[names[n] for n in step.reads], writes=[names[n] for n in step.writes])
-        for step in program.steps
-    ]
+
+    def named(step):
+        reads, writes = ([names[n] for n in side] for side in (step.reads, step.writes))
+        return replace(step, reads=reads, writes=writes)
+
     assert len(tensors) == len(names)
-    return replace(program, tensors=tensors, steps=steps)
+    steps, preparations = ([*map(named, each)] for each in (program.steps, program.preparations))
+    return replace(program, tensors=tensors, steps=steps, preparations=preparations)
 
 
 @pytest.mark.parametrize("function", CASES)
@@ -185,8 +187,9 @@ def test_the_loop_states_the_same_program(function, tmp_path, monkeypatch, devic
 
 @pytest.mark.parametrize("function", CASES)
 def test_the_file_does_not_grow_with_the_layers(function):
-    short, long = (text_of(planned(*case(function, count))) for count in (10, 14))
-    assert long.count("\n") <= short.count("\n") + 4
+    counts = (10, 15) if function in (caches_among_the_inputs, Stateful) else (4, 9)
+    short, long = (text_of(planned(*case(function, count))) for count in counts)
+    assert long.count("\n") <= short.count("\n") + 2
     if function not in (flat, shared_weights):
         lines = {step.id: step.site.line for step in outline(long).steps}
-        assert len({lines[f"layers.{n}.up"] for n in range(14)}) == 1, "one edit serves all"
+        assert len({lines[f"layers.{n}.up"] for n in range(counts[1])}) == 1, "one edit serves all"

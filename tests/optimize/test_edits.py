@@ -25,7 +25,7 @@ from stitch_agents.worker.describing import graph_of
 from stitch_runtime.source.definitions import definitions, joined
 from stitch_runtime.source.steps import name_at
 
-PAIR = """\
+GENERATED = """\
 #include "stitch_0/stitch.cuh"
 
 using namespace stitch;
@@ -83,8 +83,8 @@ def define(*statements):
 
 
 def rewrite(ids, code, blank=False):
-    pair = Stitched({"m.cu": PAIR, "m.py": "RECORD = {}"}, "m.py", "m.cu")
-    program, steps = pair.rewritten(ids, code, blank)
+    before = Stitched({"m.cu": GENERATED, "m.py": "RECORD = {}"}, "m.py", "m.cu")
+    program, steps = before.rewritten(ids, code, blank)
     assert program.files["m.py"] == "RECORD = {}"
     return program.files["m.cu"], steps
 
@@ -96,7 +96,7 @@ def rewrite_own(code):
 @given(st.text("ab {}();=#\n/*\"'\\<>,", max_size=60))
 def test_any_text_is_cut_without_loss_and_is_applied_or_refused(text):
     assert joined(definitions(text)) == text
-    name_at(f"{PAIR}{text}", 35)
+    name_at(f"{GENERATED}{text}", 35)
     for code in (text, f"{KERNEL}{define(text)}", f"void launch_twice() {{{text}"):
         with suppress(RefusedError):
             assert "stitch::define" in rewrite(["a"], code)[0]
@@ -115,8 +115,8 @@ def test_any_text_is_cut_without_loss_and_is_applied_or_refused(text):
     ],
 )
 def test_a_line_names_its_kernel_or_step(words, name):
-    line = next(n for n, text in enumerate(PAIR.split("\n"), 1) if words in text)
-    assert name_at(PAIR, line) == name
+    line = next(n for n, text in enumerate(GENERATED.split("\n"), 1) if words in text)
+    assert name_at(GENERATED, line) == name
 
 
 def test_a_definition_replaces_its_namesake_and_its_helper_comes_first():
@@ -262,14 +262,14 @@ class Deep(nn.Module):
         return self.layers(x).flatten(1).softmax(1)
 
 
-def deep_pair(folder, depth):
+def deep_program(folder, depth):
     made = stitch(folder, Deep(depth), torch.rand(2, 8, 8, 8))
     files = {path.name: path.read_text() for path in (made.cuda, made.wrapper)}
     return Stitched(files, made.wrapper.name, made.cuda.name), graph_of(made.plan.captured, Graph())
 
 
 def test_every_generated_step_can_be_shown_and_put_back(tmp_path):
-    program, graph = deep_pair(tmp_path, 2)
+    program, graph = deep_program(tmp_path, 2)
     units = program.units(graph)
     assert "conv2d(x, layers.0.weight" in str([unit.operators for unit in units])
     for unit in units:
@@ -279,7 +279,7 @@ def test_every_generated_step_can_be_shown_and_put_back(tmp_path):
 
 def test_prompts_do_not_grow_with_the_models_depth(tmp_path):
     def lengths(depth):
-        program, graph = deep_pair(tmp_path / str(depth), depth)
+        program, graph = deep_program(tmp_path / str(depth), depth)
         problem, units = prompts.Problem("", graph), program.units(graph)
         lead = Lead(Candidate("start", program, Result(Status.CORRECT)), (units[3].id,))
         coder = coder_prompt(problem, Task("Tune it", lead.steps), lead)

@@ -49,6 +49,14 @@ def test_every_line_keeps_its_number(source, saved):
         ]
 
 
+def test_a_layers_function_goes_into_the_last_part(source):
+    layer = 'void layer(Program p, Tensor<float> x) { p.step("a", "", launch_3, x); }\n'
+    edit(source, "void stitch::define", f"{layer}void stitch::define")
+    edit(source, 'p.step("3", "", launch_3, out);', 'layer(p.layer("h", 0), out);')
+    assert kernels_by_part(source) == [KERNELS] * 3 + [0]
+    assert len(build.compile_unit(source, build.HOST)) == 4
+
+
 def test_kernels_that_share_a_variable_stay_together(source):
     edit(source, "// step 3\n", "static __device__ float shared;\n")
     edit(source, f"*x += {KERNELS + 4}.0f", "*x += shared")
@@ -111,7 +119,7 @@ def test_the_screen_of_a_reply_sees_every_part(source):
 def test_a_generated_program_runs_from_its_parts(tmp_path, device, strict):
     layers = nn.Sequential(*(nn.LayerNorm(n) for n in range(4, KERNELS + 6)))
     module = Function(lambda m, x: [f(x[:, : len(f.weight)]) for f in m.layers], layers=layers)
-    pair = stitch(tmp_path, module, x := torch.randn(3, 32))
-    assert len(kernels_by_part(pair.cuda)) == 3
-    original, drop_in = pair.instances(device)
+    made = stitch(tmp_path, module, x := torch.randn(3, 32))
+    assert len(kernels_by_part(made.cuda)) == 3
+    original, drop_in = made.instances(device)
     assert_matches(drop_in(x.to(device)), original(x.to(device)))

@@ -27,8 +27,8 @@ def _type(value: Value) -> str:
 class _Body:
     """The lines of one function. Steps that quote the same Python make one paragraph."""
 
-    def __init__(self, names: Names, wanted: dict[Value, str]) -> None:
-        self.names, self._wanted = names, wanted
+    def __init__(self, names: Names, indices: Indices, wanted: dict[Value, str]) -> None:
+        self.names, self._indices, self._wanted = names, indices, wanted
         self.variables: dict[Operand, str] = {}
         self.lines: list[str] = []
         self._waiting: list[str] = []
@@ -44,7 +44,8 @@ class _Body:
             assert isinstance(operand, Value | Found)
             value = operand.first if isinstance(operand, Found) else operand
             head = f"{self._declare(operand, value)}p.find<{C_TYPES[value.dtype]}>"
-            self._waiting.append(cpp.call(head, [string(operand.name)], ";", "  "))
+            call = cpp.call(head, [string(operand.name)], ";", "  ")
+            self._waiting.append(f"{call}  // {', '.join(layout(value, self._indices))}")
         return self.variables[operand]
 
     def state(self, statement: Statement, name: str, operands: Iterable[Operand]) -> None:
@@ -79,7 +80,7 @@ def _has_steps(loop: Loop) -> bool:
 
 
 def _function_name(loop: Loop) -> str:
-    words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", _layer_class(loop) or "layer")
+    words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?=[A-Z][a-z])", "_", _layer_class(loop) or "layer")
     return f"{words}_forward" if _has_steps(loop) else "layer_inputs"
 
 
@@ -102,14 +103,16 @@ class Forward:
         self._indices, self._variables = Indices(self._sizes), Variables(plan)
         self.launchers = Launchers(self._names)
         stated = Statements(plan, self.launchers, self._indices)
-        inputs, steps = rolled([[statement] for statement in stated.inputs], stated.blocks)
+        sections = [[statement] for statement in stated.inputs], stated.blocks
+        inputs, steps = map(rolled if stated.has_unique_names else list, sections)
         self.loops = [part for part in (*inputs, *steps) if isinstance(part, Loop)]
         self.functions: list[str] = []
 
         functions = iter([self._names.new(_function_name(loop)) for loop in self.loops])
-        own = (part.hoisted if isinstance(part, Loop) else part for part in (*inputs, *steps))
-        values = [s.declares for statements in own for s in statements if s.declares]
-        self._define = _Body(self._names.inner(), self._variables.wanted(values))
+        parts = (part.hoisted if isinstance(part, Loop) else part for part in (*inputs, *steps))
+        own = [statement for part in parts for statement in part]
+        values = [*dict.fromkeys(v for s in own for v in (*s.operands, s.declares) if v)]
+        self._define = _Body(self._names.inner(), self._indices, self._variables.wanted(values))
 
         self._define.lines = [
             f"  const int64_t {name} = p.size({string(size.name)}, {size.example});"
@@ -140,8 +143,12 @@ class Forward:
         lines, passed = [], dict[Carried | Shared, str]()
         for carried in (operand for operand in _operands(loop) if isinstance(operand, Carried)):
             initial = define.variable(carried.initial)
-            passed[carried] = define.names.new(self._carried_name(carried))
-            lines.append(f"  auto {passed[carried]} = {initial};")
+            is_taken = initial in passed.values() or Shared(carried.initial) in _operands(loop)
+            if initial == self._carried_name(carried) and not is_taken:  # as the Python reuses it
+                passed[carried] = define.variables.pop(carried.initial)
+            else:
+                passed[carried] = define.names.new(self._carried_name(carried))
+                lines.append(f"  auto {passed[carried]} = {initial};")
         result = next(iter(passed.values()), None)
         passed |= {o: define.variable(o.value) for o in _operands(loop) if isinstance(o, Shared)}
         self._function(loop, function, passed)
@@ -164,7 +171,9 @@ class Forward:
     def _function(self, loop: Loop, name: str, passed: dict[Carried | Shared, str]) -> None:
         values = [s.first.declares for s in loop.body if s.first.declares]
         values += [operand.first for operand in _operands(loop) if isinstance(operand, Found)]
-        body = _Body(self._names.inner(), self._variables.wanted(values, _relative(loop)))
+        body = _Body(
+            self._names.inner(), self._indices, self._variables.wanted(values, _relative(loop))
+        )
         carried = [operand for operand in passed if isinstance(operand, Carried)]
         parameters = []
         for operand, outside in passed.items():
@@ -181,7 +190,7 @@ class Forward:
             if statement is end:
                 given = f" {body.variables[carried[0]]}" if carried else ""
                 body.paragraph(
-                    ["  // The last layer's remaining steps differ, and follow the loop."],
+                    ["  // After the last layer other steps follow, which stitch::define states."],
                     f"  if (p.index() == {loop.indices[-1]}) return{given};",
                 )
             body.state(statement.first, statement.name, statement.operands)

@@ -148,9 +148,9 @@ class _MismatchError(Exception):
 class _Run:
     """Some consecutive layers, compared statement by statement."""
 
-    def __init__(self, layers: list[list[Statement]], whole: int, names: Counter[str]) -> None:
+    def __init__(self, layers: list[list[Statement]], whole: int) -> None:
         """The first `whole` of them run to their end."""
-        self.hoisted, self._whole, self._names = _hoisted(layers[:whole]), whole, names
+        self.hoisted, self._whole = _hoisted(layers[:whole]), whole
         moved = {*map(id, self.hoisted)}
         layers = [[s for s in layer if id(s) not in moved] for layer in layers]
         lengths = [len(layer) for layer in layers]
@@ -195,8 +195,6 @@ class _Run:
             result, final = (self._layers[n][position].declares for n in (0, self._whole - 1))
             assert result and final
             return Carried(first, result, final)
-        if any(self._names[value.name] > 1 for value in values):
-            raise _MismatchError
         return Found(first, self._name([value.name for value in values]))
 
     def _statement(self, column: Sequence[Statement]) -> LayerStatement:
@@ -214,8 +212,8 @@ class _Run:
 
 
 class _Search:
-    def __init__(self, blocks: Sequence[Block], names: Counter[str]) -> None:
-        self._blocks, self._names = blocks, names
+    def __init__(self, blocks: Sequence[Block]) -> None:
+        self._blocks = blocks
         self._ids = [block[-1].name for block in blocks]
         self._before = [0, *accumulate(map(len, blocks))]
         numbers: dict[object, int] = {}
@@ -248,7 +246,7 @@ class _Search:
         spans = (blocks[first : first + period] for first in range(0, len(blocks), period))
         layers = [[s for block in span for s in self._blocks[block]] for span in spans]
         try:
-            run = _Run(layers, len(blocks) // period, self._names)
+            run = _Run(layers, len(blocks) // period)
         except _MismatchError:
             return None
         return Loop(blocks, period, run.path, run.indices, run.hoisted, run.body, run.outputs)
@@ -307,13 +305,9 @@ class _Search:
         return [*self.loops(before), best, *self.loops(after)]
 
 
-def rolled(*sections: Sequence[Block]) -> list[list[Block | Loop]]:
-    """Each of these parts of one program, with a loop in place of each run of like layers."""
-    names = Counter(s.name for blocks in sections for b in blocks for s in b if s.declares)
-    results = []
-    for blocks in sections:
-        parts: list[Block | Loop] = list(blocks)
-        for loop in reversed(_Search(blocks, names).loops(range(len(blocks)))):
-            parts[loop.blocks.start : loop.blocks.stop] = [loop]
-        results.append(parts)
-    return results
+def rolled(blocks: Sequence[Block]) -> list[Block | Loop]:
+    """With a loop in place of each run of like layers."""
+    parts: list[Block | Loop] = list(blocks)
+    for loop in reversed(_Search(blocks).loops(range(len(blocks)))):
+        parts[loop.blocks.start : loop.blocks.stop] = [loop]
+    return parts

@@ -92,8 +92,9 @@ def heading(step: Step) -> list[str]:
         working = working[-1:] or [step.anchor]
     places = dict.fromkeys((origin.file, origin.line) for origin in working or [step.anchor])
     quoted = (f"{_place(*place)}  {linecache.getline(*place).strip()}" for place in places)
-    lines = [f"  // {comment(text[:95])}" for text in quoted]
-    return lines if working else [f"{lines[0][:78]}  (a change of layout)"]
+    remark, width = ("", 95) if working else ("  (a change of layout)", 73)
+    cut = (text if len(text) <= width else f"{text[: width - 3]}..." for text in quoted)
+    return [f"  // {comment(text)}{remark}" for text in cut]
 
 
 def layout(value: Value, indices: Indices) -> list[str]:
@@ -128,6 +129,11 @@ class Statements:
                 self._block = []
                 self.blocks.append(self._block)
                 self._add(step)
+
+    @property
+    def has_unique_names(self) -> bool:
+        """Whether `p.find` can tell every tensor by its name."""
+        return len({value.name for value in self._declared}) == len(self._declared)
 
     def _declare(self, value: Value) -> Value:
         value = declared(value)
@@ -174,6 +180,6 @@ class Statements:
 
 def method_of(statement: Statement) -> str:
     """With the element type, where the call must state it."""
-    value = statement.declares
-    is_typed = value is not None and not value.alias
-    return f"{statement.method}<{C_TYPES[value.dtype]}>" if value and is_typed else statement.method
+    if (value := statement.declares) and not value.alias:
+        return f"{statement.method}<{C_TYPES[value.dtype]}>"
+    return statement.method

@@ -33,7 +33,9 @@ _COUNTING = re.compile(
 _RETURNS = re.compile(r"[\s{]*return\b")
 _LAYER = re.compile(r'(.*)\.\s*layer\s*\(\s*(?:("[^"]*")\s*,)?(.*)\)\s*', re.DOTALL)
 _SOURCE_AND_LAUNCHER = re.compile(r'"[^"]*"\s*,\s*("[^"]*")\s*,\s*(\w*)')
-_QUOTED = re.compile(r"\s*// (?P<file>.+?\.py):(?P<line>\d+)  (?P<code>.*?)(?:  \(a change of.*)?")
+_QUOTED = re.compile(
+    r"\s*// (?P<file>.+?\.py):(?P<line>\d+)  (?P<code>.*?)(?:\.{3})?(?:  \(a change of.*)?"
+)
 
 Span = tuple[int, int]
 Variables = dict[str, int | Layer]

@@ -98,7 +98,7 @@ class Workspace:
         return Stitched(files, wrapper, next(name for name in files if name != wrapper))
 
     def headers(self, program: Program) -> dict[str, str]:
-        """The text of each support header of a stitched pair, by its name in an include."""
+        """The text of each support header of a generated module, by its name in an include."""
         if not isinstance(program, Stitched):
             return {}
         folder = (self.root / program.cuda).parent / program.support

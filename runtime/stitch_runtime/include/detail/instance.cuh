@@ -38,8 +38,8 @@ class Instance {
   }
 
   // Steps that touch the caller's tensors are launched directly, and each stretch between them is
-  // one graph. So a graph holds no address that changes between calls, and nothing is copied in
-  // or out.
+  // one graph. So a graph holds no address that changes between calls, nothing is copied in or
+  // out, and a result that the caller kept is never overwritten.
   void run(Session& session, const Buffers& buffers, int first, int last, cudaStream_t stream) {
     if (first < 0 || first > last || last > int(program.steps.size()))
       throw Error("the range of steps is outside the program");
