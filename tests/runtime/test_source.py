@@ -90,6 +90,7 @@ HAND_EDITS = [
         'p.layer("s", 1).layer("h", 2 * i)',
         "s.1.h.0.fc add s.1.h.2.fc add_3 größe",
     ),
+    ('p.layer("h", i)', 'p.layer("", i)', "0.fc add 1.fc add_2 größe"),
     ('"/add{_i+1}"', '"a{7-2*i}.b{i}"', "h.0.fc h.0.a7.b0 h.1.fc h.1.a5.b1 größe"),
 ]
 
@@ -105,7 +106,7 @@ def described(folder, text):
     return abi.Context(build.build(cuda, build.HOST)).describe()
 
 
-@pytest.mark.parametrize(("old", "new", "steps"), HAND_EDITS[-2:])
+@pytest.mark.parametrize(("old", "new", "steps"), HAND_EDITS[-3:])
 def test_the_program_names_its_steps_as_the_parser_does(old, new, steps, tmp_path):
     assert [step.id for step in described(tmp_path, edited(old, new)).steps] == steps.split()
 

@@ -72,7 +72,7 @@ class _Body:
 def _layer_class(loop: Loop) -> str:
     steps = (statement.first.step for statement in loop.body if statement.first.step)
     scopes = (scope for step in steps for origin in step.origins for scope in origin.scopes)
-    return next((s.kind for s in scopes if s.path == f"{loop.path}.{loop.indices[0]}"), "")
+    return next((s.kind for s in scopes if s.path == loop.first_path), "")
 
 
 def _has_steps(loop: Loop) -> bool:
@@ -90,7 +90,7 @@ def _operands(loop: Loop) -> list[Operand]:
 
 def _relative(loop: Loop) -> Callable[[str], str]:
     def relative(path: str) -> str:
-        inside = path.removeprefix(f"{loop.path}.{loop.indices[0]}.")
+        inside = path.removeprefix(f"{loop.first_path}.")
         return inside if inside != path else re.sub(r"[._]\d+(?=[.:@]|$)", "", path)
 
     return relative
@@ -153,7 +153,7 @@ class Forward:
         passed |= {o: define.variable(o.value) for o in _operands(loop) if isinstance(o, Shared)}
         self._function(loop, function, passed)
 
-        layer = f"p.layer({string(loop.path)}, i)" if loop.path else "p.layer(i)"
+        layer = "p.layer(i)" if loop.path is None else f"p.layer({string(loop.path)}, i)"
         head = f"{result} = {function}" if result else function
         define.paragraph(
             [],
@@ -209,8 +209,7 @@ def _title(loop: Loop) -> str:
     first, last = loop.indices[0], loop.indices[-1]
     if loop.path is None:
         return f"// {what}, for i from {first} to {last}."
-    text = f"{what}, for {loop.path}.{first} to .{last}. Names are relative to the layer."
-    return f"// {comment(text)}"
+    return "// " + comment(f"{what}, for {loop.first_path} to {last}. Names are relative to it.")
 
 
 def _signature(head: str, opening: str, tensors: Sequence[tuple[str, str]]) -> list[str]:

@@ -84,6 +84,11 @@ class Loop:
     """Tensors of the last layer that are outputs, where the other layers' are temporaries."""
 
     @property
+    def first_path(self) -> str | None:
+        """Of its first layer."""
+        return None if self.path is None else Layer().inner(self.path, self.indices[0]).path
+
+    @property
     def saved(self) -> int:
         return sum(len(statement.ids) - 1 for statement in self.body)
 
@@ -110,11 +115,15 @@ def _pattern(first: str, second: str, index: int) -> str:
     return "".join(map(word, re.split("([.:@])", first), re.split("([.:@])", second)))
 
 
+def _is_inside(name: str, path: str, index: int) -> bool:
+    return f"{name}.".replace(":", ".").startswith(f"{Layer().inner(path, index).path}.")
+
+
 def _container(first: str, second: str) -> tuple[str, int] | None:
-    """("layers", 3) for "layers.3.mlp" and "layers.4.mlp"."""
-    for found in re.finditer(r"\.([0-9]+)(?=[.:]|$)", first):
+    """("layers", 3) for "layers.3.mlp" and "layers.4.mlp". The root's own path is empty."""
+    for found in re.finditer(r"(?:^|\.)([0-9]+)(?=[.:]|$)", first):
         path, index = first[: found.start()], int(found[1])
-        if re.match(rf"{re.escape(path)}\.{index + 1}([.:]|$)", second):
+        if _is_inside(second, path, index + 1):
             return path, index
     return None
 
@@ -173,8 +182,9 @@ class _Run:
         self.body = [self._statement(column) for column in columns]
 
     def _name(self, names: Sequence[str]) -> str:
-        pattern, inside = _pattern(names[0], names[1], self.indices[0]), f"{self.path}.{{i}}."
-        if self.path:
+        pattern = _pattern(names[0], names[1], self.indices[0])
+        if self.path is not None:
+            inside = f"{Layer().inner(self.path, None).path}."
             pattern = pattern.removeprefix(inside) if pattern.startswith(inside) else f"/{pattern}"
         layers = (Layer().inner(self.path, index) for index in self.indices[: len(names)])
         if "{" in names[0] or [layer.name(pattern) for layer in layers] != list(names):
@@ -254,10 +264,10 @@ class _Search:
     def _boundary(self, stretch: range, period: int) -> int:
         """The first step that opens a submodule. Any other cut would split the layers."""
         for step in stretch[:period]:
-            if inside := _container(self._ids[step], self._ids[step + period]):
-                layer = re.compile(rf"{re.escape(inside[0])}\.{inside[1]}([.:]|$)")
-                if not any(map(layer.match, self._ids[max(step - period, 0) : step])):
-                    return step
+            layer = _container(self._ids[step], self._ids[step + period])
+            before = self._ids[max(step - period, 0) : step]
+            if layer and not any(_is_inside(earlier, *layer) for earlier in before):
+                return step
         return stretch.start
 
     def _of_whole_layers(self, stretch: range, period: int) -> Loop | None:

@@ -66,7 +66,9 @@ Program Program::layer(int index) const {
 
 Program Program::layer(const char* path, int index) const {
   Program inner = layer(index);
-  definition_.layers.back().path = full_name(definition_, layer_, path) + '.' + std::to_string(index);
+  std::string& own = definition_.layers.back().path;
+  if (*path) own = full_name(definition_, layer_, path);
+  own += (own.empty() ? "" : ".") + std::to_string(index);
   return inner;
 }
 

@@ -68,5 +68,7 @@ class Layer:
         return name[1:] if name.startswith("/") else f"{self.path}.{name}" if self.path else name
 
     def inner(self, path: str | None, index: int | None) -> "Layer":
-        shown = "{i}" if index is None else index
-        return Layer(self.path if path is None else f"{self.name(path)}.{shown}", index)
+        if path is None:
+            return Layer(self.path, index)
+        container, shown = self.name(path) if path else self.path, "{i}" if index is None else index
+        return Layer(f"{container}.{shown}" if container else str(shown), index)
