@@ -104,7 +104,7 @@ class Forward:
         self.launchers = Launchers(self._names)
         stated = Statements(plan, self.launchers, self._indices)
         sections = [[statement] for statement in stated.inputs], stated.blocks
-        inputs, steps = map(rolled if stated.has_unique_names else list, sections)
+        inputs, steps = (rolled(each) if stated.has_unique_names else [*each] for each in sections)
         self.loops = [part for part in (*inputs, *steps) if isinstance(part, Loop)]
         self.functions: list[str] = []
 
