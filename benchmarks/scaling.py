@@ -9,7 +9,8 @@ from torch import nn
 
 from stitch_compiler.emit.generated_module import emit
 from stitch_compiler.errors import CaptureError
-from stitch_compiler.frontends.export import Call, capture
+from stitch_compiler.frontends.capture import capture
+from stitch_compiler.frontends.export import Call
 from stitch_compiler.options import Options
 from stitch_compiler.plan import plan
 from stitch_runtime import build, support

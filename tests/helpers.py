@@ -12,7 +12,8 @@ from torch.utils import _pytree as pytree
 
 from stitch_agents.jobs import Build, Job, Profiling, Run, Serving, Target, Verify
 from stitch_compiler.emit.generated_module import emit
-from stitch_compiler.frontends.export import Call, capture
+from stitch_compiler.frontends.capture import capture
+from stitch_compiler.frontends.export import Call
 from stitch_compiler.options import Options
 from stitch_compiler.plan import Plan, plan
 from stitch_runtime import support

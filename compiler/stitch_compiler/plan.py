@@ -20,7 +20,7 @@ from stitch_compiler.ir.graph import (
     Origin,
     Recurrence,
 )
-from stitch_compiler.ir.index import ONE
+from stitch_compiler.ir.index import ONE, Size
 from stitch_compiler.lowering import lower
 from stitch_compiler.options import Options
 from stitch_compiler.passes import pipeline
@@ -112,12 +112,13 @@ def _steps(graph: Graph, captured: Captured) -> list[Step]:
     return steps
 
 
-def _is_empty_at_one(graph: Graph) -> bool:
-    """Whether some tensor or reduction has no elements when the sizes are 1, as x[1:] has."""
-    counts = [value.numel for value in tensors(graph)]
+def _empty_at_one(graph: Graph) -> set[str]:
+    """The sizes of each axis or reduction that has no elements when they are 1, as x[1:] has."""
+    counts = [size for value in tensors(graph) for size in value.shape]
     kernels = (node for node in graph.nodes if isinstance(node, Compute))
     counts += [v.extent for node in kernels for r in expr.reductions(node.body) for v in r.over]
-    return any(count.replace(lambda _: ONE) == 0 and count != 0 for count in counts)
+    empty = (count for count in set(counts) if count.replace(lambda _: ONE) == 0)
+    return {atom.name for count in empty for atom in count.atoms() if isinstance(atom, Size)}
 
 
 def plan(captured: Captured, options: Options) -> Plan:
@@ -125,6 +126,7 @@ def plan(captured: Captured, options: Options) -> Plan:
     assumed = assumptions(captured)
     for _, run in pipeline(options):
         run(graph)
-    if _is_empty_at_one(graph):
-        assumed.limits.update({k: (max(low, 2), high) for k, (low, high) in assumed.limits.items()})
+    for name in _empty_at_one(graph):
+        least, greatest = assumed.limits[name]
+        assumed.limits[name] = (max(least, 2), greatest)
     return Plan(captured, assumed, options, graph, returns, _steps(graph, captured))

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from stitch_runtime import abi, paths, replays, trees
+from stitch_runtime.aliasing import Flags
 from stitch_runtime.engine import Engine, Frame, Observer, Repeater
 from stitch_runtime.errors import NotCompiledError
 from stitch_runtime.generated import Call, GeneratedClass, Verdict, layout_of
@@ -61,6 +62,7 @@ class Binding:
         self._prepared: _Prepared | None = None
         self._state: dict[str, torch.Tensor] = {}
         self._usual: _Usual | None = None
+        self._flags = Flags(generated)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return (str, ())
@@ -134,18 +136,20 @@ class Binding:
         fresh outputs, and no input can make it trap: an index may suit a table that has grown.
         """
         generated, record = self.generated, self.generated.record
-        if generated.may_trap or record.updates or record.fallbacks or torch.is_grad_enabled():
+        has_effects = record.updates or record.fallbacks or record.aliasing
+        if generated.may_trap or has_effects or torch.is_grad_enabled():
             return False
         return self._engine is not None and not self._engine.capturing()
 
     def _run(self, module: torch.nn.Module, call: Call, observer: Observer | None) -> Frame:
         record, engine, inputs = self.generated.record, self._engine, call.inputs
         assert engine is not None
+        flags, untouched = self._flags.of(module, call, engine.device)
         inputs.update(self._state)
         inputs.update((path, _current(module, path, engine)) for path in record.rebound)
-        written = [name for name in record.updates if name not in record.rebound]
+        written = [name for name in record.updates if name not in (*record.rebound, *untouched)]
         _check_unshared(written, inputs)
-        frame = engine.run(inputs, call.sizes, observer)
+        frame = engine.run(inputs | flags, call.sizes, observer)
         if self._prepared and engine.capturing():
             replays.note_capture(self)
         if written:
@@ -154,6 +158,8 @@ class Binding:
         for path in record.rebound:
             owner, _, name = path.rpartition(".")
             setattr(module.get_submodule(owner), name, frame.tensor(record.updates[path]))
+        for name, method, axes in record.aliasing.get("reshaped", ()):
+            getattr(inputs[name], method)(*axes)
         return frame
 
     def _check_context(
@@ -210,6 +216,7 @@ class Binding:
     def _bind(self, module: torch.nn.Module, device: torch.device, flags: int) -> Engine:
         generated, record = self.generated, self.generated.record
         self._prepared = None
+        self._flags.forget()
         engine = self._engine
         if engine is None or (engine.device, engine.flags) != (device, flags):
             check_needs(record, device, flags)

@@ -32,6 +32,21 @@ class Traced(TypedDict):
     """For each argument that was not contiguous, its axes from the outermost in memory."""
 
 
+class AliasRecord(TypedDict, total=False):
+    """About the calls that may or may not copy. See `aliasing.py`."""
+
+    calls: int
+    """How many `forward` makes."""
+    flagged: list[int]
+    """Those for which the program takes a flag."""
+    assumed: dict[int, bool]
+    """Those that must, or must not, return an alias."""
+    untouched: list[str]
+    """The arguments that change only if a flag is true."""
+    reshaped: list[tuple[str, str, list[Any]]]
+    """An argument, and a method such as `unsqueeze_` that `forward` calls on it, with its axes."""
+
+
 @dataclass(frozen=True)
 class Record:
     format: int
@@ -63,6 +78,7 @@ class Record:
     """Per external step: the operator, its "args" and "kwargs", and its "results"."""
     rebound: list[str] = field(default_factory=list)
     """State that `forward` replaces by a new tensor, and does not write to."""
+    aliasing: AliasRecord = field(default_factory=AliasRecord)
     needs: list[str] = field(default_factory=list)
     """What the kernels take for granted. See `requirements.py`."""
     served: dict[str, Any] = field(default_factory=dict)

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from helpers import Function, kinds, stitch
+from helpers import Function, assert_matches, kinds, stitch
 from stitch_runtime import StitchError
 
 
@@ -139,3 +139,36 @@ def test_a_result_that_grows_by_concatenation_is_written_once(check):
     pair = check(function, torch.randn(2, 8, 5, 5), layers=layers)
     assert kinds(pair.plan).count("convolution") == 3
     assert not any(getattr(step.node, "parts", None) for step in pair.plan.steps)
+
+
+def test_each_operator_takes_the_positions_that_eager_takes(tmp_path, strict):
+    operators = [
+        lambda x, at: x[:, at],
+        lambda x, at: x.take(at * 2),
+        lambda x, at: x.index_select(1, at),
+        lambda x, at: x.index_add(1, at, x[:, :2], alpha=2),
+        lambda x, at: x.index_copy(1, at, x[:, :2]),
+        lambda x, at: x.index_fill(1, at, 7),
+        lambda x, at: x.t().index_put((at,), x[:, 0]),
+        lambda x, at: x.gather(1, at[None]),
+        lambda x, at: x.take_along_dim(at[None], 1),
+        lambda x, at: x.scatter(1, at[None], 7),
+        lambda x, at: x.scatter_add(1, at[None], x),
+        lambda x, at: F.one_hot(at, 4),
+        lambda x, at: F.embedding_bag(at[None], x.t()),
+        lambda x, at: F.cross_entropy(x, at),
+        lambda x, at: F.max_unpool1d(x[:1, :2], at[None], 2),
+    ]
+    module = Function(lambda _, x, *ats: [f(x, at) for f, at in zip(operators, ats, strict=True)])
+    x, good = torch.randn(2, 4), [torch.tensor([0, 2]) for _ in operators]
+    original, drop_in = stitch(tmp_path, module, x, *good).instances()
+    for number in range(len(operators)):
+        for position in (-1, -5, 4):
+            ats = [*good[:number], torch.tensor([0, position]), *good[number + 1 :]]
+            try:
+                wanted = original(x, *ats)
+            except (IndexError, RuntimeError):
+                with pytest.raises((StitchError, IndexError, RuntimeError)):
+                    drop_in(x, *ats)
+            else:
+                assert_matches(drop_in(x, *ats), wanted)

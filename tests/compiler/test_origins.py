@@ -9,7 +9,8 @@ import transformers
 from torch import nn
 
 from helpers import stitch
-from stitch_compiler.frontends.export import Call, capture
+from stitch_compiler.frontends.capture import capture
+from stitch_compiler.frontends.export import Call
 
 
 def origins(module, *args):

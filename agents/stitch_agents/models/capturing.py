@@ -10,7 +10,8 @@ from stitch_agents.models.submodules import Part, recorded_calls
 from stitch_agents.models.under_test import EXAMPLE_SEED, ModelUnderTest
 from stitch_compiler.errors import CaptureError
 from stitch_compiler.frontends.assumptions import assumptions
-from stitch_compiler.frontends.export import Call, Captured, capture
+from stitch_compiler.frontends.capture import capture
+from stitch_compiler.frontends.export import Call, Captured
 from stitch_compiler.frontends.origins import is_torch_file
 from stitch_compiler.frontends.sizes import Axes, varying_axes
 from stitch_runtime.dropin import matching

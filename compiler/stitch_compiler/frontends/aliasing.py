@@ -21,6 +21,7 @@ from torch.utils import _pytree as pytree
 from stitch_compiler.errors import CaptureError
 from stitch_compiler.frontends.functional import is_idle_dropout, written_by
 from stitch_runtime.aliasing import memory, name_of, viewed_or_copied
+from stitch_runtime.record import AliasRecord
 
 _USE_COPY = "A CUDA program keeps each tensor in one place, so write to it with copy_."
 _READS_NO_VALUES = {"__get__", "size", "dim", "numel", "stride", "is_contiguous"}
@@ -39,7 +40,10 @@ def _flag(beside: torch.Tensor, *_: object) -> torch.Tensor:
 
 @dataclass
 class Aliasing:
-    """What one trace found out about the calls that may or may not copy, by their numbers."""
+    """What one trace found out about the calls that may or may not copy, by their numbers.
+
+    `AliasRecord` explains the fields that it has too.
+    """
 
     in_example: list[bool] = field(default_factory=list)
     """Whether each returned an alias."""
@@ -48,14 +52,16 @@ class Aliasing:
     fixed: set[int] = field(default_factory=set)
     """No flag can serve these, so the program is only for the example's outcome."""
     flagged: set[int] = field(default_factory=set)
-    reshapes_arguments: bool = False
+    untouched: list[str] = field(default_factory=list)
+    reshaped: list[tuple[str, str, list[Any]]] = field(default_factory=list)
 
-    def record(self) -> dict[str, Any]:
-        """For `Record.aliasing`. It is empty unless the runtime has something to do."""
+    def record(self) -> AliasRecord:
         assumed = {call: self.in_example[call] for call in sorted(self.fixed & self.written)}
-        if not (assumed or self.flagged or self.reshapes_arguments):
-            return {}
-        return {"calls": len(self.in_example), "assumed": assumed, "flagged": sorted(self.flagged)}
+        record = AliasRecord(reshaped=self.reshaped) if self.reshaped else AliasRecord()
+        if assumed or self.flagged:
+            record["calls"], record["assumed"] = len(self.in_example), assumed
+            record["flagged"], record["untouched"] = sorted(self.flagged), self.untouched
+        return record
 
 
 @dataclass(eq=False)
@@ -108,23 +114,29 @@ class AliasTracer(TorchFunctionMode):
         self._operators, self._known = operators, known
         self._held: dict[int, torch.Tensor] = {}
         self._held_memory = Counter[int]()
-        self._arguments: dict[int, tuple[torch.Tensor, tuple[Any, ...]]] = {}
+        self._arguments: dict[int, tuple[str, torch.Tensor, tuple[Any, ...]]] = {}
+        self._written: set[int] = set()
         self._unwritten: dict[int, list[int]] = defaultdict(list)  # one list for linked storages
         self._calls_of: dict[int, list[int]] = defaultdict(list)  # by the id of a tensor
         self._links: dict[int, list[_Link]] = defaultdict(list)
         self._alive: list[torch.Tensor] = []  # so that no id or storage is used twice
 
-    def begin(self, arguments: object, held: Iterable[torch.Tensor]) -> None:
-        self._arguments = {id(t): (t, (t.shape, t.stride())) for t in _tensors(arguments)}
+    def begin(self, names: list[str], arguments: object, held: Iterable[torch.Tensor]) -> None:
+        self._arguments = {
+            id(t): (name, t, (t.shape, t.stride()))
+            for name, t in zip(names, _tensors(arguments), strict=False)
+        }
         self._held = {id(tensor): tensor for tensor in _tensors(list(held))}
         self._held_memory = Counter(map(memory, self._held.values()))
 
     def finish(self, seen: object) -> None:
         """`seen` holds the tensors that outlive the call."""
         self.update(seen)
-        if self.found.reshapes_arguments:  # whose shapes export goes on to read
+        given = self._arguments.values()
+        self._known.untouched = [name for name, t, _ in given if memory(t) not in self._written]
+        if self.found.reshaped:  # whose shapes export goes on to read
             with disable_proxy_modes_tracing():
-                for tensor, geometry in self._arguments.values():
+                for _, tensor, geometry in given:
                     tensor.as_strided_(*geometry)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -143,7 +155,7 @@ class AliasTracer(TorchFunctionMode):
         for node in new:
             op: Any = node.target
             if torch.Tag.inplace_view in op.tags:
-                self._note_reshaping(args[0], op)
+                self._note_reshaping(args[0], node)
             else:
                 for target in written_by(node):
                     self._note_write(target.meta["val"])
@@ -171,7 +183,8 @@ class AliasTracer(TorchFunctionMode):
                 self._calls_of[identity].append(call)
         return result
 
-    def _note_reshaping(self, tensor: torch.Tensor, op: OpOverload) -> None:
+    def _note_reshaping(self, tensor: torch.Tensor, node: fx.Node) -> None:
+        op: Any = node.target
         name = op.overloadpacket.__name__
         if name != "detach_":
             if id(tensor) in self._held:
@@ -179,7 +192,9 @@ class AliasTracer(TorchFunctionMode):
                     f"This line calls {name} on a tensor of the module's, which a CUDA program "
                     f"cannot reshape. Use {name[:-1]}."
                 )
-            self.found.reshapes_arguments |= id(tensor) in self._arguments
+            if argument := self._arguments.get(id(tensor)):
+                axes = [list(each) if isinstance(each, list) else each for each in node.args[1:]]
+                self.found.reshaped.append((argument[0], name, axes))
             self.found.written.update(self._calls_of[id(tensor)])
             self.found.fixed.update(self._calls_of[id(tensor)])
 
@@ -195,6 +210,7 @@ class AliasTracer(TorchFunctionMode):
                 "This line writes to memory that several of the module's tensors share. "
                 "Keep one of them, and take the views in forward."
             )
+        self._written.add(written)
         self.found.written.update(self._unwritten[written])
         self._unwritten[written].clear()
         changed: list[tuple[int, _Link | None]] = [(written, None)]

@@ -1,8 +1,11 @@
 """What a captured graph takes for granted, in the form that the generated module checks."""
 
+from bisect import bisect_left
 from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 
+import sympy
 import torch
 from torch import fx
 from torch.utils import _pytree as pytree
@@ -13,6 +16,7 @@ from stitch_compiler.frontends.origins import is_users_file
 from stitch_compiler.frontends.probe import Probe, probe
 from stitch_compiler.frontends.tensors import tensor_paths
 from stitch_compiler.ir.index import Index, Size
+from stitch_runtime import trees
 from stitch_runtime.generated import layout_of
 from stitch_runtime.record import Traced
 from stitch_runtime.requirements import autocast_state
@@ -21,6 +25,7 @@ from stitch_runtime.requirements import autocast_state
 @dataclass(frozen=True)
 class Assumptions:
     limits: dict[str, tuple[int, int | None]]
+    conditions: list[str]
     traces: list[Traced]
     ties: list[list[str]]
     files: list[Path]
@@ -34,19 +39,19 @@ def _traced_sizes(captured: Captured) -> dict[str, int]:
     return {size.name: max(size.example, 2) for size in captured.symbols.sizes.values()}
 
 
-def _varying(captured: Captured, sizes: dict[str, int]) -> list[int]:
+def _lengths(captured: Captured, sizes: dict[str, int]) -> set[int]:
     """The lengths, at these sizes, of the graph's axes that depend on them."""
     values = {symbol: sizes[size.name] for symbol, size in captured.symbols.sizes.items()}
     fakes = pytree.tree_leaves([node.meta.get("val") for node in captured.graph.nodes])
     axes: list[object] = [n for fake in fakes if torch.is_tensor(fake) for n in fake.shape]
     formulas = {n.node.expr for n in axes if isinstance(n, torch.SymInt)}
     lengths = (formula.subs(values) for formula in formulas if formula.free_symbols)
-    return sorted({int(length) for length in lengths if length.is_Integer and length > 1})
+    return {int(length) for length in lengths if length.is_Integer}
 
 
 def _probe_at(captured: Captured, sizes: dict[str, int]) -> tuple[Probe, Traced]:
     call = captured.example.resized(captured.axes, sizes, captured.module)
-    varying = _varying(captured, sizes)
+    varying = sorted(length for length in _lengths(captured, sizes) if length > 1)
     with quietly():
         seen = probe(captured.module, call.args, call.kwargs, varying)
     found = seen.trace.fingerprint
@@ -76,8 +81,21 @@ def _holding_at(captured: Captured, usual: Probe, name: str, value: int) -> Trac
     predicted = [[*map(at_sizes, f.shape)] for f in fakes if isinstance(f, torch.Tensor)]
     # With a size of 0 nothing is launched, which is right only if there is nothing to write.
     idle = not captured.updates and all(0 in shape for shape in seen.shapes)
-    holds = seen.calls == usual.calls and predicted == seen.shapes and (value > 0 or idle)
+    holds = usual.is_repeated_by(seen) and predicted == seen.shapes and (value > 0 or idle)
+    holds = holds and (value == 0 or 0 not in _lengths(captured, sizes))  # as that of x[1:] is
     return traced if holds else None
+
+
+def _may_be_one(captured: Captured, usual: Probe, length: sympy.Expr) -> bool:
+    """Whether `forward` does the same where this length, which depends on one size, is 1."""
+    size = captured.symbols.sizes[next(iter(length.free_symbols))]
+    formula = captured.symbols.python(length)
+    values = range(2, size.example)
+    first = bisect_left(values, 1, key=lambda n: trees.evaluate(formula, {size.name: n}))
+    ones = [n for n in values[first : first + 1] if trees.evaluate(formula, {size.name: n}) == 1]
+    if usual.trace.branches_on_sizes or not ones:
+        return False
+    return _holding_at(captured, usual, size.name, ones[0]) is not None
 
 
 def assumptions(captured: Captured) -> Assumptions:
@@ -101,6 +119,7 @@ def assumptions(captured: Captured) -> Assumptions:
     used = {placeholder.name for node, placeholder in captured.placeholders.items() if node.users}
     return Assumptions(
         limits,
+        captured.symbols.conditions(cache(partial(_may_be_one, captured, usual))),
         traces,
         [paths for paths in tensor_paths(root).values() if len(paths) > 1 and used & set(paths)],
         sorted(map(Path, filter(is_users_file, usual.trace.files))),

@@ -15,7 +15,6 @@ from typing import Any
 import torch
 from torch import fx
 from torch.export import Dim, ShapesCollection
-from torch.nn.parameter import is_lazy
 from torch.utils import _pytree as pytree
 
 from stitch_compiler.errors import CaptureError
@@ -27,12 +26,11 @@ from stitch_compiler.frontends.signature import (
     outputs_of,
     placeholders_of,
 )
-from stitch_compiler.frontends.sizes import Axes, Symbols, batch_guesses, open_sizes
-from stitch_compiler.frontends.tracer import Tracer, is_about_values, keeping_precision_flags
+from stitch_compiler.frontends.sizes import Axes, Symbols, open_sizes
+from stitch_compiler.frontends.tracer import Tracer, is_about_values
 from stitch_compiler.ir.graph import Origin
 from stitch_runtime import arguments, trees
-from stitch_runtime.hooks import derived_weights
-from stitch_runtime.record import Tree
+from stitch_runtime.record import AliasRecord, Tree
 
 LARGE_EXAMPLE = 1 << 28
 """Bytes of example inputs from which a capture keeps their form alone."""
@@ -117,8 +115,7 @@ class Captured:
     """What `forward` returns, with graph nodes in place of tensors."""
     updates: dict[str, fx.Node]
     """The new value of each argument or state tensor that `forward` changes."""
-    aliasing: dict[str, Any]
-    """For `Record.aliasing`."""
+    aliasing: AliasRecord
 
     def name(self, node: fx.Node) -> str:
         return (self.placeholders.get(node) or self.origins[node]).name
@@ -152,12 +149,12 @@ def _frames(error: Exception) -> list[tuple[str, int]]:
     return [(frame.f_code.co_filename, n) for frame, n in traceback.walk_tb(error.__traceback__)]
 
 
-def _place_of(error: Exception, module: torch.nn.Module) -> tuple[str, int]:
+def place_of(error: Exception, module: torch.nn.Module) -> tuple[str, int]:
     return user_frame(_frames(error)) or class_location(module)
 
 
 def explain(error: Exception, module: torch.nn.Module) -> CaptureError:
-    where = _place_of(error, module)
+    where = place_of(error, module)
     if is_about_values(error):
         advice = "Use torch.where in place of a branch, or a mask in place of a selection."
         if any("/torch/distributions/" in file for file, _ in _frames(error)):
@@ -182,7 +179,9 @@ def _export(module: torch.nn.Module, example: Call, axes: Axes) -> Captured | No
     for name, tensor in traced.tensors.items():
         dynamic[tensor] = {axis: Dim.AUTO for owner, axis in axes if owner == name}
     shapes: Any = dynamic if axes else None
-    program, aliasing = Tracer(module, traced.args, traced.kwargs, shapes).export()
+    program, aliasing = Tracer(
+        module, traced.args, traced.kwargs, shapes, [*traced.tensors]
+    ).export()
 
     def inspected() -> tuple[dict[fx.Node, Placeholder], tuple[Symbols, Axes] | None]:
         found = placeholders_of(program, module, traced.tensors, (traced.args, traced.kwargs))
@@ -213,7 +212,8 @@ def _export(module: torch.nn.Module, example: Call, axes: Axes) -> Captured | No
     )
 
 
-def _attempt(module: torch.nn.Module, example: Call, axes: Axes) -> Captured | None:
+def export(module: torch.nn.Module, example: Call, axes: Axes) -> Captured | None:
+    """With these axes left open. None if `forward` does not allow that."""
     try:
         return _export(module, example, axes)
     except RuntimeError as error:
@@ -222,41 +222,3 @@ def _attempt(module: torch.nn.Module, example: Call, axes: Axes) -> Captured | N
     call = example.resized({}, {}, module)
     probe(module, call.args, call.kwargs)  # which registers the dataclasses that it returns
     return _export(module, example, axes)
-
-
-def capture(module: torch.nn.Module, example: Call, axes: Axes | None = None) -> Captured:
-    """The module as a functional graph, in which `axes` and the batch axis are left open."""
-    for path, part in module.named_modules():
-        if any(map(is_lazy, part.parameters(False))):
-            raise CaptureError(
-                f"{path or 'The module'} is lazy, and has no weights yet. Give it its sizes, or "
-                "call the module once in an inputs function.",
-                *class_location(module),
-            )
-        known = len(derived_weights(part)) if path else 0
-        if part._forward_hooks or len(part._forward_pre_hooks) > known:
-            raise CaptureError(
-                f"{path or 'The module'} has forward hooks, which a CUDA program cannot call. "
-                "Remove them while stitching.",
-                *class_location(module),
-            )
-    example, wanted = example.lightened(), dict(axes or {})
-    batches = [] if "batch" in wanted.values() else batch_guesses(module, example.tensors, wanted)
-    guesses = [*(wanted | dict(batch) for batch in batches), wanted]
-    with quietly(), keeping_precision_flags():
-        for guess in guesses:
-            try:
-                captured = _attempt(module, example, guess)
-                if captured and set(wanted.values()) <= set(captured.axes.values()):
-                    return captured
-            except CaptureError as error:
-                if error.file:
-                    raise
-                raise CaptureError(str(error), *_place_of(error, module)) from None
-            except Exception as error:
-                if guess is guesses[-1] or is_about_values(error):
-                    raise explain(error, module) from error
-    listed = ", ".join(f"axis {axis} of {name}" for name, axis in wanted)
-    raise CaptureError(
-        f"forward fixes a size that was to vary ({listed}).", *class_location(module)
-    )

@@ -1,12 +1,14 @@
 """Run-time sizes: which axes they are, and PyTorch's expressions over them in our terms."""
 
-from collections.abc import Container, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from fractions import Fraction
 from functools import reduce
 from typing import Any
 
 import sympy
 import torch
+from torch.utils._sympy.functions import FloorDiv
 from torch.utils._sympy.printers import PythonPrinter
 
 from stitch_compiler.errors import UnsupportedError
@@ -64,6 +66,28 @@ def batch_guesses(
             yield {(lead, axis): "batch"}
 
 
+def _said_not_one(test: sympy.Basic) -> sympy.Expr | None:
+    """The derived length that this condition keeps from being 1, if that is all that it does."""
+    forms = {(sympy.Ne, 1), (sympy.Gt, 1), (sympy.Ge, 2)}
+    is_of_form = isinstance(test, sympy.Rel) and (type(test), test.rhs) in forms
+    is_derived = is_of_form and len(test.free_symbols) == 1 and not test.lhs.is_Symbol
+    return test.lhs if is_derived else None
+
+
+def _as_ratio(number: sympy.Expr) -> sympy.Expr:
+    """A float that Python works out from sizes, as the fraction that was meant."""
+    if number.is_Number:
+        return sympy.Rational(Fraction(float(number)).limit_denominator(1 << 10))
+    if number.is_integer:
+        return number
+    kind, parts = type(number).__name__, [_as_ratio(part) for part in number.args]
+    if kind in ("IntTrueDiv", "FloatTrueDiv"):
+        return parts[0] / parts[1]
+    if kind not in ("ToFloat", "Add", "Mul"):
+        raise UnsupportedError(f"the size {number} has no integer formula")
+    return sympy.Mul(*parts) if kind == "Mul" else sympy.Add(*parts)
+
+
 @dataclass(frozen=True)
 class Symbols:
     """The sizes of one captured graph."""
@@ -71,6 +95,8 @@ class Symbols:
     sizes: Mapping[sympy.Symbol, Size]
     environment: Any
     """PyTorch's `ShapeEnv`, which gathers the conditions that tracing relied on."""
+    roundings: list[sympy.Basic] = field(default_factory=list)
+    """That integer arithmetic gives the sizes that Python works out in floating point."""
 
     def index(self, value: int | torch.SymInt) -> Index:
         return Index.of(value) if isinstance(value, int) else self._convert(value.node.expr)
@@ -80,7 +106,15 @@ class Symbols:
             return Index.of(int(expression))
         if expression in self.sizes:
             return Index.of(self.sizes[expression])
-        kind, parts = type(expression).__name__, [self._convert(arg) for arg in expression.args]
+        kind = type(expression).__name__
+        if kind in ("TruncToInt", "FloorToInt", "CeilToInt"):
+            above, below = _as_ratio(expression.args[0]).as_numer_denom()
+            rounded = FloorDiv(above + (below - 1) * int(kind == "CeilToInt"), below)
+            # 100 * 0.29 is just under 29.
+            if (test := sympy.Eq(expression, rounded, evaluate=False)) not in self.roundings:
+                self.roundings.append(test)
+            return self._convert(rounded)
+        parts = [self._convert(arg) for arg in expression.args]
         if kind in ("Add", "Mul"):
             return total(parts) if kind == "Add" else product(parts)
         if kind in ("Min", "Max"):
@@ -120,8 +154,12 @@ class Symbols:
             for name, bounds in ranges.items()
         }
 
-    def conditions(self) -> list[str]:
-        """What the sizes must meet besides their limits. Lowering can add to these."""
+    def conditions(self, may_be_one: Callable[[sympy.Expr], bool] = lambda _: False) -> list[str]:
+        """What the sizes must meet besides their limits. Lowering can add to these.
+
+        Tracing notes that each derived length is not 1, if only to work out strides. `may_be_one`
+        says for which of them that does not matter.
+        """
         if not self.sizes:
             return []
         others = {s: v for s, v in self.environment.replacements.items() if s not in self.sizes}
@@ -135,9 +173,11 @@ class Symbols:
                 and {test.lhs.is_Integer, test.rhs.is_Integer} == {True, False}
                 and max(a for a in test.args if a.is_Integer) > 2
             )
+            if (length := _said_not_one(test)) is not None and may_be_one(length):
+                test = sympy.Ge(length, 1, evaluate=False)
             if test.free_symbols and not is_limit:
                 found.append(self.python(test))
-        return list(dict.fromkeys(found))
+        return list(dict.fromkeys([*found, *map(self.python, self.roundings)]))
 
 
 def _can_vary(size: torch.SymInt, traced: int) -> bool:

@@ -11,6 +11,7 @@ import torch
 from torch._subclasses.fake_tensor import is_fake
 from torch.nn import functional
 from torch.nn.modules import transformer
+from torch.utils import _pytree as pytree
 
 from stitch_compiler.frontends.origins import is_torch_file, is_users_file
 from stitch_compiler.frontends.recurrent import keeping_layers_whole
@@ -18,6 +19,7 @@ from stitch_compiler.frontends.tensors import derived_weights_local
 from stitch_runtime import paths
 
 _embedding_bag = functional.embedding_bag
+_max_pool1d, _adaptive_avg_pool1d = torch.max_pool1d, functional.adaptive_avg_pool1d
 _DATA: Any = torch.Tensor.data
 
 
@@ -68,6 +70,27 @@ def _bags(
     return rows.sum(1) if mode == "sum" else rows.mean(1)
 
 
+def _is_open(*sizes: object) -> bool:
+    return any(isinstance(size, torch.SymInt) for size in pytree.tree_leaves(sizes))
+
+
+def _pool_as_image(x: torch.Tensor, *geometry: Any, **named: Any) -> torch.Tensor:
+    """The 1-D operator fixes its input's length, and the 2-D one does not."""
+    if len(geometry) != 5 or not _is_open(x.shape[-1]):
+        return _max_pool1d(x, *geometry, **named)
+    kernel, stride, padding, dilation = (pytree.tree_leaves(each) for each in geometry[:4])
+    window = ([1, *kernel], [1, *(stride or kernel)], [0, *padding], [1, *dilation])
+    return torch.max_pool2d(x.unsqueeze(-2), *window, geometry[4]).squeeze(-2)
+
+
+def _average_as_image(input: torch.Tensor, output_size: Any) -> torch.Tensor:
+    """The 1-D operator fixes its result's length."""
+    if not _is_open(output_size):
+        return _adaptive_avg_pool1d(input, output_size)
+    size: Any = [1, *pytree.tree_leaves(output_size)]
+    return functional.adaptive_avg_pool2d(input.unsqueeze(-2), size).squeeze(-2)
+
+
 def _zero_padding(
     encoder: Any, layer: Any, args: object, kwargs: dict[str, Any], output: torch.Tensor
 ) -> torch.Tensor:
@@ -104,6 +127,8 @@ def tracing(root: torch.nn.Module) -> Iterator[None]:
             mock.patch.object(transformer, "_detect_is_causal_mask", _is_said_causal)
         )
         stack.enter_context(mock.patch.object(functional, "embedding_bag", _bags))
+        stack.enter_context(mock.patch.object(functional, "adaptive_avg_pool1d", _average_as_image))
+        stack.enter_context(mock.patch.object(torch, "max_pool1d", _pool_as_image))
         stack.enter_context(mock.patch.object(torch.Tensor, "data", property(_data, _DATA.__set__)))
         # A compiled kernel would read a fake tensor's memory.
         stack.enter_context(torch.compiler.set_stance("force_eager"))

@@ -144,6 +144,8 @@ class Tracer:
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
     shapes: Any
+    names: list[str]
+    """Of the tensors among the arguments."""
 
     def _once(
         self, is_misled: Callable[[str], bool], known: Aliasing, *, finds_line: bool = False
@@ -153,7 +155,7 @@ class Tracer:
         watch = ImpurityWatch([*variables, *attributes], finds_line=finds_line)
 
         def run(forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-            aliases.begin((args, kwargs), [*module.parameters(), *module.buffers()])
+            aliases.begin(self.names, (args, kwargs), [*module.parameters(), *module.buffers()])
             watching = watch.watching(inspect.currentframe())
             with _seeming_eager(variables, is_misled), aliases, watching:
                 result = forward(*args, **kwargs)

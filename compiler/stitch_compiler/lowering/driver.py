@@ -128,7 +128,7 @@ class _Operator(TorchDispatchMode):
             except UnsupportedError as error:
                 refusal = error
                 del self.nodes[made:]
-                if name in _NOT_DECOMPOSED:
+                if name in _NOT_DECOMPOSED or "upsample" in name:
                     raise
 
         require(

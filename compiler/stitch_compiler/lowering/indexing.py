@@ -77,9 +77,11 @@ class _Advanced:
     """Of the positions."""
     start: int
     """Where those dimensions stand in what is read or written."""
+    wraps: bool
+    """Whether a negative position counts from the end, or else is an error."""
 
     @staticmethod
-    def of(a: Value, listed: Sequence[Value | None]) -> "_Advanced":
+    def of(a: Value, listed: Sequence[Value | None], *, wraps: bool = True) -> "_Advanced":
         positions = {dim: value for dim, value in enumerate(listed) if value}
         masks = [p for p in positions.values() if p.dtype in (torch.bool, torch.uint8)]
         require(positions and not masks, "it indexes by a mask")
@@ -89,10 +91,10 @@ class _Advanced:
             next((n for n in sizes if n != 1), ONE) for sizes in zip(*shapes, strict=True)
         )
         is_together = max(positions) - min(positions) + 1 == len(positions)
-        return _Advanced(a, positions, shape, min(positions) if is_together else 0)
+        return _Advanced(a, positions, shape, min(positions) if is_together else 0, wraps)
 
     def position(self, dim: int, among: Sequence[Index]) -> Expr:
-        return _checked(self.positions[dim].broadcast(among), self.a.shape[dim], wraps=True)
+        return _checked(self.positions[dim].broadcast(among), self.a.shape[dim], wraps=self.wraps)
 
 
 @lowers("aten.index.Tensor", "aten._unsafe_index.Tensor")
@@ -181,8 +183,11 @@ def index_put(
                 mask[at[first : first + mask.rank]], a[at] + value if adds else value, a[at]
             )
         )
-    by = _Advanced.of(a, listed)
-    dims = sorted(by.positions)
+    return _put(site, _Advanced.of(a, listed), values, adds=adds)
+
+
+def _put(site: Site, by: _Advanced, values: Value, *, adds: bool) -> Value:
+    a, dims = by.a, sorted(by.positions)
 
     def hits(at: Sequence[Index], j: Index) -> Expr:
         flat = by.position(dims[0], unflatten(j, by.shape))
@@ -233,11 +238,45 @@ def scatter_add(site: Site, a: Value, dim: int, positions: Value, values: Value)
     return _scatter(site, a, dim, positions, values, adds=True)
 
 
+@lowers("aten.max_unpool2d", "aten.max_unpool3d")
+def max_unpool(site: Site, a: Value, positions: Value, sizes: Sequence[Any], *_: Any) -> Value:
+    """Its decomposition would let a position out of range reach another channel."""
+    leading = a.shape[: -len(sizes)]
+    flat = (*leading, product(a.shape[len(leading) :]))
+    shape = (*leading, product(site.shape[len(leading) :]))
+    zeros = site.compute(lambda _: expr.constant(0, a.dtype), shape)
+    return scatter(site, zeros, -1, reshaped(site, positions, flat), reshaped(site, a, flat))
+
+
+def _put_along(
+    site: Site, a: Value, dim: int, positions: Value, values: Value, *, adds: bool
+) -> Value:
+    """Unlike `index_put`, to which PyTorch decomposes these, they take no negative position."""
+    a, positions, values = (_with_rank(site, each) for each in (a, positions, values))
+    by = _Advanced.of(a, [*[None] * (dim % a.rank), positions], wraps=False)
+    return reshaped(site, _put(site, by, values, adds=adds), site.shape)
+
+
 @lowers("aten.index_copy")
 def index_copy(site: Site, a: Value, dim: int, positions: Value, values: Value) -> Value:
-    require(a.rank and values.rank, "it is on a scalar")
-    listed = [*[None] * (dim % a.rank), _with_rank(site, positions)]
-    return index_put(site, a, listed, values, False)
+    return _put_along(site, a, dim, positions, values, adds=False)
+
+
+@lowers("aten.index_add")
+def index_add(
+    site: Site, a: Value, dim: int, positions: Value, values: Value, *, alpha: Operand
+) -> Value:
+    scaled = values
+    if alpha != 1:
+        scaled = site.compute(lambda at: values[at] * read(alpha, (), a.dtype), values.shape)
+    return _put_along(site, a, dim, positions, scaled, adds=True)
+
+
+@lowers("aten.index_fill")
+def index_fill(site: Site, a: Value, dim: int, positions: Value, value: Operand) -> Value:
+    a, filler = _with_rank(site, a), site.compute(lambda _: read(value, (), a.dtype), ())
+    by = _Advanced.of(a, [*[None] * (dim % a.rank), _with_rank(site, positions)])
+    return reshaped(site, _put(site, by, filler, adds=False), site.shape)
 
 
 @lowers("aten.one_hot")

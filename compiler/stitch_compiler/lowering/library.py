@@ -24,10 +24,16 @@ def _check(*operands: Value) -> None:
 
 
 def product_of(
-    site: Site, a: Value, b: Value, *, transposed: bool = False, keeps_precision: bool = False
+    site: Site,
+    a: Value,
+    b: Value,
+    *,
+    transposed: bool = False,
+    keeps_precision: bool = False,
+    dtype: torch.dtype | None = None,
 ) -> Value:
     """`b` is one matrix, or has the leading dimensions of `a`."""
-    out = site.value((*a.shape[:-1], b.shape[-1 - transposed]), a.dtype, "product")
+    out = site.value((*a.shape[:-1], b.shape[-1 - transposed]), dtype or a.dtype, "product")
     call = Matmul(a=a, b=b, out=out, origins=(site.origin,), transposed=transposed)
     call.keeps_precision = keeps_precision
     if a.dtype not in _LIBRARY_TYPES or a.shape[-1] == 1:

@@ -41,8 +41,8 @@ def attention(
         return stacked(site, given, leading)
 
     query, key, value = stacked(site, query, leading), for_each_head(key), for_each_head(value)
-    products = product_of(site, query, key, transposed=True)
-    wide = expr.wide(site.dtype)
+    wide = expr.wide(site.dtype)  # in which PyTorch's kernels keep the scores
+    products = product_of(site, query, key, transposed=True, dtype=wide)
     depth = query.shape[-1]
 
     def score(at: Sequence[Index]) -> Expr:

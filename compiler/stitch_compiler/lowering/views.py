@@ -185,18 +185,6 @@ def diagonal(site: Site, a: Value, offset: int, first: int, second: int) -> Valu
     return site.compute(element)
 
 
-@lowers(*(f"aten.upsample_nearest{axes}d.default" for axes in (1, 2, 3)))
-def enlarge(site: Site, a: Value, _: object, *scales: float | None) -> Value:
-    """By whole factors. Others decompose, so as to round as PyTorch does."""
-    factors = [new.example // old.example for new, old in zip(site.shape, a.shape, strict=True)]
-    require(
-        site.shape == tuple(old * f for old, f in zip(a.shape, factors, strict=True))
-        and all(scale in (None, f) for scale, f in zip(scales, factors[2:], strict=True)),
-        "its factors are not whole",
-    )
-    return site.compute(lambda at: a[[i // f for i, f in zip(at, factors, strict=True)]])
-
-
 @lowers("aten.slice_scatter")
 def slice_scatter(
     site: Site, a: Value, source: Value, dim: int, start: IndexLike | None, _: object, step: int

@@ -9,7 +9,7 @@ from stitch_compiler.errors import require
 from stitch_compiler.ir.builders import fold, neutral
 from stitch_compiler.ir.expr import Expr, Reducer, guard, within
 from stitch_compiler.ir.graph import Value, loop
-from stitch_compiler.ir.index import Index, flatten, larger, product, smaller
+from stitch_compiler.ir.index import Index, IndexLike, flatten, larger, product, smaller
 from stitch_compiler.lowering.reductions import first_extreme, mean_of, position_of, ranked
 from stitch_compiler.lowering.rows import reduce
 from stitch_compiler.lowering.rules import Site, lowers, per_axis, read
@@ -23,7 +23,7 @@ class Span:
 
     start: Index
     end: Index
-    count: int
+    count: IndexLike
     step: int = 1
 
 
@@ -66,11 +66,12 @@ def _sliding(
 def _adaptive(site: Site, a: Value, at: Sequence[Index], axes: int) -> list[Span]:
     spans = []
     for i, size, out in zip(at[-axes:], a.shape[-axes:], site.shape[-axes:], strict=True):
-        n, m = size.constant, out.constant
-        require(n and m, "it pools an axis whose size varies")
-        assert n and m
-        widest = max(-(-(j + 1) * n // m) - j * n // m for j in range(m))
-        spans.append(Span(i * n // m, ((i + 1) * n + m - 1) // m, widest))
+        widest: IndexLike = (size + out - 1) // out + 1
+        if (n := size.constant) and (m := out.constant):
+            widest = max(-(-(j + 1) * n // m) - j * n // m for j in range(m))
+        elif size == out:
+            widest = 1
+        spans.append(Span(i * size // out, ((i + 1) * size + out - 1) // out, widest))
     return spans
 
 

@@ -146,8 +146,8 @@ def _accepts(user: Node, value: Value, alias: Alias) -> bool:
 def _shortened(alias: Alias) -> Alias:
     """Past the views in between, if there are many. Those who follow them recurse."""
     base, offset, count = alias.base, alias.offset, 0
-    while base.alias:
-        base, offset, count = base.alias.base, offset + base.alias.offset, count + 1
+    while view := base.alias:
+        base, offset, count = view.base, offset + view.offset, count + 1
     return Alias(base, alias.strides, offset) if count > MAX_VIEWS else alias
 
 

@@ -1,0 +1,83 @@
+"""Captures a module as a functional graph, with as many sizes left open as it allows."""
+
+import torch
+from torch.nn.parameter import is_lazy
+
+from stitch_compiler.errors import CaptureError
+from stitch_compiler.frontends.assumptions import assumptions
+from stitch_compiler.frontends.export import (
+    Call,
+    Captured,
+    class_location,
+    explain,
+    export,
+    place_of,
+    quietly,
+)
+from stitch_compiler.frontends.sizes import Axes, batch_guesses
+from stitch_compiler.frontends.tracer import is_about_values, keeping_precision_flags
+from stitch_runtime import trees
+from stitch_runtime.hooks import derived_weights
+
+
+def _check_parts(module: torch.nn.Module) -> None:
+    for path, part in module.named_modules():
+        if any(map(is_lazy, part.parameters(False))):
+            raise CaptureError(
+                f"{path or 'The module'} is lazy, and has no weights yet. Give it its sizes, or "
+                "call the module once in an inputs function.",
+                *class_location(module),
+            )
+        known = len(derived_weights(part)) if path else 0
+        if part._forward_hooks or len(part._forward_pre_hooks) > known:
+            raise CaptureError(
+                f"{path or 'The module'} has forward hooks, which a CUDA program cannot call. "
+                "Remove them while stitching.",
+                *class_location(module),
+            )
+
+
+def _serves_example(captured: Captured) -> bool:
+    """An open size is traced at 2 or more, and `forward` may do something else at 1."""
+    sizes = {size.name: size.example for size in captured.symbols.sizes.values()}
+    if min(sizes.values(), default=2) >= 2:
+        return True
+    assumed = assumptions(captured)
+    return all(sizes[name] >= least for name, (least, _) in assumed.limits.items()) and all(
+        trees.evaluate(condition, sizes) for condition in assumed.conditions
+    )
+
+
+def capture(module: torch.nn.Module, example: Call, axes: Axes | None = None) -> Captured:
+    """`axes` are left open, and so is the batch axis if it can be."""
+    _check_parts(module)
+    example, wanted = example.lightened(), dict(axes or {})
+    batches = [] if "batch" in wanted.values() else batch_guesses(module, example.tensors, wanted)
+    guesses = [*(wanted | dict(batch) for batch in batches), wanted]
+    is_open = False
+    with quietly(), keeping_precision_flags():
+        for guess in guesses:
+            if is_open and guess is not wanted:  # the batch axis was found, and must stay fixed
+                continue
+            try:
+                captured = export(module, example, guess)
+                is_open = captured is not None and set(wanted.values()) <= set(
+                    captured.axes.values()
+                )
+                if captured and is_open and _serves_example(captured):
+                    return captured
+            except CaptureError as error:
+                if error.file:
+                    raise
+                raise CaptureError(str(error), *place_of(error, module)) from None
+            except Exception as error:
+                if guess is guesses[-1] or is_about_values(error):
+                    raise explain(error, module) from error
+    listed = ", ".join(f"axis {axis} of {name}" for name, axis in wanted)
+    message = f"forward fixes a size that was to vary ({listed})."
+    if is_open:
+        message = (
+            f"forward does something else where a size that was to vary is 1 ({listed}). "
+            "Make the first example longer."
+        )
+    raise CaptureError(message, *class_location(module))
