@@ -194,16 +194,15 @@ def find_nvcc(arch: str = DEFAULT_ARCH) -> Nvcc:
     """The first toolkit and host compiler that together really build for this GPU."""
     major, reasons = cuda_major(), dict[str, None]()
     for toolkit in _toolkits():
-        name = f"{toolkit.path} ({toolkit.version})"
         if _major(toolkit) != major:
-            reasons[f"{name} is not for CUDA {major}."] = None
+            reasons[f"nvcc {toolkit.version} is not for CUDA {major}."] = None
             continue
         own, refusal = toolkit.path.parent.glob("*-conda-linux-gnu-g++"), None
         for host in _host_compilers(os.environ.get("NVCC_CCBIN"), own):
             nvcc = Nvcc(toolkit.path, toolkit.version, host)
             if (refusal := _refusal(nvcc, arch)) is None:
                 return nvcc
-            reasons[f"{name}: {refusal}."] = None
+            reasons[f"{toolkit.path} ({toolkit.version}): {refusal}."] = None
         if refusal is None:
             raise MissingToolError(_NO_HOST_COMPILER)
     told = "".join(f"{reason} " for reason in reasons)
