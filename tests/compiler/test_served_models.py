@@ -45,7 +45,7 @@ def test_bert_with_a_padding_mask():
     ],
 )
 def test_a_forward_that_does_something_else_at_batch_1_is_compiled_for_that(function):
-    assert planned(Function(function), torch.randn(1, 5)).graph.sizes == []
+    assert ("inputs[0]", 0) not in planned(Function(function), torch.randn(1, 5)).captured.axes
 
 
 def test_such_a_size_cannot_be_asked_to_vary():
