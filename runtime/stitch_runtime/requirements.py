@@ -1,5 +1,6 @@
 """What a program asks of its GPU and of PyTorch's settings."""
 
+import os
 from typing import Any
 
 import torch
@@ -9,12 +10,21 @@ from stitch_runtime.errors import NotCompiledError
 from stitch_runtime.record import Record
 
 _C: Any = torch._C
+_NO_TF32 = os.environ.get("NVIDIA_TF32_OVERRIDE") == "0"
+"""NVIDIA's libraries read it once too."""
 
 
 def precision_flags() -> int:
     """PyTorch's own TF32 switches, old or new, as the program takes them."""
-    conv = _C._get_fp32_precision_getter("cuda", "conv") == "tf32"
+    if _NO_TF32:
+        return 0
     matmul = _C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
+    # Without cuDNN, PyTorch convolves by GEMM.
+    conv = (
+        _C._get_fp32_precision_getter("cuda", "conv") == "tf32"
+        if _C._get_cudnn_enabled()
+        else matmul
+    )
     return (abi.TF32_CONV if conv else 0) | (abi.TF32_MATMUL if matmul else 0)
 
 

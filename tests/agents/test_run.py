@@ -140,7 +140,7 @@ def test_a_pair_whose_original_changed_is_wrong_and_falls_back(pool, moved):
     result = job(pool, "verify", moved)
     assert result.correct is False and "stale-pair" in codes(result)
     refusal = call_it(moved, STITCH_STRICT="1").stderr
-    assert "does not compute what was stitched, from about model.py:13" in refusal
+    assert f"what was stitched, from about model.py:{line_with(moved, '* 4')}" in refusal
 
 
 def test_a_newer_format_is_refused(pool, moved):

@@ -1,0 +1,143 @@
+"""A fingerprint tells apart what `forward` computes, and nothing else. No program is built here."""
+
+import functools
+
+import pytest
+import torch
+from torch import nn
+from torch._subclasses.fake_tensor import is_fake
+from torch.nn import functional
+
+from helpers import Function
+from stitch_runtime.tracing import AssignmentError, trace
+
+X = torch.empty(5, 4)
+
+
+def traced(function, x=X, **parts):
+    module = Function(function, **parts).eval()
+    with torch.no_grad():
+        return trace(Function.forward, module, (x,), {}, varying=[5])
+
+
+def fingerprint(function, x=X):
+    seen = traced(function, x, w=torch.ones(4, 4), v=torch.ones(4, 4))
+    assert seen.error is None
+    return seen.fingerprint.digest
+
+
+def in_other_order(_, x):
+    second, first = x.cos(), x.sin()
+    x.exp()
+    assert x.shape[1] == 4
+    return first + second
+
+
+def through(view):
+    def function(_, x):
+        y = x + 1
+        view(y).mul_(2)
+        return y
+
+    return function
+
+
+ALIKE = {
+    "spelling": (lambda _, x: x.softmax(-1) + 1, lambda _, x: torch.add(torch.softmax(x, -1), 1)),
+    "defaults": (lambda _, x: x.sum(1), lambda _, x: x.sum(dim=[1], keepdim=False)),
+    "order, dead code and checks": (lambda _, x: x.sin() + x.cos(), in_other_order),
+    "copies": (lambda _, x: x * 2, lambda _, x: x.contiguous().float().to(x.device).clone() * 2),
+    "idle dropout": (lambda _, x: -x, lambda _, x: -functional.dropout(x, 0.3, False)),
+    "len": (lambda _, x: x / len(x), lambda _, x: x / x.size(0)),
+}
+UNLIKE = {
+    "a constant": (lambda _, x: x * 2, lambda _, x: x * 2.0001),
+    "the weight": (lambda m, x: x @ m.w, lambda m, x: x @ m.v),
+    "a literal": (lambda _, x: x * torch.tensor([1.0]), lambda _, x: x * torch.tensor([2.0])),
+    "rounding": (lambda _, x: x + 1, lambda _, x: x.half().float() + 1),
+    "the result's form": (lambda _, x: {"a": -x}, lambda _, x: {"b": -x}),
+    "a write to the argument": (lambda _, x: x.clone().relu_(), lambda _, x: x.relu_().clone()),
+    "a write through a view": (through(lambda y: y[0]), through(lambda y: y[0].clone())),
+    "one through einsum": (through(lambda y: torch.einsum("ij->ji", y)), through(torch.neg)),
+    "a draw that is dropped": (lambda _, x: -x, lambda _, x: (torch.rand(3), -x)[1]),
+    # Each of these agrees with the other at the size that is traced.
+    "a size and its value": (lambda _, x: x / x.shape[0], lambda _, x: x / 5),
+    "a new branch": (lambda _, x: -x, lambda _, x: x if len(x) > 8 else -x),
+    "a threshold": (
+        lambda _, x: x if (x + 1).numel() / 2 > 64 else -x,
+        lambda _, x: x if (x + 1).numel() / 2 > 32 else -x,
+    ),
+    "a window": (lambda _, x: -x[:32], lambda _, x: -x[:16]),
+    "a minimum": (lambda _, x: x / min(len(x), 9), lambda _, x: x / min(len(x), 7)),
+}
+
+
+@pytest.mark.parametrize("kind", ALIKE)
+def test_the_same_arithmetic_has_one_fingerprint(kind):
+    assert len(set(map(fingerprint, ALIKE[kind]))) == 1
+
+
+@pytest.mark.parametrize("kind", UNLIKE)
+def test_other_arithmetic_has_another(kind):
+    assert len(set(map(fingerprint, UNLIKE[kind]))) == 2
+
+
+def test_the_layout_counts_only_where_forward_asks_for_it():
+    def quiet(_, x):
+        return x.contiguous().add_(1).reshape(-1)
+
+    def asking(_, x):
+        return x + x.is_contiguous()
+
+    transposed = torch.empty(4, 5).T
+    assert fingerprint(quiet) == fingerprint(quiet, transposed) and not traced(quiet).reads_layout
+    assert fingerprint(asking) != fingerprint(asking, transposed) and traced(asking).reads_layout
+
+
+def test_it_is_the_same_in_every_release_and_on_every_device(device):
+    """A stored fingerprint must stay valid, so a change of this value needs a new record format."""
+
+    def function(m, x):
+        y = m.lstm(m.encoder(m.convolution(x).flatten(2).transpose(1, 2)))[0][:, -2:]
+        y[:, 0] *= torch.tensor([1.0, 2, 3], device=x.device)
+        return functional.gelu(y.reshape(len(y), -1)).softmax(-1) / x.shape[0] ** 0.5
+
+    module = Function(
+        function,
+        convolution=nn.Sequential(nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.ReLU(inplace=True)),
+        encoder=nn.TransformerEncoderLayer(4, 2, 8, batch_first=True),
+        lstm=nn.LSTM(4, 3, batch_first=True),
+    )
+    x = torch.empty(5, 2, 8, 8, device=device)
+    with torch.no_grad():
+        seen = trace(Function.forward, module.eval().to(device), (x,), {}, varying=[5])
+    assert (seen.error, seen.fingerprint.digest) == (None, "b281d69976aa93e7")
+
+
+CALLS = []
+MASKS = {}
+
+
+@functools.cache
+def cached_mask(size):
+    return torch.ones(size)
+
+
+def test_a_trace_leaves_nothing_behind():
+    def function(m, x):
+        m.mean.data.add_(x.mean(0))
+        return x * MASKS.setdefault("mask", torch.ones(4)) * cached_mask(4) + torch.rand(4)
+
+    state, mean = torch.get_rng_state(), torch.zeros(4)
+    assert traced(function, mean=mean).error is None
+    assert not (MASKS or is_fake(cached_mask(4)) or mean.any() or "len" in globals())
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_state_in_a_global_is_refused_and_undone():
+    def function(_, x):
+        CALLS.append(None)
+        return x if len(CALLS) > 3 else -x
+
+    error = traced(function).error
+    assert isinstance(error, AssignmentError) and "changes CALLS" in str(error) and not CALLS
