@@ -9,13 +9,15 @@ from operator import attrgetter
 from typing import Any
 
 import torch
+from torch.autograd import forward_ad
 
 from stitch_runtime import abi, paths, replays, trees
 from stitch_runtime.aliasing import Flags
 from stitch_runtime.engine import Engine, Frame, Observer, Repeater
 from stitch_runtime.errors import NotCompiledError
-from stitch_runtime.generated import Call, GeneratedClass, Verdict, layout_of
+from stitch_runtime.generated import Call, GeneratedClass
 from stitch_runtime.requirements import check_autocast, check_needs, precision_flags, settings
+from stitch_runtime.verdicts import Verdicts
 from stitch_runtime.weights import Addresses, Watch
 
 _GRADIENTS = "gradients are wanted: call it under torch.no_grad() or torch.inference_mode()"
@@ -40,10 +42,13 @@ class _Usual:
 class _Prepared:
     """The weights that the engine was given."""
 
+    epoch: int
     in_place: Addresses
     """Of those that the steps read where they lie, which therefore cannot go stale."""
     copied: Addresses
     watch: Watch | None
+    indices: Watch | None
+    """Of the integers among them, for a program that may trap."""
 
 
 class Binding:
@@ -55,9 +60,7 @@ class Binding:
         self.fallbacks: Counter[str] = Counter()
         self.is_frozen = False
         self._lock = generated.lock
-        self._verdicts: dict[object, Verdict] = {}
-        self._change: str | None = None
-        """Why the last verdicts were dropped."""
+        self._verdicts = Verdicts(generated)
         self._engine: Engine | None = None
         self._prepared: _Prepared | None = None
         self._state: dict[str, torch.Tensor] = {}
@@ -79,7 +82,7 @@ class Binding:
     def refresh(self, module: torch.nn.Module) -> None:
         with self._lock:
             self._prepared = None
-            self._drop_outdated(module)
+            self._verdicts.update(module)
             if self._engine is not None:
                 # If the module no longer matches, its next call says so.
                 with torch.no_grad(), suppress(NotCompiledError):
@@ -105,19 +108,25 @@ class Binding:
             held = self._prepared
             if held and held.in_place.have_moved():
                 held = self._prepared = None
-            is_early = held and not observer and self._may_launch_early()
             if form and usual and usual.form == form:
-                early = usual.repeat(args) if is_early and usual.repeat else None
                 call = Call(args, kwargs, dict(zip(usual.names, args, strict=True)), usual.sizes)
+                if usual.repeat and self._may_launch_early(module, call):
+                    early = usual.repeat(args)
             else:
                 call = generated.call(args, kwargs)
                 usual = self._usual = _usual(form, call) if form else None
-            inputs, sizes = call.inputs, call.sizes
+            inputs, sizes, engine = call.inputs, call.sizes, self._engine
             device = self._check_context(module, inputs)
-            if is_early and not early and self._engine and self._engine.device == device:
-                early = self._engine.run(inputs, sizes)
+            is_waiting = not (early or observer)
+            if (
+                is_waiting
+                and engine
+                and engine.device == device
+                and self._may_launch_early(module, call)
+            ):
+                early = engine.run(inputs, sizes)
                 if usual:
-                    usual.repeat = self._engine.repeater(early, args)
+                    usual.repeat = engine.repeater(early, args)
             engine = self._ready(module, call, device)
             frame = early if early and self._prepared is held else self._run(module, call, observer)
         return trees.build(record.returns, frame.tensor, sizes, engine.device, generated.namespace)
@@ -129,17 +138,21 @@ class Binding:
         with self._lock, torch.no_grad():
             self._ready(module, call, self._check_context(module, call.inputs)).tune(call.sizes)
 
-    def _may_launch_early(self) -> bool:
+    def _may_launch_early(self, module: torch.nn.Module, call: Call) -> bool:
         """Before the module is checked, so that checking overlaps with the GPU's work.
 
         The result is dropped if the module has changed. That is safe where the program only writes
-        fresh outputs, and no input can make it trap: an index may suit a table that has grown.
+        fresh outputs. But an index out of range ends the CUDA context, and may be valid in a table
+        that has grown. So whatever leads up to the last index is checked first.
         """
-        generated, record = self.generated, self.generated.record
+        record, engine, held = self.generated.record, self._engine, self._prepared
         has_effects = record.updates or record.fallbacks or record.aliasing
-        if generated.may_trap or has_effects or torch.is_grad_enabled():
+        if not (engine and held) or has_effects or torch.is_grad_enabled() or engine.capturing():
             return False
-        return self._engine is not None and not self._engine.capturing()
+        return not self.generated.may_trap or (
+            self._verdicts.index_alike(module, call, (engine.device, engine.flags, settings()))
+            and (held.indices is None or held.indices.is_current())
+        )
 
     def _run(self, module: torch.nn.Module, call: Call, observer: Observer | None) -> Frame:
         record, engine, inputs = self.generated.record, self._engine, call.inputs
@@ -167,6 +180,8 @@ class Binding:
     ) -> torch.device:
         if torch._C._are_functorch_transforms_active() or torch._C._get_tracing_state():
             raise NotCompiledError("the call is being traced or transformed")
+        if forward_ad._current_level >= 0:
+            raise NotCompiledError("forward-mode gradients are wanted")
         devices = {tensor.device for tensor in inputs.values() or module.state_dict().values()}
         if len(devices) != 1:
             raise NotCompiledError("the inputs are not on one device")
@@ -183,35 +198,13 @@ class Binding:
     def _ready(self, module: torch.nn.Module, call: Call, device: torch.device) -> Engine:
         """The engine, with current weights. Raises if the module is not what was compiled."""
         flags = precision_flags()
-        context = (device, flags, settings())
-        for index in self.generated.traces_for(call.sizes):
-            if self._check_python(module, call, context, index, None).reads_layout:
-                layouts = tuple(map(layout_of, call.inputs.values()))
-                self._check_python(module, call, context, index, layouts)
+        self._verdicts.check(module, call, (device, flags, settings()))
         engine, held = self._engine, self._prepared
         if engine and held and engine.flags == flags and engine.device == device:
-            is_written = held.watch and not held.watch.is_current()
-            if not (is_written or held.copied.have_moved()):
+            is_moved = held.epoch != self._verdicts.epoch or held.copied.have_moved()
+            if not is_moved and (held.watch is None or held.watch.is_current()):
                 return engine
         return self._bind(module, device, flags)
-
-    def _check_python(
-        self, module: torch.nn.Module, call: Call, context: object, index: int, layouts: object
-    ) -> Verdict:
-        verdict = self._verdicts.get(key := (context, index, layouts))
-        if verdict is None or verdict.guards.change(module):
-            self._drop_outdated(module)
-            verdict = self._verdicts[key] = self.generated.judge(module, call, index, bool(layouts))
-        if verdict.refusal:
-            raise NotCompiledError(verdict.refusal + (f" ({self._change})" if self._change else ""))
-        return verdict
-
-    def _drop_outdated(self, module: torch.nn.Module) -> None:
-        """All verdicts that stand must have seen the weights that the engine is given next."""
-        changes = (verdict.guards.change(module) for verdict in self._verdicts.values())
-        if (change := next(filter(None, changes), None)) or not self._verdicts:
-            self._verdicts.clear()
-            self._prepared, self._change = None, change
 
     def _bind(self, module: torch.nn.Module, device: torch.device, flags: int) -> Engine:
         generated, record = self.generated, self.generated.record
@@ -236,14 +229,19 @@ class Binding:
         self._state = {info.name: read(info) for info in state}
         if torch.is_grad_enabled() and any(map(_requires_grad, weights)):
             raise NotCompiledError(_GRADIENTS)
-        self._prepare(engine, weights)
+        self._prepare(engine, weights, self._verdicts.epoch)
         return engine
 
-    def _prepare(self, engine: Engine, weights: list[torch.Tensor]) -> None:
+    def _prepare(self, engine: Engine, weights: list[torch.Tensor], epoch: int) -> None:
         in_place, copied = engine.prepare(weights)
-        if not engine.capturing():  # or else preparation was recorded, and has not run
-            watch = Watch(copied) if copied and not self.is_frozen else None
-            self._prepared = _Prepared(Addresses(in_place), Addresses(copied), watch)
+        if engine.capturing():  # preparation was recorded, and has not run
+            return
+        watched = [] if self.is_frozen else copied
+        indices = [t for t in watched if self.generated.may_trap and not t.is_floating_point()]
+        watch, index_watch = (Watch(tensors) if tensors else None for tensors in (watched, indices))
+        self._prepared = _Prepared(
+            epoch, Addresses(in_place), Addresses(copied), watch, index_watch
+        )
 
     def was_written(self) -> bool:
         held = self._prepared
@@ -254,7 +252,7 @@ class Binding:
         with self._lock:
             held, engine = self._prepared, self._engine
             if engine and (held is None or (held.watch and not held.watch.is_current())):
-                self._prepare(engine, engine.given)
+                self._prepare(engine, engine.given, held.epoch if held else -1)
 
     def after_harmless_replay(self) -> None:
         if self._prepared and self._prepared.watch:

@@ -57,6 +57,7 @@ class Call:
 class Verdict:
     guards: Guards
     """It stands while these hold."""
+    index_guards: Guards
     refusal: str | None
     reads_layout: bool
 
@@ -126,8 +127,8 @@ class GeneratedClass:
                 record.traces.extend([] if seen.error else [expected])
             self._compare(module, seen, expected)
         except NotCompiledError as refusal:
-            return Verdict(seen.guards, str(refusal), seen.reads_layout)
-        return Verdict(seen.guards, None, seen.reads_layout)
+            return Verdict(seen.guards, seen.index_guards, str(refusal), seen.reads_layout)
+        return Verdict(seen.guards, seen.index_guards, None, seen.reads_layout)
 
     def _compare(self, module: torch.nn.Module, seen: Trace, expected: Traced) -> None:
         if isinstance(seen.error, NotCompiledError):

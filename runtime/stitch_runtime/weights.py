@@ -19,6 +19,8 @@ from stitch_runtime import replays
 
 _C: Any = torch._C
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_const_data_ptr = getattr(torch.Tensor, "const_data_ptr", None)
+"""Quicker than the two calls that PyTorch 2.11 needs."""
 _MAX_STEP = 1021
 _watches: "WeakSet[Watch]" = WeakSet()
 
@@ -35,6 +37,8 @@ class Addresses:
 
     def _read(self) -> list[object]:
         tensors = self._tensors
+        if _const_data_ptr:
+            return list(map(_const_data_ptr, tensors))
         return [*map(_C._data_address, tensors), *map(torch.Tensor.storage_offset, tensors)]
 
     def have_moved(self) -> bool:

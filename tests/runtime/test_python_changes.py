@@ -163,6 +163,7 @@ HARMLESS = {
     "a global named like an attribute": lambda m, f: setattr(f.own, "output", object()),
     "a counter": lambda m, f: setattr(m, "steps", getattr(m, "steps", 0) + 1),
     "an equal value": lambda m, f: setattr(m.args, "gain", float(str(m.args.gain))),
+    "a new parameter": lambda m, f: setattr(m.output, "weight", nn.Parameter(-m.output.weight)),
     "a mode, there and back": lambda m, f: m.train().eval(),
     "another variable": lambda m, f: f.own.os.environ.update(STITCH_POISON="1"),
 }
@@ -177,7 +178,7 @@ WRITES = {
     "through numpy": lambda m, f: m.output.weight.detach().cpu().numpy().fill(1.5),
     "new memory": lambda m, f: setattr(m.fc.bias, "data", m.fc.bias.data + 1),
     "shared memory": lambda m, f: setattr(m.output.bias, "data", m.fc.bias.data),
-    "a new parameter": lambda m, f: setattr(m.output, "weight", nn.Parameter(-m.output.weight)),
+    "an alias": lambda m, f: setattr(m.output, "running_mean", m.output.weight.detach()),
 }
 
 
@@ -302,18 +303,17 @@ def test_swap_leaves_out_a_part_with_other_settings(tmp_path):
         ]
 
 
-def test_a_table_that_has_grown_is_not_read_by_the_old_program(tmp_path, device, monkeypatch):
-    monkeypatch.setenv("STITCH_STRICT", "1")
-    module = Function(lambda m, tokens: m.embed(tokens).tanh(), embed=nn.Embedding(10, 4))
-    tokens = torch.zeros(3, 4, dtype=torch.long)
-    drop_in = stitch(tmp_path, module, tokens).instances(device)[1]
-    with torch.no_grad():
-        for _ in range(3):
-            drop_in(tokens.to(device))
-        drop_in.embed = nn.Embedding(12, 4).to(device)
-        with pytest.raises(StitchError, match="embed has changed"):
-            drop_in(tokens.to(device) + 11)
-        assert drop_in.embed(tokens.to(device) + 11).isfinite().all()
+def test_a_cache_that_the_original_fills_lets_the_program_run(tmp_path, strict):
+    def function(m, x):
+        if m.gain is None:
+            m.gain = 2
+        return -x * m.gain
+
+    module = stitch(tmp_path, Function(function, gain=2), x := torch.randn(3, 4)).instances()[1]
+    module.gain = None
+    with pytest.raises(StitchError, match=r"assigns self\.gain"):
+        module(x)
+    assert_matches(Function.forward(module, x), module(x))
 
 
 @pytest.mark.gpu

@@ -74,7 +74,7 @@ def probe(
         raise CaptureError(
             f"{seen.error}, which a CUDA program cannot do. "
             "Keep state in a tensor of fixed size, fill a cache in __init__, or return the value.",
-            *(seen.error.place if seen.error.place[0] else ()),
+            *seen.error.place or (),
         )
     if isinstance(seen.error, NotCompiledError):
         raise CaptureError(f"{seen.error}, which a CUDA program cannot call.")

@@ -3,26 +3,23 @@
 Stitching stores the fingerprint of such a trace, and a generated module compares its own with it.
 """
 
-import gc
 import inspect
 import threading
+from collections import Counter
 from collections.abc import Callable, Container, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor
-from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
 from stitch_runtime import paths, trees
 from stitch_runtime.arguments import bind
-from stitch_runtime.errors import NotCompiledError
-from stitch_runtime.hooks import derived_weights
+from stitch_runtime.tracing.effects import AssignmentError, Effects
 from stitch_runtime.tracing.fingerprint import Fingerprint, Recording, content_hash
-from stitch_runtime.tracing.guards import Computed, Guards, Place, same
+from stitch_runtime.tracing.guards import Computed, Guards, Place, form_of
 from stitch_runtime.tracing.modes import Functions, Operators
 from stitch_runtime.tracing.reads import Reads, is_tracing
 from stitch_runtime.tracing.sizes import Branches
@@ -33,18 +30,12 @@ __all__ = ["AssignmentError", "Trace", "is_tracing", "trace"]
 _lock = threading.RLock()
 
 
-class AssignmentError(NotCompiledError):
-    """`forward` keeps state in Python, which a program cannot do."""
-
-    def __init__(self, message: str, place: tuple[str, int] = ("", 0)) -> None:
-        super().__init__(message)
-        self.place = place
-
-
 @dataclass(frozen=True)
 class Trace:
     guards: Guards
     """They hold for as long as a new trace would end as this one did."""
+    index_guards: Guards
+    """Those of them that can have decided what was indexed by a tensor, and by what."""
     error: Exception | None
     fingerprint: Fingerprint
     branches_on_sizes: bool
@@ -98,14 +89,11 @@ def trace(
 class _Tracer:
     def __init__(self, module: torch.nn.Module, varying: Container[int], branches: Branches):
         self._module = module
-        names = {id(tensor): path for path, tensor in [*paths.held_tensors(module)][::-1]}
-        self._recording = Recording(names, branches)
-        self._operators = Operators(self._recording)
-        self._functions = Functions(self._operators, varying)
+        self._held = [*paths.held_tensors(module)]
+        self._recording = Recording({id(t): path for path, t in self._held[::-1]}, branches)
         self._reads = Reads(module)
-        self._rebound: dict[str, torch.Tensor] = {}
-        self._ignored: list[tuple[Place, Any]] = []
-        """What every call changes, and so is not guarded."""
+        self._operators = Operators(self._recording, self._reads.note_indexing)
+        self._functions = Functions(self._operators, varying)
 
     def run(
         self,
@@ -131,76 +119,50 @@ class _Tracer:
             with context or nullcontext(), self._operators.fakes, self._operators, self._functions:
                 return reads.run(forward, module, *given, **named)
 
+        effects = Effects(module, reads, recording)
         error, fingerprint, result = None, Fingerprint("", []), None
         try:
-            try:
-                result = call(around)
-            finally:
-                changes = reads.changes()
-            lasting = self._sort_out(changes)
-            fingerprint = recording.fingerprint((result, self._rebound, _fast_paths(module)))
-            if lasting:
-                call()
-                _check_settled(lasting, reads.changes())
+            result = call(around)
         except Exception as failure:
             error = failure
+        try:
+            is_unsettled = effects.after_first_run()
+            if error is None:
+                fingerprint = recording.fingerprint((result, effects.rebound, _fast_paths(module)))
+            if is_unsettled:
+                with suppress(Exception):
+                    call()
+                effects.after_second_run()
         finally:
-            self._undo()
-        if error := reads.refusal or error:
-            self._ignored += changes  # or else each call of the original would cause a new trace
-        reads.narrow(self._ignored)
-        guards = Guards(module, [*reads.places, *self._tensor_places()], reads.objects)
-        branches, layout = bool(recording.branches.tests), self._functions.reads_layout
-        files = {code.co_filename for code in reads.codes}
-        return Trace(guards, error, fingerprint, branches, layout, result, [*self._rebound], files)
+            effects.undo()
+        reads.narrow(effects.unguarded)
+        tensors = list(self._tensor_places())
+        return Trace(
+            Guards(module, reads.own, [*reads.places, *tensors], reads.objects, self._lone()),
+            Guards(module, reads.own, *reads.before_indexing(tensors)),
+            reads.refusal or error or effects.error,
+            fingerprint,
+            bool(recording.branches.tests),
+            self._functions.reads_layout,
+            result,
+            [*effects.rebound],
+            {code.co_filename for code in reads.codes},
+        )
 
-    def _sort_out(self, changes: dict[tuple[Place, Any], Any]) -> dict[tuple[Place, Any], Any]:
-        """Deals with assignments to modules, and returns the other changes."""
-        owners = {id(t): m for m in self._module.modules() for t in (vars(m), m._buffers)}
-        others = {}
-        for (place, key), new in changes.items():
-            owner, old = owners.get(id(place.owner)), place.saved.get(key)
-            if owner is None:
-                others[place, key] = new
-            elif key in derived_weights(owner):
-                self._ignored.append((place, key))
-            elif torch.is_tensor(old) and torch.is_tensor(new) and _form(old)[:2] == _form(new)[:2]:
-                if self._recording.node(new).current != self._recording.node(old).current:
-                    self._rebound[place.name(key)] = new
-                    self._ignored.append((place, key))
-            elif not (key.startswith("_") and type(owner).__module__.startswith("torch.")):
-                where = self._reads.assignments.get((id(owner), key), ("", 0))
-                raise AssignmentError(f"forward assigns self.{place.name(key)}", where)
-        return others
-
-    def _undo(self) -> None:
-        for place, key in self._reads.changes():
-            place.restore(key)
-        for cache in self._reads.caches:
-            if any(isinstance(kept, FakeTensor) for kept in _contents(cache)):
-                cache.cache_clear()
+    def _lone(self) -> dict[int, bool]:
+        """For each tensor that was in reach, whether another could take its place unnoticed."""
+        held, reached = Counter(id(tensor) for _, tensor in self._held), self._reads.tensors
+        if self._functions.reads_layout:
+            return {}
+        is_literal = self._recording.literals.__contains__
+        return {k: held[k] == reached[k] == 1 and not is_literal(k) for k in {*held, *reached}}
 
     def _tensor_places(self) -> Iterator[Place]:
         for tensor in self._recording.literals.values():
             yield Computed("a tensor outside the module", _Literal(tensor))
         for tensor in self._functions.asked.values():
             if not self._recording.knows(tensor):
-                yield Computed("the form of a tensor", partial(_form, tensor))
-
-
-def _contents(cache: object) -> list[Any]:
-    return pytree.tree_leaves(gc.get_referents(cache))
-
-
-def _form(tensor: torch.Tensor) -> tuple[object, ...]:
-    return tuple(tensor.shape), tensor.dtype, tensor.device
-
-
-def _check_settled(first: Mapping[Any, Any], second: Mapping[tuple[Place, Any], Any]) -> None:
-    """A flag or a cache is set once. What a second call changes again is state."""
-    for (place, key), value in second.items():
-        if (place, key) in first and not same(value, first[place, key]):
-            raise AssignmentError(f"forward changes {place.name(key)}")
+                yield Computed("the form of a tensor", partial(form_of, tensor))
 
 
 def _fast_paths(module: torch.nn.Module) -> list[object]:
@@ -220,6 +182,6 @@ class _Literal:
     def __call__(self) -> object:
         if self._known is None or not self._known[0].is_current() or self._known[1].have_moved():
             with unprofiled():
-                values = content_hash(self._tensor), _form(self._tensor)
+                values = content_hash(self._tensor), form_of(self._tensor)
             self._known = Watch([self._tensor]), Addresses([self._tensor]), values
         return self._known[2]

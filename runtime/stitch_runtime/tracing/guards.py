@@ -22,6 +22,10 @@ def same(a: object, b: object) -> bool:
     return isinstance(a, PLAIN) and a == b
 
 
+def form_of(tensor: torch.Tensor) -> tuple[object, ...]:
+    return tuple(tensor.shape), tensor.dtype, tensor.device
+
+
 def _items(entries: dict[Any, Any]) -> list[tuple[Any, Any]]:
     """Without a subclass's own methods."""
     return list(OrderedDict.items(entries) if type(entries) is OrderedDict else dict.items(entries))
@@ -32,6 +36,7 @@ class Place:
 
     def __init__(self, label: str, owner: Any) -> None:
         self.label, self.owner = label, owner
+        self.is_guarded = True
         self.saved = self.read()
 
     def read(self) -> dict[Any, Any]:
@@ -135,11 +140,20 @@ class Guards:
     """
 
     def __init__(
-        self, module: object, places: Iterable[Place], objects: list[tuple[str, object]]
+        self,
+        module: object,
+        own: Entries,
+        places: Iterable[Place],
+        objects: list[tuple[str, object]],
+        lone: dict[int, bool] | None = None,
     ) -> None:
-        self._places = list(places)
-        self._own = next(place for place in self._places if place.owner is vars(module))
-        self._own.owner = None
+        """`own` is the module's `__dict__`. `lone` has the ids of all tensors that were in reach,
+        and for each whether it was held in one place only."""
+        self.has_exchanged = False
+        """Set when such a tensor was replaced by a new one of its form, which needs no trace."""
+        self._own, self._lone = own, lone or {}
+        self._places = [own, *(p for p in places if p.is_guarded and p is not own)]
+        own.owner = None
         self._type = type(module)
         self._labels, self._objects = ([entry[n] for entry in objects] for n in range(2))
         self._types = list(map(type, self._objects))
@@ -182,18 +196,27 @@ class Guards:
                 return f"{label} has another class"
         self._own.owner = vars(module)
         try:
-            change = next(filter(None, map(_first_change, self._places)), None)
+            change = next(filter(None, map(self._first_change, self._places)), None)
         finally:
             self._own.owner = None
         self._version = None if change else version
         return change
 
+    def _first_change(self, place: Place) -> str | None:
+        """Text may be a secret, and so is not shown."""
+        for key, value in place.changes().items():
+            if isinstance(place, Entries) and self._may_exchange(place.saved.get(key), value):
+                self._lone[id(value)] = self._lone.pop(id(place.saved[key]))
+                place.saved[key] = value
+                self.has_exchanged = True
+            else:
+                is_shown = isinstance(value, bool | int | float | None)
+                return f"{place.name(key)} {f'is {value}' if is_shown else 'has changed'}"
+        if isinstance(place, Entries) and place.keys is None and [*place.read()] != [*place.saved]:
+            return f"the order of {place.label.rstrip('.') or 'the children'} has changed"
+        return None
 
-def _first_change(place: Place) -> str | None:
-    """Text may be a secret, and so is not shown."""
-    for key, value in place.changes().items():
-        is_shown = isinstance(value, bool | int | float | None)
-        return f"{place.name(key)} {f'is {value}' if is_shown else 'has changed'}"
-    if isinstance(place, Entries) and place.keys is None and [*place.read()] != [*place.saved]:
-        return f"the order of {place.label.rstrip('.') or 'the children'} has changed"
-    return None
+    def _may_exchange(self, old: Any, new: Any) -> bool:
+        if not self._lone.get(id(old)) or type(new) is not type(old) or id(new) in self._lone:
+            return False
+        return form_of(old) == form_of(new)

@@ -5,7 +5,7 @@ a fake one as it reaches an operator.
 """
 
 import sys
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any
@@ -24,6 +24,7 @@ from stitch_runtime.tracing.reads import is_torch_code, users_line
 from stitch_runtime.tracing.sizes import Tracked, track
 
 _RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
+_INDICES = (torch.int32, torch.int64)
 _LAYOUT = {"is_contiguous", "stride", "dim_order", "as_strided"}
 _FORM = {"shape", "size", "numel", "ndim", "dim", "dtype", "device", "is_cuda"}
 _FAST_PATH_TESTS = {"__bool__", "_nested_tensor_from_mask_left_aligned"}
@@ -48,9 +49,9 @@ def _recurrent_results(given: dict[str, Any]) -> tuple[torch.Tensor, ...]:
 
 
 class Operators(TorchDispatchMode):
-    def __init__(self, recording: Recording) -> None:
+    def __init__(self, recording: Recording, on_indexing: Callable[[], None]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self.recording = recording
+        self.recording, self._on_indexing = recording, on_indexing
         self.fakes = FakeTensorMode(allow_non_fake_inputs=True, static_shapes=True)
         self.sizes: list[Tracked] = []
         """Those among the arguments of the function that is running."""
@@ -79,6 +80,8 @@ class Operators(TorchDispatchMode):
         else:
             args, kwargs = pytree.tree_map_only(torch.Tensor, self.fake, (args, kwargs))
         given = dict(zip((a.name for a in op._schema.arguments), args, strict=False)) | kwargs
+        if any(tensor.dtype in _INDICES for tensor in trees.tensors_in(given)):
+            self._on_indexing()
         if name in _RECURRENT and "input" in given:
             result = _recurrent_results(given)
         elif op.has_kernel_for_dispatch_key(DispatchKey.CompositeImplicitAutograd):

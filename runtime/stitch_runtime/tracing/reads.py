@@ -16,7 +16,7 @@ import sys
 import sysconfig
 import threading
 import weakref
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from contextvars import ContextVar
@@ -50,11 +50,11 @@ _STANDARD = sysconfig.get_path("stdlib") + os.sep
 _MUTED = ("<frozen importlib", *(_STANDARD + name for name in ("logging", "warnings", "inspect")))
 _LOOKUPS = {"__getattr__", "__getattribute__", "__getitem__"}
 _CALL, _ASSIGN = torch.nn.Module._call_impl.__code__, torch.nn.Module.__setattr__.__code__
+_MODULE_TABLES = [k for k, v in vars(torch.nn.Module()).items() if isinstance(v, dict | set)]
 _IMMUTABLE_TYPE = 1 << 8
 _CACHE: type = type(functools.cache(len))
 _OPAQUE = (
     *guards.PLAIN,
-    torch.Tensor,
     logging.Logger,
     torch._ops.OpOverloadPacket,
     dataclasses.Field,
@@ -126,9 +126,15 @@ class Reads:
         self.refusal: NotCompiledError | None = None
         self.assignments: dict[tuple[int, str], tuple[str, int]] = {}
         """Where each attribute was first assigned, by its module's id and its name."""
+        self.tensors: Counter[int] = Counter()
+        """In how many ways each can be reached, by its id."""
+        self._used: dict[int, torch.nn.Module] = {}
+        """The modules that have had a method called, if only to get a child."""
+        self._at_last_index = (0, 0, 0)
+        """How many places, objects and used modules there were by then."""
         self._paths = {id(module): path for path, module in root.named_modules()}
         self._root = root
-        self._names: set[str] = set()
+        self._names = {"forward"}
         self._takers: set[type] = set()
         """The classes of the first arguments of code that takes a whole `__dict__`."""
         self._visited: dict[int, object] = {}
@@ -144,6 +150,7 @@ class Reads:
         self._imports: set[str] = set()
         self._shadowed: list[tuple[dict[str, Any], str]] = []
         self._muted: FrameType | None = None
+        self.own = self._place("", vars(root))
         self._visit("", root)
         self._visit("Tensor", torch.Tensor)
 
@@ -173,6 +180,8 @@ class Reads:
         if (code, id(frame.f_globals)) not in self._entered:
             self._entered.add((code, id(frame.f_globals)))
             self._enter(frame)
+        if code.co_varnames[:1] == ("self",) and id(frame.f_locals.get("self")) in self._paths:
+            self._used[id(frame.f_locals["self"])] = frame.f_locals["self"]
         if code is _CALL and has_other_hooks(module := frame.f_locals["self"]):
             path = self._paths.get(id(module)) or type(module).__name__
             self.refusal = NotCompiledError(f"{path} has forward hooks")
@@ -202,7 +211,7 @@ class Reads:
         attributes, named, imports = _names(code)
         place = self._place("the global ", variables)
         self._globals[id(variables)] |= named | (set(variables) if "globals" in named else set())
-        self.learn(attributes)
+        self.learn(attributes | {code.co_name})
         for name in named & place.saved.keys():
             self._visit(name, place.saved[name])
         for name in imports:
@@ -237,6 +246,8 @@ class Reads:
         waiting = [(label, value)]
         while waiting:
             label, value = waiting.pop()
+            if issubclass(type(value), torch.Tensor):
+                self.tensors[id(value)] += 1
             if issubclass(type(value), _OPAQUE) or id(value) in self._visited:
                 continue
             if type(value) is FunctionType and value.__code__ not in self.codes:
@@ -251,6 +262,9 @@ class Reads:
         if isinstance(value, Place):  # a slot, which has now been named
             self.places.append(value)
             yield label, value.saved[None]
+        elif issubclass(kind, torch.Tensor):
+            for name in list(vars(value)):
+                yield from self._named(name, label, vars(value))
         elif kind is FunctionType:
             yield from self._function_parts(label, value)
         elif value is os.environ:
@@ -348,6 +362,22 @@ class Reads:
         named = self._globals.get(key)
         return (attributes | named if named else attributes) if key in self._by_attribute else named
 
+    def note_indexing(self) -> None:
+        self._at_last_index = len(self.places), len(self.objects), len(self._used)
+
+    def before_indexing(self, more: list[Place]) -> tuple[list[Place], list[tuple[str, object]]]:
+        """The places and objects that can have been read by the last indexing operator."""
+        places, objects, used = self._at_last_index
+        parents = [self._root, *list(self._used.values())[:used]]
+        near = {id(part) for parent in parents for part in (parent, *parent.children())}
+        far = [part for part in self._root.modules() if id(part) not in near]
+        tables = (vars(part).get(name) for part in far for name in _MODULE_TABLES)
+        unread = {*map(id, far), *map(id, map(vars, far)), *map(id, tables)}
+        return (
+            [p for p in (*self.places[:places], *more) if id(p.owner) not in unread],
+            [entry for entry in self.objects[:objects] if id(entry[1]) not in unread],
+        )
+
     def changes(self) -> dict[tuple[Place, Any], Any]:
         """The new value of all that has changed. What no code named is another thread's work."""
         for place in self._entries.values():
@@ -361,7 +391,7 @@ class Reads:
             if isinstance(place, Entries):
                 place.ignored.add(key)
             else:
-                self.places.remove(place)
+                place.is_guarded = False
         for place in self._entries.values():
             place.saved = place.counted(place.saved)
 

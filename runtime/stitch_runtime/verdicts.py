@@ -1,0 +1,62 @@
+"""Remembers, for one instance, in which settings its `forward` is the one that was stitched."""
+
+import torch
+
+from stitch_runtime.errors import NotCompiledError
+from stitch_runtime.generated import Call, GeneratedClass, Verdict, layout_of
+
+
+class Verdicts:
+    """All that stand have seen the same tensors in the module, as of one `epoch`."""
+
+    def __init__(self, generated: GeneratedClass) -> None:
+        self.epoch = 0
+        """Rises whenever the module may hold other tensors than before."""
+        self._generated = generated
+        self._known: dict[object, Verdict] = {}
+        self._change: str | None = None
+        """Why the last ones were dropped."""
+
+    def clear(self) -> None:
+        self._known.clear()
+        self.epoch += 1
+
+    def check(self, module: torch.nn.Module, call: Call, settings: object) -> None:
+        """Raises unless the program computes what `forward` would in this call."""
+        for index in self._generated.traces_for(call.sizes):
+            if self._check(module, call, (settings, index, None)).reads_layout:
+                layouts = tuple(map(layout_of, call.inputs.values()))
+                self._check(module, call, (settings, index, layouts))
+
+    def _check(
+        self, module: torch.nn.Module, call: Call, key: tuple[object, int, object]
+    ) -> Verdict:
+        verdict = self._known.get(key)
+        if verdict is None or verdict.guards.change(module) or verdict.guards.has_exchanged:
+            self.update(module)
+            if key not in self._known:
+                self._known[key] = self._generated.judge(module, call, key[1], bool(key[2]))
+            verdict = self._known[key]
+        if verdict.refusal:
+            raise NotCompiledError(verdict.refusal + (f" ({self._change})" if self._change else ""))
+        return verdict
+
+    def update(self, module: torch.nn.Module) -> None:
+        guards = [verdict.guards for verdict in self._known.values()]
+        change = next(filter(None, (each.change(module) for each in guards)), None)
+        if change or not guards:
+            self.clear()
+            self._change = change
+        for each in guards:
+            self.epoch += each.has_exchanged
+            each.has_exchanged = False
+
+    def index_alike(self, module: torch.nn.Module, call: Call, settings: object) -> bool:
+        """Whether `forward` surely still does what the program does, as far as its last index."""
+        for index in self._generated.traces_for(call.sizes):
+            verdict = self._known.get((settings, index, None))
+            if verdict is None or verdict.refusal or verdict.reads_layout:
+                return False
+            if verdict.index_guards.change(module):
+                return False
+        return True
