@@ -14,6 +14,9 @@ Position = Sequence[Index]
 Axes = Sequence[tuple[str, Index]]
 """Loops to make, as names and lengths."""
 
+_PACKED_BYTES = {"bfloat16": 2, "float16": 2 + 4, "split": 4 + 4}
+"""For each element: as converted, and room for it in float32. See `gemm/packed.cuh`."""
+
 
 def mma_precision(dtype: torch.dtype, *, is_fast: bool, allows_tf32: bool) -> MmaPrecision:
     if dtype == torch.bfloat16 or (is_fast and dtype == torch.float32):
@@ -49,10 +52,8 @@ class Packed:
         element: Callable[[Position, Index, Position], Expr],
     ) -> "Packed":
         """`element` takes a group, a column and a position along K."""
-        lines = (
-            _padded(product(size for _, size in k_axes)) // 8 * (2 if precision == "split" else 1)
-            + 1
-        )
+        k = _padded(product(size for _, size in k_axes))
+        lines = k // 16 * _PACKED_BYTES[precision] + 1
         shape = (product(groups), lines, _padded(columns), Index.of(8))
         out = Value(f"{origin.name}:{hint}", shape, torch.float16, order=contiguous(4))
         group, column = [loop("g", size) for size in groups], loop("n", columns)

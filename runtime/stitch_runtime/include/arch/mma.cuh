@@ -1,7 +1,7 @@
-// A warp's 16 rows, held in registers, times a tile in shared memory.
+// The MMA of a warp's 16 rows of A, held in registers, with a tile of B in shared memory.
 //
-// This is the one place that knows the tensor-core instructions: wgmma on Hopper, mma.sync on other
-// cards from sm_80, and plain arithmetic on the host.
+// The instruction is wgmma on Hopper, mma.sync on other GPUs from sm_80, and plain arithmetic on
+// the CPU. All three have the same register layout, so the main loops above do not know which runs.
 #pragma once
 
 #include "../kernel.cuh"
@@ -9,58 +9,64 @@
 namespace stitch {
 
 // How float32 values reach the 16-bit tensor cores.
+//
+// Splitting into bfloat16 parts would need no scaling. But three such MMAs have ten times PyTorch's
+// error, which a saturated softmax or tanh turns into a miss of the `match` tolerance.
 enum class MmaPrecision {
   bfloat16,  // rounded, as under autocast
-  float16,   // scaled by a power of two, then rounded: TF32's accuracy and range at twice its rate
-  split,     // scaled, then split into two float16 parts: float32's accuracy for three products
+  float16,   // scaled by a power of two, then rounded: TF32's accuracy at twice its rate
+  split,     // scaled, then split into a high and a low float16: float32's accuracy for three MMAs
 };
 
-template <MmaPrecision T> constexpr int parts = T == MmaPrecision::split ? 2 : 1;
+template <MmaPrecision P> constexpr int parts = P == MmaPrecision::split ? 2 : 1;
+template <MmaPrecision P> constexpr bool is_scaled = P != MmaPrecision::bfloat16;
+template <MmaPrecision P> using Half = std::conditional_t<is_scaled<P>, float16, bfloat16>;
 
-// Two values as one register of each part.
-template <MmaPrecision T>
-__device__ void narrow(float a, float b, uint32_t& high, uint32_t& low) {
+// Two values as one register of each part. Only `split` writes `low`.
+template <MmaPrecision P>
+__device__ void convert_pair(float a, float b, uint32_t& high, uint32_t& low) {
 #ifdef STITCH_HOST
-  using Half = std::conditional_t<T == MmaPrecision::bfloat16, bfloat16, float16>;
-  high = Half(a).bits | uint32_t(Half(b).bits) << 16;
-  if (T == MmaPrecision::split) low = Half(a - Half(a)).bits | uint32_t(Half(b - Half(b)).bits) << 16;
+  high = Half<P>(a).bits | uint32_t(Half<P>(b).bits) << 16;
+  if (P == MmaPrecision::split) low = float16(a - float16(a)).bits | uint32_t(float16(b - float16(b)).bits) << 16;
 #else
   const auto bits = [](auto pair) { return reinterpret_cast<const uint32_t&>(pair); };
-  if constexpr (T == MmaPrecision::bfloat16) {
+  if constexpr (P == MmaPrecision::bfloat16) {
     high = bits(__floats2bfloat162_rn(a, b));
   } else {
     const __half2 rounded = __floats2half2_rn(a, b);
     high = bits(rounded);
-    if constexpr (T == MmaPrecision::split)
+    if constexpr (P == MmaPrecision::split)
       low = bits(__floats2half2_rn(a - __low2float(rounded), b - __high2float(rounded)));
   }
 #endif
 }
 
-// A thread has two rows, 8 apart, and 4 neighbours out of every 16 columns. The instructions give it
-// columns 2t, 2t+1, 2t+8 and 2t+9 instead, so tiles are stored with their columns in this order.
-__host__ __device__ constexpr int shuffled(int i) { return (i & ~15) | (i & 2) << 2 | (i & 12) >> 1 | (i & 1); }
+// A thread has two rows, 8 apart, and out of every 16 columns (a step) 4 neighbours (a quad), which
+// make one 16-byte access. The instructions give thread t the columns 2t, 2t+1, 2t+8 and 2t+9
+// instead, so B is stored with column i at this position.
+__host__ __device__ constexpr int mma_order(int i) { return (i & ~15) | (i & 2) << 2 | (i & 12) >> 1 | (i & 1); }
 
 __device__ inline int own_row() { return threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4; }
 __device__ inline int own_quad() { return threadIdx.x % 4; }
 
-// A thread's share of the left operand, over `Steps` times 16 terms.
-template <MmaPrecision T, int Steps>
-struct Fragments {
-  uint32_t words[parts<T>][Steps][4];
+// A thread's share of A, over `K_STEPS` times 16 of K.
+template <MmaPrecision P, int K_STEPS>
+struct FragmentA {
+  uint32_t words[parts<P>][K_STEPS][4];
 
-  __device__ void set(int row, int step, const Vec<float, 4>& values, float scale) {
+  __device__ void set(int row, int step, const Vec<float, 4>& values, float factor) {
 #pragma unroll
     for (int i = 0; i < 2; ++i)
-      narrow<T>(values[2 * i] * scale, values[2 * i + 1] * scale, words[0][step][2 * i + row],
-                words[parts<T> - 1][step][2 * i + row]);
+      convert_pair<P>(values[2 * i] * factor, values[2 * i + 1] * factor, words[0][step][2 * i + row],
+                      words[parts<P> - 1][step][2 * i + row]);
   }
 };
 
-// A thread's share of the result.
-template <int Columns>
+// A thread's share of a result that is `N` columns wide.
+template <int N>
 struct Accumulator {
-  float values[Columns / 2];
+  static_assert(N % 16 == 0, "a thread has 4 of every 16 columns");
+  float values[N / 2];
 
   __device__ float& operator()(int row, int step, int i) {
     return values[step * 8 + i / 2 * 4 + row * 2 + i % 2];
@@ -68,7 +74,26 @@ struct Accumulator {
   __device__ static constexpr int row_of(int position) { return position / 2 % 2; }
 };
 
-#if defined(__CUDA_ARCH_FEAT_SM90_ALL)
+// A tile of B is [2 * K_STEPS][parts][STRIDE] of 16 bytes, each with 8 of K for one column.
+//
+// The MMAs of one tile, in order. For `split` they are low A by high B, high by low, and high by
+// high: the small ones first, because tensor cores round the running sum towards zero.
+template <MmaPrecision P, int K_STEPS, int STRIDE>
+struct MmaSequence {
+  static constexpr int passes = P == MmaPrecision::split ? 3 : 1, length = passes * K_STEPS;
+  static constexpr int slab = parts<P> * STRIDE;  // from 8 of K to the next 8
+
+  __device__ static constexpr int step(int i) { return i % K_STEPS; }
+  __device__ static constexpr int part_of_a(int i) { return (passes - 1 - i / K_STEPS) / 2; }
+  __device__ static constexpr int offset_in_b(int i) {
+    return 2 * step(i) * slab + (passes - 1 - i / K_STEPS) % 2 * STRIDE;
+  }
+};
+
+// Each architecture defines mma<STRIDE>(acc, a, b, accumulates), which is acc = a * b, or
+// acc += a * b. The four warps of a warpgroup call it together, and it returns when it is done.
+
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL)  // ---- Hopper: wgmma ----
 
 #define STITCH_8(d, i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
                        "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
@@ -84,114 +109,121 @@ struct Accumulator {
   asm volatile("{.reg .pred p; setp.ne.b32 p, " flag ", 0;"                                \
                "wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." type "." type       \
                "{" STITCH_LIST_##count "}, " operands ", p, 1, 1, 0;}"                     \
-               : STITCH_##count(sums, 0)                                                   \
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(tile), "r"(int(adds)))
-#define STITCH_WGMMA(...)                                                  \
-  if constexpr (T == MmaPrecision::bfloat16) STITCH_WGMMA_AS("bf16", __VA_ARGS__); \
+               : STITCH_##count(acc, 0)                                                    \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor), "r"(int(accumulates)))
+#define STITCH_WGMMA(...)                                                          \
+  if constexpr (P == MmaPrecision::bfloat16) STITCH_WGMMA_AS("bf16", __VA_ARGS__); \
   else STITCH_WGMMA_AS("f16", __VA_ARGS__)
 
-template <MmaPrecision T, int Columns>
-__device__ __forceinline__ void wgmma(float* sums, const uint32_t (&a)[4], uint64_t tile, bool adds) {
-  constexpr int first = Columns >= 128 ? 128 : Columns >= 64 ? 64 : Columns >= 32 ? 32 : 16;
-  if constexpr (first == 128) { STITCH_WGMMA(128, 64, "{%64,%65,%66,%67}, %68", "%69"); }
-  if constexpr (first == 64) { STITCH_WGMMA(64, 32, "{%32,%33,%34,%35}, %36", "%37"); }
-  if constexpr (first == 32) { STITCH_WGMMA(32, 16, "{%16,%17,%18,%19}, %20", "%21"); }
-  if constexpr (first == 16) { STITCH_WGMMA(16, 8, "{%8,%9,%10,%11}, %12", "%13"); }
-  if constexpr (Columns > first) wgmma<T, Columns - first>(sums + first / 2, a, tile + first, adds);
+// One step of K for `N` columns, as instructions whose widths are powers of two.
+template <MmaPrecision P, int N>
+__device__ __forceinline__ void wgmma(float* acc, const uint32_t (&a)[4], uint64_t descriptor, bool accumulates) {
+  constexpr int width = N >= 128 ? 128 : N >= 64 ? 64 : N >= 32 ? 32 : 16;
+  if constexpr (width == 128) { STITCH_WGMMA(128, 64, "{%64,%65,%66,%67}, %68", "%69"); }
+  if constexpr (width == 64) { STITCH_WGMMA(64, 32, "{%32,%33,%34,%35}, %36", "%37"); }
+  if constexpr (width == 32) { STITCH_WGMMA(32, 16, "{%16,%17,%18,%19}, %20", "%21"); }
+  if constexpr (width == 16) { STITCH_WGMMA(16, 8, "{%8,%9,%10,%11}, %12", "%13"); }
+  if constexpr (N > width) wgmma<P, N - width>(acc + width / 2, a, descriptor + width, accumulates);
 }
 
-#endif
-
-// sums = a * tile, or with `adds`, sums += a * tile. Four neighbouring warps call it together.
-//
-// `tile` is [2 * Steps][parts][Stride] of 16 bytes: 8 terms of one column each. The small products
-// come first, because the tensor cores round each running sum towards zero.
-template <int Stride, MmaPrecision T, int Columns, int Steps>
-__device__ __forceinline__ void multiply(Accumulator<Columns>& sums, Fragments<T, Steps>& a,
-                                         const uint4* tile, bool adds) {
-  constexpr int slab = parts<T> * Stride, products = T == MmaPrecision::split ? 3 : 1;
-#if defined(__CUDA_ARCH_FEAT_SM90_ALL)
-  // Where the tile starts, and the distances to the next 8 terms and the next 8 columns.
-  const uint64_t start = uint32_t(__cvta_generic_to_shared(tile)) % (1 << 18) / 16 |
-                         uint64_t(slab) << 16 | uint64_t(8) << 32;
-  const auto pin = [&] {  // keeps the compiler from touching registers that are in flight
+// Where `a` stays the same through a loop, ptxas 13.0 has been seen to reuse its registers within
+// that loop (in attention with blocks of 128 rows). Check the SASS of any new kernel of that kind.
+template <int STRIDE, MmaPrecision P, int N, int K_STEPS>
+__device__ __forceinline__ void mma(Accumulator<N>& acc, FragmentA<P, K_STEPS>& a, const uint4* b, bool accumulates) {
+  using Sequence = MmaSequence<P, K_STEPS, STRIDE>;
+  // Where the tile starts, and the distances to the next 8 of K and the next 8 columns.
+  const uint64_t descriptor = uint32_t(__cvta_generic_to_shared(b)) % (1 << 18) / 16 |
+                              uint64_t(Sequence::slab) << 16 | uint64_t(8) << 32;
+  const auto fence_registers = [&] {  // keeps the compiler from touching those that are in flight
 #pragma unroll
-    for (float& sum : sums.values) asm volatile("" : "+f"(sum)::"memory");
+    for (float& value : acc.values) asm volatile("" : "+f"(value)::"memory");
 #pragma unroll
-    for (int i = 0; i < parts<T> * Steps * 4; ++i)
-      asm volatile("" : "+r"(a.words[i / 4 / Steps][i / 4 % Steps][i % 4])::"memory");
+    for (int i = 0; i < parts<P> * K_STEPS * 4; ++i)
+      asm volatile("" : "+r"(a.words[i / 4 / K_STEPS][i / 4 % K_STEPS][i % 4])::"memory");
   };
-  pin();
+  fence_registers();
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
-  for (int i = 0; i < products * Steps; ++i) {
-    const int product = products - 1 - i / Steps, step = i % Steps;
-    wgmma<T, Columns>(sums.values, a.words[product / 2][step],
-                      start + 2 * step * slab + product % 2 * Stride, adds || i > 0);
-  }
+  for (int i = 0; i < Sequence::length; ++i)
+    wgmma<P, N>(acc.values, a.words[Sequence::part_of_a(i)][Sequence::step(i)],
+                descriptor + Sequence::offset_in_b(i), accumulates || i > 0);
   asm volatile("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;" ::: "memory");
-  pin();
-#elif __CUDA_ARCH__ >= 800
-  if (!adds) sums = {};
+  fence_registers();
+}
+
+#elif __CUDA_ARCH__ >= 800  // ---- Other GPUs: ldmatrix and mma.sync ----
+
+#define STITCH_MMA(type)                                                 \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32"      \
+      "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"            \
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                   \
+      : "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]), "r"(v[2 * half]), "r"(v[2 * half + 1]))
+
+template <int STRIDE, MmaPrecision P, int N, int K_STEPS>
+__device__ __forceinline__ void mma(Accumulator<N>& acc, FragmentA<P, K_STEPS>& a, const uint4* b, bool accumulates) {
+  using Sequence = MmaSequence<P, K_STEPS, STRIDE>;
+  if (!accumulates) acc = {};
   const int lane = threadIdx.x % 32;
-  const uint32_t start = __cvta_generic_to_shared(tile + lane / 8 % 2 * slab + lane / 16 * 8 + lane % 8);
+  const uint32_t start = __cvta_generic_to_shared(b + lane / 8 % 2 * Sequence::slab + lane / 16 * 8 + lane % 8);
 #pragma unroll
-  for (int i = 0; i < products * Steps; ++i) {
-    const int product = products - 1 - i / Steps, step = i % Steps;
-    const uint32_t(&w)[4] = a.words[product / 2][step];
+  for (int i = 0; i < Sequence::length; ++i) {
+    const uint32_t(&w)[4] = a.words[Sequence::part_of_a(i)][Sequence::step(i)];
 #pragma unroll
-    for (int column = 0; column < Columns; column += 16) {
-      uint32_t b[4];
+    for (int column = 0; column < N; column += 16) {
+      uint32_t v[4];
       asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
-                   : "=r"(b[0]), "=r"(b[1]), "=r"(b[2]), "=r"(b[3])
-                   : "r"(start + 16 * (2 * step * slab + product % 2 * Stride + column)) : "memory");
+                   : "=r"(v[0]), "=r"(v[1]), "=r"(v[2]), "=r"(v[3])
+                   : "r"(start + 16 * (Sequence::offset_in_b(i) + column)) : "memory");
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        float* d = sums.values + column / 2 + half * 4;
-#define STITCH_MMA(type)                                                                     \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32"                          \
-      "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"                                \
-      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                       \
-      : "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]), "r"(b[2 * half]), "r"(b[2 * half + 1]))
-        if constexpr (T == MmaPrecision::bfloat16) STITCH_MMA("bf16");
+        float* d = acc.values + column / 2 + half * 4;
+        if constexpr (P == MmaPrecision::bfloat16) STITCH_MMA("bf16");
         else STITCH_MMA("f16");
       }
     }
   }
-#elif defined(STITCH_HOST)
-  using Half = std::conditional_t<T == MmaPrecision::bfloat16, bfloat16, float16>;
+}
+
+#elif defined(STITCH_HOST)  // ---- The CPU ----
+
+template <int STRIDE, MmaPrecision P, int N, int K_STEPS>
+void mma(Accumulator<N>& acc, FragmentA<P, K_STEPS>& a, const uint4* b, bool accumulates) {
   static const std::vector<float> table = [] {
     std::vector<float> values(1 << 16);
-    for (int bits = 0; bits < 1 << 16; ++bits) values[bits] = stitch_host::bit_cast<Half>(uint16_t(bits));
+    for (int bits = 0; bits < 1 << 16; ++bits) values[bits] = stitch_host::bit_cast<Half<P>>(uint16_t(bits));
     return values;
   }();
   const auto widen = [values = table.data()](const void* high, int to_low, int i) {
     const uint16_t* halves = static_cast<const uint16_t*>(high);
-    return values[halves[i]] + (T == MmaPrecision::split ? values[halves[to_low + i]] : 0);
+    return values[halves[i]] + (P == MmaPrecision::split ? values[halves[to_low + i]] : 0);
   };
-  if (!adds) sums = {};
+  if (!accumulates) acc = {};
   // One lane does the warp's work, so that the tile is widened once.
-  struct Lane { float* sums; Fragments<T, Steps>* a; } own = {sums.values, &a};
+  struct Lane { float* acc; FragmentA<P, K_STEPS>* a; } own = {acc.values, &a};
   const uint64_t* lanes = stitch_host::Scheduler::instance().exchange(~0u, uint64_t(&own));
   if (threadIdx.x % 32 == 0) {
     const auto lane = [&](int row, int i) { return (Lane*)lanes[row % 8 * 4 + i % 8 / 2]; };
-    float totals[16][Columns] = {}, right[Columns];
-    for (int k = 0; k < 16 * Steps; ++k) {
-      for (int n = 0; n < Columns; ++n) right[n] = widen(tile + k / 8 * slab + n, 8 * Stride, k % 8);
+    float totals[16][N] = {}, right[N];
+    for (int k = 0; k < 16 * K_STEPS; ++k) {
+      for (int n = 0; n < N; ++n) right[n] = widen(b + k / 8 * parts<P> * STRIDE + n, 8 * STRIDE, k % 8);
       for (int row = 0; row < 16; ++row) {
         const uint32_t& word = lane(row, k)->a->words[0][k / 16][k / 8 % 2 * 2 + row / 8];
-        const float left = widen(&word, 8 * Steps, k % 2);
+        const float left = widen(&word, 8 * K_STEPS, k % 2);
 #pragma GCC unroll 16
-        for (int n = 0; n < Columns; ++n) totals[row][n] += left * right[n];
+        for (int n = 0; n < N; ++n) totals[row][n] += left * right[n];
       }
     }
     for (int row = 0; row < 16; ++row)
-      for (int n = 0; n < Columns; ++n) lane(row, n)->sums[n / 8 * 4 + row / 8 * 2 + n % 2] += totals[row][n];
+      for (int n = 0; n < N; ++n) lane(row, n)->acc[n / 8 * 4 + row / 8 * 2 + n % 2] += totals[row][n];
   }
   __syncwarp();
-#else
-  __trap();
-#endif
 }
+
+#else  // ---- GPUs before sm_80, which the loader refuses, and nvcc's pass over host code ----
+
+template <int STRIDE, MmaPrecision P, int N, int K_STEPS>
+__device__ void mma(Accumulator<N>&, FragmentA<P, K_STEPS>&, const uint4*, bool) { __trap(); }
+
+#endif
 
 }  // namespace stitch

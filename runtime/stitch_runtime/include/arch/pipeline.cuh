@@ -1,4 +1,7 @@
-// A ring of tiles in shared memory, which fills while earlier tiles are in use.
+// A ring of stages in shared memory, which fill while earlier ones are in use.
+//
+// From sm_90 on, bulk copies fill a stage and its mbarrier counts their bytes. sm_80 has cp.async
+// and its groups. On the CPU a copy is done at once.
 #pragma once
 
 #include "../kernel.cuh"
@@ -10,7 +13,7 @@ __device__ inline uint4* shared_memory() {
   return dynamic_shared;
 }
 
-// __syncthreads, for warps that meet at different places in the code.
+// __syncthreads, for warps that arrive from different places in the code.
 __device__ inline void block_barrier() {
 #ifdef __CUDA_ARCH__
   asm volatile("bar.sync 0;" ::: "memory");
@@ -19,51 +22,56 @@ __device__ inline void block_barrier() {
 #endif
 }
 
-// `Count` stages of `Units` times 16 bytes, for a block of `Threads`. For each turn, every thread
-// calls, in this order: `expect`, `copy` as needed, `commit`, then later `settle`, `meet`, `take`.
-template <int Count, int Units, int Threads>
+// `STAGES` stages of `UNITS` times 16 bytes, for a block of `THREADS`. Every thread is both producer
+// and consumer. For each iteration it calls `expect`, `copy` as needed and `commit`; and later
+// `wait_copies`, `block_barrier` and `wait_full`. That barrier also frees the stage before.
+template <int STAGES, int UNITS, int THREADS>
 class Pipeline {
  public:
-  static constexpr int bytes = Count * (Units * 16 + 8);
+  static constexpr int bytes = STAGES * (UNITS * 16 + 8);
 
   __device__ Pipeline() {
 #if __CUDA_ARCH__ >= 900
-    if (threadIdx.x < Count) {
-      asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(barrier(threadIdx.x)));
+    if (threadIdx.x < STAGES) {
+      asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(full_barrier(threadIdx.x)));
       asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
     }
     __syncthreads();
 #endif
   }
 
-  __device__ void expect(int turn, int units) const {
+  // ---- Producer ----
+
+  __device__ void expect(int iteration, int units) const {
 #if __CUDA_ARCH__ >= 900
     if (threadIdx.x == 0)
-      asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier(turn)), "r"(units * 16) : "memory");
+      asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"
+                   ::"r"(full_barrier(iteration)), "r"(units * 16) : "memory");
 #endif
   }
 
-  // `Lines` lines of `length` units, each from `source(line)`, to `Pitch` apart from `offset` on.
-  template <int Lines, int Pitch, class Source>
-  __device__ void copy(int turn, int offset, int length, Source source) const {
-    uint4* to = stage(turn) + offset;
+  // `LINES` lines of `length` units, each from `source(line)`, to `PITCH` apart from `offset` on.
+  template <int LINES, int PITCH, class Source>
+  __device__ void copy(int iteration, int offset, int length, Source source) const {
+    static_assert(LINES <= THREADS, "a thread issues at most one bulk copy");
+    uint4* to = stage(iteration) + offset;
 #if __CUDA_ARCH__ >= 900
     // A warp issues its lanes' copies one by one, so the lines are dealt out among the warps.
-    const int line = threadIdx.x % 32 * (Threads / 32) + threadIdx.x / 32;
-    if (line < Lines)
+    const int line = threadIdx.x % 32 * (THREADS / 32) + threadIdx.x / 32;
+    if (line < LINES)
       asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-                   ::"r"(address(to + line * Pitch)), "l"(source(line)), "r"(length * 16), "r"(barrier(turn))
+                   ::"r"(address(to + line * PITCH)), "l"(source(line)), "r"(length * 16), "r"(full_barrier(iteration))
                    : "memory");
 #else
 #pragma unroll
-    for (int first = 0; first < Lines * Pitch; first += Threads) {
+    for (int first = 0; first < LINES * PITCH; first += THREADS) {
       const int i = first + threadIdx.x;
-      if (i >= Lines * Pitch || i % Pitch >= length) continue;
+      if (i >= LINES * PITCH || i % PITCH >= length) continue;
 #if __CUDA_ARCH__ >= 800
       asm volatile("cp.async.cg.shared.global [%0], [%1], 16;"
-                   ::"r"(address(to + i)), "l"(source(i / Pitch) + i % Pitch) : "memory");
+                   ::"r"(address(to + i)), "l"(source(i / PITCH) + i % PITCH) : "memory");
 #else
-      to[i] = source(i / Pitch)[i % Pitch];
+      to[i] = source(i / PITCH)[i % PITCH];
 #endif
     }
 #endif
@@ -75,28 +83,30 @@ class Pipeline {
 #endif
   }
 
-  // Waits for this thread's copies, but for the last `Later` turns'.
-  template <int Later>
+  // ---- Consumer ----
+
+  // Waits for this thread's copies, but for those of the last `IN_FLIGHT` iterations.
+  template <int IN_FLIGHT>
   __device__ void wait_copies() const {
 #if __CUDA_ARCH__ >= 800 && __CUDA_ARCH__ < 900
-    asm volatile("cp.async.wait_group %0;" ::"n"(Later) : "memory");
+    asm volatile("cp.async.wait_group %0;" ::"n"(IN_FLIGHT) : "memory");
 #endif
   }
 
-  __device__ const uint4* take(int turn) const {
+  __device__ const uint4* wait_full(int iteration) const {
 #if __CUDA_ARCH__ >= 900
     asm volatile("{.reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1; @!done bra again;}"
-                 ::"r"(barrier(turn)), "r"(unsigned(turn) / Count % 2) : "memory");
+                 ::"r"(full_barrier(iteration)), "r"(unsigned(iteration) / STAGES % 2) : "memory");
 #endif
-    return stage(turn);
+    return stage(iteration);
   }
 
  private:
-  __device__ static uint4* stage(unsigned turn) { return shared_memory() + turn % Count * Units; }
+  __device__ static uint4* stage(unsigned iteration) { return shared_memory() + iteration % STAGES * UNITS; }
 #ifdef __CUDA_ARCH__
   __device__ static uint32_t address(const void* shared) { return __cvta_generic_to_shared(shared); }
-  __device__ static uint32_t barrier(unsigned turn) {
-    return address(shared_memory() + Count * Units) + turn % Count * 8;
+  __device__ static uint32_t full_barrier(unsigned iteration) {
+    return address(shared_memory() + STAGES * UNITS) + iteration % STAGES * 8;
   }
 #endif
 };

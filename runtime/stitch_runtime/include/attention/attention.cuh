@@ -1,9 +1,9 @@
-// weights(score(q k')) v on tensor cores, without ever storing the scores.
+// weights(score(Q K')) V on tensor cores, as in FlashAttention: the scores are never stored.
 //
-// Keys are packed as [keys] columns of [depth] terms, and values as [columns] columns of [keys].
+// K is packed with a column for each key, and V with the keys along K.
 #pragma once
 
-#include "../gemm/packed.cuh"
+#include "../gemm/underflow.cuh"
 
 namespace stitch {
 
@@ -13,167 +13,282 @@ enum class Weights {
   safe_softmax,  // such a row gives zeros
 };
 
-// A block takes 64 rows, and 64 keys at a time. `Depth` and `Columns` are padded to 16.
-template <MmaPrecision T, Weights W, int Depth, int Columns>
+// A block takes BLOCK_M queries, and BLOCK_N keys at a time.
+//
+// Only other blocks keep the tensor cores busy during a block's softmax, so more blocks on an SM gain
+// more than larger ones. On an H200, 128 queries were up to 10% faster with heads of 32, and no faster
+// with wider heads.
+template <MmaPrecision P, Weights W, int HEAD_QK, int HEAD_V>
 struct Attention {
-  static constexpr int threads = 128, tile = 64;
-  static constexpr int key_lines = Depth / 8 * parts<T>, value_lines = tile / 8 * parts<T>;
-  static constexpr int units = key_lines * tile + value_lines * Columns;
-  static constexpr int ahead = units * 32 < 99 << 10;  // every card has room for that much
-  using Ring = Pipeline<1 + ahead, units, threads>;
-  static constexpr int shared_bytes = Ring::bytes;
-  static constexpr bool is_scaled = T != MmaPrecision::bfloat16;
-  // As few as do without spills, since only other blocks keep the tensor cores busy during a softmax.
-  static constexpr int registers = maximum(Depth / 4 * parts<T> + Columns / 2 + (is_scaled ? 96 : 72), 96);
+  static_assert(HEAD_QK % 16 == 0 && HEAD_V % 16 == 0, "heads are padded to whole MMAs");
+  static_assert(HEAD_V <= 128, "a warp that recomputes a row has four results in each lane");
+
+  static constexpr int BLOCK_M = 64, BLOCK_N = 64, threads = 128, key_steps = BLOCK_N / 16;
+  static constexpr int k_lines = HEAD_QK / 8 * parts<P>, v_lines = BLOCK_N / 8 * parts<P>;
+  static constexpr int stage_units = k_lines * BLOCK_N + v_lines * HEAD_V;
+  static constexpr bool prefetches = 2 * stage_units * 16 < 99 << 10;  // what every GPU from sm_80 has
+  using Stages = Pipeline<1 + prefetches, stage_units, threads>;
+  static constexpr int shared_bytes = Stages::bytes;
+  // As few as do without spills.
+  static constexpr int registers = maximum(HEAD_QK / 4 * parts<P> + HEAD_V / 2 + (is_scaled<P> ? 96 : 72), 96);
   static constexpr int blocks_per_sm = maximum(65536 / threads / registers, 2);
 
-  static unsigned blocks(int64_t groups, int64_t rows) { return blocks_for(groups * tiles_of(rows, tile), 1); }
+  static unsigned blocks(int64_t groups, int64_t rows) { return blocks_for(groups * ceil_div(rows, BLOCK_M), 1); }
 
-  // read(group, row, 0, quad) gives four terms of a query. reach(group, row / 64) says how many keys
-  // those rows may weigh. score(group, row, key / KeyWidth, products) gives `KeyWidth` scores, and
-  // write(group, row, column / Width, sums) takes `Width` results.
-  template <int KeyWidth, int Width, class Read, class Reach, class Score, class Write>
-  __device__ __forceinline__ static void run(int64_t rows, int64_t keys, int columns, const void* packed_keys,
-                                             const void* packed_values, Read read, Reach reach, Score score,
-                                             Write write) {
+  // prologue(group, row, 0, quad) gives four values of a query. reach(group, row / BLOCK_M) says how
+  // many keys those rows may weigh. score(group, row, key / KEY_WIDTH, products) gives KEY_WIDTH
+  // scores. Single threads may call these again, so they must only read.
+  // epilogue(group, row, column / WIDTH, results) takes WIDTH results, each of them once.
+  template <int KEY_WIDTH, int WIDTH, class Prologue, class Reach, class Score, class Epilogue>
+  __device__ __forceinline__ static void run(int64_t rows, int64_t keys, int columns, const void* packed_k,
+                                             const void* packed_v, Prologue prologue, Reach reach, Score score,
+                                             Epilogue epilogue) {
+    // ---- This block's tile ----
     // Last rows first: under a causal mask they have the most to do.
-    const unsigned down = tiles_of(rows, tile), group = blockIdx.x / down, top = down - 1 - blockIdx.x % down;
-    const int64_t first_row = int64_t(top) * tile + own_row();
+    const unsigned m_tiles = ceil_div(rows, BLOCK_M), group = blockIdx.x / m_tiles, m_tile = m_tiles - 1 - blockIdx.x % m_tiles;
+    const int64_t first_row = int64_t(m_tile) * BLOCK_M + own_row();
     const int64_t own_rows[2] = {minimum(first_row, rows - 1), minimum(first_row + 8, rows - 1)};
-    const int turns = tiles_of(reach(group, top), tile);
-
-    const Packed<T> k(packed_keys, group, keys, Depth), v(packed_values, group, Columns, keys);
-    const Ring ring;
-    const auto request = [&](int turn) {
-      if (turn < turns) {
-        ring.expect(turn, key_lines * k.length(turn * tile, tile) + value_lines * Columns);
-        k.template fetch<tile, Depth>(ring, turn, 0, turn * tile, 0);
-        v.template fetch<Columns, tile>(ring, turn, key_lines * tile, 0, turn * tile);
+    const int n_tiles = ceil_div(reach(group, m_tile), BLOCK_N);
+    const auto query = [&](int64_t row, int quad) { return prologue(group, row, 0, quad); };
+    // Turns four products, from `key` on, into scores. Keys past the last weigh nothing.
+    const auto to_scores = [&](int64_t row, int key, Vec<float, 4>& four) {
+#pragma unroll
+      for (int start = 0; start < 4; start += KEY_WIDTH) {
+        const bool exists = keys % BLOCK_N == 0 || key + start < keys;
+        Vec<float, KEY_WIDTH> some;
+#pragma unroll
+        for (int i = 0; i < KEY_WIDTH; ++i) some[i] = four[start + i];
+        some = score(group, row, exists ? unsigned(key + start) / KEY_WIDTH : 0, some);
+#pragma unroll
+        for (int i = 0; i < KEY_WIDTH; ++i) four[start + i] = exists ? some[i] : no_weight;
       }
-      ring.commit();
     };
-    if (ahead) request(0);
 
-    Fragments<T, Depth / 16> queries;
-    float query_inverse[2];
-    {
-      Vec<float, 4> values[2][Depth / 16];
-#pragma unroll
-      for (int i = 0; i < Depth / 8; ++i)
-        values[i % 2][i / 2] = read(group, own_rows[i % 2], 0, i / 2 * 4 + own_quad());
-      narrow_rows(values, queries, query_inverse);
-    }
-
-    Accumulator<Columns> sums = {};
-    float peak[2] = {-INFINITY, -INFINITY}, total[2] = {};
-#pragma unroll 1
-    for (int turn = 0; turn < turns; ++turn) {
-      if (!ahead) block_barrier(), request(turn);
-      Vec<float, 4> scales[tile / 16];  // asked for now, so that they arrive during the product
-      if constexpr (is_scaled) {
-#pragma unroll
-        for (int step = 0; step < tile / 16; ++step) scales[step] = k.scales(turn * tile + step * 16 + own_quad() * 4);
+    // ---- Loads: K and V into the pipeline, and Q into registers for good ----
+    const Packed<P> k(packed_k, group, keys, HEAD_QK), v(packed_v, group, HEAD_V, keys);
+    const Stages pipeline;
+    const auto load_kv = [&](int n_tile) {
+      if (n_tile < n_tiles) {
+        pipeline.expect(n_tile, k_lines * k.tile_width(n_tile * BLOCK_N, BLOCK_N) + v_lines * HEAD_V);
+        k.template load_tile<BLOCK_N, HEAD_QK>(pipeline, n_tile, 0, n_tile * BLOCK_N, 0);
+        v.template load_tile<HEAD_V, BLOCK_N>(pipeline, n_tile, k_lines * BLOCK_N, 0, n_tile * BLOCK_N);
       }
-      ring.template wait_copies<0>();
-      block_barrier();
-      if (ahead) request(turn + 1);
-      const uint4* stage = ring.take(turn);
-      Accumulator<tile> products = {};
-      multiply<tile>(products, queries, stage, false);
+      pipeline.commit();
+    };
+    if (prefetches) load_kv(0);
 
-      Vec<float, 4> weights[2][tile / 16];
+    FragmentA<P, HEAD_QK / 16> q;
+    float q_inverses[2];
+    Range q_ranges[2];
+    {
+      Vec<float, 4> values[2][HEAD_QK / 16];
 #pragma unroll
-      for (int step = 0; step < tile / 16; ++step) {
-        const int key = turn * tile + step * 16 + own_quad() * 4;
+      for (int i = 0; i < HEAD_QK / 8; ++i) values[i % 2][i / 2] = query(own_rows[i % 2], i / 2 * 4 + own_quad());
+      convert_rows(values, q, q_ranges, q_inverses);
+    }
+    const RowBound q_bounds[2] = {RowBound::of<P>(q_ranges[0]), RowBound::of<P>(q_ranges[1])};
+    const bool v_has_small = v.small_counts().template any_positive<HEAD_V>(0);
+
+    // ---- Main loop ----
+    Accumulator<HEAD_V> acc = {};
+    Softmax softmax[2];
+    Range weight_ranges[2];
+#pragma unroll 1
+    for (int n_tile = 0; n_tile < n_tiles; ++n_tile) {
+      const int first_key = n_tile * BLOCK_N;
+      if (!prefetches) block_barrier(), load_kv(n_tile);
+      Vec<float, 4> k_inverses[key_steps];  // loaded now, so that they arrive during the MMA
+      const auto load_inverses = [&](PerColumn from) {
 #pragma unroll
-        for (int i = 0; i < 8; i += KeyWidth) {
-          const int row = i / 4, start = i % 4;
-          const bool exists = keys % tile == 0 || key + start < keys;
-          Vec<float, KeyWidth> some;
+        for (int step = 0; step < key_steps; ++step) k_inverses[step] = from.quad(first_key + step * 16 + own_quad() * 4);
+      };
+      if constexpr (is_scaled<P>) load_inverses(k.inverses());
+      const bool k_underflows = k.losses().template any_positive<BLOCK_N>(first_key);
+      pipeline.template wait_copies<0>();
+      block_barrier();
+      if (prefetches) load_kv(n_tile + 1);
+      const uint4* k_tile = pipeline.wait_full(n_tile);
+      const uint4* v_tile = k_tile + k_lines * BLOCK_N;
+
+      // S = score(Q K')
+      Accumulator<BLOCK_N> products = {};
+      mma<BLOCK_N>(products, q, k_tile, false);
+      Unscale unscale = {{q_inverses[0], q_inverses[1]}, k.inverses()};
+      const auto own_query = [&](int row, int quad) { return query(row ? own_rows[1] : own_rows[0], quad); };
+      if (repair_underflow(products, unscale, q_bounds, own_query, k, k_underflows, first_key, HEAD_QK)) load_inverses(unscale.columns);
+      Vec<float, 4> scores[2][key_steps];
 #pragma unroll
-          for (int j = 0; j < KeyWidth; ++j) {
-            some[j] = products(row, step, start + j);
-            if constexpr (is_scaled) some[j] = some[j] * query_inverse[row] * scales[step][start + j];
-          }
-          some = score(group, own_rows[row], exists ? unsigned(key + start) / KeyWidth : 0, some);
+      for (int i = 0; i < 2 * key_steps; ++i) {
+        const int row = i % 2, step = i / 2;
 #pragma unroll
-          for (int j = 0; j < KeyWidth; ++j)
-            weights[row][step][start + j] = exists ? some[j] : W == Weights::scores ? 0 : -INFINITY;
+        for (int j = 0; j < 4; ++j)
+          scores[row][step][j] = is_scaled<P> ? products(row, step, j) * unscale.rows[row] * k_inverses[step][j] : products(row, step, j);
+        to_scores(own_rows[row], first_key + step * 16 + own_quad() * 4, scores[row][step]);
+      }
+
+      // O = O * decay + weights(S) V
+      FragmentA<P, key_steps> weights;
+      float inverses[2], decays[2] = {1, 1};
+      if constexpr (W == Weights::scores) {
+        convert_rows(scores, weights, weight_ranges, inverses);
+      } else {
+        const Scale scale = Scale::of(1);
+#pragma unroll
+        for (int row = 0; row < 2; ++row) {
+          decays[row] = softmax[row].advance(scores[row], [](float largest) { return over_row(largest, MaxNumber()); });
+          if constexpr (is_scaled<P>) inverses[row] = scale.inverse_for_a();
+#pragma unroll
+          for (int step = 0; step < key_steps; ++step) weights.set(row, step, scores[row][step], is_scaled<P> ? scale.factor() : 1);
         }
       }
-
-      Fragments<T, tile / 16> left;
-      float inverse[2], kept[2] = {1, 1};
-      if constexpr (W == Weights::scores) narrow_rows(weights, left, inverse);
-      else exponentiate(weights, left, inverse, peak, total, kept);
-      if constexpr (is_scaled) {
-        accumulate<0>(sums, left, stage + key_lines * tile, inverse, kept);
+      if constexpr (is_scaled<P>) {
+        accumulate_scaled<0>(acc, weights, v_tile, inverses, decays);
       } else {
 #pragma unroll
-        for (int i = 0; i < Columns / 2; ++i) sums.values[i] *= kept[sums.row_of(i)];
-        multiply<Columns>(sums, left, stage + key_lines * tile, true);
+        for (int i = 0; i < HEAD_V / 2; ++i) acc.values[i] *= decays[acc.row_of(i)];
+        mma<HEAD_V>(acc, weights, v_tile, true);
       }
     }
 
+    // ---- Epilogue ----
+    const int keys_reached = minimum(n_tiles * BLOCK_N, keys);
+    Unscale unscale = {{1, 1}, v.inverses()};
+    unsigned rows_in_doubt = 0;  // a bit for each of the warp's 16, at 4 * (row % 8) + row / 8
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const float whole = W == Weights::scores ? 1 : over_row(total[row], Sum());
-      const float factor = W == Weights::safe_softmax && whole == 0 ? 0 : 1 / whole;
-      if (first_row + row * 8 < rows)
-        hand_out<Width>(sums, row, factor, v, 0, columns, [&](int column, auto results) {
-          write(group, own_rows[row], column, results);
-        });
+      float total = 0;
+      if constexpr (W != Weights::scores) unscale.rows[row] = normaliser(total = over_row(softmax[row].total, Sum()));
+      const bool exists = first_row + row * 8 < rows;
+      const bool in_doubt = is_output_in_doubt(acc, row, weight_ranges[row], total, v, v_has_small, keys_reached);
+      if constexpr (is_scaled<P>) rows_in_doubt |= __ballot_sync(~0u, exists && in_doubt && own_quad() == row);
+      if (exists && !in_doubt)
+        finish_row<WIDTH>(acc, row, unscale, 0, columns, [&](int column, auto results) { epilogue(group, own_rows[row], column, results); });
+    }
+
+#pragma unroll 1
+    for (int bit = 0; bit < 32 && rows_in_doubt >> bit; ++bit) {
+      if (!(rows_in_doubt >> bit & 1)) continue;
+      const int64_t row = int64_t(m_tile) * BLOCK_M + threadIdx.x / 32 * 16 + bit / 4 + bit % 4 * 8;
+      const Vec<float, 4> four = recomputed_row(row, keys_reached, query, to_scores, k, v);
+#pragma unroll
+      for (int start = 0; start < 4; start += WIDTH) {
+        Vec<float, WIDTH> results;
+#pragma unroll
+        for (int i = 0; i < WIDTH; ++i) results[i] = four[start + i];
+        const int column = threadIdx.x % 32 * 4 + start;
+        if (column < columns) epilogue(group, row, column / WIDTH, results);
+      }
     }
   }
 
  private:
-  // exp(x), with results too small to matter beside 1 flushed to zero.
-  __device__ static float decay(float x) {
+  static constexpr float no_weight = W == Weights::scores ? 0 : -INFINITY;
+
+  __device__ static float normaliser(float total) { return W == Weights::safe_softmax && total == 0 ? 0 : 1 / total; }
+
+  // A thread's share of one row's online softmax.
+  struct Softmax {
+    float largest = -INFINITY, total = 0;
+
+    // Turns scores into exp(score - largest), and gives what earlier ones now count for.
+    template <int COUNT, class OverRow>
+    __device__ float advance(Vec<float, 4> (&scores)[COUNT], OverRow largest_in_row) {
+      float highest = largest, sum = 0;
+#pragma unroll
+      for (int i = 0; i < 4 * COUNT; ++i) highest = fmaxf(highest, scores[i / 4][i % 4]);
+      highest = largest_in_row(highest);
+      const float base = highest == -INFINITY ? 0 : highest, decay = fast_exp(largest - base);
+#pragma unroll
+      for (int i = 0; i < 4 * COUNT; ++i) sum += scores[i / 4][i % 4] = fast_exp(scores[i / 4][i % 4] - base);
+      largest = highest, total = total * decay + sum;
+      return decay;
+    }
+
+    // Two instructions, with subnormal results flushed to zero.
+    __device__ static float fast_exp(float x) {
 #ifdef __CUDA_ARCH__
-    asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.44269504f));
-    return x;
+      asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.44269504f));
+      return x;
 #else
-    return expf(x);
+      return expf(x);
 #endif
+    }
+  };
+
+  // acc = acc * decay + weights * V * inverse, at most 64 columns at a time to spare registers.
+  template <int FIRST>
+  __device__ __forceinline__ static void accumulate_scaled(Accumulator<HEAD_V>& acc, FragmentA<P, key_steps>& weights,
+                                                           const uint4* v_tile, const float (&inverses)[2],
+                                                           const float (&decays)[2]) {
+    constexpr int width = minimum(HEAD_V - FIRST, 64);
+    Accumulator<width> partial = {};
+    mma<HEAD_V>(partial, weights, v_tile + FIRST, false);
+#pragma unroll
+    for (int i = 0; i < width / 2; ++i) {
+      float& value = acc.values[FIRST / 2 + i];
+      value = value * decays[acc.row_of(i)] + partial.values[i] * inverses[acc.row_of(i)];
+    }
+    if constexpr (FIRST + width < HEAD_V) accumulate_scaled<FIRST + width>(acc, weights, v_tile, inverses, decays);
   }
 
-  // One tile of a running softmax. `kept` is what earlier tiles count for under the new peak.
-  __device__ static void exponentiate(Vec<float, 4> (&scores)[2][tile / 16], Fragments<T, tile / 16>& to,
-                                      float (&inverse)[2], float (&peak)[2], float (&total)[2], float (&kept)[2]) {
+  // Whether underflow in the weights or in V may have spoilt a row: steps 1 and 2 of underflow.cuh.
+  __device__ __forceinline__ static bool is_output_in_doubt(Accumulator<HEAD_V>& acc, int row, const Range& weights, float total,
+                                                            const Packed<P>& v, bool v_has_small, int keys) {
+    if constexpr (!is_scaled<P>) return false;
+    const RowBound bound = W == Weights::scores ? RowBound::of<P>(weights) : RowBound();
+    if (!__any_sync(~0u, v_has_small || bound.loss > 0)) return false;
+    if constexpr (W == Weights::scores) return over_row(is_in_doubt(acc, row, 1, bound, v, 0, keys), Sum());
+    // A softmax's tail always underflows, but its largest weight is 1. So sum |weight * value| can be
+    // small only where most of the weight is on values that are small in their column.
+    return over_row(any_result(acc, row, v.small_counts(), 0, [&](float result, float small_count) {
+      const float safe_from = 2 * (underflow_threshold<P> + small_count * (underflow_error / underflow_tolerance<P>));
+      return (total > 0) & (total < 2 * small_count) & (result < safe_from);
+    }), Sum());
+  }
+
+  // One row in float32, by the whole warp. Each lane scores four keys at a time, and gets four results.
+  template <class Query, class ToScores>
+  __device__ __forceinline__ static Vec<float, 4> recomputed_row(int64_t row, int keys, Query query, ToScores to_scores,
+                                                                 const Packed<P>& k, const Packed<P>& v) {
+    using warp = ThreadGroup<32>;
+    // Adds `a` times four neighbouring columns of `b`.
+    const auto add_products = [](Vec<float, 4>& sums, const Vec<float, 4>& a, const Packed<P>& b, int first, int quad) {
 #pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      float highest = peak[row], sum = 0;
+      for (int i = 0; i < 4; ++i) {
+        const Vec<float, 4> right = b.exact(minimum(first, b.columns - 4) + i, quad);
 #pragma unroll
-      for (int i = 0; i < tile / 4; ++i) highest = fmaxf(highest, scores[row][i / 4][i % 4]);
-      highest = over_row(highest, [](float a, float b) { return fmaxf(a, b); });
-      const float base = highest == -INFINITY ? 0 : highest;
-      kept[row] = decay(peak[row] - base), peak[row] = highest;
-      const Scale scale = Scale::of(1);
-#pragma unroll
-      for (int step = 0; step < tile / 16; ++step) {
-#pragma unroll
-        for (float& value : scores[row][step].lanes) sum += value = decay(value - base);
-        to.set(row, step, scores[row][step], is_scaled ? scale.factor() : 1);
+        for (int j = 0; j < 4; ++j) sums[i] = fmaf(a[j], right[j], sums[i]);
       }
-      inverse[row] = is_scaled ? scale.left_inverse() : 1;
-      total[row] = total[row] * kept[row] + sum;
-    }
-  }
-
-  // sums = sums * kept + left * values * inverse, at most 64 columns at a time to spare registers.
-  template <int First>
-  __device__ __forceinline__ static void accumulate(Accumulator<Columns>& sums, Fragments<T, tile / 16>& left,
-                                                    const uint4* values, const float (&inverse)[2],
-                                                    const float (&kept)[2]) {
-    constexpr int count = minimum(Columns - First, 64);
-    Accumulator<count> partial = {};
-    multiply<Columns>(partial, left, values + First, false);
+    };
+    Vec<float, 4> results = {};
+    Softmax softmax;
+    float total = 0;
+#pragma unroll 1
+    for (int first = 0; first < keys; first += 128) {
+      const int key = first + warp::rank() * 4;
+      Vec<float, 4> weights[1] = {splat<4>(no_weight)};
+      if (key < keys) {
+        weights[0] = {};
+#pragma unroll 1
+        for (int quad = 0; quad < HEAD_QK / 4; ++quad) add_products(weights[0], query(row, quad), k, key, quad);
+        to_scores(row, key, weights[0]);
+      }
+      if constexpr (W != Weights::scores) {  // normalised as it goes, since sums of large values may overflow
+        const float earlier = total * softmax.advance(weights, [](float largest) { return warp::reduce(largest, MaxNumber()); });
+        total = warp::reduce(softmax.total, Sum());
+        const float share = total == 0 ? 0 : 1 / total;
 #pragma unroll
-    for (int i = 0; i < count / 2; ++i) {
-      float& sum = sums.values[First / 2 + i];
-      sum = sum * kept[sums.row_of(i)] + partial.values[i] * inverse[sums.row_of(i)];
+        for (int i = 0; i < 4; ++i) results[i] *= earlier * share, weights[0][i] *= share;
+      }
+#pragma unroll 1
+      for (int lane = 0; lane < 32 && first + lane * 4 < keys; ++lane) {
+        Vec<float, 4> theirs;
+#pragma unroll
+        for (int i = 0; i < 4; ++i) theirs[i] = __shfl_sync(~0u, weights[0][i], lane);
+        add_products(results, theirs, v, warp::rank() * 4, first / 4 + lane);
+      }
     }
-    if constexpr (First + count < Columns) accumulate<First + count>(sums, left, values, inverse, kept);
+    return results;
   }
 };
 

@@ -1,10 +1,11 @@
-// Convolutions of stride 1 on tensor cores, with any code before and after them.
+// Direct convolutions of stride 1 on tensor cores, with any prologue and epilogue.
 //
-// A block makes a small box of one image's results. It reads the pixels under that box once, and keeps
-// them in shared memory as 16-bit values. Each tap of the filter is then the same pixels, shifted.
+// A block makes a small box of one image's results. It reads the pixels under that box (the halo)
+// once, and keeps them in shared memory as 16-bit values. Each tap of the filter is then an MMA with
+// the same pixels, shifted. A strided first layer runs here too, with a stride's pixels as channels.
 #pragma once
 
-#include "../gemm/packed.cuh"
+#include "../gemm/underflow.cuh"
 
 namespace stitch {
 
@@ -22,206 +23,249 @@ struct Box {
 // What neighbouring threads read: whichever lies closer together in memory.
 enum class Along { channels, pixels };
 
-// `columns` and `channels` are those of one group. `sizes` are those of a result, after any pooling.
+// `filters` and `channels` are those of one group. `sizes` are those of a result, after any pooling.
 struct ConvShape {
-  int64_t groups, count, columns, channels, sizes[3];
+  int64_t groups, batch, filters, channels, sizes[3];
 };
 
-// A block makes a `Tile` of pixels by `BLOCK_N` filters, each the maximum over a `Pool`. It holds
-// `BLOCK_K` channels (16 or 32) at a time, and `STAGES` stages of the weights with `Line` taps in each.
-template <MmaPrecision T, class Tile, class Taps, class Pool, int BLOCK_N, int BLOCK_K, int Line, int STAGES>
+// A block makes a `Tile` of pixels by BLOCK_N filters, each the maximum over a `Pool`. It holds BLOCK_K
+// channels at a time, and STAGES stages of the weights with STAGE_TAPS taps in each.
+template <MmaPrecision P, class Tile, class Taps, class Pool, int BLOCK_N, int BLOCK_K, int STAGE_TAPS, int STAGES>
 struct DirectConv {
-  __host__ __device__ static constexpr int reach(int axis) {
+  static_assert(parts<P> == 1, "the halo holds one 16-bit part");
+  static_assert(BLOCK_K == 16 || BLOCK_K == 32, "a thread's share of a pixel is one access of 8 or 16 bytes");
+  static_assert(STAGES >= 2, "one stage fills while another is in use");
+  static_assert(Taps::volume % STAGE_TAPS == 0, "every stage is full");
+  static_assert(16 % Pool::volume == 0, "a pool lies within one warp's 16 rows");
+
+  __host__ __device__ static constexpr int halo_size(int axis) {
     return Tile::size(axis) * Pool::size(axis) + Taps::size(axis) - 1;
   }
-  using Halo = Box<reach(0), reach(1), reach(2)>;
-  static constexpr int threads = 128 * tiles_of(Tile::volume * Pool::volume, 64), steps = BLOCK_K / 16;
-  static constexpr int slots = tiles_of(Halo::volume, threads / 4), lines = Taps::volume / Line;
-  static constexpr int together = Line * steps <= (BLOCK_N > 96 && BLOCK_N <= 128 ? 5 : 8) ? Line : 1;
-  using Ring = Pipeline<STAGES, Line * BLOCK_K / 8 * BLOCK_N, threads>;
-  static constexpr int halo_start = tiles_of(Ring::bytes + 4, 128) * 128;
-  static constexpr int shared_bytes = halo_start + slots * threads * steps * 8;
-  static constexpr int registers = BLOCK_N / 2 + (slots + together) * steps * 4 + 28;
+  using Halo = Box<halo_size(0), halo_size(1), halo_size(2)>;
+  static constexpr int threads = 128 * ceil_div(Tile::volume * Pool::volume, 64), k_steps = BLOCK_K / 16;
+  static constexpr int own_pixels = ceil_div(Halo::volume, threads / 4);  // that a thread loads
+  static constexpr int stages_per_tile = Taps::volume / STAGE_TAPS;
+  // A whole stage is one batch of MMAs where the registers for its fragments can be spared.
+  static constexpr int mma_taps = STAGE_TAPS * k_steps <= (BLOCK_N > 96 && BLOCK_N <= 128 ? 5 : 8) ? STAGE_TAPS : 1;
+  using Stages = Pipeline<STAGES, STAGE_TAPS * BLOCK_K / 8 * BLOCK_N, threads>;
+  // Shared memory holds the pipeline, a `Summary` and the halo.
+  static constexpr int halo_start = ceil_div(Stages::bytes + 8, 128) * 128;
+  static constexpr int shared_bytes = halo_start + own_pixels * threads * k_steps * 8;
+  static constexpr int registers = BLOCK_N / 2 + (own_pixels + mma_taps) * k_steps * 4 + 28;
   static constexpr int blocks_per_sm = maximum(65536 / threads / registers, 1);
-  static_assert(parts<T> == 1 && STAGES >= 2 && Taps::volume % Line == 0 && 16 % Pool::volume == 0);
 
-  static unsigned blocks(ConvShape e) {
-    int64_t count = e.groups * e.count * tiles_of(e.columns, BLOCK_N);
-    for (int axis = 0; axis < 3; ++axis) count *= tiles_of(e.sizes[axis], Tile::size(axis));
+  static unsigned blocks(ConvShape shape) {
+    int64_t count = shape.groups * shape.batch * ceil_div(shape.filters, BLOCK_N);
+    for (int axis = 0; axis < 3; ++axis) count *= ceil_div(shape.sizes[axis], Tile::size(axis));
     return blocks_for(count, 1);
   }
 
-  // read(group, row, pixel, quad) gives channels 4 * quad and on, for a pixel of the padded image
-  // whose results start at `row`. write(group, row, column / Width, sums) takes `Width` results.
-  template <int Width, Along Lanes, class Read, class Write>
-  __device__ __forceinline__ static void run(ConvShape e, const void* packed, Read read, Write write) {
+  // prologue(group, row, pixel, quad) gives four channels from 4 * quad on, for a pixel of the padded
+  // image whose results start at `row`. Single threads may call it again, so it must only read.
+  // epilogue(group, row, filter / WIDTH, results) takes WIDTH results, each of them once.
+  template <int WIDTH, Along LANES, class Prologue, class Epilogue>
+  __device__ __forceinline__ static void run(ConvShape shape, const void* packed, Prologue prologue, Epilogue epilogue) {
+    // ---- This block's tile ----
     unsigned block = blockIdx.x;
     const auto digit = [&](unsigned base) {
       const unsigned value = block % base;
       return block /= base, int(value);
     };
-    const int first_column = digit(tiles_of(e.columns, BLOCK_N)) * BLOCK_N, group = digit(e.groups);
+    const int first_filter = digit(ceil_div(shape.filters, BLOCK_N)) * BLOCK_N, group = digit(shape.groups);
     int corner[3];
 #pragma unroll
-    for (int axis = 2; axis >= 0; --axis) corner[axis] = digit(tiles_of(e.sizes[axis], Tile::size(axis))) * Tile::size(axis);
-    const int64_t first_row = block * e.sizes[0] * e.sizes[1] * e.sizes[2];
-    const int chunks = e.channels / BLOCK_K;
-
-    const int quad = Lanes == Along::channels ? own_quad() : threadIdx.x / 32 % 4;
-    const int first_pixel = Lanes == Along::channels ? threadIdx.x / 4 : threadIdx.x / 128 * 32 + threadIdx.x % 32;
-    int pixels[slots] = {};  // those that this thread reads. Past the padding, it repeats the edge.
+    for (int axis = 2; axis >= 0; --axis) corner[axis] = digit(ceil_div(shape.sizes[axis], Tile::size(axis))) * Tile::size(axis);
+    const int64_t first_row = block * shape.sizes[0] * shape.sizes[1] * shape.sizes[2];
+    const int k_tiles = shape.channels / BLOCK_K;
+    const auto in_image = [&](int halo_pixel) {  // past the padding, it repeats the edge
+      int pixel = 0;
 #pragma unroll
-    for (int i = 0; i < 3 * slots; ++i) {
-      const int axis = i % 3, size = e.sizes[axis] * Pool::size(axis) + Taps::size(axis) - 1;
-      const int place = Halo::place(axis, minimum(first_pixel + i / 3 * threads / 4, Halo::volume - 1));
-      pixels[i / 3] = pixels[i / 3] * size + minimum(corner[axis] * Pool::size(axis) + place, size - 1);
-    }
-    Vec<float, 4> values[slots][steps];
-    const auto fetch = [&](int chunk) {
-#pragma unroll
-      for (int i = 0; i < slots * steps; ++i)
-        values[i / steps][i % steps] = read(group, first_row, pixels[i / steps], (chunk * steps + i % steps) * 4 + quad);
-    };
-    fetch(0);
-
-    if (threadIdx.x == 0) *peak() = 0;
-    const Packed<T> right(packed, group, e.columns, e.channels * Taps::volume);
-    const Ring ring;
-    const auto request = [&](int turn) {
-      if (turn < chunks * lines) {
-        ring.expect(turn, Line * BLOCK_K / 8 * right.length(first_column, BLOCK_N));
-        right.template fetch<BLOCK_N, Line * BLOCK_K>(ring, turn, 0, first_column, int64_t(turn) * Line * BLOCK_K);
+      for (int axis = 0; axis < 3; ++axis) {
+        const int size = shape.sizes[axis] * Pool::size(axis) + Taps::size(axis) - 1;
+        pixel = pixel * size + minimum(corner[axis] * Pool::size(axis) + Halo::place(axis, halo_pixel), size - 1);
       }
-      ring.commit();
+      return pixel;
     };
-    const auto advance = [&](int turn) {  // all are done with the turn before this one
-      ring.template wait_copies<STAGES - 2>();
-      block_barrier();
-      request(turn + STAGES - 1);
-    };
-    for (int turn = 0; turn < STAGES - 1; ++turn) request(turn);
-    if (T == MmaPrecision::float16) block_barrier();
 
+    // ---- Loads: the halo into registers, and the weights into the pipeline ----
+    const int quad = LANES == Along::channels ? own_quad() : threadIdx.x / 32 % 4;
+    const int first_pixel = LANES == Along::channels ? threadIdx.x / 4 : threadIdx.x / 128 * 32 + threadIdx.x % 32;
+    int pixels[own_pixels];
+#pragma unroll
+    for (int i = 0; i < own_pixels; ++i) pixels[i] = in_image(minimum(first_pixel + i * threads / 4, Halo::volume - 1));
+    Values values;
+    const auto load_halo = [&](int k_tile) {
+#pragma unroll
+      for (int i = 0; i < own_pixels * k_steps; ++i)
+        values[i] = prologue(group, first_row, pixels[i / k_steps], (k_tile * k_steps + i % k_steps) * 4 + quad);
+    };
+    load_halo(0);
+
+    if (threadIdx.x == 0) *summary() = {};
+    const int64_t k = shape.channels * Taps::volume;
+    const Packed<P> b(packed, group, shape.filters, k);
+    const Stages pipeline;
+    const auto load_b = [&](int iteration) {
+      if (iteration < k_tiles * stages_per_tile) {
+        constexpr int depth = STAGE_TAPS * BLOCK_K;
+        pipeline.expect(iteration, depth / 8 * b.tile_width(first_filter, BLOCK_N));
+        b.template load_tile<BLOCK_N, depth>(pipeline, iteration, 0, first_filter, int64_t(iteration) * depth);
+      }
+      pipeline.commit();
+    };
+    const auto advance = [&](int iteration) {  // after the barrier, all are done with the one before
+      pipeline.template wait_copies<STAGES - 2>();
+      block_barrier();
+      load_b(iteration + STAGES - 1);
+    };
+    for (int iteration = 0; iteration < STAGES - 1; ++iteration) load_b(iteration);
+    const bool b_underflows = b.losses().template any_positive<BLOCK_N>(first_filter);
+    if (is_scaled<P>) block_barrier();  // for the summary
+
+    // ---- Main loop ----
     const Cell* const own[2] = {halo() + own_pixel(0) * 4 + own_quad(), halo() + own_pixel(1) * 4 + own_quad()};
-    Accumulator<BLOCK_N> sums = {};
+    Accumulator<BLOCK_N> acc = {};
+    Range range;
     Scale scale;
 #pragma unroll 1
-    for (int chunk = 0; chunk < chunks; ++chunk) {
-      if (T == MmaPrecision::float16) offer(values, scale);
-      advance(chunk * lines);
-      if (T == MmaPrecision::float16) rescale(scale, sums);
-      keep(values, T == MmaPrecision::float16 ? scale.factor() : 1, halo() + first_pixel * 4 + quad);
-      if (chunk + 1 < chunks) fetch(chunk + 1);
+    for (int k_tile = 0; k_tile < k_tiles; ++k_tile) {
+      if (is_scaled<P>) propose_scale(values, range, scale);
+      advance(k_tile * stages_per_tile);
+      if (is_scaled<P>) adopt_scale(scale, acc);
+      store_halo(values, is_scaled<P> ? scale.factor() : 1, halo() + first_pixel * 4 + quad);
+      if (k_tile + 1 < k_tiles) load_halo(k_tile + 1);
+      else if (is_scaled<P> && range.smallest() < scale.limit() * underflow_threshold<P>) atomicOr(&summary()->underflows, 1u);
       block_barrier();
 #pragma unroll 1
-      for (int line = 0; line < lines; ++line) {
-        if (line > 0) advance(chunk * lines + line);
-        const uint4* weights = ring.take(chunk * lines + line);
+      for (int stage = 0; stage < stages_per_tile; ++stage) {
+        if (stage > 0) advance(k_tile * stages_per_tile + stage);
+        const uint4* weights = pipeline.wait_full(k_tile * stages_per_tile + stage);
 #pragma unroll
-        for (int tap = 0; tap < Line; tap += together) {
-          auto left = shifted(own, line * Line, tap);
-          multiply<BLOCK_N>(sums, left, weights + tap * BLOCK_K / 8 * BLOCK_N, true);
+        for (int tap = 0; tap < STAGE_TAPS; tap += mma_taps) {
+          auto a = shifted(own, stage * STAGE_TAPS, tap);
+          mma<BLOCK_N>(acc, a, weights + tap * BLOCK_K / 8 * BLOCK_N, true);
         }
       }
     }
 
-    if constexpr (Pool::volume > 1) pool(sums);
+    // ---- Epilogue ----
+    int results[2] = {};  // where this thread's rows are in their image
+    bool exists[2];
 #pragma unroll
-    for (int row = 0; row < (Pool::volume > 1 ? 1 : 2); ++row) {
-      bool exists = own_result(row) < Tile::volume && own_place(row) == 0;
-      int pixel = 0;
+    for (int row = 0; row < 2; ++row) {
+      exists[row] = own_result(row) < Tile::volume;
 #pragma unroll
       for (int axis = 0; axis < 3; ++axis) {
         const int place = corner[axis] + Tile::place(axis, own_result(row));
-        exists &= place < e.sizes[axis], pixel = pixel * e.sizes[axis] + place;
+        exists[row] &= place < shape.sizes[axis], results[row] = results[row] * shape.sizes[axis] + place;
       }
-      if (!exists) continue;
-      hand_out<Width>(sums, row, T == MmaPrecision::float16 ? scale.left_inverse() : 1, right, first_column, e.columns,
-                      [&](int column, auto results) { write(group, first_row + pixel, column, results); });
+    }
+    const float inverse = is_scaled<P> ? scale.inverse_for_a() : 1;
+    Unscale unscale = {{inverse, inverse}, b.inverses()};
+    if constexpr (is_scaled<P>) {
+      const auto a = [&](int row, int i) {  // K is [channels / BLOCK_K][taps][BLOCK_K]
+        constexpr int quads = BLOCK_K / 4;
+        const int pixel = in_image(own_pixel(row) + shift(i / quads % Taps::volume));
+        return prologue(group, first_row, pixel, i / quads / Taps::volume * quads + i % quads);
+      };
+      const RowBound bound = RowBound::of<P>(summary()->largest ? scale.limit() : 0, summary()->underflows, scale);
+      const RowBound bounds[2] = {exists[0] ? bound : RowBound(), exists[1] ? bound : RowBound()};
+      repair_underflow(acc, unscale, bounds, a, b, b_underflows, first_filter, k);
+    }
+    if constexpr (Pool::volume > 1) pool(acc);
+#pragma unroll
+    for (int row = 0; row < (Pool::volume > 1 ? 1 : 2); ++row) {
+      if (!exists[row] || place_in_pool(row) != 0) continue;
+      finish_row<WIDTH>(acc, row, unscale, first_filter, shape.filters, [&](int filter, auto some) {
+        epilogue(group, first_row + results[row], filter, some);
+      });
     }
   }
 
  private:
-  using Cell = Vec<uint32_t, 2 * steps>;  // one thread's terms of one pixel
-  using Values = Vec<float, 4>[slots][steps];
+  using Cell = Vec<uint32_t, 2 * k_steps>;  // one thread's channels of one pixel
+  using Values = Vec<float, 4>[own_pixels * k_steps];
+  struct Summary {       // of the pixels that the whole block has seen
+    unsigned largest;    // the bits of the float that set the scale
+    unsigned underflows;
+  };
 
   __device__ static Cell* halo() { return reinterpret_cast<Cell*>(shared_memory() + halo_start / 16); }
-  __device__ static unsigned* peak() { return reinterpret_cast<unsigned*>(halo()) - 1; }
+  __device__ static Summary* summary() { return reinterpret_cast<Summary*>(halo()) - 1; }
 
   // A pool's pixels are a thread's two rows, and those of its neighbours.
-  static constexpr int pooled = maximum(Pool::volume / 2, 1);
+  static constexpr int pool_threads = maximum(Pool::volume / 2, 1);
   __device__ static int own_result(int row) {
-    return Pool::volume == 1 ? own_row() + row * 8 : threadIdx.x / 4 / pooled;
+    return Pool::volume == 1 ? own_row() + row * 8 : threadIdx.x / 4 / pool_threads;
   }
-  __device__ static int own_place(int row) { return Pool::volume == 1 ? 0 : row * pooled + threadIdx.x / 4 % pooled; }
+  __device__ static int place_in_pool(int row) {
+    return Pool::volume == 1 ? 0 : row * pool_threads + threadIdx.x / 4 % pool_threads;
+  }
 
+  // In the halo: the pixel under the first tap for one of this thread's rows, and how far on a tap's is.
   __device__ static int own_pixel(int row) {
     int pixel = 0;
 #pragma unroll
     for (int axis = 0; axis < 3; ++axis) {
       const int result = Tile::place(axis, minimum(own_result(row), Tile::volume - 1));
-      pixel = pixel * reach(axis) + result * Pool::size(axis) + Pool::place(axis, own_place(row));
+      pixel = pixel * halo_size(axis) + result * Pool::size(axis) + Pool::place(axis, place_in_pool(row));
     }
     return pixel;
   }
-
   __device__ static constexpr int shift(int tap) {
-    return (Taps::place(0, tap) * reach(1) + Taps::place(1, tap)) * reach(2) + Taps::place(2, tap);
+    return (Taps::place(0, tap) * halo_size(1) + Taps::place(1, tap)) * halo_size(2) + Taps::place(2, tap);
   }
 
-  // The block shares one scale, and keeps it until a value outgrows it. An infinity has no say, so
-  // that it spoils only the results that it reaches.
-  __device__ static void offer(const Values& values, Scale scale) {
-    float largest = 0;
-#pragma unroll
-    for (int i = 0; i < slots * steps * 4; ++i) {
-      const float value = values[i / 4 / steps][i / 4 % steps][i % 4];
-      largest = fmaxf(largest, fmaf(value, 0, fabsf(value)));
-    }
-    if (largest >= scale.limit()) atomicMax(peak(), __float_as_uint(largest));
+  // A pixel feeds many rows of the MMA, so the block shares one scale. It keeps that until a value
+  // outgrows it. A barrier lies between these two.
+  __device__ static void propose_scale(const Values& values, Range& range, Scale scale) {
+    range.include(values);
+    if (range.largest() >= scale.limit() || scale.exponent == Scale::least_exponent)
+      atomicMax(&summary()->largest, __float_as_uint(range.largest()));
   }
 
-  __device__ static void rescale(Scale& scale, Accumulator<BLOCK_N>& sums) {
-    const Scale wider = Scale::of(__uint_as_float(*peak()), 4);
+  __device__ static void adopt_scale(Scale& scale, Accumulator<BLOCK_N>& acc) {
+    const Scale wider = Scale::of(__uint_as_float(summary()->largest), Scale::headroom);
     if (wider.exponent == scale.exponent) return;
 #pragma unroll
-    for (float& sum : sums.values) sum *= Scale::power(127 + scale.exponent - wider.exponent);
+    for (float& value : acc.values) value *= scale.ratio_to(wider);
     scale = wider;
   }
 
-  __device__ static void keep(const Values& values, float factor, Cell* to) {
+  __device__ static void store_halo(const Values& values, float factor, Cell* to) {
 #pragma unroll
-    for (int slot = 0; slot < slots; ++slot) {
+    for (int pixel = 0; pixel < own_pixels; ++pixel) {
       Cell cell;
 #pragma unroll
-      for (int i = 0; i < 2 * steps; ++i) {
-        const Vec<float, 4>& four = values[slot][i / 2];
-        narrow<T>(four[i % 2 * 2] * factor, four[i % 2 * 2 + 1] * factor, cell[i], cell[i]);
+      for (int i = 0; i < 2 * k_steps; ++i) {
+        const Vec<float, 4>& four = values[pixel * k_steps + i / 2];
+        convert_pair<P>(four[i % 2 * 2] * factor, four[i % 2 * 2 + 1] * factor, cell[i], cell[i]);
       }
-      to[slot * threads] = cell;
+      to[pixel * threads] = cell;
     }
   }
 
-  // `first` starts a line, so its shift and that of a tap within the line add up.
-  __device__ static Fragments<T, together * steps> shifted(const Cell* const (&own)[2], int first, int tap) {
-    Fragments<T, together * steps> left;
+  // A's fragment for some taps. `first` starts a stage, so its shift and that of a tap within the
+  // stage add up.
+  __device__ static FragmentA<P, mma_taps * k_steps> shifted(const Cell* const (&own)[2], int first, int tap) {
+    FragmentA<P, mma_taps * k_steps> a;
 #pragma unroll
-    for (int i = 0; i < 2 * together; ++i) {
+    for (int i = 0; i < 2 * mma_taps; ++i) {
       const Cell cell = own[i % 2][4 * (shift(first) + shift(tap + i / 2))];
 #pragma unroll
-      for (int j = 0; j < 2 * steps; ++j) left.words[0][i / 2 * steps + j / 2][j % 2 * 2 + i % 2] = cell[j];
+      for (int j = 0; j < 2 * k_steps; ++j) a.words[0][i / 2 * k_steps + j / 2][j % 2 * 2 + i % 2] = cell[j];
     }
-    return left;
+    return a;
   }
 
-  // Scales are positive, so the largest sum gives the largest result.
-  __device__ static void pool(Accumulator<BLOCK_N>& sums) {
+  // No scale is negative, so the largest sum gives the largest result.
+  __device__ static void pool(Accumulator<BLOCK_N>& acc) {
 #pragma unroll
     for (int i = 0; i < BLOCK_N / 4; ++i) {
-      float& largest = sums(0, i / 4, i % 4);
-      largest = maximum(largest, sums(1, i / 4, i % 4));
+      float& largest = acc(0, i / 4, i % 4);
+      largest = maximum(largest, acc(1, i / 4, i % 4));
 #pragma unroll
-      for (int apart = 4; apart < 4 * pooled; apart *= 2) largest = maximum(largest, __shfl_xor_sync(~0u, largest, apart));
+      for (int apart = 4; apart < 4 * pool_threads; apart *= 2) largest = maximum(largest, __shfl_xor_sync(~0u, largest, apart));
     }
   }
 };

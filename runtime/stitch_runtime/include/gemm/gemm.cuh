@@ -1,175 +1,209 @@
-// Matrix products and convolutions on tensor cores, with any code before and after them.
+// GEMMs and implicit-GEMM convolutions on tensor cores, with any prologue and epilogue.
 //
-// The right operand is packed ahead (packed.cuh). The left one comes from a function, straight into
-// registers, so it can be a window of an image, a concatenation, or the result of an activation.
+// B is packed ahead (packed.cuh). A goes from the prologue straight into registers, so it can be a
+// window of an image, a concatenation, a norm or an activation, at no pass over memory of its own.
 #pragma once
 
-#include "packed.cuh"
+#include "underflow.cuh"
 
 namespace stitch {
 
-// `groups` products of [rows, depth] and [depth, columns].
+// `groups` GEMMs of [m, k] by [k, n].
 struct GemmShape {
-  int64_t groups, rows, columns, depth;
+  int64_t groups, m, n, k;
 };
 
-// A block makes `BLOCK_M` (64 or 128) by `BLOCK_N` results, from `BLOCK_K` terms at a time, with `STAGES`
-// tiles of the right operand in shared memory. `BLOCK_N` and `BLOCK_K` are multiples of 16.
-template <MmaPrecision T, int BLOCK_M, int BLOCK_N, int BLOCK_K, int STAGES>
+// Loads a thread's two rows of one K tile of A. Rows past `m` repeat the last.
+template <int K_STEPS, class Prologue>
+__device__ __forceinline__ void load_rows(Vec<float, 4> (&values)[2][K_STEPS], Prologue prologue, unsigned group,
+                                          int64_t first_row, int64_t m, int k_tile) {
+#pragma unroll
+  for (int i = 0; i < 2 * K_STEPS; ++i)
+    values[i / K_STEPS][i % K_STEPS] =
+        prologue(group, minimum(first_row + i / K_STEPS * 8, m - 1), k_tile, i % K_STEPS * 4 + own_quad());
+}
+
+// Repairs a thread's share of a tile, and hands it to the epilogue.
+template <int WIDTH, int BLOCK_K, MmaPrecision P, int BLOCK_N, class Prologue, class Epilogue>
+__device__ __forceinline__ void finish_tile(Accumulator<BLOCK_N>& acc, Unscale unscale, const RowBound (&bounds)[2],
+                                            const Packed<P>& b, bool b_underflows, GemmShape shape, unsigned group,
+                                            int64_t first_row, int first_column, Prologue prologue, Epilogue epilogue) {
+  const auto a = [&](int row, int quad) {
+    return prologue(group, minimum(first_row + row * 8, shape.m - 1), quad / (BLOCK_K / 4), quad % (BLOCK_K / 4));
+  };
+  repair_underflow(acc, unscale, bounds, a, b, b_underflows, first_column, shape.k);
+#pragma unroll
+  for (int row = 0; row < 2; ++row) {
+    if (first_row + row * 8 >= shape.m) break;
+    finish_row<WIDTH>(acc, row, unscale, first_column, shape.n, [&](int column, auto results) {
+      epilogue(group, first_row + row * 8, column, results);
+    });
+  }
+}
+
+// A block makes BLOCK_M by BLOCK_N results, from BLOCK_K of K at a time, with STAGES tiles of B in
+// shared memory. Each warpgroup takes 64 rows.
+template <MmaPrecision P, int BLOCK_M, int BLOCK_N, int BLOCK_K, int STAGES>
 struct Gemm {
-  static constexpr int threads = 2 * BLOCK_M, steps = BLOCK_K / 16, lines = BLOCK_K / 8 * parts<T>;
-  using Ring = Pipeline<STAGES, lines * BLOCK_N, threads>;
-  static constexpr int shared_bytes = Ring::bytes;
-  static constexpr int registers = (BLOCK_N / 2 + BLOCK_K / 4) * parts<T> + BLOCK_K / 2 + 48;
-  static constexpr int blocks_per_sm = maximum(65536 / threads / registers, 1);
+  static_assert(BLOCK_M == 64 || BLOCK_M == 128, "a block has one or two warpgroups");
+  static_assert(BLOCK_N % 16 == 0 && BLOCK_K % 16 == 0, "an MMA is 16 wide and 16 deep");
   static_assert(STAGES >= 2, "one stage fills while another is in use");
 
-  static unsigned blocks(int64_t groups, int64_t rows, int64_t columns) {
-    return blocks_for(groups * tiles_of(rows, BLOCK_M) * tiles_of(columns, BLOCK_N), 1);
+  static constexpr int threads = 2 * BLOCK_M, k_steps = BLOCK_K / 16, lines = BLOCK_K / 8 * parts<P>;
+  using Stages = Pipeline<STAGES, lines * BLOCK_N, threads>;
+  static constexpr int shared_bytes = Stages::bytes;
+  // The accumulator and A's fragment for each part, the next K tile of A as float32, and the rest.
+  static constexpr int registers = (BLOCK_N / 2 + BLOCK_K / 4) * parts<P> + BLOCK_K / 2 + 48;
+  static constexpr int blocks_per_sm = maximum(65536 / threads / registers, 1);
+
+  static unsigned blocks(int64_t groups, int64_t m, int64_t n) {
+    return blocks_for(groups * ceil_div(m, BLOCK_M) * ceil_div(n, BLOCK_N), 1);
   }
 
-  // read(group, row, chunk, quad) gives the four terms from chunk * BLOCK_K + 4 * quad on, and 0 for
-  // those past the depth. write(group, row, column / Width, sums) takes `Width` results.
-  template <int Width, class Read, class Write>
-  __device__ __forceinline__ static void run(GemmShape e, const void* packed, Read read, Write write) {
+  // prologue(group, row, k_tile, quad) gives four values of A from k_tile * BLOCK_K + 4 * quad on, and
+  // 0 for those past K. Single threads may call it again for the same values, so it must only read.
+  // epilogue(group, row, column / WIDTH, results) takes WIDTH results, each of them once.
+  template <int WIDTH, class Prologue, class Epilogue>
+  __device__ __forceinline__ static void run(GemmShape shape, const void* packed, Prologue prologue, Epilogue epilogue) {
+    // ---- This block's tile ----
     // Blocks that run together take a band of rows, so that they share both operands in L2.
     constexpr unsigned band = 1024 / BLOCK_M;
-    const unsigned down = tiles_of(e.rows, BLOCK_M), across = tiles_of(e.columns, BLOCK_N);
-    const unsigned group = e.groups == 1 ? 0 : blockIdx.x / (down * across);
-    const unsigned tile = blockIdx.x - group * down * across, top = tile / (band * across) * band;
-    const unsigned height = minimum(down - top, band), within = tile - top * across;
+    const unsigned m_tiles = ceil_div(shape.m, BLOCK_M), n_tiles = ceil_div(shape.n, BLOCK_N);
+    const unsigned group = shape.groups == 1 ? 0 : blockIdx.x / (m_tiles * n_tiles);
+    const unsigned tile = blockIdx.x - group * m_tiles * n_tiles, top = tile / (band * n_tiles) * band;
+    const unsigned height = minimum(m_tiles - top, band), within = tile - top * n_tiles;
     const int64_t first_row = int64_t(top + within % height) * BLOCK_M + own_row();
-    const int first_column = within / height * BLOCK_N, chunks = tiles_of(e.depth, BLOCK_K);
+    const int first_column = within / height * BLOCK_N, k_tiles = ceil_div(shape.k, BLOCK_K);
 
-    const Packed<T> right(packed, group, e.columns, e.depth);
-    const Ring ring;
-    const auto request = [&](int chunk) {
-      if (chunk < chunks) {
-        ring.expect(chunk, lines * right.length(first_column, BLOCK_N));
-        right.template fetch<BLOCK_N, BLOCK_K>(ring, chunk, 0, first_column, int64_t(chunk) * BLOCK_K);
+    // ---- Loads: B into the pipeline, and A into registers ----
+    const Packed<P> b(packed, group, shape.n, shape.k);
+    const Stages pipeline;
+    const auto load_b = [&](int k_tile) {
+      if (k_tile < k_tiles) {
+        pipeline.expect(k_tile, lines * b.tile_width(first_column, BLOCK_N));
+        b.template load_tile<BLOCK_N, BLOCK_K>(pipeline, k_tile, 0, first_column, int64_t(k_tile) * BLOCK_K);
       }
-      ring.commit();
+      pipeline.commit();
     };
-    const auto advance = [&](int chunk) {  // all are done with the tile before this one
-      ring.template wait_copies<STAGES - 2>();
+    const auto advance = [&](int k_tile) {  // after the barrier, all are done with the tile before
+      pipeline.template wait_copies<STAGES - 2>();
       block_barrier();
-      request(chunk + STAGES - 1);
+      load_b(k_tile + STAGES - 1);
     };
-    Vec<float, 4> values[2][steps];
-    const auto fetch = [&](int chunk) {
-#pragma unroll
-      for (int i = 0; i < 2 * steps; ++i)
-        values[i / steps][i % steps] =
-            read(group, minimum(first_row + i / steps * 8, e.rows - 1), chunk, i % steps * 4 + own_quad());
-    };
+    for (int k_tile = 0; k_tile < STAGES - 1; ++k_tile) load_b(k_tile);
+    Vec<float, 4> next_a[2][k_steps];
+    load_rows(next_a, prologue, group, first_row, shape.m, 0);
+    const bool b_underflows = b.losses().template any_positive<BLOCK_N>(first_column);
 
-    for (int chunk = 0; chunk < STAGES - 1; ++chunk) request(chunk);
-    fetch(0);
-    // The second four warps run half a turn behind, so that one half narrows while the other multiplies.
+    // ---- Main loop ----
+    // The second warpgroup runs half an iteration behind, so that one converts during the other's MMAs.
     const bool lags = BLOCK_M > 64 && __shfl_sync(~0u, threadIdx.x / 128, 0);
     if (lags) advance(0);
-    Accumulator<BLOCK_N> sums = {}, partial = {};
+    Accumulator<BLOCK_N> acc = {}, partial = {};
+    Range ranges[2];
     Scale scales[2];
 #pragma unroll 1
-    for (int chunk = 0; chunk < chunks; ++chunk) {
-      Fragments<T, steps> left;
-      float inverse[2];
-      if constexpr (T == MmaPrecision::float16) narrow_on(values, left, scales, sums);
-      else narrow_rows(values, left, inverse);
-      if (chunk + 1 < chunks) fetch(chunk + 1);
-      if (!lags) advance(chunk);
-      // Split sums leave the tensor cores after each chunk, since long sums drift in them.
-      multiply<BLOCK_N>(T == MmaPrecision::split ? partial : sums, left, ring.take(chunk), T != MmaPrecision::split);
-      if (lags && chunk + 1 < chunks) advance(chunk + 1);
-      if constexpr (T == MmaPrecision::split) {
+    for (int k_tile = 0; k_tile < k_tiles; ++k_tile) {
+      FragmentA<P, k_steps> a;
+      float inverses[2];
+      if constexpr (keeps_scale) convert_under_kept_scale(next_a, a, ranges, scales, acc);
+      else convert_rows(next_a, a, ranges, inverses);
+      if (k_tile + 1 < k_tiles) load_rows(next_a, prologue, group, first_row, shape.m, k_tile + 1);
+      if (!lags) advance(k_tile);
+      mma<BLOCK_N>(promotes ? partial : acc, a, pipeline.wait_full(k_tile), !promotes);
+      if (lags && k_tile + 1 < k_tiles) advance(k_tile + 1);
+      if constexpr (promotes) {
 #pragma unroll
-        for (int i = 0; i < BLOCK_N / 2; ++i) sums.values[i] += partial.values[i] * inverse[sums.row_of(i)];
+        for (int i = 0; i < BLOCK_N / 2; ++i) acc.values[i] += partial.values[i] * inverses[acc.row_of(i)];
       }
     }
 
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      if (first_row + row * 8 >= e.rows) break;
-      const float factor = T == MmaPrecision::float16 ? scales[row].left_inverse() : 1;
-      hand_out<Width>(sums, row, factor, right, first_column, e.columns, [&](int column, auto results) {
-        write(group, first_row + row * 8, column, results);
-      });
-    }
+    // ---- Epilogue ----
+    constexpr int free_bits = keeps_scale ? Scale::headroom : 0;
+    const RowBound bounds[2] = {RowBound::of<P>(ranges[0], free_bits), RowBound::of<P>(ranges[1], free_bits)};
+    Unscale unscale = {{1, 1}, b.inverses()};
+    if constexpr (keeps_scale) unscale.rows[0] = scales[0].inverse_for_a(), unscale.rows[1] = scales[1].inverse_for_a();
+    finish_tile<WIDTH, BLOCK_K>(acc, unscale, bounds, b, b_underflows, shape, group, first_row, first_column, prologue, epilogue);
   }
 
  private:
-  // Keeps each row's scale until a value outgrows it, and then rescales the sums so far.
-  __device__ static void narrow_on(const Vec<float, 4> (&values)[2][steps], Fragments<T, steps>& to,
-                                   Scale (&scales)[2], Accumulator<BLOCK_N>& sums) {
-    const float largest[2] = {magnitude(values[0]), magnitude(values[1])};
-    if (__any_sync(~0u, largest[0] >= scales[0].limit() || largest[1] >= scales[1].limit())) {
-      float change[2];
+  // Tensor cores round their sums towards zero, and over a long K that drift would cost float32's
+  // accuracy. So `split` adds each K tile's sums on the CUDA cores, and unscales them on the way.
+  static constexpr bool promotes = P == MmaPrecision::split;
+  // `float16` stays in the tensor cores, so its accumulator is under the rows' scales.
+  static constexpr bool keeps_scale = P == MmaPrecision::float16;
+
+  // Keeps each row's scale until a value outgrows it, and then rescales the accumulator.
+  __device__ static void convert_under_kept_scale(const Vec<float, 4> (&values)[2][k_steps], FragmentA<P, k_steps>& to,
+                                                  Range (&ranges)[2], Scale (&scales)[2], Accumulator<BLOCK_N>& acc) {
+    ranges[0].include(values[0]), ranges[1].include(values[1]);
+    if (__any_sync(~0u, ranges[0].largest() >= scales[0].limit() || ranges[1].largest() >= scales[1].limit())) {
+      float ratios[2];
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
-        const int exponent = maximum(Scale::of(over_row(largest[row], Max()), 4).exponent, scales[row].exponent);
-        change[row] = Scale::power(127 + scales[row].exponent - exponent);
-        scales[row].exponent = exponent;
+        const Scale wider = Scale::of(over_row(ranges[row].largest(), MaxNumber()), Scale::headroom);
+        ratios[row] = scales[row].ratio_to(wider), scales[row] = wider;
       }
 #pragma unroll
-      for (int i = 0; i < BLOCK_N / 2; ++i) sums.values[i] *= change[sums.row_of(i)];
+      for (int i = 0; i < BLOCK_N / 2; ++i) acc.values[i] *= ratios[acc.row_of(i)];
     }
 #pragma unroll
-    for (int i = 0; i < 2 * steps; ++i)
-      to.set(i / steps, i % steps, values[i / steps][i % steps], scales[i / steps].factor());
+    for (int i = 0; i < 2 * k_steps; ++i)
+      to.set(i / k_steps, i % k_steps, values[i / k_steps][i % k_steps], scales[i / k_steps].factor());
   }
 };
 
-// For a depth of one chunk, where starting a block would take longer than its work. A block keeps its
-// 64 rows in registers, and goes through all the columns, `BLOCK_N` at a time.
-template <MmaPrecision T, int BLOCK_N, int BLOCK_K>
+// For a K of one tile, where starting a block would take longer than its work. A block keeps its 64
+// rows of A in registers, and goes through all of N, BLOCK_N at a time.
+template <MmaPrecision P, int BLOCK_N, int BLOCK_K>
 struct SmallKGemm {
-  static constexpr int threads = 128, steps = BLOCK_K / 16, lines = BLOCK_K / 8 * parts<T>;
-  using Ring = Pipeline<2, lines * BLOCK_N, threads>;
-  static constexpr int shared_bytes = Ring::bytes;
-  static constexpr int registers = maximum(BLOCK_N / 2 + 16, BLOCK_K / 2) + BLOCK_K / 4 * parts<T> + 40;
+  static_assert(BLOCK_N % 16 == 0 && BLOCK_K % 16 == 0, "an MMA is 16 wide and 16 deep");
+
+  static constexpr int BLOCK_M = 64, threads = 128, k_steps = BLOCK_K / 16, lines = BLOCK_K / 8 * parts<P>;
+  using Stages = Pipeline<2, lines * BLOCK_N, threads>;
+  static constexpr int shared_bytes = Stages::bytes;
+  // A as float32 is dead before the accumulator is needed.
+  static constexpr int registers = maximum(BLOCK_N / 2 + 16, BLOCK_K / 2) + BLOCK_K / 4 * parts<P> + 40;
   static constexpr int blocks_per_sm = 65536 / threads / registers;
 
-  static unsigned blocks(int64_t groups, int64_t rows, int64_t) { return blocks_for(groups * tiles_of(rows, 64), 1); }
+  static unsigned blocks(int64_t groups, int64_t m, int64_t) { return blocks_for(groups * ceil_div(m, BLOCK_M), 1); }
 
   // As Gemm::run.
-  template <int Width, class Read, class Write>
-  __device__ __forceinline__ static void run(GemmShape e, const void* packed, Read read, Write write) {
-    const unsigned group = blockIdx.x % unsigned(e.groups);
-    const int64_t first_row = int64_t(blockIdx.x / unsigned(e.groups)) * 64 + own_row();
-    Vec<float, 4> values[2][steps];
-#pragma unroll
-    for (int i = 0; i < 2 * steps; ++i)
-      values[i / steps][i % steps] =
-          read(group, minimum(first_row + i / steps * 8, e.rows - 1), 0, i % steps * 4 + own_quad());
+  template <int WIDTH, class Prologue, class Epilogue>
+  __device__ __forceinline__ static void run(GemmShape shape, const void* packed, Prologue prologue, Epilogue epilogue) {
+    // ---- Loads ----
+    const unsigned group = blockIdx.x % unsigned(shape.groups);
+    const int64_t first_row = int64_t(blockIdx.x / unsigned(shape.groups)) * BLOCK_M + own_row();
+    Vec<float, 4> values[2][k_steps];
+    load_rows(values, prologue, group, first_row, shape.m, 0);
 
-    const Packed<T> right(packed, group, e.columns, e.depth);
-    const Ring ring;
-    const int turns = tiles_of(e.columns, BLOCK_N);
-    const auto request = [&](int turn) {
-      if (turn < turns) {
-        ring.expect(turn, lines * right.length(turn * BLOCK_N, BLOCK_N));
-        right.template fetch<BLOCK_N, BLOCK_K>(ring, turn, 0, turn * BLOCK_N, 0);
+    const Packed<P> b(packed, group, shape.n, shape.k);
+    const Stages pipeline;
+    const int n_tiles = ceil_div(shape.n, BLOCK_N);
+    const auto load_b = [&](int n_tile) {
+      if (n_tile < n_tiles) {
+        pipeline.expect(n_tile, lines * b.tile_width(n_tile * BLOCK_N, BLOCK_N));
+        b.template load_tile<BLOCK_N, BLOCK_K>(pipeline, n_tile, 0, n_tile * BLOCK_N, 0);
       }
-      ring.commit();
+      pipeline.commit();
     };
-    request(0);
-    Fragments<T, steps> left;
-    float inverse[2];
-    narrow_rows(values, left, inverse);
+    load_b(0);
+    FragmentA<P, k_steps> a;
+    Range ranges[2];
+    Unscale unscale = {{}, b.inverses()};
+    convert_rows(values, a, ranges, unscale.rows);
+    const RowBound bounds[2] = {RowBound::of<P>(ranges[0]), RowBound::of<P>(ranges[1])};
+
+    // ---- An MMA and an epilogue for each tile of N ----
 #pragma unroll 1
-    for (int turn = 0; turn < turns; ++turn) {
-      ring.template wait_copies<0>();
+    for (int n_tile = 0; n_tile < n_tiles; ++n_tile) {
+      const bool b_underflows = b.losses().template any_positive<BLOCK_N>(n_tile * BLOCK_N);
+      pipeline.template wait_copies<0>();
       block_barrier();
-      request(turn + 1);
-      Accumulator<BLOCK_N> sums = {};
-      multiply<BLOCK_N>(sums, left, ring.take(turn), false);
-#pragma unroll
-      for (int row = 0; row < 2; ++row) {
-        if (first_row + row * 8 >= e.rows) break;
-        hand_out<Width>(sums, row, inverse[row], right, turn * BLOCK_N, e.columns, [&](int column, auto results) {
-          write(group, first_row + row * 8, column, results);
-        });
-      }
+      load_b(n_tile + 1);
+      Accumulator<BLOCK_N> acc = {};
+      mma<BLOCK_N>(acc, a, pipeline.wait_full(n_tile), false);
+      finish_tile<WIDTH, BLOCK_K>(acc, unscale, bounds, b, b_underflows, shape, group, first_row, n_tile * BLOCK_N, prologue, epilogue);
     }
   }
 };

@@ -1,150 +1,196 @@
-// The right operand of a tensor-core product, in the form that its tiles have in shared memory.
+// B, the right operand of a GEMM, in the form that its tiles have in shared memory.
 #pragma once
 
-#include "../arch/mma.cuh"
 #include "../arch/pipeline.cuh"
+#include "scaling.cuh"
 
 namespace stitch {
 
-__host__ __device__ constexpr int64_t tiles_of(int64_t count, int tile) { return (count + tile - 1) / tile; }
+__host__ __device__ constexpr int64_t ceil_div(int64_t count, int tile) { return (count + tile - 1) / tile; }
 
-// The power of two that brings values up to `largest` just inside float16's range.
-struct Scale {
-  int exponent = 29;  // as float32 stores it
+// One float for each column of B.
+struct PerColumn {
+  float* data;
+  int64_t columns;
 
-  __device__ static Scale of(float largest, int headroom = 0) {
-    return {clamp(int(__float_as_uint(largest) >> 23) + headroom, 29, 254)};
-  }
-
-  __device__ static float power(int stored) { return __uint_as_float(maximum(stored, 0) << 23); }
-  __device__ float factor() const { return power(268 - exponent); }  // to below 2^15
-  __device__ float limit() const { return power(exponent + 1); }
-  // The inverses of a left and a right operand's factors, with 2^14 moved between them so that a
-  // running sum has the range of the result.
-  __device__ float left_inverse() const { return power(exponent - 28); }
-  __device__ float right_inverse() const { return power(exponent); }
-};
-
-// The largest magnitude among a thread's values, NaN aside.
-template <int Count>
-__device__ float magnitude(const Vec<float, 4> (&values)[Count]) {
-  float largest = 0;
-#pragma unroll
-  for (int i = 0; i < 4 * Count; ++i) largest = fmaxf(largest, fabsf(values[i / 4][i % 4]));
-  return largest;
-}
-
-// Combines the four threads that share a row.
-template <class Combine>
-__device__ float over_row(float value, Combine combine) {
-  value = combine(value, __shfl_xor_sync(~0u, value, 1));
-  return combine(value, __shfl_xor_sync(~0u, value, 2));
-}
-
-// One matrix of `columns` by `depth`, both padded to 16, out of several:
-// [depth / 8][parts][columns] of 16 bytes, and then one more line that holds each column's scale.
-template <MmaPrecision T>
-struct Packed {
-  int64_t columns, slabs;
-  uint4* data;
-
-  __device__ Packed(const void* all, int64_t group, int64_t real_columns, int64_t depth)
-      : columns(tiles_of(real_columns, 16) * 16), slabs(tiles_of(depth, 16) * 2),
-        data((uint4*)all + group * (slabs * parts<T> + 1) * columns) {}
-
-  __device__ float* scales() const { return reinterpret_cast<float*>(data + slabs * parts<T> * columns); }
-
-  __device__ Vec<float, 4> scales(int64_t column) const {
-    const float4 four = __ldg(reinterpret_cast<const float4*>(scales() + minimum(column, columns - 4)));
+  // Four neighbours. Past the end, it repeats the last four.
+  __device__ Vec<float, 4> quad(int64_t column) const {
+    const float4 four = __ldg(reinterpret_cast<const float4*>(data + minimum(column, columns - 4)));
     return {{four.x, four.y, four.z, four.w}};
   }
 
-  __device__ int length(int64_t first_column, int tile) const { return minimum(columns - first_column, tile); }
-
-  // Starts to copy a tile. Past the depth it repeats the last terms, which then meet zeros.
-  template <int Columns, int Depth, class Ring>
-  __device__ void fetch(const Ring& ring, int turn, int offset, int64_t column, int64_t term) const {
-    ring.template copy<Depth / 8 * parts<T>, Columns>(turn, offset, length(column, Columns), [&](int line) {
-      const int64_t slab = minimum(term / 8 + line / parts<T>, slabs - 1);
-      return data + (slab * parts<T> + line % parts<T>) * columns + column;
-    });
+  // Whether any of `N` from `first` on is positive. Each lane of a warp looks at its share of them.
+  template <int N>
+  __device__ bool any_positive(int64_t first) const {
+    float largest = 0;
+#pragma unroll
+    for (int i = 0; i < N; i += 32)
+      largest = fmaxf(largest, __ldg(data + minimum(first + minimum(i + int(threadIdx.x % 32), N - 1), columns - 1)));
+    return largest > 0;
   }
 };
 
-// Packs matrices, with a team of `Size` threads for each column. read(group, column, k4) gives terms
-// 4 * k4 and the three after it, and 0 for those past the depth.
-//
-// A column that is not all finite gets a NaN for its scale, so no result can hide it.
-template <MmaPrecision T, int Size, class Read>
-__device__ void pack(int64_t groups, int64_t columns, int64_t depth, void* out, Read read) {
-  using threads = ThreadGroup<Size, block_size / Size>;
-  const int64_t padded = tiles_of(columns, 16) * 16, index = minimum(threads::index(), groups * padded - 1);
-  const int64_t group = index / padded, column = index % padded, steps = tiles_of(depth, 16);
-  Vec<float, 4> values[4];
-  const auto fetch = [&](int step) {
-#pragma unroll
-    for (int quad = 0; quad < 4; ++quad) values[quad] = read(group, minimum(column, columns - 1), step * 4 + quad);
-  };
+// One matrix out of several, with N and K padded to 16. It is lines of 16 bytes for each column:
+//   [K / 8][parts] lines   the converted values, with the columns in `mma_order`
+//   1 line                 four arrays of `PerColumn`
+//   [K / 4] lines          if scaled, the float32 values. Only columns that underflow are written or
+//                          read here, so this costs address space but no bandwidth.
+template <MmaPrecision P>
+struct Packed {
+  int64_t columns, slabs;  // a slab is 8 of K
+  uint4* data;
 
+  __device__ Packed(const void* all, int64_t group, int64_t n, int64_t k)
+      : columns(ceil_div(n, 16) * 16), slabs(ceil_div(k, 16) * 2),
+        data((uint4*)all + group * (slabs * (parts<P> + 2 * is_scaled<P>) + 1) * columns) {}
+
+  // What undoes each column's scale. It is NaN unless the column is finite, so that no result can
+  // hide that, and 0 for a column of zeros.
+  __device__ PerColumn inverses() const { return per_column(0); }
+  // Takes the place of `inverses` for results that are unscaled already.
+  __device__ PerColumn ones() const { return per_column(1); }
+  // A bound on all that underflow took from the column, over its inverse. It is minus infinity for
+  // zeros and for padding, whose results need no check.
+  __device__ PerColumn losses() const { return per_column(2); }
+  // How many of its values are zero or underflow, unless all are zero.
+  __device__ PerColumn small_counts() const { return per_column(3); }
+
+  __device__ uint4& converted(int64_t column, int64_t slab, int part) const {
+    return data[(slab * parts<P> + part) * columns + mma_order(int(column))];
+  }
+  __device__ Vec<float, 4>& unconverted(int64_t column, int64_t quad) const {
+    return reinterpret_cast<Vec<float, 4>*>(data)[(slabs * parts<P> + 1 + quad) * columns + column];
+  }
+
+  // A column's values from 4 * quad on, with none lost to underflow.
+  __device__ Vec<float, 4> exact(int64_t column, int64_t quad) const {
+    if (losses().data[column] > 0) return unconverted(column, quad);
+    Vec<float, 4> values = {};
+#pragma unroll
+    for (int i = 0; i < 4 * parts<P>; ++i) {
+      const auto* halves = reinterpret_cast<const float16*>(&converted(column, quad / 4 * 2 + i % 4 / 2, i / 4));
+      values[i % 4] += float(halves[quad % 4 * 2 + i % 2]);
+    }
+#pragma unroll
+    for (float& value : values.lanes) value *= inverses().data[column] * 0x1p-14f;
+    return values;
+  }
+
+  __device__ int tile_width(int64_t first_column, int block_n) const { return minimum(columns - first_column, block_n); }
+
+  // Starts to copy a tile. Past the end of K it repeats the last slab, where A has zeros.
+  template <int BLOCK_N, int BLOCK_K, class Stages>
+  __device__ void load_tile(const Stages& pipeline, int iteration, int offset, int64_t column, int64_t k) const {
+    const auto source = [&](int line) {
+      const int64_t slab = minimum(k / 8 + line / parts<P>, slabs - 1);
+      return data + (slab * parts<P> + line % parts<P>) * columns + column;
+    };
+    pipeline.template copy<BLOCK_K / 8 * parts<P>, BLOCK_N>(iteration, offset, tile_width(column, BLOCK_N), source);
+  }
+
+ private:
+  __device__ PerColumn per_column(int which) const {
+    return {reinterpret_cast<float*>(data + slabs * parts<P> * columns) + which * columns, columns};
+  }
+};
+
+// Packs `groups` matrices of `n` columns, with `THREADS` for each column. prologue(group, column, quad)
+// gives the four values from 4 * quad on, and 0 for those past `k`.
+template <MmaPrecision P, int THREADS, class Prologue>
+__device__ void pack(int64_t groups, int64_t n, int64_t k, void* out, Prologue prologue) {
+  using threads = ThreadGroup<THREADS, block_size / THREADS>;
+  const int64_t padded = ceil_div(n, 16) * 16, index = minimum(threads::index(), groups * padded - 1);
+  const int64_t group = index / padded, column = index % padded, steps = ceil_div(k, 16);
+  const bool is_spare = threads::index() != index;  // but it must reach the barriers
+  const Packed<P> packed(out, group, n, k);
+
+  Vec<float, 4> values[4];
+  const auto for_each_step = [&](bool must_load, auto use) {
+    for (int step = threads::rank(); step < steps; step += THREADS) {
+      if (must_load) {
+#pragma unroll
+        for (int quad = 0; quad < 4; ++quad) values[quad] = prologue(group, minimum(column, n - 1), step * 4 + quad);
+      }
+      use(step);
+    }
+  };
+  const bool is_long = steps > THREADS;  // or else the column stays in registers
+
+  // ---- Find the scale ----
   float largest = 0;
-  for (int step = threads::rank(); step < steps; step += Size) {
-    fetch(step);
+  for_each_step(true, [&](int) {
 #pragma unroll
     for (int i = 0; i < 16; ++i) largest = maximum(largest, fabsf(values[i / 4][i % 4]));
-  }
+  });
   largest = threads::reduce(largest, Max());
-  if (threads::index() != index) return;
-
-  const Packed<T> packed(out, group, columns, depth);
   const Scale scale = Scale::of(largest);
-  const float factor = T == MmaPrecision::bfloat16 ? 1 : scale.factor();
-  if (threads::rank() == 0)
-    packed.scales()[column] = !(largest < INFINITY) ? NAN : T == MmaPrecision::bfloat16 ? 1 : scale.right_inverse();
-  for (int step = threads::rank(); step < steps; step += Size) {
-    if (steps > Size) fetch(step);
+  const float factor = is_scaled<P> ? scale.factor() : 1;
+
+  // ---- Convert, and measure what underflows ----
+  float loss = 0, small_count = 0;
+  for_each_step(is_long, [&](int step) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       uint32_t words[2][4];
 #pragma unroll
       for (int quad = 0; quad < 4; ++quad)
-        narrow<T>(values[quad][2 * half] * factor, values[quad][2 * half + 1] * factor, words[0][quad], words[1][quad]);
+        convert_pair<P>(values[quad][2 * half] * factor, values[quad][2 * half + 1] * factor, words[0][quad], words[1][quad]);
 #pragma unroll
-      for (int part = 0; part < parts<T>; ++part)
-        packed.data[((2 * step + half) * parts<T> + part) * padded + shuffled(int(column))] =
-            make_uint4(words[part][0], words[part][1], words[part][2], words[part][3]);
+      for (int part = 0; part < parts<P> && !is_spare; ++part)
+        packed.converted(column, 2 * step + half, part) = make_uint4(words[part][0], words[part][1], words[part][2], words[part][3]);
     }
+    float smallest = INFINITY;
+#pragma unroll
+    for (int i = 0; i < 16; ++i) smallest = fminf(smallest, fabsf(values[i / 4][i % 4]));
+    if (!is_scaled<P> || smallest * factor >= 0x1p15f * underflow_threshold<P>) return;
+#pragma unroll
+    for (int i = 0; i < 16; ++i) {
+      const float value = values[i / 4][i % 4], over_inverse = fabsf(value) * factor * 0x1p-14f;
+      if (over_inverse >= 2 * underflow_threshold<P> || step * 16 + i >= k) continue;
+      small_count += 1;
+      // A value can lose no more than itself, which spares the dead weights of trained networks most
+      // checks. The floor keeps the bound itself from underflowing.
+      if (value != 0) loss += clamp(over_inverse, 0x1p-52f, 2 * underflow_error);
+    }
+  });
+  if constexpr (is_scaled<P>) loss = threads::reduce(loss, Sum()), small_count = threads::reduce(small_count, Sum());
+  if (is_spare) return;
+
+  const bool is_finite = largest < INFINITY, needs_check = is_finite && largest > 0 && column < n;
+  if (threads::rank() == 0) {
+    packed.inverses().data[column] = !is_finite ? NAN : !is_scaled<P> ? 1 : largest > 0 ? scale.inverse_for_b() : 0;
+    packed.ones().data[column] = 1;
+    packed.losses().data[column] = needs_check ? loss : -INFINITY;
+    packed.small_counts().data[column] = needs_check ? small_count : 0;
   }
+  if (!needs_check || loss == 0) return;
+  for_each_step(is_long, [&](int step) {
+#pragma unroll
+    for (int quad = 0; quad < 4; ++quad) packed.unconverted(column, step * 4 + quad) = values[quad];
+  });
 }
 
-// Scales and narrows a thread's two rows, and gives what undoes each one's scale.
-template <MmaPrecision T, int Steps>
-__device__ void narrow_rows(const Vec<float, 4> (&values)[2][Steps], Fragments<T, Steps>& to, float (&inverse)[2]) {
-#pragma unroll
-  for (int row = 0; row < 2; ++row) {
-    float factor = inverse[row] = 1;
-    if constexpr (T != MmaPrecision::bfloat16) {
-      const Scale scale = Scale::of(over_row(magnitude(values[row]), [](float a, float b) { return fmaxf(a, b); }));
-      factor = scale.factor(), inverse[row] = scale.left_inverse();
-    }
-#pragma unroll
-    for (int step = 0; step < Steps; ++step) to.set(row, step, values[row][step], factor);
-  }
-}
+// What turns a thread's accumulator into results.
+struct Unscale {
+  float rows[2];
+  PerColumn columns;
+};
 
-// Hands one row of results, from column `first` on, to write(column / Width, Vec<float, Width>).
-template <int Width, MmaPrecision T, int Columns, class Write>
-__device__ __forceinline__ void hand_out(Accumulator<Columns>& sums, int row, float factor, const Packed<T>& right,
-                                         int64_t first, int64_t columns, Write write) {
+// Hands one of a thread's rows, from column `first` on, to epilogue(column / WIDTH, Vec<float, WIDTH>).
+template <int WIDTH, int BLOCK_N, class Epilogue>
+__device__ __forceinline__ void finish_row(Accumulator<BLOCK_N>& acc, int row, const Unscale& unscale, int64_t first,
+                                           int64_t n, Epilogue epilogue) {
+  static_assert(4 % WIDTH == 0, "a thread has four neighbouring results");
 #pragma unroll
-  for (int step = 0; step < Columns / 16; ++step) {
+  for (int step = 0; step < BLOCK_N / 16; ++step) {
     const int column = first + step * 16 + own_quad() * 4;
-    const Vec<float, 4> scales = right.scales(column);
+    const Vec<float, 4> inverses = unscale.columns.quad(column);
 #pragma unroll
-    for (int start = 0; start < 4; start += Width) {
-      Vec<float, Width> values;
+    for (int start = 0; start < 4; start += WIDTH) {
+      Vec<float, WIDTH> results;
 #pragma unroll
-      for (int i = 0; i < Width; ++i) values[i] = sums(row, step, start + i) * factor * scales[start + i];
-      if (columns % Columns == 0 || column + start < columns) write(unsigned(column + start) / Width, values);
+      for (int i = 0; i < WIDTH; ++i) results[i] = acc(row, step, start + i) * unscale.rows[row] * inverses[start + i];
+      if (n % BLOCK_N == 0 || column + start < n) epilogue(unsigned(column + start) / WIDTH, results);
     }
   }
 }
