@@ -64,7 +64,7 @@ struct FragmentA {
 
 // A thread's share of a result that is `N` columns wide.
 template <int N>
-struct Accumulator {
+struct alignas(16) Accumulator {
   static_assert(N % 16 == 0, "a thread has 4 of every 16 columns");
   float values[N / 2];
 

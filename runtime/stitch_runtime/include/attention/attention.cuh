@@ -87,7 +87,7 @@ struct Attention {
       convert_rows(values, q, q_ranges, q_inverses);
     }
     const RowBound q_bounds[2] = {RowBound::of<P>(q_ranges[0]), RowBound::of<P>(q_ranges[1])};
-    const bool v_has_small = v.small_counts().template any_positive<HEAD_V>(0);
+    const bool v_has_small = v.small_counts().template largest_in_lane<HEAD_V>(0) > 0;
 
     // ---- Main loop ----
     Accumulator<HEAD_V> acc = {};
@@ -103,7 +103,7 @@ struct Attention {
         for (int step = 0; step < key_steps; ++step) k_inverses[step] = from.quad(first_key + step * 16 + own_quad() * 4);
       };
       if constexpr (is_scaled<P>) load_inverses(k.inverses());
-      const bool k_underflows = k.losses().template any_positive<BLOCK_N>(first_key);
+      const float k_loss = k.losses().template largest_in_lane<BLOCK_N>(first_key);
       pipeline.template wait_copies<0>();
       block_barrier();
       if (prefetches) load_kv(n_tile + 1);
@@ -115,7 +115,7 @@ struct Attention {
       mma<BLOCK_N>(products, q, k_tile, false);
       Unscale unscale = {{q_inverses[0], q_inverses[1]}, k.inverses()};
       const auto own_query = [&](int row, int quad) { return query(row ? own_rows[1] : own_rows[0], quad); };
-      if (repair_underflow(products, unscale, q_bounds, own_query, k, k_underflows, first_key, HEAD_QK)) load_inverses(unscale.columns);
+      if (repair_underflow(products, unscale, q_bounds, own_query, k, k_loss, first_key, HEAD_QK)) load_inverses(unscale.columns);
       Vec<float, 4> scores[2][key_steps];
 #pragma unroll
       for (int i = 0; i < 2 * key_steps; ++i) {
@@ -237,13 +237,25 @@ struct Attention {
     if constexpr (!is_scaled<P>) return false;
     const RowBound bound = W == Weights::scores ? RowBound::of<P>(weights) : RowBound();
     if (!__any_sync(~0u, v_has_small || bound.loss > 0)) return false;
-    if constexpr (W == Weights::scores) return over_row(is_in_doubt(acc, row, 1, bound, v, 0, keys), Sum());
-    // A softmax's tail always underflows, but its largest weight is 1. So sum |weight * value| can be
-    // small only where most of the weight is on values that are small in their column.
-    return over_row(any_result(acc, row, v.small_counts(), 0, [&](float result, float small_count) {
-      const float safe_from = 2 * (underflow_threshold<P> + small_count * (underflow_error / underflow_tolerance<P>));
-      return (total > 0) & (total < 2 * small_count) & (result < safe_from);
-    }), Sum());
+    bool in_doubt = false;
+#pragma unroll
+    for (int step = 0; step < HEAD_V / 16; ++step) {
+      const Vec<float, 4> four = (W == Weights::scores ? v.losses() : v.small_counts()).quad(step * 16 + own_quad() * 4);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        if constexpr (W == Weights::scores) in_doubt |= !bound.is_safe<P>(acc(row, step, i), keys, four[i]);
+        else in_doubt |= !is_safe_after_softmax(acc(row, step, i), total, four[i]);
+      }
+    }
+    return any_in_row(in_doubt);
+  }
+
+  // A softmax's tail always underflows, so a bound like a GEMM's would doubt rows all the time. But its
+  // largest weight is 1, so sum |weight * value| can be small only where most of the weight is on
+  // values that are small in their column.
+  __device__ static bool is_safe_after_softmax(float result, float total, float small_count) {
+    const float safe_from = 2 * (underflow_threshold<P> + small_count * (underflow_error / underflow_tolerance<P>));
+    return !(total > 0 && total < 2 * small_count && fabsf(result) < safe_from);
   }
 
   // One row in float32, by the whole warp. Each lane scores four keys at a time, and gets four results.

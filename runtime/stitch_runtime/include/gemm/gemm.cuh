@@ -26,12 +26,12 @@ __device__ __forceinline__ void load_rows(Vec<float, 4> (&values)[2][K_STEPS], P
 // Repairs a thread's share of a tile, and hands it to the epilogue.
 template <int WIDTH, int BLOCK_K, MmaPrecision P, int BLOCK_N, class Prologue, class Epilogue>
 __device__ __forceinline__ void finish_tile(Accumulator<BLOCK_N>& acc, Unscale unscale, const RowBound (&bounds)[2],
-                                            const Packed<P>& b, bool b_underflows, GemmShape shape, unsigned group,
+                                            const Packed<P>& b, float b_loss, GemmShape shape, unsigned group,
                                             int64_t first_row, int first_column, Prologue prologue, Epilogue epilogue) {
   const auto a = [&](int row, int quad) {
     return prologue(group, minimum(first_row + row * 8, shape.m - 1), quad / (BLOCK_K / 4), quad % (BLOCK_K / 4));
   };
-  repair_underflow(acc, unscale, bounds, a, b, b_underflows, first_column, shape.k);
+  repair_underflow(acc, unscale, bounds, a, b, b_loss, first_column, shape.k);
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
     if (first_row + row * 8 >= shape.m) break;
@@ -91,9 +91,9 @@ struct Gemm {
       load_b(k_tile + STAGES - 1);
     };
     for (int k_tile = 0; k_tile < STAGES - 1; ++k_tile) load_b(k_tile);
+    const float b_loss = b.losses().template largest_in_lane<BLOCK_N>(first_column);
     Vec<float, 4> next_a[2][k_steps];
     load_rows(next_a, prologue, group, first_row, shape.m, 0);
-    const bool b_underflows = b.losses().template any_positive<BLOCK_N>(first_column);
 
     // ---- Main loop ----
     // The second warpgroup runs half an iteration behind, so that one converts during the other's MMAs.
@@ -123,7 +123,7 @@ struct Gemm {
     const RowBound bounds[2] = {RowBound::of<P>(ranges[0], free_bits), RowBound::of<P>(ranges[1], free_bits)};
     Unscale unscale = {{1, 1}, b.inverses()};
     if constexpr (keeps_scale) unscale.rows[0] = scales[0].inverse_for_a(), unscale.rows[1] = scales[1].inverse_for_a();
-    finish_tile<WIDTH, BLOCK_K>(acc, unscale, bounds, b, b_underflows, shape, group, first_row, first_column, prologue, epilogue);
+    finish_tile<WIDTH, BLOCK_K>(acc, unscale, bounds, b, b_loss, shape, group, first_row, first_column, prologue, epilogue);
   }
 
  private:
@@ -174,10 +174,11 @@ struct SmallKGemm {
     // ---- Loads ----
     const unsigned group = blockIdx.x % unsigned(shape.groups);
     const int64_t first_row = int64_t(blockIdx.x / unsigned(shape.groups)) * BLOCK_M + own_row();
+    const Packed<P> b(packed, group, shape.n, shape.k);
+    float next_loss = b.losses().template largest_in_lane<BLOCK_N>(0);
     Vec<float, 4> values[2][k_steps];
     load_rows(values, prologue, group, first_row, shape.m, 0);
 
-    const Packed<P> b(packed, group, shape.n, shape.k);
     const Stages pipeline;
     const int n_tiles = ceil_div(shape.n, BLOCK_N);
     const auto load_b = [&](int n_tile) {
@@ -197,13 +198,14 @@ struct SmallKGemm {
     // ---- An MMA and an epilogue for each tile of N ----
 #pragma unroll 1
     for (int n_tile = 0; n_tile < n_tiles; ++n_tile) {
-      const bool b_underflows = b.losses().template any_positive<BLOCK_N>(n_tile * BLOCK_N);
+      const float b_loss = next_loss;
+      next_loss = b.losses().template largest_in_lane<BLOCK_N>((n_tile + 1) * BLOCK_N);
       pipeline.template wait_copies<0>();
       block_barrier();
       load_b(n_tile + 1);
       Accumulator<BLOCK_N> acc = {};
       mma<BLOCK_N>(acc, a, pipeline.wait_full(n_tile), false);
-      finish_tile<WIDTH, BLOCK_K>(acc, unscale, bounds, b, b_underflows, shape, group, first_row, n_tile * BLOCK_N, prologue, epilogue);
+      finish_tile<WIDTH, BLOCK_K>(acc, unscale, bounds, b, b_loss, shape, group, first_row, n_tile * BLOCK_N, prologue, epilogue);
     }
   }
 };

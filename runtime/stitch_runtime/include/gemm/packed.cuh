@@ -19,14 +19,14 @@ struct PerColumn {
     return {{four.x, four.y, four.z, four.w}};
   }
 
-  // Whether any of `N` from `first` on is positive. Each lane of a warp looks at its share of them.
+  // The largest of this lane's share of `N` from `first` on, or 0. A warp looks at them all.
   template <int N>
-  __device__ bool any_positive(int64_t first) const {
+  __device__ float largest_in_lane(int first) const {
     float largest = 0;
 #pragma unroll
     for (int i = 0; i < N; i += 32)
-      largest = fmaxf(largest, __ldg(data + minimum(first + minimum(i + int(threadIdx.x % 32), N - 1), columns - 1)));
-    return largest > 0;
+      largest = fmaxf(largest, __ldg(data + minimum(first + minimum(i + int(threadIdx.x % 32), N - 1), int(columns) - 1)));
+    return largest;
   }
 };
 

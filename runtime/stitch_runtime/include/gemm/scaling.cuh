@@ -41,48 +41,58 @@ constexpr float underflow_threshold = P == MmaPrecision::split ? 0x1p-22f : 0x1p
 
 // The largest and the smallest magnitude among some values, aside from zeros and NaN.
 //
-// This runs in main loops, so it works on pairs that are cut to bfloat16: three instructions for two
-// values on Hopper, where the largest alone takes two in float32.
+// This runs in main loops, so it works on pairs that are cut to bfloat16. On Hopper that takes seven
+// instructions for four values, where the largest alone takes four in float32.
 class Range {
  public:
   template <int COUNT>
   __device__ void include(const Vec<float, 4> (&values)[COUNT]) {
 #pragma unroll
-    for (int i = 0; i < 2 * COUNT; ++i) include(values[i / 2][i % 2 * 2], values[i / 2][i % 2 * 2 + 1]);
+    for (int i = 0; i < COUNT; ++i) include(values[i]);
   }
 
-  __device__ float largest() const { return fmaxf(low(largest_), high(largest_)); }
-  __device__ float smallest() const { return fminf(low(smallest_), high(smallest_)); }  // NaN if none
+  __device__ float largest() const {
+    return fmaxf(fabsf(__uint_as_float(largest_ << 16)), fabsf(__uint_as_float(largest_ & 0xffff0000)));
+  }
+  __device__ bool has_below(float threshold) const {
+    return minimum(smallest_ << 16, smallest_ & 0xffff0000) < __float_as_uint(threshold);
+  }
 
  private:
-  // The smallest is kept less one in its last place, which turns a zero into a NaN.
+  // The signs of the largest mean nothing. The smallest is kept less at most one in its last place,
+  // which takes a zero round to a code above all magnitudes.
   uint32_t largest_ = 0, smallest_ = ~0u;
 
-  __device__ static float low(uint32_t pair) { return __uint_as_float(pair << 16); }
-  __device__ static float high(uint32_t pair) { return __uint_as_float(pair & 0xffff0000); }
-
-  __device__ void include(float a, float b) {
+  __device__ void include(const Vec<float, 4>& four) {
 #if __CUDA_ARCH__ >= 800
-    uint32_t pair;
-    asm("cvt.rz.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(fabsf(a)), "f"(fabsf(b)));
-    asm("max.bf16x2 %0, %0, %1;" : "+r"(largest_) : "r"(pair));
+    uint32_t pairs[2];
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      pairs[i] = __byte_perm(__float_as_uint(four[2 * i]), __float_as_uint(four[2 * i + 1]), 0x7632);
 #if __CUDA_ARCH__ >= 900
-    smallest_ = __viaddmin_u16x2(pair, ~0u, smallest_);
+      asm("max.xorsign.abs.bf16x2 %0, %0, %1;" : "+r"(largest_) : "r"(pairs[i]));
+      // Read as float16 the codes keep their order, and only that type gets |x| for free.
+      asm("abs.f16x2 %0, %0; sub.f16x2 %0, %0, %1;" : "+r"(pairs[i]) : "r"(0x10001));
 #else
-    asm("min.bf16x2 %0, %0, %1;" : "+r"(smallest_) : "r"(pair - 0x10001));
+      pairs[i] &= 0x7fff7fff;
+      asm("max.bf16x2 %0, %0, %1;" : "+r"(largest_) : "r"(pairs[i]));
+      asm("min.bf16x2 %0, %0, %1;" : "+r"(smallest_) : "r"(pairs[i] - 0x10001));  // a zero is now NaN
+#endif
+    }
+#if __CUDA_ARCH__ >= 900
+    smallest_ = __vimin3_u16x2(smallest_, pairs[0], pairs[1]);
 #endif
 #else
-    const auto one = [&](float value) {
+    for (const float value : four.lanes) {
       const uint32_t bits = value == value ? __float_as_uint(fabsf(value)) >> 16 : 0;
       largest_ = maximum(largest_, bits), smallest_ = minimum(smallest_, (bits - 1) | 0xffff0000);
-    };
-    one(a), one(b);
+    }
 #endif
   }
 };
 
+// Max, but for ignoring NaN.
 struct MaxNumber { __device__ float operator()(float a, float b) const { return fmaxf(a, b); } };
-struct MinNumber { __device__ float operator()(float a, float b) const { return fminf(a, b); } };
 
 // Combines the four threads that share a row.
 template <class Combine>
@@ -90,6 +100,8 @@ __device__ float over_row(float value, Combine combine) {
   value = combine(value, __shfl_xor_sync(~0u, value, 1));
   return combine(value, __shfl_xor_sync(~0u, value, 2));
 }
+
+__device__ inline bool any_in_row(bool vote) { return __ballot_sync(~0u, vote) >> (threadIdx.x & 28) & 15; }
 
 // Scales and converts a thread's two rows, and gives what undoes each one's scale. `ranges` takes in
 // these values, and the scales suit all that it has seen.

@@ -27,7 +27,6 @@ struct RowBound {
   float largest = 0;  // magnitude in the row
   float loss = 0;     // of each of its values at most. Infinite where its sums may have overflowed.
 
-  template <MmaPrecision P>
   __device__ static RowBound of(float largest, bool underflows, Scale scale) {
     return {largest, largest > 0x1p100f ? INFINITY : underflows ? scale.limit() * underflow_error : 0};
   }
@@ -38,7 +37,7 @@ struct RowBound {
     if constexpr (!is_scaled<P>) return {};
     const float largest = over_row(range.largest(), MaxNumber());
     const Scale scale = Scale::of(largest, free_bits);
-    return of<P>(largest, over_row(range.smallest(), MinNumber()) < scale.limit() * underflow_threshold<P>, scale);
+    return of(largest, any_in_row(range.has_below(scale.limit() * underflow_threshold<P>)), scale);
   }
 
   // A result is right from this magnitude on. Both are over the column's inverse, as B is below 2.
@@ -46,29 +45,23 @@ struct RowBound {
   __device__ float safe_from(int64_t k, float column_loss) const {
     return fmaf(largest / underflow_tolerance<P>, column_loss, loss * (2 * k / underflow_tolerance<P>));
   }
+
+  template <MmaPrecision P>
+  __device__ bool is_safe(float result, int64_t k, float column_loss) const {
+    return loss < INFINITY && !(fabsf(result) < safe_from<P>(k, column_loss));
+  }
 };
 
-// Whether test(acc, per_column) holds for any result in one of a thread's rows.
-template <int BLOCK_N, class Test>
-__device__ __forceinline__ bool any_result(Accumulator<BLOCK_N>& acc, int row, PerColumn per_column, int64_t first, Test test) {
-  bool found = false;
-#pragma unroll
-  for (int step = 0; step < BLOCK_N / 16; ++step) {
-    const int column = first + step * 16 + own_quad() * 4;
-    const Vec<float, 4> four = per_column.quad(column);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) found |= (column < per_column.columns) & test(fabsf(acc(row, step, i)), four[i]);
-  }
-  return found;
-}
-
-// Step 2 for one row, whose accumulator `inverse` unscales.
+// Step 2 for all of a thread's results in the first `width` columns of its tile.
 template <MmaPrecision P, int BLOCK_N>
-__device__ __forceinline__ bool is_in_doubt(Accumulator<BLOCK_N>& acc, int row, float inverse, RowBound bound,
-                                            const Packed<P>& b, int64_t first, int64_t k) {
-  return (bound.loss == INFINITY) | any_result(acc, row, b.losses(), first, [&](float result, float column_loss) {
-    return result * inverse < bound.safe_from<P>(k, column_loss);
-  });
+__device__ __forceinline__ bool has_small_result(Accumulator<BLOCK_N>& acc, const float (&inverses)[2], const RowBound (&bounds)[2],
+                                                 float column_loss, int width, int64_t k) {
+  float smallest[2] = {INFINITY, INFINITY};
+#pragma unroll
+  for (int i = 0; i < BLOCK_N / 2; ++i)
+    if (i / 8 * 16 < width) smallest[acc.row_of(i)] = fminf(smallest[acc.row_of(i)], fabsf(acc.values[i]));
+  return !bounds[0].is_safe<P>(smallest[0] * inverses[0], k, column_loss) ||
+         !bounds[1].is_safe<P>(smallest[1] * inverses[1], k, column_loss);
 }
 
 // Step 3 for one result. a(quad) gives the row's four values from 4 * quad on.
@@ -86,30 +79,30 @@ __device__ __forceinline__ float recomputed(float result, float safe_from, Row a
 }
 
 // Makes a warp's tile of results right, and says whether that changed `acc` and `unscale`.
-// `b_underflows` is b.losses().any_positive<BLOCK_N>(first), which the caller loads early so that no
+// `column_loss` is b.losses().largest_in_lane<BLOCK_N>(first), which the caller loads early so that no
 // one waits for it here. a(row, quad) gives four values of one of this thread's two rows.
 template <MmaPrecision P, int BLOCK_N, class Rows>
 __device__ __forceinline__ bool repair_underflow(Accumulator<BLOCK_N>& acc, Unscale& unscale, const RowBound (&bounds)[2], Rows a,
-                                                 const Packed<P>& b, bool b_underflows, int64_t first, int64_t k) {
+                                                 const Packed<P>& b, float column_loss, int first, int64_t k) {
   if constexpr (is_scaled<P>) {
-    if (__builtin_expect(!__any_sync(~0u, b_underflows || bounds[0].loss > 0 || bounds[1].loss > 0), true)) return false;
-    if (!__any_sync(~0u, is_in_doubt(acc, 0, unscale.rows[0], bounds[0], b, first, k) |
-                         is_in_doubt(acc, 1, unscale.rows[1], bounds[1], b, first, k))) return false;
+    if (__builtin_expect(!__any_sync(~0u, column_loss + bounds[0].loss + bounds[1].loss > 0), true)) return false;
+    column_loss = ThreadGroup<32>::reduce(column_loss, MaxNumber());
+    const int width = b.columns % BLOCK_N == 0 ? BLOCK_N : b.tile_width(first, BLOCK_N);
+    if (!__any_sync(~0u, has_small_result<P>(acc, unscale.rows, bounds, column_loss, width, k))) return false;
 
     // A copy in local memory keeps this loop rolled, and frees the accumulator's registers for it.
     // All results are unscaled here, since a recomputed one may be out of the scaled range.
     Accumulator<BLOCK_N> results = acc;
 #pragma unroll 1
-    for (int i = 0; i < BLOCK_N / 2; ++i) {
-      const int row = i % 2, step = i / 8, lane = i / 2 % 4, column = first + step * 16 + own_quad() * 4 + lane;
-      if (column >= b.columns) break;
+    for (int i = 0; i < width / 2; ++i) {
+      const int row = i % 2, step = i / 8, j = i / 2 % 4, column = first + step * 16 + own_quad() * 4 + j;
       const RowBound bound = row ? bounds[1] : bounds[0];
-      const float inverse = b.inverses().data[column], safe_from = bound.safe_from<P>(k, b.losses().data[column]);
-      float& result = results(row, step, lane);
-      result *= row ? unscale.rows[1] : unscale.rows[0];
-      const bool is_wrong = bound.loss == INFINITY || fabsf(result) < safe_from;
-      result *= inverse;
-      if (is_wrong) result = recomputed(result, safe_from * inverse, [&](int quad) { return a(row, quad); }, b, column, k);
+      const float inverse = b.inverses().data[column], loss = b.losses().data[column];
+      const float scaled = results(row, step, j) * (row ? unscale.rows[1] : unscale.rows[0]);
+      float result = scaled * inverse;
+      if (!bound.is_safe<P>(scaled, k, loss))
+        result = recomputed(result, bound.safe_from<P>(k, loss) * inverse, [&](int quad) { return a(row, quad); }, b, column, k);
+      results(row, step, j) = result;
     }
     acc = results, unscale = {{1, 1}, b.ones()};
   }
