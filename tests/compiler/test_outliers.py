@@ -1,7 +1,7 @@
 """No value erases its neighbours, although float16 operands share a scale: `gemm/underflow.cuh`.
 
-Each result is held to a share of its own sum |a * b|, as PyTorch's is. A norm over all results would
-hide the small ones behind those that the outlier reaches.
+Each result is held to a share of its own sum |a * b|, as PyTorch's is. A norm over all results
+would hide the small ones behind those that the outlier reaches.
 """
 
 import copy

@@ -169,17 +169,17 @@ void stitch::define(Program& p) {
 
   // gated_mlp.py:17  return x + self.down(nn.functional.silu(self.gate(normed)) * self.up(normed))
   auto gate_weight = p.weight<float>("gate.weight", {704, 256});
-  auto gate_packed = p.prepared<float16>("gate:packed", {1, 65, 704, 8});
+  auto gate_packed = p.prepared<float16>("gate:packed", {1, 129, 704, 8});
   p.prepare("gate:packed", "gated_mlp.py:17", launch_prepare_packed, gate_weight, gate_packed);
   auto gate = p.temp<float>("gate", {batch, 64, 704});
   p.step("gate", "gated_mlp.py:17", launch_linear, normed, gate_packed, gate);
   auto up_weight = p.weight<float>("up.weight", {704, 256});
-  auto up_packed = p.prepared<float16>("up:packed", {1, 65, 704, 8});
+  auto up_packed = p.prepared<float16>("up:packed", {1, 129, 704, 8});
   p.prepare("up:packed", "gated_mlp.py:17", launch_prepare_packed, up_weight, up_packed);
   auto mul_3 = p.temp<float>("mul_3", {batch, 64, 704});
   p.step("up", "gated_mlp.py:17", launch_silu_linear_mul, gate, normed, up_packed, mul_3);
   auto down_weight = p.weight<float>("down.weight", {256, 704});
-  auto down_packed = p.prepared<float16>("down:packed", {1, 177, 256, 8});
+  auto down_packed = p.prepared<float16>("down:packed", {1, 353, 256, 8});
   p.prepare("down:packed", "gated_mlp.py:17", launch_prepare_packed_2, down_weight, down_packed);
   auto add_2 = p.output<float>("add_2", {batch, 64, 256});
   p.step("down", "gated_mlp.py:17", launch_linear_add, mul_3, down_packed, x, add_2);

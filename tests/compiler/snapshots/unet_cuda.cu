@@ -542,7 +542,7 @@ void stitch::define(Program& p) {
   auto avg_pool2d = p.temp<float>("avg_pool2d", {batch, 16, 32, 32}, channels_last);
   p.step("avg_pool2d", "unet.py:22", launch_avg_pool2d, down_2, avg_pool2d);
   auto middle_0_weight = p.weight<float>("middle.0.weight", {64, 16, 3, 3});
-  auto middle_0_packed = p.prepared<float16>("middle.0:packed", {1, 19, 64, 8});
+  auto middle_0_packed = p.prepared<float16>("middle.0:packed", {1, 55, 64, 8});
   p.prepare("middle.0:packed", "unet.py:22", launch_prepare_packed, middle_0_weight,
             middle_0_packed);
   auto middle_0_bias = p.weight<float>("middle.0.bias", {64});
@@ -573,7 +573,7 @@ void stitch::define(Program& p) {
 
   // unet.py:24  return self.head(self.up(joined)).log_softmax(dim=1)
   auto up_0_weight = p.weight<float>("up.0.weight", {16, 32, 3, 3});
-  auto up_0_packed = p.prepared<float16>("up.0:packed", {1, 37, 16, 8});
+  auto up_0_packed = p.prepared<float16>("up.0:packed", {1, 109, 16, 8});
   p.prepare("up.0:packed", "unet.py:24", launch_prepare_packed_2, up_0_weight, up_0_packed);
   auto up_0_bias = p.weight<float>("up.0.bias", {16});
   auto up_0 = p.temp<float>("up.0", {batch, 16, 64, 64}, channels_last);

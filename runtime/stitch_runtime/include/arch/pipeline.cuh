@@ -6,6 +6,14 @@
 
 #include "../kernel.cuh"
 
+// On sm_120 a bulk copy to `shared::cluster` compiles to a call that spills. `shared::cta` needs PTX 8.6,
+// which any nvcc for such GPUs has.
+#if __CUDA_ARCH__ >= 1000
+#define STITCH_BULK_DESTINATION "shared::cta"
+#else
+#define STITCH_BULK_DESTINATION "shared::cluster"
+#endif
+
 namespace stitch {
 
 __device__ inline uint4* shared_memory() {
@@ -59,7 +67,7 @@ class Pipeline {
     // A warp issues its lanes' copies one by one, so the lines are dealt out among the warps.
     const int line = threadIdx.x % 32 * (THREADS / 32) + threadIdx.x / 32;
     if (line < LINES)
-      asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+      asm volatile("cp.async.bulk." STITCH_BULK_DESTINATION ".global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
                    ::"r"(address(to + line * PITCH)), "l"(source(line)), "r"(length * 16), "r"(full_barrier(iteration))
                    : "memory");
 #else

@@ -29,7 +29,7 @@ struct ConvProblem {
     return text;
   }
 
-  int64_t depth() const { return operands.b.numel() / operands.b.size(0); }
+  int64_t k() const { return operands.b.numel() / operands.b.size(0); }
 
   template <class T>
   __host__ __device__ double element(int64_t offset) const {
@@ -58,17 +58,17 @@ struct ConvProblem {
   }
 
 #ifndef STITCH_HOST
-  // Channels-last, a 1x1 convolution that visits every pixel is a matrix product too.
+  // Channels-last, a 1x1 convolution that visits every pixel is a GEMM too.
   std::vector<Family> families(Session& session) const {
     std::vector<Family> all = dnn_families(session, operands, window, activation, tf32);
     const int64_t channels = operands.a.size(1), filters = operands.out.size(1);
-    bool pointwise = depth() == channels && operands.b.size(1) == channels;
+    bool pointwise = k() == channels && operands.b.size(1) == channels;
     for (int d = 0; d < 3; ++d) pointwise &= window.stride[d] == 1 && window.padding[d] == 0;
     if (!pointwise) return all;
     const Matrices a = {1, operands.a.numel() / channels, channels, 0, channels, 1};
     const Matrices b = {1, channels, filters, 0, 1, channels};
-    const std::vector<Family> products = lt_families(session, operands, a, b, activation, tf32);
-    all.insert(all.begin(), products.begin(), products.end());
+    const std::vector<Family> matmuls = lt_families(session, operands, a, b, activation, tf32);
+    all.insert(all.begin(), matmuls.begin(), matmuls.end());
     return all;
   }
 #endif

@@ -4,14 +4,14 @@
 
 namespace stitch {
 
-struct ProductProblem {
+struct MatmulProblem {
   Operands operands;
   Activation activation;
   bool tf32;
   Matrices a, b;
 
   std::string key() const { return "matmul " + std::to_string(b.row_stride); }
-  int64_t depth() const { return a.columns; }
+  int64_t k() const { return a.columns; }
 
   template <class T>
   __host__ __device__ double element(int64_t offset) const {
@@ -50,7 +50,7 @@ inline Matrices as_matrices(const Shape& shape, bool stacked) {
   return {batch, rows, shape.size(-1), batch_stride, row_stride, shape.stride(-1)};
 }
 
-ProductProblem state(const Matmul& op, const Session& session, const Operands& o,
+MatmulProblem state(const Matmul& op, const Session& session, const Operands& o,
                Activation activation) {
   require(o.a.rank >= 1 && o.out.rank >= 1 && (o.b.rank == 2 || (o.b.rank == o.a.rank && o.b.rank > 2)),
           "the second operand must be a matrix, or have the rank of the first");
@@ -60,7 +60,7 @@ ProductProblem state(const Matmul& op, const Session& session, const Operands& o
   require(a.columns == b.rows && a.batch == b.batch, "the operands' sizes do not match");
   const auto [count, stride] = collapse(o.out, 0, o.out.rank);
   require(count == a.batch * a.rows * b.columns && (count <= 1 || stride == 1),
-          "the output must be contiguous, with the product's size");
+          "the output must be contiguous, with the matmul's size");
   check_epilogue(o, b.columns);
   const bool tf32 = o.a.type == dtype_of<float>() && session.flags & STITCH_TF32_MATMUL;
   return {o, activation, tf32, a, b};

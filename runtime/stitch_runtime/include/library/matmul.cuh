@@ -1,4 +1,4 @@
-// Matrix products as steps:
+// Matmuls as steps:
 //   p.step(id, source, Linear{}, x, weight, out, {.bias = b, .activation = ReLU});
 //   p.step(id, source, Matmul{}, a, b, out);
 #pragma once

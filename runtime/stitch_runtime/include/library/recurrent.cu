@@ -8,12 +8,12 @@
 
 namespace stitch {
 
-// Finishes one time step, from the products of the state in `work`.
+// Finishes one time step, from the GEMM of the state in `work`.
 template <Cell C>
-__global__ void cell_kernel(Sequence s, int direction, int64_t turn) {
+__global__ void cell_kernel(Sequence s, int direction, int64_t iteration) {
   const int64_t i = thread_index(), row = i / s.hidden, unit = i % s.hidden;
   if (row >= s.batch) return;
-  const int64_t state = direction * s.batch * s.hidden + i, at = s.position(turn, row, direction);
+  const int64_t state = direction * s.batch * s.hidden + i, at = s.position(iteration, row, direction);
   float from_input[gates(C)], from_state[gates(C)];
 #pragma unroll
   for (int g = 0; g < gates(C); ++g) {
@@ -21,8 +21,8 @@ __global__ void cell_kernel(Sequence s, int direction, int64_t turn) {
     from_state[g] = s.work[(row * gates(C) + g) * s.hidden + unit] +
                     s.bias[(direction * gates(C) + g) * s.hidden + unit];
   }
-  float h = turn ? s.out[s.position(turn - 1, row, direction) * s.hidden + unit] : s.first_h[state];
-  float c = C != Cell::lstm ? 0 : turn ? s.last_c[state] : s.first_c[state];
+  float h = iteration ? s.out[s.position(iteration - 1, row, direction) * s.hidden + unit] : s.first_h[state];
+  float c = C != Cell::lstm ? 0 : iteration ? s.last_c[state] : s.first_c[state];
   update<C>(from_input, from_state, h, c);
   s.out[at * s.hidden + unit] = h;
   if (C == Cell::lstm) s.last_c[state] = c;
@@ -36,26 +36,26 @@ static View matrix(int64_t rows, int64_t columns, int64_t row_stride, const floa
   return view;
 }
 
-// For any size and any card: a library product and a kernel for each time step.
+// For any size and any GPU: a library GEMM and a kernel for each time step.
 template <Cell C>
 Runner step_by_step(Session& session, const Sequence& sizes) {
-  const auto operands = [](const Sequence& s, int direction, int64_t turn) {
+  const auto operands = [](const Sequence& s, int direction, int64_t iteration) {
     const int64_t width = gates(C) * s.hidden;
     const View state =
-        turn ? matrix(s.batch, s.hidden, s.directions * s.hidden, s.out + s.position(turn - 1, 0, direction) * s.hidden)
+        iteration ? matrix(s.batch, s.hidden, s.directions * s.hidden, s.out + s.position(iteration - 1, 0, direction) * s.hidden)
              : matrix(s.batch, s.hidden, s.hidden, s.first_h + direction * s.batch * s.hidden);
     return std::vector<View>{state, matrix(width, s.hidden, s.hidden, s.weight + direction * width * s.hidden),
                              {}, {}, matrix(s.batch, width, width, s.work)};
   };
-  const std::unique_ptr<LibraryCall> product(library_call(Linear(), Activation()));
-  const Runner first = product->plan(session, operands(sizes, 0, 0).data());
-  const Runner later = product->plan(session, operands(sizes, 0, 1).data());
+  const std::unique_ptr<LibraryCall> matmul(library_call(Linear(), Activation()));
+  const Runner first = matmul->plan(session, operands(sizes, 0, 0).data());
+  const Runner later = matmul->plan(session, operands(sizes, 0, 1).data());
   return [=](const Launch& at, const View* views) {
     const Sequence s = Sequence::of(views);
     for (int direction = 0; direction < s.directions; ++direction)
-      for (int64_t turn = 0; turn < s.time; ++turn) {
-        (turn ? later : first)(at, operands(s, direction, turn).data());
-        cell_kernel<C><<<blocks_for(s.batch * s.hidden), block_size, 0, at.stream>>>(s, direction, turn);
+      for (int64_t iteration = 0; iteration < s.time; ++iteration) {
+        (iteration ? later : first)(at, operands(s, direction, iteration).data());
+        cell_kernel<C><<<blocks_for(s.batch * s.hidden), block_size, 0, at.stream>>>(s, direction, iteration);
       }
   };
 }

@@ -1,5 +1,9 @@
 // Picks a library algorithm: by timing when asked to tune, else from the record or by heuristics.
 // Part of library.cuh.
+//
+// Autotuning drops any algorithm whose sampled results are too far from a float64 sum or lose a NaN,
+// and keeps the fastest. A forward call never tunes: for a problem that has no record it takes the
+// library's first suggestion, and leaves the activation to the epilogue kernel.
 #pragma once
 
 #include <algorithm>
@@ -34,7 +38,7 @@ inline Algorithm choose(Session& session, const std::string& key, const std::vec
     if (Algorithm algorithm = family.build(maximum(rank, 0), more)) return algorithm;
   }
   for (const Family& family : all) {
-    bool more = !family.needs_proof;
+    bool more = !family.needs_check;
     for (int rank = 0; more; ++rank)
       if (Algorithm algorithm = family.build(rank, more)) return algorithm;
   }
@@ -75,7 +79,7 @@ class Bench {
   explicit Bench(const Problem& problem) : problem_(problem) {
     Operands& o = problem_.operands;
     // Sums stay near 4, so that a clamp cuts some results and passes others.
-    const float scale = 12 / std::sqrt(float(maximum(problem.depth(), 1)));
+    const float scale = 12 / std::sqrt(float(maximum(problem.k(), 1)));
     uint64_t seed = 0;
     for (View* view : {&o.a, &o.b, &o.bias, &o.residual, &o.out}) {
       if (!view->present()) continue;

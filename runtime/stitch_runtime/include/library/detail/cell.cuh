@@ -22,9 +22,9 @@ struct Sequence {
             v[5].size(0), v[5].size(1), v[5].size(2), v[5].size(3)};
   }
 
-  // Which [time, batch, directions] a direction is at on this turn. The second runs backwards.
-  __host__ __device__ int64_t position(int64_t turn, int64_t row, int direction) const {
-    return ((direction ? time - 1 - turn : turn) * batch + row) * directions + direction;
+  // Which [time, batch, directions] a direction is at in this iteration. The second runs backwards.
+  __host__ __device__ int64_t position(int64_t iteration, int64_t row, int direction) const {
+    return ((direction ? time - 1 - iteration : iteration) * batch + row) * directions + direction;
   }
 };
 

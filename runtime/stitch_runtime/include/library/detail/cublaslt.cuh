@@ -1,4 +1,4 @@
-// Matrix products through cuBLASLt.
+// Matmuls through cuBLASLt.
 #pragma once
 
 #include "library.cuh"
@@ -26,9 +26,9 @@ inline void check_lt(cublasStatus_t status, const char* call) {
 #define STITCH_CHECK_LT(call) ::stitch::check_lt((call), #call)
 
 // out = a b. cuBLASLt is column-major, so it is asked for the transpose: out' = b' a'.
-class LtProduct {
+class LtMatmul {
  public:
-  LtProduct(Session& session, const Operands& o, Matrices a, Matrices b, bool tf32, bool relu) {
+  LtMatmul(Session& session, const Operands& o, Matrices a, Matrices b, bool tf32, bool relu) {
     auto& shared = session.handles["cublasLt"];
     if (!shared) {
       cublasLtHandle_t created;
@@ -40,7 +40,7 @@ class LtProduct {
     cublasLtMatmulDesc_t created;
     STITCH_CHECK_LT(cublasLtMatmulDescCreate(
         &created, tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F, CUDA_R_32F));
-    product_ = own(created, cublasLtMatmulDescDestroy);
+    matmul_ = own(created, cublasLtMatmulDescDestroy);
     set(CUBLASLT_MATMUL_DESC_TRANSA, row_major(b) ? CUBLAS_OP_N : CUBLAS_OP_T);
     set(CUBLASLT_MATMUL_DESC_TRANSB, row_major(a) ? CUBLAS_OP_N : CUBLAS_OP_T);
     set(CUBLASLT_MATMUL_DESC_EPILOGUE,
@@ -61,7 +61,7 @@ class LtProduct {
     const float alpha = 1, beta = o.residual.present() ? 1 : 0;
     if (o.bias.present()) set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, o.bias.data);
     const void* addend = o.residual.present() ? o.residual.data : o.out.data;
-    check_lt(cublasLtMatmul(cublasLtHandle_t(handle_.get()), product_.get(), &alpha, o.b.data,
+    check_lt(cublasLtMatmul(cublasLtHandle_t(handle_.get()), matmul_.get(), &alpha, o.b.data,
                             b_.get(), o.a.data, a_.get(), &beta, addend, out_.get(), o.out.data,
                             out_.get(), &suggested_[rank].algo, at.scratch, o.scratch_bytes(), at.stream),
              "cublasLtMatmul");
@@ -74,7 +74,7 @@ class LtProduct {
 
   template <class T>
   void set(cublasLtMatmulDescAttributes_t name, T value) {
-    STITCH_CHECK_LT(cublasLtMatmulDescSetAttribute(product_.get(), name, &value, sizeof value));
+    STITCH_CHECK_LT(cublasLtMatmulDescSetAttribute(matmul_.get(), name, &value, sizeof value));
   }
 
   static Owned<cublasLtMatrixLayout_t> layout(Matrices m, DType type) {
@@ -104,7 +104,7 @@ class LtProduct {
       STITCH_CHECK_LT(cublasLtMatmulPreferenceSetAttribute(created, name, &value, sizeof value));
     };
     prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t(o.scratch_bytes()));
-    // Split sums are added in float32 and in a fixed order.
+    // Split-K partial sums are added in float32 and in a fixed order.
     prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
            uint32_t(CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE));
     prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, uint32_t(o.b.alignment));
@@ -115,13 +115,13 @@ class LtProduct {
     suggested_.resize(16);
     int found = 0;
     const cublasStatus_t status = cublasLtMatmulAlgoGetHeuristic(
-        cublasLtHandle_t(handle_.get()), product_.get(), b_.get(), a_.get(), out_.get(), out_.get(),
+        cublasLtHandle_t(handle_.get()), matmul_.get(), b_.get(), a_.get(), out_.get(), out_.get(),
         created, suggestions(), suggested_.data(), &found);
     suggested_.resize(status == CUBLAS_STATUS_SUCCESS ? found : 0);
   }
 
   std::shared_ptr<void> handle_;
-  Owned<cublasLtMatmulDesc_t> product_;
+  Owned<cublasLtMatmulDesc_t> matmul_;
   Owned<cublasLtMatrixLayout_t> a_, b_, out_;
   std::vector<cublasLtMatmulHeuristicResult_t> suggested_;
 };
@@ -134,14 +134,14 @@ inline std::vector<Family> lt_families(Session& session, const Operands& operand
       if (!linear) o.bias = o.residual = {};
       return o;
     };
-    auto product = std::shared_ptr<LtProduct>();
+    auto matmul = std::shared_ptr<LtMatmul>();
     return Family{name, relu, [=, &session](int rank, bool& more) mutable -> Algorithm {
       more = false;
-      if (!product) product = std::make_shared<LtProduct>(session, inside(operands), a, b, tf32, relu);
-      more = rank + 1 < product->suggestions();
-      if (rank >= product->suggestions()) return nullptr;
+      if (!matmul) matmul = std::make_shared<LtMatmul>(session, inside(operands), a, b, tf32, relu);
+      more = rank + 1 < matmul->suggestions();
+      if (rank >= matmul->suggestions()) return nullptr;
       return [=](const Launch& at, const Operands& o) {
-        product->run(rank, at, inside(o));
+        matmul->run(rank, at, inside(o));
         finish(at.stream, o.out, linear ? View() : o.bias, linear ? View() : o.residual,
                relu ? Activation() : activation);
       };

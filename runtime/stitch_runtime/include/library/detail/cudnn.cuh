@@ -216,7 +216,7 @@ class DnnConvolution {
     configs_.insert(configs_.end(), room.begin(), room.begin() + found);
   }
 
-  // Transform methods spread one NaN over a whole tile, and the others trade away precision.
+  // FFT and Winograd spread one NaN or outlier over a whole tile, and the others trade away precision.
   bool acceptable(const Descriptor& config, bool compiled) const {
     Descriptor engine(CUDNN_BACKEND_ENGINE_DESCRIPTOR);
     config.get<cudnnBackendDescriptor_t>(CUDNN_ATTR_ENGINECFG_ENGINE, CUDNN_TYPE_BACKEND_DESCRIPTOR, {engine.raw()});
@@ -243,7 +243,11 @@ class DnnConvolution {
   std::vector<Descriptor> configs_;
 };
 
-// cuDNN followed by a neighbour kernel, and cuDNN with the whole epilogue fused.
+// cuDNN followed by an epilogue kernel, and cuDNN with the whole epilogue fused.
+//
+// With cuDNN 9.19 on an H200, precompiled TF32 engines fuse a residual, a bias and a ReLU, keep NaN,
+// and plan in milliseconds. Other clamps get a fast engine only by run-time compilation, at 30 ms for
+// each plan after the first.
 inline std::vector<Family> dnn_families(Session& session, const Operands& operands, Window window,
                                         Activation activation, bool tf32) {
   constexpr int max_compiled = 8;  // each of those plans runs a compiler

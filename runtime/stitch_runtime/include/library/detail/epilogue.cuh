@@ -40,7 +40,7 @@ __global__ void epilogue_kernel(T* __restrict__ out, const T* __restrict__ bias,
   store(out + i, values);
 }
 
-// The neighbour that does, in place, whatever the library's own kernel left out. `out` is dense.
+// Does, in place, whatever the library's own kernel left out. `out` is dense.
 inline void finish(cudaStream_t stream, const View& out, const View& bias, const View& residual,
                    Activation activation) {
   if (!bias.present() && !residual.present() && !activation.present()) return;

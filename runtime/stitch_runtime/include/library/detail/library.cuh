@@ -1,9 +1,12 @@
 // A library step: the algorithms that could run it, and which one does.
 //
+// Only conv.cu, matmul.cu and recurrent.cu include this. With the libraries' headers they take about
+// 11 s to compile, so they are built once and cached, and a program sees only their light .cuh files.
+//
 // A Problem has:
 //   Operands operands; Activation activation; bool tf32;
 //   std::string key()                what tells it from other problems, besides its tensors
-//   int64_t depth()                  how many products each result sums
+//   int64_t k()                      the length of each dot product
 //   template <class T> double element(int64_t offset)
 //                                    the plain definition of one result, before the epilogue
 //   std::vector<Family> families(Session&)        on the GPU only
@@ -20,8 +23,8 @@ using Algorithm = std::function<void(const Launch&, const Operands&)>;
 // A library's suggestions for one way to split the work, best guess first.
 struct Family {
   std::string name;
-  // Fused activations may turn NaN into 0, so only the tuner, which checks, may pick one.
-  bool needs_proof;
+  // Fused activations may turn NaN into 0, so only the autotuner, which checks, may pick one.
+  bool needs_check;
   // Suggestion `rank`, or nothing if it cannot be used. Sets `more` if later ones exist.
   std::function<Algorithm(int rank, bool& more)> build;
 };
@@ -31,7 +34,7 @@ __host__ __device__ double dot(const T* a, int64_t a_step, const T* b, int64_t b
   double sum = 0;
   int64_t i = 0;
 #ifdef STITCH_HOST
-  // The host build spends its time here: independent partial sums let the compiler vectorise.
+  // The CPU build spends its time here: independent partial sums let the compiler vectorise.
   for (constexpr int lanes = 16; a_step == 1 && b_step == 1 && i + lanes <= n;) {
     float partial[lanes] = {};
     for (const int64_t end = minimum(n, i + 1024); i + lanes <= end; i += lanes) {
@@ -45,7 +48,7 @@ __host__ __device__ double dot(const T* a, int64_t a_step, const T* b, int64_t b
   return sum;
 }
 
-// What the output must hold at `offset`: the tuner's yardstick, and the host build's whole body.
+// What the output must hold at `offset`: the autotuner's reference, and the CPU build's whole body.
 template <class T, class Result, class Problem>
 __host__ __device__ float expected(const Problem& problem, int64_t offset) {
   const Operands& o = problem.operands;
@@ -101,9 +104,9 @@ class Call : public LibraryCall {
     const auto problem = state(op_, session, Operands::of(views), activation_);
     if (problem.operands.out.numel() == 0) return [](const Launch&, const View*) {};
 #ifdef STITCH_HOST
-    return [problem](const Launch&, const View* bound) {
+    return [problem](const Launch&, const View* views) {
       auto now = problem;
-      now.operands = Operands::of(bound);
+      now.operands = Operands::of(views);
       with_types(now.operands, [&](auto element, auto result) {
         using Result = decltype(result);
         const int64_t count = now.operands.out.numel();
@@ -113,7 +116,7 @@ class Call : public LibraryCall {
     };
 #else
     const Algorithm algorithm = choose(session, full_key(problem), problem.families(session));
-    return [algorithm](const Launch& at, const View* bound) { algorithm(at, Operands::of(bound)); };
+    return [algorithm](const Launch& at, const View* views) { algorithm(at, Operands::of(views)); };
 #endif
   }
 

@@ -12,76 +12,79 @@ namespace stitch {
 
 constexpr int max_resident_rows = 8;
 
-template <Cell C, int Hidden>
+template <Cell C, int HIDDEN>
 __global__ void __launch_bounds__(block_size, 1) resident_kernel(Sequence s, int rows) {
 #if __CUDA_ARCH__ >= 900
-  constexpr int G = gates(C), blocks = Hidden / 32;
-  __shared__ alignas(16) float states[2][max_resident_rows][Hidden];
-  __shared__ uint64_t arrived[2];
+  static_assert(HIDDEN % 32 == 0 && HIDDEN <= 256, "a cluster has up to 8 blocks of 32 units");
+  constexpr int GATES = gates(C), blocks = HIDDEN / 32;
+  __shared__ alignas(16) float states[2][max_resident_rows][HIDDEN];
+  __shared__ uint64_t full_barriers[2];
   const auto address = [](const void* shared) { return uint32_t(__cvta_generic_to_shared(shared)); };
-  const int lane = threadIdx.x % 32, slice = lane % 8, unit = blockIdx.x % blocks * 32 + threadIdx.x / 8;
+  const int lane = threadIdx.x % 32, rank = lane % 8, unit = blockIdx.x % blocks * 32 + threadIdx.x / 8;
   const int direction = blockIdx.y, hidden = s.hidden, time = s.time;
-  const int64_t first_row = int64_t(blockIdx.x / blocks) * rows, row = first_row + slice;
+  const int64_t first_row = int64_t(blockIdx.x / blocks) * rows, row = first_row + rank;
   rows = minimum(rows, s.batch - first_row);
-  const bool keeps = slice < rows && unit < hidden;
+  const bool keeps = rank < rows && unit < hidden;
 
-  float weights[G][Hidden / 8], bias[G];
+  // ---- Weights into registers, and the first state into shared memory ----
+  float weights[GATES][HIDDEN / 8], bias[GATES];
 #pragma unroll
-  for (int g = 0; g < G; ++g) {
-    const int line = (direction * G + g) * hidden + unit;
+  for (int g = 0; g < GATES; ++g) {
+    const int line = (direction * GATES + g) * hidden + unit;
     bias[g] = unit < hidden ? s.bias[line] : 0;
 #pragma unroll
-    for (int i = 0; i < Hidden / 8; ++i) {
-      const int k = i / 4 * 32 + slice * 4 + i % 4;
+    for (int i = 0; i < HIDDEN / 8; ++i) {
+      const int k = i / 4 * 32 + rank * 4 + i % 4;
       weights[g][i] = unit < hidden && k < hidden ? s.weight[line * hidden + k] : 0;
     }
   }
-  const int64_t first_state = (direction * s.batch + first_row) * hidden, state = first_state + slice * hidden + unit;
-  for (int i = threadIdx.x; i < rows * Hidden; i += block_size)
-    states[0][i / Hidden][i % Hidden] = i % Hidden < hidden ? s.first_h[first_state + i / Hidden * hidden + i % Hidden] : 0;
+  const int64_t first_state = (direction * s.batch + first_row) * hidden, state = first_state + rank * hidden + unit;
+  for (int i = threadIdx.x; i < rows * HIDDEN; i += block_size)
+    states[0][i / HIDDEN][i % HIDDEN] = i % HIDDEN < hidden ? s.first_h[first_state + i / HIDDEN * hidden + i % HIDDEN] : 0;
   float h = keeps ? s.first_h[state] : 0, c = keeps && C == Cell::lstm ? s.first_c[state] : 0;
-  if (threadIdx.x < 2) asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(address(arrived + threadIdx.x)));
+  if (threadIdx.x < 2) asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(address(full_barriers + threadIdx.x)));
   asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 
   const int64_t stride = (s.position(1, row, direction) - s.position(0, row, direction)) * hidden;
-  const float* input = s.inputs + s.position(0, row, direction) * G * hidden + unit;
+  const float* input = s.inputs + s.position(0, row, direction) * GATES * hidden + unit;
   float* out = s.out + s.position(0, row, direction) * hidden + unit;
-  float next[G] = {};
+  float next[GATES] = {};
   const auto fetch = [&] {
 #pragma unroll
-    for (int g = 0; g < G; ++g) next[g] = __ldg(input + g * hidden);
-    input += stride * G;
+    for (int g = 0; g < GATES; ++g) next[g] = __ldg(input + g * hidden);
+    input += stride * GATES;
   };
   if (keeps) fetch();
   uint32_t their_states, their_barriers;  // of the block that this lane sends to
   asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(their_states) : "r"(address(&states[0][0][unit / 4 * 4])), "r"(lane % blocks));
-  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(their_barriers) : "r"(address(arrived)), "r"(lane % blocks));
+  asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(their_barriers) : "r"(address(full_barriers)), "r"(lane % blocks));
 
-  for (int turn = 0; turn < time; ++turn, out += stride) {
-    const int now = turn % 2;
-    const bool goes_on = turn + 1 < time;
-    float from_input[G], from_state[G] = {};
+  // ---- One time step in each iteration: wait for the state, multiply, update, broadcast ----
+  for (int iteration = 0; iteration < time; ++iteration, out += stride) {
+    const int now = iteration % 2;
+    const bool goes_on = iteration + 1 < time;
+    float from_input[GATES], from_state[GATES] = {};
 #pragma unroll
-    for (int g = 0; g < G; ++g) from_input[g] = next[g];
+    for (int g = 0; g < GATES; ++g) from_input[g] = next[g];
     if (keeps && goes_on) fetch();
-    if (turn > 0)
+    if (iteration > 0)
       asm volatile("{.reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1; @!done bra again;}"
-                   ::"r"(address(arrived + now)), "r"((turn - 1) / 2 % 2) : "memory");
+                   ::"r"(address(full_barriers + now)), "r"((iteration - 1) / 2 % 2) : "memory");
     if (threadIdx.x == 0 && goes_on)
-      asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address(arrived + 1 - now)), "r"(rows * Hidden * 4) : "memory");
+      asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address(full_barriers + 1 - now)), "r"(rows * HIDDEN * 4) : "memory");
 
     for (int r = 0; r < rows; ++r) {
-      float sums[G] = {};
+      float acc[GATES] = {};
 #pragma unroll
-      for (int i = 0; i < Hidden / 32; ++i) {
-        const Vec<float, 4> values = load<4>(&states[now][r][i * 32 + slice * 4]);
+      for (int i = 0; i < HIDDEN / 32; ++i) {
+        const Vec<float, 4> values = load<4>(&states[now][r][i * 32 + rank * 4]);
 #pragma unroll
-        for (int j = 0; j < 4 * G; ++j) sums[j % G] += weights[j % G][i * 4 + j / G] * values[j / G];
+        for (int j = 0; j < 4 * GATES; ++j) acc[j % GATES] += weights[j % GATES][i * 4 + j / GATES] * values[j / GATES];
       }
 #pragma unroll
-      for (int j = 0; j < 3 * G; ++j) sums[j % G] += __shfl_xor_sync(~0u, sums[j % G], 1 << j / G);
+      for (int j = 0; j < 3 * GATES; ++j) acc[j % GATES] += __shfl_xor_sync(~0u, acc[j % GATES], 1 << j / GATES);
 #pragma unroll
-      for (int g = 0; g < G; ++g) from_state[g] = slice == r ? sums[g] + bias[g] : from_state[g];
+      for (int g = 0; g < GATES; ++g) from_state[g] = rank == r ? acc[g] + bias[g] : from_state[g];
     }
     update<C>(from_input, from_state, h, c);
     h = keeps ? h : 0;
@@ -92,7 +95,7 @@ __global__ void __launch_bounds__(block_size, 1) resident_kernel(Sequence s, int
       for (int i = 0; i < 4; ++i) four[i] = __shfl_sync(~0u, h, i * 8 + r);
       if (lane < blocks)
         asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1,%2,%3,%4}, [%5];"
-                     ::"r"(their_states + ((1 - now) * max_resident_rows + r) * Hidden * 4), "f"(four[0]),
+                     ::"r"(their_states + ((1 - now) * max_resident_rows + r) * HIDDEN * 4), "f"(four[0]),
                      "f"(four[1]), "f"(four[2]), "f"(four[3]), "r"(their_barriers + (1 - now) * 8) : "memory");
     }
     if (keeps) *out = h;
@@ -102,7 +105,7 @@ __global__ void __launch_bounds__(block_size, 1) resident_kernel(Sequence s, int
 #endif
 }
 
-// Nothing if the card has no clusters, the weights do not fit, or the batch suits a library better.
+// Nothing if the GPU has no clusters, the weights do not fit, or the batch suits a library better.
 template <Cell C>
 Runner resident(const Sequence& sizes) {
   const int blocks = sizes.hidden <= 64 ? 2 : sizes.hidden <= 128 ? 4 : 8;
