@@ -60,6 +60,16 @@ struct FragmentA {
       convert_pair<P>(values[2 * i] * factor, values[2 * i + 1] * factor, words[0][step][2 * i + row],
                       words[parts<P> - 1][step][2 * i + row]);
   }
+
+  // Call this before each MMA if the fragment stays the same through a loop that has another MMA too.
+  // ptxas 13.0 otherwise may give both operands the same registers, and so overwrite this one. It has
+  // done that where the two wgmma have one shape. `zero` must be a 0 that the compiler cannot know.
+  __device__ void redefine(uint32_t zero) {
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL)
+#pragma unroll
+    for (int i = 0; i < parts<P> * K_STEPS * 4; ++i) words[i / 4 / K_STEPS][i / 4 % K_STEPS][i % 4] ^= zero;
+#endif
+  }
 };
 
 // A thread's share of a result that is `N` columns wide.
@@ -126,8 +136,6 @@ __device__ __forceinline__ void wgmma(float* acc, const uint32_t (&a)[4], uint64
   if constexpr (N > width) wgmma<P, N - width>(acc + width / 2, a, descriptor + width, accumulates);
 }
 
-// Where `a` stays the same through a loop, ptxas 13.0 has been seen to reuse its registers within
-// that loop (in attention with blocks of 128 rows). Check the SASS of any new kernel of that kind.
 template <int STRIDE, MmaPrecision P, int N, int K_STEPS>
 __device__ __forceinline__ void mma(Accumulator<N>& acc, FragmentA<P, K_STEPS>& a, const uint4* b, bool accumulates) {
   using Sequence = MmaSequence<P, K_STEPS, STRIDE>;

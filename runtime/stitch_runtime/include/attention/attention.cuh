@@ -104,6 +104,7 @@ struct Attention {
       };
       if constexpr (is_scaled<P>) load_inverses(k.inverses());
       const float k_loss = k.losses().template largest_in_lane<BLOCK_N>(first_key);
+      q.redefine(uintptr_t(packed_k) % 2);
       pipeline.template wait_copies<0>();
       block_barrier();
       if (prefetches) load_kv(n_tile + 1);
