@@ -1,4 +1,4 @@
-"""Generated products, convolutions and attention, at sizes that leave every tile ragged."""
+"""Generated GEMMs, convolutions and attention, at sizes that leave every tile ragged."""
 
 import math
 import re
@@ -14,31 +14,35 @@ from stitch_runtime import StitchError
 ALWAYS = {"tensor_cores": "always"}
 
 
-def test_products_take_in_what_comes_before_and_after(check):
+def test_gemms_take_in_what_comes_before_and_after(check):
     def function(m, x, y):
         hidden = F.gelu(m.up(x * 2 + 1))
         return m.down(hidden) + x, m.odd(x).transpose(0, 1).contiguous(), x @ y
 
     parts = {"up": nn.Linear(72, 200), "down": nn.Linear(200, 72), "odd": nn.Linear(72, 7)}
-    pair = check(function, torch.randn(3, 25, 72), torch.randn(3, 72, 18), options=ALWAYS, **parts)
-    assert kinds(pair.plan) == ["kernel"] * 5  # one for each product, and one that packs y
+    generated = check(
+        function, torch.randn(3, 25, 72), torch.randn(3, 72, 18), options=ALWAYS, **parts
+    )
+    assert kinds(generated.plan) == ["kernel"] * 5  # one for each GEMM, and one that packs y
 
 
-def test_a_long_sum_with_few_results_is_cut_into_slices(check):
+def test_a_long_sum_with_few_results_gets_split_k(check):
     linear = nn.Linear(4096, 24)
-    pair = check(lambda m, x: m.fc(x).tanh(), torch.randn(3, 2, 4096), options=ALWAYS, fc=linear)
-    assert "{8, batch * 2, 24, 512}" in pair.cuda.read_text()
+    generated = check(
+        lambda m, x: m.fc(x).tanh(), torch.randn(3, 2, 4096), options=ALWAYS, fc=linear
+    )
+    assert "{8, batch * 2, 24, 512}" in generated.cuda.read_text()
 
 
-def test_products_of_one_input_are_joined(check):
+def test_gemms_of_one_input_are_joined(check):
     def function(m, x):
         return m.query(x) @ m.key(x).mT, m.value(x).softmax(-1), m.unbiased(x).softmax(-1)
 
     parts = {name: nn.Linear(256, 160) for name in ("query", "key", "value")}
     parts["unbiased"] = nn.Linear(256, 8, bias=False)
-    pair = check(function, torch.randn(4, 64, 256), batches=(1,), **parts)
-    assert "{1, batch * 64, 480, 256}" in pair.cuda.read_text()
-    assert "unbiased" in [step.id for step in pair.plan.steps]
+    generated = check(function, torch.randn(4, 64, 256), batches=(1,), **parts)
+    assert "{1, batch * 64, 480, 256}" in generated.cuda.read_text()
+    assert "unbiased" in [step.id for step in generated.plan.steps]
 
 
 @pytest.mark.parametrize("tensor_cores", ["where faster", "always"])
@@ -51,8 +55,8 @@ def test_convolutions_that_begin_branches_are_joined(check, tensor_cores):
     parts |= {"wide": nn.Conv2d(16, 8, 3, padding=1), "wider": nn.Conv2d(8, 4, 5, padding=2)}
     parts |= {"strided": nn.Conv2d(12, 8, 1, 2), "last": nn.Conv2d(8, 8, 1)}
     options = {"tensor_cores": tensor_cores, "tf32_convolutions": True}
-    pair = check(function, torch.randn(2, 12, 7, 6), options=options, tolerance=2e-3, **parts)
-    joined = re.findall(r'"(\w+):joined", \{batch, (\d+),', pair.cuda.read_text())
+    generated = check(function, torch.randn(2, 12, 7, 6), options=options, tolerance=2e-3, **parts)
+    joined = re.findall(r'"(\w+):joined", \{batch, (\d+),', generated.cuda.read_text())
     assert joined == [("a", "24")]
 
 
@@ -64,17 +68,17 @@ def test_few_rows_get_a_kernel_where_the_weights_are_light(width, kind):
 
 def test_the_far_smaller_operand_is_the_packed_one(check):
     few, many = torch.randn(2, 12, 40), torch.randn(2, 40, 100)
-    pair = check(lambda _, a, b: (a @ b).relu(), few, many, options=ALWAYS)
-    assert "{batch, 100, 12, 40}" in pair.cuda.read_text()
+    generated = check(lambda _, a, b: (a @ b).relu(), few, many, options=ALWAYS)
+    assert "{batch, 100, 12, 40}" in generated.cuda.read_text()
 
 
 def test_patches_are_read_in_place(check):
     conv, x = nn.Conv2d(3, 24, 8, 8), torch.randn(2, 3, 16, 24)
-    pair = check(lambda m, x: m.conv(x).flatten(2).mT + 1, x, options=ALWAYS, conv=conv)
-    assert kinds(pair.plan) == ["kernel"]
+    generated = check(lambda m, x: m.conv(x).flatten(2).mT + 1, x, options=ALWAYS, conv=conv)
+    assert kinds(generated.plan) == ["kernel"]
 
 
-def test_split_products_keep_float32s_accuracy_over_its_range(tmp_path, device, strict):
+def test_split_gemms_keep_float32s_accuracy_over_its_range(tmp_path, device, strict):
     module = Function(lambda m, x: m.linear(x), linear=nn.Linear(256, 32, bias=False))
     module.linear.weight *= torch.logspace(-10, 4, 32)[:, None]
     x = torch.randn(20, 256) * torch.logspace(-20, 30, 20)[:, None] * torch.logspace(-3, 0, 256)
@@ -94,7 +98,7 @@ def test_convolutions(check, tf32):
         joined = torch.cat([m.plain(a).relu(), F.silu(m.pointwise(m.norm(x).relu()))], 1)
         return m.grouped(joined), m.line(x[..., 0]), m.deep(x[:, :, None] * 1e-12) * 1e12
 
-    pair = check(
+    generated = check(
         function,
         torch.randn(2, 24, 9, 7),
         options={**ALWAYS, "tf32_convolutions": tf32},
@@ -108,15 +112,15 @@ def test_convolutions(check, tf32):
         line=nn.Conv1d(24, 6, 3),
         deep=nn.Conv3d(24, 8, 3, padding=1, bias=False),
     )
-    assert "convolution" not in kinds(pair.plan)
-    assert pair.plan.needs == ["sm_80", "tf32"][: 1 + tf32]
+    assert "convolution" not in kinds(generated.plan)
+    assert generated.plan.needs == ["sm_80", "tf32"][: 1 + tf32]
 
 
 TF32 = {**ALWAYS, "tf32_convolutions": True}
 
 
 @pytest.mark.parametrize("precision", ["match", "fast"])
-def test_stencils_take_in_what_comes_before_and_after(check, precision):
+def test_direct_convolutions_take_in_what_comes_before_and_after(check, precision):
     def function(m, x):
         return (
             F.silu(m.plain(m.norm(x).relu())),
@@ -128,7 +132,7 @@ def test_stencils_take_in_what_comes_before_and_after(check, precision):
             F.max_pool2d(m.stem(x[:, :3]), 2),
         )
 
-    pair = check(
+    generated = check(
         function,
         torch.randn(2, 64, 13, 11),
         options=TF32,
@@ -144,42 +148,46 @@ def test_stencils_take_in_what_comes_before_and_after(check, precision):
         up=nn.ConvTranspose2d(64, 8, 3, 2),
         stem=nn.Conv2d(3, 8, (7, 5), 2, 3),
     )
-    assert kinds(pair.plan) == ["kernel"] * 7
-    assert pair.cuda.read_text().count("DirectConv<") == 7
+    assert kinds(generated.plan) == ["kernel"] * 7
+    assert generated.cuda.read_text().count("DirectConv<") == 7
 
 
-def test_a_stencil_with_few_results_cuts_its_channels_into_slices(check):
+def test_a_direct_convolution_with_few_results_gets_split_k(check):
     def function(m, x):
         return (m.conv(m.norm(x).relu()) + x[:, :24]).relu()
 
     parts = {"norm": nn.BatchNorm2d(160), "conv": nn.Conv2d(160, 24, 3, padding=1)}
-    x = torch.randn(45, 160, 9, 9)  # for three slices, of which the last is partly past the end
-    pair = check(function, x, options=TF32, tolerance=2e-3, batches=(1,), **parts)
-    assert "{3, batch, 24, 64, {1, 9, 9}}" in pair.cuda.read_text()
+    x = torch.randn(45, 160, 9, 9)  # for three splits, of which the last is partly past the end
+    generated = check(function, x, options=TF32, tolerance=2e-3, batches=(1,), **parts)
+    assert "{3, batch, 24, 64, {1, 9, 9}}" in generated.cuda.read_text()
 
 
-def test_a_stencil_with_taps_across_its_results_fits_in_shared_memory(tmp_path, device, strict):
+def test_a_direct_convolution_with_taps_across_its_results_fits_in_shared_memory(
+    tmp_path, device, strict
+):
     module = Function(lambda m, x: m.conv(x), conv=nn.Conv3d(16, 8, (7, 7, 1)))
-    pair = stitch(tmp_path, module, torch.empty(128, 16, 7, 7, 192), options=TF32)
-    assert "DirectConv<" in pair.cuda.read_text()
-    original, drop_in = pair.instances(device)
+    generated = stitch(tmp_path, module, torch.empty(128, 16, 7, 7, 192), options=TF32)
+    assert "DirectConv<" in generated.cuda.read_text()
+    original, drop_in = generated.instances(device)
     x = torch.randn(2, 16, 7, 7, 192).to(device)
     assert_matches(drop_in(x), original(x), 2e-3)
 
 
-def test_a_stencil_reads_along_whatever_is_contiguous(check):
+def test_a_direct_convolution_reads_along_whatever_is_contiguous(check):
     net = nn.Sequential(nn.Conv2d(32, 32, 3), nn.ReLU(), nn.Conv2d(32, 16, 3))
     x = torch.randn(2, 32, 9, 40)
-    pair = check(lambda m, x: m.net(x), x, options=TF32, tolerance=2e-3, batches=(), net=net)
-    assert re.findall(r"Along::(\w+)", pair.cuda.read_text()) == ["pixels", "channels"]
+    generated = check(lambda m, x: m.net(x), x, options=TF32, tolerance=2e-3, batches=(), net=net)
+    assert re.findall(r"Along::(\w+)", generated.cuda.read_text()) == ["pixels", "channels"]
 
 
-def test_a_stencil_keeps_float32s_range_and_each_infinity_in_its_place(tmp_path, device, strict):
+def test_a_direct_convolution_keeps_float32s_range_and_each_infinity_in_its_place(
+    tmp_path, device, strict
+):
     module = Function(lambda m, x: m.conv(x), conv=nn.Conv2d(96, 16, 3, padding=1, bias=False))
     x = torch.randn(4, 96, 9, 9) * torch.logspace(-20, 30, 4)[:, None, None, None]
     x[:2] *= torch.logspace(-4, 0, 96)[:, None, None]  # the scale must grow on the way
-    pair = stitch(tmp_path, module, x, axes={("inputs[0]", 3): "width"}, options=TF32)
-    original, drop_in = pair.instances(device)
+    generated = stitch(tmp_path, module, x, axes={("inputs[0]", 3): "width"}, options=TF32)
+    original, drop_in = generated.instances(device)
     x[1, 5, 4, 4], x[2, 40, 0, 8] = math.inf, math.nan
     for given in (x, x.repeat(1, 1, 1, 3)):
         wanted = F.conv2d(given.double(), original.conv.weight.double().cpu(), padding=1)
@@ -189,10 +197,14 @@ def test_a_stencil_keeps_float32s_range_and_each_infinity_in_its_place(tmp_path,
 
 
 @pytest.mark.parametrize("scale", [1e-8, 1, 1e8])
-def test_a_generated_fast_product_keeps_eleven_bits_at_any_scale(check, scale):
+def test_a_generated_fast_gemm_keeps_eleven_bits_at_any_scale(check, scale):
     x, fc = torch.randn(2, 70, 192) * scale, nn.Linear(192, 48, bias=False)
-    pair = check(lambda m, x: m.fc(x), x, tolerance=5e-4, precision="fast", options=ALWAYS, fc=fc)
-    assert "MmaPrecision::float16" in pair.cuda.read_text() and pair.plan.needs == ["sm_80"]
+    generated = check(
+        lambda m, x: m.fc(x), x, tolerance=5e-4, precision="fast", options=ALWAYS, fc=fc
+    )
+    assert "MmaPrecision::float16" in generated.cuda.read_text() and generated.plan.needs == [
+        "sm_80"
+    ]
 
 
 def test_fast_convolutions_keep_their_images_in_bfloat16(check):
@@ -204,11 +216,13 @@ def test_fast_convolutions_keep_their_images_in_bfloat16(check):
     parts = {"first": nn.Conv2d(8, 16, 3), "last": nn.Conv2d(32, 8, 3)}
     parts["depthwise"] = nn.Conv2d(16, 16, 3, padding=1, groups=16)
     x = torch.randn(2, 8, 9, 10)
-    pair = check(function, x, batches=(), tolerance=2e-2, precision="fast", options=ALWAYS, **parts)
-    assert "p.temp<float>" not in pair.cuda.read_text()
+    generated = check(
+        function, x, batches=(), tolerance=2e-2, precision="fast", options=ALWAYS, **parts
+    )
+    assert "p.temp<float>" not in generated.cuda.read_text()
 
 
-def test_a_pair_that_relies_on_tf32_refuses_once_that_is_off(tmp_path, strict, monkeypatch):
+def test_a_module_that_relies_on_tf32_refuses_once_that_is_off(tmp_path, strict, monkeypatch):
     module = Function(lambda m, x: m.conv(x), conv=nn.Conv2d(8, 8, 1))
     x = torch.randn(2, 8, 4, 4)
     _, drop_in = stitch(tmp_path, module, x, options=ALWAYS).instances()
@@ -242,9 +256,9 @@ def test_a_transposed_convolution_writes_any_size_in_place(check):
         return (m.up(x) + skip).tanh()
 
     up = nn.ConvTranspose2d(8, 8, (4, 3), 2, 1)
-    pair = check(function, torch.randn(2, 8, 5, 6), options=ALWAYS, up=up)
-    assert kinds(pair.plan) == ["kernel"]
-    assert "{1, batch * 36, 32, 32}" in pair.cuda.read_text(), "four taps, for four places"
+    generated = check(function, torch.randn(2, 8, 5, 6), options=ALWAYS, up=up)
+    assert kinds(generated.plan) == ["kernel"]
+    assert "{1, batch * 36, 32, 32}" in generated.cuda.read_text(), "four taps, for four places"
 
 
 def heads(x, count):
@@ -261,9 +275,9 @@ def test_attention_by_hand(check):
         return causal.transpose(1, 2).flatten(2), rectified, capped
 
     parts = {"qkv": nn.Linear(16, 144), "mask": torch.ones(80, 80).tril(), "bias": torch.randn(70)}
-    pair = check(function, torch.randn(2, 70, 16) * 3, options=ALWAYS, batches=(1,), **parts)
-    assert kinds(pair.plan).count("attention") == 3
-    assert sum(step.id.endswith(":visible_keys") for step in pair.plan.steps) == 2
+    generated = check(function, torch.randn(2, 70, 16) * 3, options=ALWAYS, batches=(1,), **parts)
+    assert kinds(generated.plan).count("attention") == 3
+    assert sum(step.id.endswith(":visible_keys") for step in generated.plan.steps) == 2
 
 
 @pytest.mark.parametrize("tensor_cores", ["never", "always"])
@@ -279,8 +293,8 @@ def test_scaled_dot_product_attention(check, tensor_cores):
     mask = torch.rand(2, 66, 132) > 0.5
     mask[:, 3] = False
     inputs = torch.randn(2, 4, 66, 128), torch.randn(2, 2, 132, 128), mask
-    pair = check(function, *inputs, options={"tensor_cores": tensor_cores}, batches=(1,))
-    assert kinds(pair.plan).count("attention") == 3 * (tensor_cores == "always")
+    generated = check(function, *inputs, options={"tensor_cores": tensor_cores}, batches=(1,))
+    assert kinds(generated.plan).count("attention") == 3 * (tensor_cores == "always")
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -295,9 +309,9 @@ def test_transformers_take_any_length(tmp_path, device, strict, dtype):
         attention=nn.MultiheadAttention(32, 4, batch_first=True),
     ).to(dtype)
     x = torch.randn(2, 20, 32).to(dtype)
-    pair = stitch(tmp_path, module, x, axes={("inputs[0]", 1): "length"}, options=ALWAYS)
-    assert kinds(pair.plan).count("attention") == 3
-    original, drop_in = pair.instances(device)
+    generated = stitch(tmp_path, module, x, axes={("inputs[0]", 1): "length"}, options=ALWAYS)
+    assert kinds(generated.plan).count("attention") == 3
+    original, drop_in = generated.instances(device)
     for shape in ((2, 20, 32), (3, 67, 32)):
         x = torch.randn(shape).to(device, dtype)
         assert_matches(drop_in(x), original(x))
@@ -311,7 +325,7 @@ def test_scores_that_are_also_returned_stay_in_memory():
     assert "attention" not in kinds(planned(Function(function), torch.randn(4, 128, 16)))
 
 
-def test_only_large_float32_products_leave_the_library():
+def test_only_large_float32_gemms_leave_the_library():
     def library_calls(rows, dtype=torch.float32, **options):
         linear = nn.Linear(1024, 1024).to(dtype)
         return kinds(planned(linear, torch.empty(rows, 1024, dtype=dtype), options=options))

@@ -104,6 +104,7 @@ __device__ __forceinline__ bool repair_underflow(Accumulator<BLOCK_N>& acc, Unsc
         result = recomputed(result, bound.safe_from<P>(k, loss) * inverse, [&](int quad) { return a(row, quad); }, b, column, k);
       results(row, step, j) = result;
     }
+    __syncwarp();
     acc = results, unscale = {{1, 1}, b.ones()};
   }
   return is_scaled<P>;
