@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 from stitch_agents.jobs import JobError, Run, Status
 from stitch_agents.models.context import Context
@@ -10,7 +11,7 @@ from stitch_agents.models.submodules import Part, recorded_calls
 from stitch_agents.models.under_test import EXAMPLE_SEED, ModelUnderTest
 from stitch_compiler.errors import CaptureError
 from stitch_compiler.frontends.assumptions import assumptions
-from stitch_compiler.frontends.capture import capture
+from stitch_compiler.frontends.capture import capture, depends_on_device
 from stitch_compiler.frontends.export import Call, Captured
 from stitch_compiler.frontends.origins import is_torch_file
 from stitch_compiler.frontends.sizes import Axes, varying_axes
@@ -106,10 +107,14 @@ def capture_model(context: Context, model: ModelUnderTest) -> Captured:
     context.report("Capturing the module", user_code=True)
     module = model.build(EXAMPLE_SEED)
     examples = model.examples(module, EXAMPLE_SEED)
-    if model.mode.autocast:  # its rules differ from device to device
-        module.to(context.device)
+    example, device = examples[0], context.device
     try:
-        with model.serving(context.device):
-            return capture(module, examples[0], open_axes(context, model, examples))
+        # Autocast's rules differ from device to device.
+        if device.type != "cpu" and (
+            model.mode.autocast or depends_on_device(module, example, device)
+        ):
+            module, example = module.to(device), replace(example, device=device)
+        with model.serving(device):
+            return capture(module, example, open_axes(context, model, examples))
     except CaptureError as error:
         raise refusal(context, model, error) from error

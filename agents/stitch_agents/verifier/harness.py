@@ -137,7 +137,8 @@ class Harness:
                 placed[name] = tensor
             else:
                 placed[name] = observation.laid_out(tensor, layout, self._memory_orders[name])
-        self._buffers = placed if layout == "dense" else self._buffers
+        if layout == "dense":
+            self._buffers = {name: tensor.detach() for name, tensor in placed.items()}
         return placed
 
     @contextmanager

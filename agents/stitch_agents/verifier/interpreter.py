@@ -103,6 +103,8 @@ class Interpreter(fx.Interpreter):
         values = dict(zip(nodes, results, strict=True))
         parts = (self._captured.returns, self._captured.updates)
         returned, updates = pytree.tree_map_only(fx.Node, values.__getitem__, parts)
+        for name, method, axes in self._captured.aliasing.get("reshaped", ()):
+            updates[name] = getattr(updates.get(name, tensors[name]).detach(), method)(*axes)
         return returned, updates
 
     def run_node(self, n: fx.Node) -> Any:

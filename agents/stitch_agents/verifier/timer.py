@@ -72,7 +72,8 @@ class RepeatedCalls:
             source, target = tensor.reshape(-1), self._buffers[name].view(-1)
             target[shift:].copy_(source[: len(source) - shift])
             target[:shift].copy_(source[len(source) - shift :])
-        return self._buffers
+        # As new objects, since a call may change its arguments' shapes in place.
+        return {name: buffer.detach() for name, buffer in self._buffers.items()}
 
     def _one(self, seed: int) -> tuple[float, Tensors]:
         def keep(returned: object) -> Tensors:

@@ -1,7 +1,10 @@
 """Captures a module as a functional graph, with as many sizes left open as it allows."""
 
+from dataclasses import replace
+
 import torch
 from torch.nn.parameter import is_lazy
+from torch.nn.utils.stateless import _reparametrize_module
 
 from stitch_compiler.errors import CaptureError
 from stitch_compiler.frontends.assumptions import assumptions
@@ -18,6 +21,7 @@ from stitch_compiler.frontends.sizes import Axes, batch_guesses
 from stitch_compiler.frontends.tracer import is_about_values, keeping_precision_flags
 from stitch_runtime import trees
 from stitch_runtime.hooks import derived_weights
+from stitch_runtime.tracing import trace
 
 
 def _check_parts(module: torch.nn.Module) -> None:
@@ -46,6 +50,21 @@ def _serves_example(captured: Captured) -> bool:
     return all(sizes[name] >= least for name, (least, _) in assumed.limits.items()) and all(
         trees.evaluate(condition, sizes) for condition in assumed.conditions
     )
+
+
+def depends_on_device(module: torch.nn.Module, example: Call, device: torch.device) -> bool:
+    """Whether `forward` computes something else there, as it may after a test of `is_cuda`."""
+
+    def fingerprint(where: torch.device) -> str | None:
+        held = (*module.named_parameters(), *module.named_buffers())
+        moved = {name: tensor.detach().to(where) for name, tensor in held}
+        call = replace(example, device=where).resized({}, {}, module)
+        with quietly(), _reparametrize_module(module, moved, tie_weights=True):
+            seen = trace(type(module).forward, module, call.args, call.kwargs)
+        return None if seen.error else seen.fingerprint.digest
+
+    _check_parts(module)
+    return fingerprint(device) not in (None, fingerprint(torch.device("cpu")))
 
 
 def capture(module: torch.nn.Module, example: Call, axes: Axes | None = None) -> Captured:

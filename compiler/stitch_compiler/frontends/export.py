@@ -43,6 +43,8 @@ class Call:
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
     named: dict[str, Any]
+    device: torch.device | None = None
+    """Where it is traced, if not where the module's weights are."""
 
     @staticmethod
     def of(module: torch.nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> "Call":
@@ -81,7 +83,8 @@ class Call:
     def with_tensors(self, new: Mapping[str, torch.Tensor]) -> "Call":
         swaps = {id(old): new.get(name, old) for name, old in self.tensors.items()}
         parts = (self.args, self.kwargs, self.named)
-        return Call(*pytree.tree_map_only(torch.Tensor, lambda old: swaps[id(old)], parts))
+        args, kwargs, named = pytree.tree_map_only(torch.Tensor, lambda old: swaps[id(old)], parts)
+        return Call(args, kwargs, named, self.device)
 
     def lightened(self) -> "Call":
         """Without the values, if those are large."""
@@ -92,7 +95,8 @@ class Call:
 
     def resized(self, axes: Axes, sizes: Mapping[str, int], module: torch.nn.Module) -> "Call":
         """With uninitialised tensors of other sizes, in the same memory order, for this module."""
-        device = next((t.device for t in (*module.parameters(), *module.buffers())), None)
+        held = (t.device for t in (*module.parameters(), *module.buffers()))
+        device = self.device or next(held, None)
         new = {}
         for name, old in self.tensors.items():
             shape = [sizes.get(axes.get((name, d), ""), size) for d, size in enumerate(old.shape)]

@@ -156,8 +156,4 @@ def functional(program: ExportedProgram) -> ExportedProgram:
         node.target = op
         if op is aten.alias.default:
             node.args, node.kwargs = node.args[:1], {}
-    if any(op is not aten.alias.default for op in found.values()):
-        # For the reason that `_view_or_copy` gives.
-        for node in program.graph.find_nodes(op="call_function", target=aten.view.default):
-            node.target = aten.reshape.default
     return program
