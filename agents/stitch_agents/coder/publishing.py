@@ -1,6 +1,8 @@
 """Moves a draft into the user's folder: as their module if it passed, else only to be read."""
 
-from collections.abc import Mapping, Sequence
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -31,6 +33,18 @@ class Publisher:
         written = filter(None, (self._wrapper, self._cuda, self._export))
         self._seen = {str(path.resolve()): fingerprint(path) for path in written} | job.seen
         self._replaced_edits()
+        nearest = next(folder for folder in self._wrapper.parents if folder.exists())
+        with self._naming_failure():
+            tempfile.TemporaryFile(dir=nearest).close()
+
+    @contextmanager
+    def _naming_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            folder, file = self._wrapper.parent, self._model.target.file
+            message = f"The generated module cannot be written to {folder}: {error.strerror}."
+            raise JobError.of(Status.BAD_INPUT, "cannot-write", message, file) from error
 
     def _replaced_edits(self) -> list[Path]:
         """The files with a person's text that publishing replaces, if it may."""
@@ -50,15 +64,10 @@ class Publisher:
         return edited
 
     def _write(self, files: Mapping[Path, bytes], edited: Sequence[Path]) -> list[Finding]:
-        folder = self._wrapper.parent
-        try:
+        with self._naming_failure():
             copies = {path: keep_copy(path) for path in edited}
-            support.install(folder)
+            support.install(self._wrapper.parent)
             support.write_atomically(files)
-        except OSError as error:
-            message = f"The generated module cannot be written to {folder}: {error.strerror}."
-            file = self._model.target.file
-            raise JobError.of(Status.BAD_INPUT, "cannot-write", message, file) from error
         return [
             Finding("edits-kept", "info", f"Your edits are kept in {copy.name}.", str(path), 1)
             for path, copy in copies.items()
