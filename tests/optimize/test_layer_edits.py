@@ -1,5 +1,7 @@
 """A reply that rewrites a step of a layer's function rewrites it in every layer."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from torch import nn
@@ -7,6 +9,7 @@ from torch import nn
 from helpers import Function, assert_matches, stitch
 from stitch_agents.coder.edits.program import RefusedError
 from stitch_agents.coder.edits.stitched import Stitched
+from stitch_agents.coder.language_model import read_code
 from stitch_agents.jobs.graph import Graph
 from stitch_agents.training.data.built_in import own_code
 from stitch_agents.worker.describing import graph_of
@@ -116,3 +119,16 @@ def test_what_only_the_loop_still_uses_stays_prepared(program, graph):
 def test_a_reply_that_would_break_the_layers_is_refused(program, code, words):
     with pytest.raises(RefusedError, match=words):
         program.rewritten(["layers.0.sort"], SORT + code)
+
+
+def test_a_step_that_one_layer_does_otherwise_is_shown_with_its_condition(program, graph):
+    special = 'if (p.index() == 2) p.step("own", "m.py:1", launch_own);\n  else p.step("norm"'
+    text = program.files[program.cuda].replace('p.step("norm"', special)
+    edited = replace(program, files={**program.files, program.cuda: text})
+    assert edited.resolve("layers.2.norm") == [] and edited.resolve("own") == ["layers.2.own"]
+    assert special in edited.excerpt(["layers.0.norm"], graph).code
+
+
+def test_a_reply_may_give_the_layers_function_alone(program, graph):
+    code = program.excerpt(["layers.0.sort"], graph).code
+    assert "stitch::define" not in code and read_code(f"```cuda\n{code}\n```").strip() == code

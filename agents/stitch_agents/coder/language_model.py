@@ -17,7 +17,7 @@ from stitch_runtime.source.definitions import Piece, definitions
 _BASIC = {"base.cuh", "kernel.cuh", "program.cuh", "stitch.cuh"}
 """The headers that the Coder's instructions sum up."""
 _FENCE = re.compile(r"^[ \t]*```+[ \t]*([\w+]*)[^\n]*\n(.*?)^[ \t]*```", re.DOTALL | re.MULTILINE)
-_CUDA = re.compile(r"__global__|__device__|stitch::define|<<<")
+_CUDA = re.compile(r"__global__|__device__|stitch::define|\(Program p\b|<<<")
 
 
 def _usage(header: str) -> str:

@@ -18,7 +18,7 @@ _INERT = re.compile(
 )
 _DIRECTIVE = re.compile(r"#(?:\\\n|[^\n])*")
 _SCOPE = re.compile(r'(?:(?:inline\s+)?namespace[\s\w:]*|extern\s*"[ ]*"\s*)\{|\}')
-_CONTINUES = re.compile(r"\s*(?:[;,.)]|else\b)")
+_ENDS = re.compile(r";(?!\s*else\b)|\}(?!\s*(?:[;,.)]|else\b))")
 _DECORATION = re.compile(
     r"\b(?:__launch_bounds__|__cluster_dims__|__maxnreg__|__attribute__|__align__|alignas)\s*"
     r"\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)|\btemplate\s*<(?:[^<>]|<[^<>]*>)*>"
@@ -124,8 +124,7 @@ def end_of(code: str, start: int) -> int:
     depth = 0
     for mark in re.compile(r"[(\[{}\]);]").finditer(code, start):
         depth += (mark[0] in "([{") - (mark[0] in ")]}")
-        is_over = mark[0] == ";" or (mark[0] == "}" and not _CONTINUES.match(code, mark.end()))
-        if depth < 0 or (depth == 0 and is_over):
+        if depth < 0 or (depth == 0 and _ENDS.match(code, mark.start())):
             return mark.end()
     return len(code)
 
