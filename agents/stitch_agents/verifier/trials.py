@@ -86,6 +86,10 @@ OTHER_VALUES = (
     Trial("outliers", _planted([100, -100], 1e-3)),
     Trial("a NaN", _planted([math.nan]), spreads=True),
     Trial("an infinity", _planted([math.inf]), spreads=True),
+    *(
+        Trial(f"one value of {v:g}", _planted([v]), outlier=v, marked=_planted([math.nan]))
+        for v in (1e4, -1e10, 1e20)
+    ),
 )
 PADDED = Trial("padding in the masks", is_padded=True)
 OWN_LAYOUT = Trial("the example's memory order", layout="example")
@@ -93,7 +97,17 @@ OTHER_LAYOUTS = (
     Trial("transposed inputs", _normal(), layout="transposed", may_refuse=True),
     Trial("sliced, misaligned inputs", _normal(), layout="sliced", may_refuse=True),
 )
-IGNORED_COLUMNS: tuple[Trial, ...] = ()
+TIMESTAMP = 1.7e12
+IGNORED_COLUMNS = tuple(
+    Trial(
+        f"a {kind} of {TIMESTAMP:g} whose weights are zero",
+        _column(TIMESTAMP, axis),
+        outlier=TIMESTAMP,
+        marked=_column(math.nan, axis),
+        has_zero_weights=True,
+    )
+    for kind, axis in (("column", -1), ("channel", 1))
+)
 FRESH = (Trial("a fresh draw of the example"), Trial("fresh mixed signs", _normal()))
 
 
