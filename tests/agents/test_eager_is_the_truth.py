@@ -79,3 +79,10 @@ def test_a_module_that_needs_gradients_is_stitchs_limit_and_a_broken_one_is_not(
     result = verify(slope)
     assert codes(result) == ["cannot-judge"] and "without gradients" in result.findings[0].message
     assert codes(verify("return self.fc(x[:, :3])")) == ["bad-module"]
+
+
+@pytest.mark.gpu
+def test_steps_are_checked_however_much_they_write_together(run):
+    layers = "nn.Sequential(*(nn.Linear(64, 64) for _ in range(10)))"  # 5 GB in float64
+    result = run("return self.fc(x)", inputs="torch.randn(1, 1 << 20, 64)", parts=layers)
+    assert result.correct and result.steps_checked >= 10, result.findings
