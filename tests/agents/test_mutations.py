@@ -108,7 +108,8 @@ def fault_one_step(cuda, step, pattern, replacement):
     """Give the step a kernel of its own, with the fault in it."""
     text = cuda.read_text()
     found = outline(text).step(step)
-    call = re.search(rf'p\.step\("{re.escape(found.site.written)}",[^;]*;', text)
+    start = sum(map(len, text.splitlines(keepends=True)[: found.site.line - 1]))
+    call = re.compile(r"p\.step\([^;]*;").search(text, start)  # other layers may use its name too
     name = re.search(r"launch_(\w+)", call[0])
     shared = re.search(rf"__global__ void {name[1]}_kernel\(.*?\n}}\n.*?\n}}\n", text, re.DOTALL)
     own, count = re.subn(pattern, replacement, shared[0].replace(name[1], "faulty"))
@@ -116,7 +117,7 @@ def fault_one_step(cuda, step, pattern, replacement):
     faulty = call[0].replace(name[0], "launch_faulty")
     if found.layer.index is not None:  # the statement serves every layer
         faulty = f"if (p.index() == {found.layer.index}) {faulty}\n  else {call[0]}"
-    text = text.replace(call[0], faulty)
+    text = text[: call.start()] + faulty + text[call.end() :]
     cuda.write_text(text.replace(shared[0], shared[0] + own))
 
 
