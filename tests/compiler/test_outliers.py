@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.nn import functional as F
 
-from helpers import Function, stitch
+from helpers import Function, edit, stitch
 
 OUTLIERS = (1e4, 1e6, 1e8, 1.7e12, 1e20, -3e38)
 FLOAT32, TF32 = 1e-5, 2e-3
@@ -148,3 +148,24 @@ def test_a_recurrent_layer_ignores_a_timestamp(tmp_path, device, strict):
     wanted = module(x)
     x[..., 0] = 1.7e12
     torch.testing.assert_close(generated.instances(device)[1](x.to(device)).cpu(), wanted)
+
+
+def test_ordinary_tails_are_not_recomputed(tmp_path, device, strict):
+    def function(m, x, image):
+        attended = F.scaled_dot_product_attention(x * 4, x.flip(1) * 2, x, is_causal=True)
+        return m.fc(F.gelu(x * 4)), attended, m.conv(F.silu(image * 10))
+
+    module = Function(function, fc=nn.Linear(64, 48), conv=nn.Conv2d(32, 16, 3, padding=1))
+    module.fc.weight[:, ::7] *= 1e-20  # as weight decay leaves those of dead features
+    module.fc.weight[5] = 0
+    x, image = torch.randn(1, 128, 64), torch.randn(1, 32, 8, 8)
+    x[:, -9:] = 0
+    generated = stitch(tmp_path, module, x, image, options={**ALWAYS, "tf32_convolutions": True})
+    edit(next(tmp_path.glob("*/gemm/underflow.cuh")), "return sum;", "return NAN;")
+    edit(
+        next(tmp_path.glob("*/attention/attention.cuh")), "return results;", "return splat<4>(NAN);"
+    )
+    _, drop_in = generated.instances(device)
+    assert not any(y.isnan().any() for y in drop_in(x.to(device), image.to(device)))
+    x[0, 100, 0] = image[0, 0, 0, 0] = 1e20
+    assert all(y.isnan().any() for y in drop_in(x.to(device), image.to(device)))

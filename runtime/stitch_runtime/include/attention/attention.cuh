@@ -253,7 +253,8 @@ struct Attention {
 
   // A softmax's tail always underflows, so a bound like a GEMM's would doubt rows all the time. But its
   // largest weight is 1, so sum |weight * value| can be small only where most of the weight is on
-  // values that are small in their column.
+  // values that are small in their column. Otherwise the tail loses at most 2^-39 of each of its values,
+  // which reaches 1e-4 only if those add up to 5e7 times the result.
   __device__ static bool is_safe_after_softmax(float result, float total, float small_count) {
     const float safe_from = 2 * (underflow_threshold<P> + small_count * (underflow_error / underflow_tolerance<P>));
     return !(total > 0 && total < 2 * small_count && fabsf(result) < safe_from);
