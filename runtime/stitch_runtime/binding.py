@@ -16,6 +16,7 @@ from stitch_runtime.aliasing import Flags
 from stitch_runtime.engine import Engine, Frame, Observer, Repeater
 from stitch_runtime.errors import NotCompiledError
 from stitch_runtime.generated import Call, GeneratedClass
+from stitch_runtime.layouts import ResultLayouts
 from stitch_runtime.requirements import check_autocast, check_needs, precision_flags, settings
 from stitch_runtime.verdicts import Verdicts
 from stitch_runtime.weights import Addresses, Watch
@@ -65,7 +66,7 @@ class Binding:
         self._prepared: _Prepared | None = None
         self._state: dict[str, torch.Tensor] = {}
         self._usual: _Usual | None = None
-        self._flags = Flags(generated)
+        self._flags, self._layouts = Flags(generated), ResultLayouts(generated)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return (str, ())
@@ -129,7 +130,9 @@ class Binding:
                     usual.repeat = engine.repeater(early, args)
             engine = self._ready(module, call, device)
             frame = early if early and self._prepared is held else self._run(module, call, observer)
-        return trees.build(record.returns, frame.tensor, sizes, engine.device, generated.namespace)
+            namespace = generated.namespace
+            result = trees.build(record.returns, frame.tensor, sizes, engine.device, namespace)
+            return self._layouts.apply(module, call, result) if frame.has_copies else result
 
     def tune(
         self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]
@@ -210,6 +213,7 @@ class Binding:
         generated, record = self.generated, self.generated.record
         self._prepared = None
         self._flags.forget()
+        self._layouts.forget()
         engine = self._engine
         if engine is None or (engine.device, engine.flags) != (device, flags):
             check_needs(record, device, flags)

@@ -40,6 +40,8 @@ class Frame:
     weights: list[torch.Tensor]
     prepared: torch.Tensor
     workspace: torch.Tensor
+    has_copies: bool
+    """Whether an input or a weight was copied, since it lay otherwise than the program's."""
 
     def tensor(self, name: str) -> torch.Tensor:
         if name not in self.layout.by_name:
@@ -215,7 +217,11 @@ class Engine:
             for info in layout.arguments
         ]
         workspace = self._workspace(stream, layout.description.workspace_bytes)
-        frame = Frame(layout, arguments, self._weights, self._prepared, workspace)
+        has_copies = bool(self._copies) or any(
+            info.role == "input" and tensor is not inputs[info.name]
+            for info, tensor in zip(layout.arguments, arguments, strict=True)
+        )
+        frame = Frame(layout, arguments, self._weights, self._prepared, workspace, has_copies)
         if os.environ.get("STITCH_POISON") == "1":
             for tensor in (workspace, *map(frame.view, layout.description.declared("output"))):
                 _poison(tensor)
@@ -266,7 +272,8 @@ class Engine:
             self._context.run(
                 layout.sizes, abi.pointers(addresses), workspace.data_ptr(), span, stream
             )
-            return Frame(layout, arguments, self._weights, self._prepared, workspace)
+            has_copies = bool(self._copies)
+            return Frame(layout, arguments, self._weights, self._prepared, workspace, has_copies)
 
         return repeat
 
