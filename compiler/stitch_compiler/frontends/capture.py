@@ -1,10 +1,12 @@
 """Captures a module as a functional graph, with as many sizes left open as it allows."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch.nn.parameter import is_lazy
 from torch.nn.utils.stateless import _reparametrize_module
+from torch.overrides import TorchFunctionMode
 
 from stitch_compiler.errors import CaptureError
 from stitch_compiler.frontends.assumptions import assumptions
@@ -18,8 +20,9 @@ from stitch_compiler.frontends.export import (
     quietly,
 )
 from stitch_compiler.frontends.sizes import Axes, batch_guesses
-from stitch_compiler.frontends.tracer import is_about_values, keeping_precision_flags
+from stitch_compiler.frontends.tracer import check_count, is_about_values, keeping_precision_flags
 from stitch_runtime import trees
+from stitch_runtime.aliasing import viewed_or_copied
 from stitch_runtime.hooks import derived_weights
 from stitch_runtime.tracing import trace
 
@@ -39,6 +42,28 @@ def _check_parts(module: torch.nn.Module) -> None:
                 "Remove them while stitching.",
                 *class_location(module),
             )
+
+
+class _Counting(TorchFunctionMode):
+    """Counts the calls that make a tensor, each of which is at least one node of the graph."""
+
+    count = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        is_new = isinstance(result, torch.Tensor) and not any(result is given for given in args)
+        if is_new and viewed_or_copied(func, args, kwargs or {}, result) is None:
+            self.count += 1
+            check_count(self.count)
+        return result
+
+
+def _check_length(module: torch.nn.Module, example: Call) -> None:
+    """With fixed sizes and no graph, the limit is reached several times sooner than by export."""
+    given = example.resized({}, {}, module)
+    error = trace(type(module).forward, module, given.args, given.kwargs, around=_Counting()).error
+    if isinstance(error, CaptureError):
+        raise CaptureError(str(error), *place_of(error, module))
 
 
 def _serves_example(captured: Captured) -> bool:
@@ -75,6 +100,7 @@ def capture(module: torch.nn.Module, example: Call, axes: Axes | None = None) ->
     guesses = [*(wanted | dict(batch) for batch in batches), wanted]
     is_open = False
     with quietly(), keeping_precision_flags():
+        _check_length(module, example)
         for guess in guesses:
             if is_open and guess is not wanted:  # the batch axis was found, and must stay fixed
                 continue

@@ -29,17 +29,21 @@ from stitch_compiler.frontends.tensors import attributes_as_buffers, dropping_ne
 MAX_NODES = 20_000
 
 
+def check_count(nodes: int) -> None:
+    if nodes >= MAX_NODES:
+        raise CaptureError(
+            f"forward has more than {MAX_NODES:,} operators and weights. "
+            "Stitch the part that repeats, with --submodule."
+        )
+
+
 @contextmanager
 def _recording(outside: FrameType | None) -> Iterator[list[fx.Node]]:
     """Yields the operators as they are traced, and gives each its lines. Refuses far too many."""
     create, operators = fx.Graph.create_node, list[fx.Node]()
 
     def record(graph: fx.Graph, *args: Any, **kwargs: Any) -> fx.Node:
-        if len(graph.nodes) >= MAX_NODES:
-            raise CaptureError(
-                f"forward has more than {MAX_NODES:,} operators and weights. "
-                "Stitch the part that repeats, with --submodule."
-            )
+        check_count(len(graph.nodes))
         node = create(graph, *args, **kwargs)
         if node.op == "call_function":
             check_operator(node)
