@@ -22,7 +22,7 @@ from stitch_compiler.frontends.export import (
 from stitch_compiler.frontends.sizes import Axes, batch_guesses
 from stitch_compiler.frontends.tracer import check_count, is_about_values, keeping_precision_flags
 from stitch_runtime import trees
-from stitch_runtime.aliasing import viewed_or_copied
+from stitch_runtime.aliasing import memory
 from stitch_runtime.hooks import derived_weights
 from stitch_runtime.tracing import trace
 
@@ -45,14 +45,13 @@ def _check_parts(module: torch.nn.Module) -> None:
 
 
 class _Counting(TorchFunctionMode):
-    """Counts the calls that make a tensor, each of which is at least one node of the graph."""
+    """Counts the calls that take new memory, each of which is at least one node of the graph."""
 
     count = 0
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        is_new = isinstance(result, torch.Tensor) and not any(result is given for given in args)
-        if is_new and viewed_or_copied(func, args, kwargs or {}, result) is None:
+        if set(map(memory, trees.tensors_in(result))) - set(map(memory, trees.tensors_in(args))):
             self.count += 1
             check_count(self.count)
         return result
