@@ -2,6 +2,7 @@
 #include <list>
 
 #include "abi.h"
+#include "arch/driver.cuh"
 #include "detail/describe.cuh"
 #include "detail/instance.cuh"
 
@@ -42,14 +43,10 @@ struct stitch_context {
 
   template <class Body>
   int on_device(Body body) {
-    int before = device;
-    const int status = guarded([&] {
-      STITCH_CHECK(cudaGetDevice(&before));
-      STITCH_CHECK(cudaSetDevice(device));
+    return guarded([&] {
+      const stitch::DeviceGuard guard(device);
       body();
     });
-    if (before != device) cudaSetDevice(before);
-    return status;
   }
 
   int device = 0;

@@ -31,8 +31,15 @@ inline CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType, cu
   return CUDA_SUCCESS;
 }
 
+using CUcontext = CUctx_st*;
+inline CUresult cuCtxGetCurrent(CUcontext* context) { return *context = stitch_host::context, CUDA_SUCCESS; }
+inline CUresult cuCtxSetCurrent(CUcontext context) { return stitch_host::context = context, CUDA_SUCCESS; }
+
 inline cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned, unsigned long long,
                                                     void*) {
-  *function = std::strcmp(name, "cuTensorMapEncodeTiled") ? nullptr : reinterpret_cast<void*>(&cuTensorMapEncodeTiled);
+  *function = !std::strcmp(name, "cuTensorMapEncodeTiled") ? reinterpret_cast<void*>(&cuTensorMapEncodeTiled)
+              : !std::strcmp(name, "cuCtxGetCurrent")      ? reinterpret_cast<void*>(&cuCtxGetCurrent)
+              : !std::strcmp(name, "cuCtxSetCurrent")      ? reinterpret_cast<void*>(&cuCtxSetCurrent)
+                                                           : nullptr;
   return cudaSuccess;
 }

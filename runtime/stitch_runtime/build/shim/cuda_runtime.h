@@ -92,8 +92,21 @@ inline const char* cudaGetErrorString(cudaError_t error) {
          : error == cudaErrorIllegalInstruction   ? "a kernel trapped, as it does on a position out of range"
                                                   : "threads wait at a barrier that others never reach";
 }
-inline cudaError_t cudaGetDevice(int* device) { return *device = 0, cudaSuccess; }
-inline cudaError_t cudaSetDevice(int) { return cudaSuccess; }
+
+// A thread has a current context or none, and choosing a device makes that device's.
+struct CUctx_st { bool is_made; };
+namespace stitch_host {
+inline CUctx_st contexts[8];
+inline thread_local CUctx_st* context;
+}  // namespace stitch_host
+inline cudaError_t cudaGetDevice(int* device) {
+  return *device = stitch_host::context ? stitch_host::context - stitch_host::contexts : 0, cudaSuccess;
+}
+inline cudaError_t cudaSetDevice(int device) {
+  stitch_host::context = stitch_host::contexts + device % 8;
+  return stitch_host::context->is_made = true, cudaSuccess;
+}
+
 inline cudaError_t cudaDeviceSynchronize() { return cudaSuccess; }
 inline cudaError_t cudaStreamSynchronize(cudaStream_t) { return cudaSuccess; }
 inline cudaError_t cudaMemsetAsync(void* to, int byte, size_t count, cudaStream_t = nullptr) {
