@@ -13,9 +13,15 @@ import torch
 
 from stitch_runtime import paths
 from stitch_runtime.errors import NotCompiledError
-from stitch_runtime.record import Record
+from stitch_runtime.record import Record, Traced
 
 _PLAIN = (bool, int, float, complex, str, bytes, range, slice, enum.Enum, torch.dtype, type(None))
+
+
+def blank_trace(sizes: dict[str, int]) -> Traced:
+    """Sizes 0 and 1 may take branches of their own, and so speak for no other."""
+    usual = {name: max(size, 2) for name, size in sizes.items()}
+    return Traced(sizes=usual, varying=[*usual.values()], fingerprint="", trail="")
 
 
 def check(record: Record, folder: Path, module: torch.nn.Module, original: type) -> None:

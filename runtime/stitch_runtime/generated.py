@@ -109,8 +109,7 @@ class GeneratedClass:
     ) -> Verdict:
         """Trace the module as it was traced at stitching, but on the call's device, and compare."""
         record = self.record
-        fresh = Traced(sizes=call.sizes, varying=[*call.sizes.values()], fingerprint="", trail="")
-        expected = record.traces[index] if record.traces else fresh
+        expected = record.traces[index] if record.traces else format_1.blank_trace(call.sizes)
         models = {}
         for name, tensor in call.inputs.items():
             shape = [expected["sizes"].get(size, size) for size in self.arguments.shapes[name]]

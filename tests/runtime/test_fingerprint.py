@@ -59,6 +59,7 @@ UNLIKE = {
     "a write to the argument": (lambda _, x: x.clone().relu_(), lambda _, x: x.relu_().clone()),
     "a write through a view": (through(lambda y: y[0]), through(lambda y: y[0].clone())),
     "one through einsum": (through(lambda y: torch.einsum("ij->ji", y)), through(torch.neg)),
+    "the result's device": (lambda _, x: -x, lambda _, x: -x.to("meta")),
     "a draw that is dropped": (lambda _, x: -x, lambda _, x: (torch.rand(3), -x)[1]),
     # Each of these agrees with the other at the size that is traced.
     "a size and its value": (lambda _, x: x / x.shape[0], lambda _, x: x / 5),
@@ -67,6 +68,7 @@ UNLIKE = {
         lambda _, x: x if (x + 1).numel() / 2 > 64 else -x,
         lambda _, x: x if (x + 1).numel() / 2 > 32 else -x,
     ),
+    "a set of sizes": (lambda _, x: -x, lambda _, x: x if len(x) in {7, 9} else -x),
     "a window": (lambda _, x: -x[:32], lambda _, x: -x[:16]),
     "a minimum": (lambda _, x: x / min(len(x), 9), lambda _, x: x / min(len(x), 7)),
 }

@@ -18,7 +18,7 @@ class ModuleText:
 def emit(
     plan: Plan, source: Path | str, class_name: str, module: Path, part_of: Sequence[str] = ()
 ) -> ModuleText:
-    """The pair for a class of the file or installed module `source`, to be saved as `module`."""
+    """The files for a class of the file or installed module `source`, to be saved as `module`."""
     original = (relative(source, module.parent) if isinstance(source, Path) else source, class_name)
     record = record_of(plan, module.with_suffix(".cu"), original, part_of)
     cuda = f"{cuda_text(plan, module.name, original)}\n{record.stamp()}\n"

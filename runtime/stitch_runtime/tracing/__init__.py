@@ -128,7 +128,8 @@ class _Tracer:
         try:
             is_unsettled = effects.after_first_run()
             if error is None:
-                fingerprint = recording.fingerprint((result, effects.rebound, _fast_paths(module)))
+                unseen = _fast_paths(module) + _moved(result, (args, dict(kwargs)))
+                fingerprint = recording.fingerprint((result, effects.rebound, unseen))
             if is_unsettled:
                 with suppress(Exception):
                     call()
@@ -170,6 +171,13 @@ def _fast_paths(module: torch.nn.Module) -> list[object]:
     encoders = (part for part in module.modules() if isinstance(part, torch.nn.TransformerEncoder))
     is_on = torch.backends.mha.get_fastpath_enabled()
     return [each.use_nested_tensor and is_on and (each.mask_check,) for each in encoders]
+
+
+def _moved(result: object, arguments: object) -> list[object]:
+    """Which results are not on the arguments' device, as a program's always are."""
+    devices = {tensor.device for tensor in trees.tensors_in(arguments)}
+    results = enumerate(trees.tensors_in(result))
+    return [n for n, tensor in results if devices and tensor.ndim and tensor.device not in devices]
 
 
 class _Literal:

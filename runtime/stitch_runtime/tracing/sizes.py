@@ -37,6 +37,7 @@ class Tracked:
     def __hash__(self) -> int:
         if not self.branches.may_hash:
             raise TypeError("unhashable type: a run-time size")
+        self.branches.tests.add(f"hash[{self.formula}]")
         return hash(self.value)
 
     def __reduce_ex__(self, _: object) -> tuple[Any, ...]:
