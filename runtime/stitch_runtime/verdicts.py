@@ -5,6 +5,8 @@ import torch
 from stitch_runtime.errors import NotCompiledError
 from stitch_runtime.generated import Call, GeneratedClass, Verdict, layout_of
 
+_PATIENCE, _RETRY_EVERY = 8, 64
+
 
 class Verdicts:
     """All that stand have seen the same tensors in the module, as of one `epoch`."""
@@ -16,6 +18,8 @@ class Verdicts:
         self._known: dict[object, Verdict] = {}
         self._change: str | None = None
         """Why the last ones were dropped."""
+        self._refusals = 0
+        """How many calls in a row found a refusal outdated."""
 
     def clear(self) -> None:
         self._known.clear()
@@ -33,12 +37,16 @@ class Verdicts:
     ) -> Verdict:
         verdict = self._known.get(key)
         if verdict is None or verdict.guards.change(module) or verdict.guards.has_exchanged:
-            self.update(module)
+            self._refusals = self._refusals + 1 if verdict and verdict.refusal else 0
+            # A number that changes in every call must not add a trace to each call of the original.
+            if self._refusals <= _PATIENCE or self._refusals % _RETRY_EVERY == 0:
+                self.update(module)
             if key not in self._known:
                 self._known[key] = self._generated.judge(module, call, key[1], bool(key[2]))
             verdict = self._known[key]
         if verdict.refusal:
             raise NotCompiledError(verdict.refusal + (f" ({self._change})" if self._change else ""))
+        self._refusals = 0
         return verdict
 
     def update(self, module: torch.nn.Module) -> None:

@@ -41,6 +41,7 @@ FILES = {
 
         OFFSET = torch.tensor([0.1, 0.2, 0.3, 0.4])
         SHIFT = 0.25
+        RUN = {"gain": 1.0, "step": 0}
         output = None
 
         @dataclasses.dataclass(slots=True)
@@ -67,7 +68,7 @@ FILES = {
                 y = self.norm(squash(y * kept)) / torch.tensor(self.std, device=x.device)
                 y = self.closure(y + OFFSET.to(x.device)) * self.alpha * self.slotted.gain
                 y = y * self.args.gain * self.gains[-1] * next(iter(self.table.values()))
-                y = self.partial(y) * getattr(self, f"stage{0}").gain
+                y = self.partial(y) * RUN["gain"] * getattr(self, f"stage{0}").gain
                 if len(x) > self.args.limit or (len(x) == 1 and self.doubles_one):
                     y = y * 2
                 return y / kitchen_settings.TEMPERATURE + float(os.environ.get("KITCHEN_BIAS", 0))
@@ -152,6 +153,7 @@ CHANGES = {
     "a slot": lambda m, f: setattr(m.slotted, "gain", 2),
     "a field": lambda m, f: setattr(m.args, "gain", 2),
     "one behind getattr": lambda m, f: setattr(m.stage0, "gain", 2),
+    "a key": lambda m, f: f.own.RUN.update(gain=2),
     "a list": lambda m, f: m.gains.append(3),
     "a dict's order": reorder,
     "a copy before a write": lambda m, f: setattr(m, "copies", False),
@@ -161,6 +163,7 @@ CHANGES = {
 HARMLESS = {
     "a field that is not read": lambda m, f: setattr(m.args, "data", "elsewhere"),
     "a global named like an attribute": lambda m, f: setattr(f.own, "output", object()),
+    "a key that is not read": lambda m, f: f.own.RUN.update(step=object()),
     "a counter": lambda m, f: setattr(m, "steps", getattr(m, "steps", 0) + 1),
     "an equal value": lambda m, f: setattr(m.args, "gain", float(str(m.args.gain))),
     "a new parameter": lambda m, f: setattr(m.output, "weight", nn.Parameter(-m.output.weight)),
@@ -215,6 +218,19 @@ def test_a_refusal_is_remembered_until_the_change_is_undone(kitchen, monkeypatch
             patch.delattr(generated_module, "trace", raising=False)
     module.slotted.gain = 1.3
     compare()
+
+
+def test_a_number_that_changes_in_every_call_is_seldom_traced(kitchen, monkeypatch):
+    module, _, compare = kitchen
+    traces, trace = [], generated_module.trace
+    monkeypatch.setattr(generated_module, "trace", lambda *args: traces.append(1) or trace(*args))
+    for step in range(64):
+        module.alpha = 2 + step
+        with pytest.raises(StitchError):
+            compare()
+    del module.alpha
+    compare()
+    assert len(traces) == 10
 
 
 def test_a_branch_that_only_one_sample_takes(kitchen):

@@ -20,7 +20,8 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from stitch_runtime import trees
 from stitch_runtime.tracing.fingerprint import Recording
-from stitch_runtime.tracing.reads import is_torch_code, users_line
+from stitch_runtime.tracing.reach import is_torch_code
+from stitch_runtime.tracing.reads import users_line
 from stitch_runtime.tracing.sizes import Tracked, track
 
 _RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
