@@ -1,6 +1,10 @@
 """A fingerprint tells apart what `forward` computes, and nothing else. No program is built here."""
 
+import contextvars
 import functools
+import operator
+import threading
+import types
 
 import pytest
 import torch
@@ -143,3 +147,43 @@ def test_state_in_a_global_is_refused_and_undone():
 
     error = traced(function).error
     assert isinstance(error, AssignmentError) and "changes CALLS" in str(error) and not CALLS
+
+
+def through_a_cache():
+    source = {"gain": 1}
+    cached = functools.cache(lambda: source["gain"])
+    return cached, lambda: (source.update(gain=2), cached.cache_clear())
+
+
+def through_a_getter():
+    owner = types.SimpleNamespace(unnamed=1)
+    getter = functools.partial(operator.attrgetter("unnamed"), owner)
+    return getter, lambda: setattr(owner, "unnamed", 2)
+
+
+def through_a_method():
+    table = {0: 1}
+    return functools.partial(table.get, 0), lambda: table.update({0: 2})
+
+
+def through_a_context():
+    variable = contextvars.ContextVar("gain", default=1)
+    return lambda: variable.get(), lambda: variable.set(2)
+
+
+def through_a_thread():
+    (local := threading.local()).gain = 1
+    return lambda: local.gain, lambda: setattr(local, "gain", 2)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [through_a_cache, through_a_getter, through_a_method, through_a_context, through_a_thread],
+)
+def test_a_value_is_guarded_however_it_is_reached(make):
+    read, change = make()
+    module = Function(lambda _, x: x * read())
+    guards = trace(Function.forward, module, (X,), {}).guards
+    assert guards.change(module) is None
+    change()
+    assert guards.change(module)

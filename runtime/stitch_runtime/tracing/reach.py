@@ -3,8 +3,11 @@
 import dataclasses
 import functools
 import gc
+import inspect
 import logging
+import operator
 import os
+import re
 import sys
 import threading
 import weakref
@@ -13,6 +16,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from contextvars import ContextVar
 from types import (
+    BuiltinMethodType,
     CodeType,
     FunctionType,
     MappingProxyType,
@@ -31,6 +35,7 @@ from stitch_runtime.tracing.guards import Attribute, ClassEntries, Computed, Ent
 
 TORCH = os.path.dirname(torch.__file__) + os.sep
 LOOKUPS = {"__getattr__", "__getattribute__", "__getitem__"}
+_VARIADIC = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 _IMMUTABLE_TYPE = 1 << 8
 _CACHE: type = type(functools.cache(len))
 _OPAQUE = (
@@ -140,6 +145,10 @@ class Reach:
             self.caches.append(value)
             yield label, value.__wrapped__
             yield from ((label, part) for part in pytree.tree_leaves(gc.get_referents(value)))
+        elif kind is BuiltinMethodType and not isinstance(value.__self__, ModuleType):
+            yield label, value.__self__
+        elif kind in (operator.attrgetter, operator.methodcaller):
+            self.learn(set(re.findall(r"\w+", repr(value))))
         elif kind is weakref.ref:
             yield label, value()
         elif kind is ContextVar:
@@ -236,14 +245,25 @@ class Reach:
         return {(place, key): new for place in places for key, new in place.changes().items()}
 
     def narrow(self, ignored: list[tuple[Place, Any]]) -> None:
-        """Let go of the values that will not be guarded."""
+        """Keep only what will be guarded."""
         for place, key in ignored:
             if isinstance(place, Entries):
                 place.ignored.add(key)
             else:
                 place.is_guarded = False
+        for cache in filter(_holds_a_setting, self.caches):
+            self.places.append(Computed(f"{cache.__name__}()", cache))
         for place in self._entries.values():
             place.saved = place.counted(place.saved)
+
+
+def _holds_a_setting(cache: Any) -> bool:
+    """As a cached function without parameters does, until someone clears it."""
+    code = getattr(cache.__wrapped__, "__code__", None)
+    takes_none = code and not (
+        code.co_argcount or code.co_kwonlyargcount or code.co_flags & _VARIADIC
+    )
+    return bool(takes_none and cache.cache_info().currsize)
 
 
 def _is_special(name: object) -> bool:
