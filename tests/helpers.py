@@ -2,6 +2,8 @@
 
 import copy
 import inspect
+import math
+import re
 import textwrap
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -54,6 +56,21 @@ class Stitched:
     @property
     def cuda(self):
         return self.wrapper.with_suffix(".cu")
+
+    @property
+    def in_numbers(self):
+        """The CUDA with each kernel's constants written out, and multiplied together."""
+
+        def written_out(kernel):
+            for name, value in reversed(re.findall(r"\b([A-Z]\w*) = ([\w *]+)[,;]", kernel)):
+                kernel = re.sub(rf"\b{name}\b(?! =)", value, kernel)
+            return re.sub(
+                r"\b\d+( \* \d+)+\b",
+                lambda found: str(math.prod(map(int, found[0].split("*")))),
+                kernel,
+            )
+
+        return "".join(map(written_out, self.cuda.read_text().split("__global__")))
 
     def instances(self, device="cpu"):
         """A copy of the original, and a drop-in with the same weights."""

@@ -11,6 +11,7 @@ import torch
 from helpers import SMALL_MODEL, assert_matches, codes, edit, job, line_with, randomised, write
 from stitch_agents.jobs import Status
 from stitch_runtime.importing import import_file
+from stitch_runtime.source.definitions import masked
 from stitch_runtime.source.steps import outline
 
 MODELS = Path(__file__).with_name("models")
@@ -42,7 +43,7 @@ MUTATIONS = {
         r"(?<=\bif \(thread >= )|(?<=\w\[)(?=[a-z]+\w* \*)|(?<= [rs] < )",
         "-1 + ",
     ),
-    "a dropped bias": (r"\.bias = \w+| \+ (?:bias|shift)_v\[\w+\]", ""),
+    "a dropped bias": (r"\.bias = \w+| \+ (?:bias|shift)_vec\[\w+\]", ""),
     "a swapped operator": (r"(?<=\]) [*+] (?=\w+_v)|(?<=\]) \+(?==)", " -"),
 }
 
@@ -77,7 +78,7 @@ def test_a_seeded_mutation(pool, mixed, tmp_path, kind, number, seed):
     mutant = copy_of(mixed, tmp_path)
     text = (mutant / "model_cuda.cu").read_text()
     pattern, replacement = MUTATIONS[kind]
-    places = list(re.finditer(pattern, text))
+    places = list(re.finditer(pattern, masked(text)))
     random.Random(seed).shuffle(places)
     start, end = places[number].span()
     (mutant / "model_cuda.cu").write_text(text[:start] + replacement + text[end:])
@@ -147,8 +148,8 @@ def test_one_layer_faults_in_mobilenet(pool, tmp_path):
 def test_one_layer_without_its_rotary_embedding_in_a_deep_bfloat16_decoder(pool, tmp_path):
     source = Path(shutil.copy(MODELS / "deep_decoder.py", tmp_path))
     cuda = stitched(pool, tmp_path, source) / "deep_decoder_cuda.cu"
-    rotation = r"(?<=result\[\w\w\] = ).*(?=;)"
-    fault_one_step(cuda, "layers.29.mul", rotation, lambda m: re.search(r"x_v\w*\[\w+\]", m[0])[0])
+    rotation = r"(?<=result\[i\] =)[^;]*"
+    fault_one_step(cuda, "layers.29.mul", rotation, lambda m: re.search(r"\w+_vec\[i\]", m[0])[0])
     result = job(pool, "verify", source)
     assert_blames(result, source, "layers.29.mul", "q, k = ")
     assert result.error < result.bound, "only the check of each step can see this one"

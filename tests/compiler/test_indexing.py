@@ -1,6 +1,7 @@
 """Positions that come from tensors, scans, arg-reductions, padding, interpolation and losses."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -25,7 +26,7 @@ def test_reads_at_computed_positions(check):
 
     inputs = torch.randn(3, 5, 8), torch.randint(0, 5, (3, 4)), torch.randint(0, 11, (3, 6))
     pair = check(function, *inputs, table=nn.Embedding(11, 8), norm=nn.LayerNorm(8))
-    assert "load<4>(weight + checked(" in pair.cuda.read_text()
+    assert re.search(r"load<VEC>\(\w+ \+ checked\(", pair.cuda.read_text())
 
 
 def test_writes_at_computed_positions(check):

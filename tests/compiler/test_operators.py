@@ -108,7 +108,7 @@ def test_long_rows_use_the_whole_block_and_several_blocks(check):
         return x.sum(1), x.amax(), x.softmax(1), rows.softmax(2), rows.transpose(1, 2).mean(1)
 
     pair = check(function, torch.randn(2, 70_100), batches=(3,), tolerance=1e-4)
-    assert "ThreadGroup<256>" in pair.cuda.read_text()
+    assert "THREADS_PER_ROW = 256" in pair.cuda.read_text()
     assert "sum:partial" in pair.cuda.read_text()
 
 

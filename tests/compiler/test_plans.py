@@ -39,7 +39,7 @@ def conv_block():
         (lambda m, x: (m.fc(x) + x).relu().flatten(1), "matmul"),
         (lambda m, x: x.flatten(2) @ x.flatten(2).transpose(1, 2), "matmul"),
         (lambda m, x: (x @ x.transpose(2, 3)).relu(), "kernel"),
-        (lambda m, x: F.gelu(m.fc(x)), "product kernel"),
+        (lambda m, x: F.gelu(m.fc(x)), "matmul kernel"),
         (lambda m, x: F.relu6(m.norm(m.conv(x)) + x).mean((2, 3)), "kernel convolution kernel"),
         (
             lambda m, x: m.conv(m.conv(x).relu()).amax((2, 3)),
@@ -120,7 +120,7 @@ def test_short_rows_are_unrolled_whole_and_ragged_ones_are_not(check):
 
     text = check(function, torch.randn(2, 64, 96)).cuda.read_text()
     kernels = text.split("__global__")[1:]
-    assert ["threads::rank() + turn" in kernel for kernel in kernels] == [True, True, False]
+    assert ["step * threads::size" in kernel for kernel in kernels] == [True, True, False]
 
 
 @pytest.mark.parametrize("name", ["gated_mlp", "unet"])

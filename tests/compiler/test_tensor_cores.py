@@ -31,7 +31,7 @@ def test_a_long_sum_with_few_results_gets_split_k(check):
     generated = check(
         lambda m, x: m.fc(x).tanh(), torch.randn(3, 2, 4096), options=ALWAYS, fc=linear
     )
-    assert "{8, batch * 2, 24, 512}" in generated.cuda.read_text()
+    assert "{8, batch * 2, 24, 512}" in generated.in_numbers
 
 
 def test_gemms_of_one_input_are_joined(check):
@@ -41,7 +41,7 @@ def test_gemms_of_one_input_are_joined(check):
     parts = {name: nn.Linear(256, 160) for name in ("query", "key", "value")}
     parts["unbiased"] = nn.Linear(256, 8, bias=False)
     generated = check(function, torch.randn(4, 64, 256), batches=(1,), **parts)
-    assert "{1, batch * 64, 480, 256}" in generated.cuda.read_text()
+    assert "{1, batch * 64, 480, 256}" in generated.in_numbers
     assert "unbiased" in [step.id for step in generated.plan.steps]
 
 
@@ -69,7 +69,7 @@ def test_few_rows_get_a_kernel_where_the_weights_are_light(width, kind):
 def test_the_far_smaller_operand_is_the_packed_one(check):
     few, many = torch.randn(2, 12, 40), torch.randn(2, 40, 100)
     generated = check(lambda _, a, b: (a @ b).relu(), few, many, options=ALWAYS)
-    assert "{batch, 100, 12, 40}" in generated.cuda.read_text()
+    assert "{batch, 100, 12, 40}" in generated.in_numbers
 
 
 def test_patches_are_read_in_place(check):
@@ -159,7 +159,7 @@ def test_a_direct_convolution_with_few_results_gets_split_k(check):
     parts = {"norm": nn.BatchNorm2d(160), "conv": nn.Conv2d(160, 24, 3, padding=1)}
     x = torch.randn(45, 160, 9, 9)  # for three splits, of which the last is partly past the end
     generated = check(function, x, options=TF32, tolerance=2e-3, batches=(1,), **parts)
-    assert "{3, batch, 24, 64, {1, 9, 9}}" in generated.cuda.read_text()
+    assert "{3, batch, 24, 64, {1, 9, 9}}" in generated.in_numbers
 
 
 def test_a_direct_convolution_with_taps_across_its_results_fits_in_shared_memory(
@@ -258,7 +258,7 @@ def test_a_transposed_convolution_writes_any_size_in_place(check):
     up = nn.ConvTranspose2d(8, 8, (4, 3), 2, 1)
     generated = check(function, torch.randn(2, 8, 5, 6), options=ALWAYS, up=up)
     assert kinds(generated.plan) == ["kernel"]
-    assert "{1, batch * 36, 32, 32}" in generated.cuda.read_text(), "four taps, for four places"
+    assert "{1, batch * 36, 32, 32}" in generated.in_numbers, "four taps, for four places"
 
 
 def heads(x, count):

@@ -4,7 +4,8 @@ import math
 import re
 import struct
 import unicodedata
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -34,6 +35,8 @@ CHOICE, OR, AND, BITS, COMPARE, SUM, PRODUCT, UNARY, ATOM = range(9)
 class Code(NamedTuple):
     text: str
     precedence: int = ATOM
+    operator: str = ""
+    """The outermost, if that is a bitwise one."""
 
     def at(self, precedence: int) -> str:
         return self.text if self.precedence >= precedence else f"({self.text})"
@@ -60,8 +63,8 @@ FUNCTIONS: dict[str, tuple[str, int]] = {
     "bitwise_xor": ("{} ^ {}", BITS),
     "bitwise_not": ("~{}", UNARY),
     "where": ("{} ? {} : {}", CHOICE),
-    "as_float16": ("float(float16({}))", ATOM),
-    "as_bfloat16": ("float(bfloat16({}))", ATOM),
+    "as_float16": ("round_to<float16>({})", ATOM),
+    "as_bfloat16": ("round_to<bfloat16>({})", ATOM),
 }
 """Any other function is called by its own name."""
 
@@ -72,6 +75,9 @@ def function(name: str, args: list[Code]) -> Code:
     form, precedence = FUNCTIONS[name]
     if precedence == ATOM:
         return Code(form.format(*(arg.text for arg in args)))
+    if precedence == BITS:  # few readers know how these bind, so only a chain goes unbracketed
+        first = args[0].text if args[0].operator == name else args[0].at(UNARY)
+        return Code(form.format(first, args[1].at(UNARY)), precedence, name)
     # Only sums and products chain from the left without brackets, and no order is changed.
     first = args[0].at(precedence + (precedence not in (SUM, PRODUCT)))
     return Code(form.format(first, *(arg.at(precedence + 1) for arg in args[1:])), precedence)
@@ -102,6 +108,17 @@ def literal(value: Number, dtype: torch.dtype) -> Code:
     return Code(text, UNARY if text[0] == "-" else ATOM)
 
 
+def signed_sum(terms: Sequence[tuple[Code, int]]) -> Code:
+    """Each term is added, or subtracted if the number beside it is negative."""
+    if not terms:
+        return Code("0")
+    (first, sign), *rest = terms
+    if sign > 0 and not rest:
+        return first
+    tail = "".join(f" {'+' if sign > 0 else '-'} {term.at(PRODUCT)}" for term, sign in rest)
+    return Code((first.at(SUM) if sign > 0 else f"-{first.at(UNARY)}") + tail, SUM)
+
+
 def fits_int(index: Index) -> bool:
     """Whether every partial sum of `index` is proven to fit 32 bits."""
     bounds = [Index({atoms: abs(factor)}).range for atoms, factor in index.terms.items()]
@@ -113,7 +130,7 @@ class Indices:
     """Writes integer expressions: in `int` where that is proven enough, and else in 64 bits."""
 
     def __init__(self, names: Mapping[Any, str]) -> None:
-        """`names` has each `Var` and `Size` that will be met."""
+        """`names` has each `Var` and `Size` that occurs."""
         self._names = names
 
     @staticmethod
@@ -133,13 +150,16 @@ class Indices:
         sign = "/" if atom.op == "div" else "%"
         return Code(f"{left.at(PRODUCT)} {sign} {right.at(UNARY)}", PRODUCT)
 
+    def _factors(self, atoms: Sequence[Atom], factor: int) -> tuple[list[Code], list[Code]]:
+        """What a term multiplies: its variables, and its constants."""
+        return [*map(self._atom, atoms)], [Code(str(factor))] * (factor != 1)
+
     def _term(self, atoms: Monomial, factor: int, *, widen: bool) -> Code:
         ordered = sorted(atoms, key=lambda atom: not self.is_wide(atom))
-        parts = [self._atom(atom) for atom in ordered]
+        parts, factors = self._factors(ordered, factor)
         if widen and not (ordered and self.is_wide(ordered[0])):
             parts[:1] = [Code(f"int64_t({parts[0].text})")] if parts else []
-        if factor != 1 or not parts:
-            parts.append(Code(str(factor)))
+        parts = [*parts, *factors] or [Code("1")]
         text = " * ".join([parts[0].at(PRODUCT), *(part.at(UNARY) for part in parts[1:])])
         return parts[0] if len(parts) == 1 else Code(text, PRODUCT)
 
@@ -148,26 +168,14 @@ class Indices:
         narrow = Index({a: f for a, f in index.terms.items() if not any(map(self.is_wide, a))})
         return (index - narrow, narrow) if fits_int(narrow) else (index, Index({}))
 
+    def terms(self, index: Index, *, widen: bool = False) -> list[tuple[Code, int]]:
+        """For `signed_sum`, slowest first."""
+        ordered = sorted(index.sorted_terms, key=lambda t: (not t[0], t[1] < 0, -abs(t[1])))
+        return [(self._term(atoms, abs(factor), widen=widen), factor) for atoms, factor in ordered]
+
     def code(self, index: Index) -> Code:
         wide, narrow = self.split(index)
-        terms = [
-            (self._term(atoms, abs(factor), widen=part is wide), factor)
-            for part in (wide, narrow)
-            for atoms, factor in sorted(
-                part.sorted_terms, key=lambda t: (not t[0], t[1] < 0, -abs(t[1]))
-            )
-        ]
-        if not terms:
-            return Code("0")
-        if len(terms) == 1 and terms[0][1] > 0:
-            return terms[0][0]
-        text = "".join(f" {'+' if factor > 0 else '-'} {term.text}" for term, factor in terms)
-        return Code(
-            text[3:]
-            if terms[0][1] > 0
-            else f"-{terms[0][0].at(UNARY)}{text[3 + len(terms[0][0].text) :]}",
-            SUM,
-        )
+        return signed_sum([*self.terms(wide, widen=True), *self.terms(narrow)])
 
     def test(self, index: Index) -> str:
         """`index >= 0`, with the constant on the right."""
@@ -200,6 +208,13 @@ class Names:
     def inner(self) -> "Names":
         """For a scope of its own, which hides none of these."""
         return Names(self._taken)
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """The names that are handed out meanwhile are free again afterwards."""
+        outside = set(self._taken)
+        yield
+        self._taken = outside
 
     def new(self, wanted: str) -> str:
         plain = unicodedata.normalize("NFKD", wanted).encode("ascii", "ignore").decode()
@@ -240,3 +255,29 @@ def call(head: str, args: Iterable[str], tail: str, indent: str = "", width: int
         else:
             lines.append(margin + word)
     return "\n".join(lines) if items else f"{opening}){tail}"
+
+
+def wrap(statement: str, indent: str, margin: str = "    ", width: int = 100) -> list[str]:
+    """A long statement on several lines, broken where the fewest brackets are open."""
+    room = width - len(indent)
+    breaks = [
+        (sum(map(head.count, "([{")) - sum(map(head.count, ")]}")), found.lastindex, -len(head))
+        for found in re.finditer(
+            r"( [?:])(?= )|( [&|]{1,2}|,)(?= )|( [-+])(?= )|( [*/=])(?= )", statement
+        )
+        if room // 4 < len(head := statement[: found.end()]) <= room
+    ]
+    if len(statement) <= room or not breaks:
+        return [indent + statement]
+    end, value = -min(breaks)[2], statement.find(" = ") + 2
+    if statement.count(" = ") == 1 and value <= room and len(statement[value:] + margin) <= room:
+        end = value
+    return [indent + statement[:end], *wrap(statement[end + 1 :], indent + margin, "", width)]
+
+
+def statement(head: str, arguments: Sequence[str]) -> list[str]:
+    """A call in a function's body, with its arguments below it if they do not fit beside it."""
+    listed = f"{', '.join(arguments)});"
+    if len(whole := f"  {head}({listed}") <= 100:
+        return [whole]
+    return [f"  {head}(", *wrap(listed, " " * 6, "")]

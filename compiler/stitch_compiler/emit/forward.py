@@ -101,7 +101,7 @@ class Forward:
         self._names = Names(["i"])
         self._sizes = {size: self._names.new(size.name) for size in plan.graph.sizes}
         self._indices, self._variables = Indices(self._sizes), Variables(plan)
-        self.launchers = Launchers(self._names)
+        self.launchers = Launchers(self._names, plan.steps)
         stated = Statements(plan, self.launchers, self._indices)
         sections = [[statement] for statement in stated.inputs], stated.blocks
         inputs, steps = (rolled(each) if stated.has_unique_names else [*each] for each in sections)

@@ -4,54 +4,85 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
-from stitch_compiler.emit.arithmetic import ArithmeticWriter
-from stitch_compiler.emit.cpp import (
-    C_TYPES,
-    PRODUCT,
-    Code,
-)
+import torch
+
+from stitch_compiler.emit.arithmetic import ArithmeticWriter, bare
+from stitch_compiler.emit.axes import Amount
+from stitch_compiler.emit.cpp import C_TYPES, PRODUCT, Code, Indices, fits_int, literal
+from stitch_compiler.emit.idioms import local_name, shift_of
 from stitch_compiler.ir import expr
 from stitch_compiler.ir.builders import neutral
-from stitch_compiler.ir.expr import Expr, Guard, Load, Reduce
+from stitch_compiler.ir.expr import Expr, Guard, Load, Reduce, Reducer
 from stitch_compiler.ir.index import ZERO, Index, Var, product
+from stitch_compiler.scheduling.accesses import slowest_first
+from stitch_compiler.scheduling.nest import BLOCK
 
 MAX_UNROLLED = 600
-"""Terms of a window, over all lanes, that are written out in full."""
+"""Elements of a window, over all lanes, that are written out in full."""
 _COMBINE = {"sum": "{0} += {1};", "prod": "{0} *= {1};"}
 _COMBINE |= {"max": "{0} = maximum({0}, {1});", "min": "{0} = minimum({0}, {1});"}
-_ACCUMULATORS = {"sum": "sum", "prod": "product", "max": "largest", "min": "smallest"}
 COMBINERS = {"sum": "Sum", "prod": "Prod", "max": "Max", "min": "Min", "logsumexp": "LogSumExp"}
 
 
 class KernelWriter(ArithmeticWriter):
     def write(self) -> list[str]:
         plan = self._plan
-        count = self._indices.code(plan.row_count)
+        self._indices.in_elements = True
+        self._name_lanes(as_constants=True)
         if plan.group_size == 1:
-            self._line("const int64_t thread = thread_index();")
-            self._line(f"if (thread >= {count.text}) return;")
-            self._unpack("thread", plan.rows)
+            self._find_thread()
         else:
-            stride = f", {plan.group_stride}" if plan.group_stride > 1 else ""
-            self._line(f"using threads = ThreadGroup<{plan.group_size}{stride}>;")
-            if plan.rows:
-                self._line(
-                    "// Spare groups redo the last row, since every thread must reach the barriers."
-                )
-                last = self._indices.code(plan.row_count - 1).text
-                self._line(f"const int64_t row = minimum(threads::index(), {last});")
-                self._unpack("row", plan.rows)
+            self._find_row()
+        self._work()
+        return self._wrapped()
 
-        self._work(count)
-        return self._lines
+    def blocks(self) -> str:
+        """The launcher's expression for the size of the grid."""
+        plan, count = self._plan, self._indices.count(self._plan.rows).code.text
+        if plan.group_size > 1:
+            return f"blocks_for({count}, block_size / {self._row_threads})"
+        each = self._indices.count(self._lanes(plan.offset.variables))
+        if plan.row_count * each.value == plan.out.numel:
+            numel = Amount.of(f"{self._parameters[plan.out]}.numel()", plan.out.numel)
+            count = (numel / each).code.text
+        return f"blocks_for({count})"
 
-    def _work(self, count: Code) -> None:
-        """What a thread does, once it knows its row among `count`."""
+    @property
+    def _row_threads(self) -> str:
+        return self._axes.constant(Index.of(self._plan.group_size), "threads_per_row").code.text
+
+    def _find_thread(self) -> None:
+        rows, count = self._plan.rows, self._indices.count(self._plan.rows)
+        if len(rows) == 1 and (Indices.is_wide(rows[0]) or fits_int(rows[0].extent + BLOCK)):
+            is_flat = rows[0].extent * self._indices.scale(rows[0]).value == self._plan.out.numel
+            self._declare(rows[0], "thread_index()", "idx" if is_flat else "")
+            end = (count * self._indices.scale(rows[0])).code.text
+            self._line(f"if ({self._name(rows[0])} >= {end}) return;")
+        else:
+            self._line("const int64_t thread = thread_index();")
+            self._line(f"if (thread >= {count.code.text}) return;")
+            self._unpack("thread", rows)
+
+    def _find_row(self) -> None:
         plan = self._plan
+        stride = f", block_size / {self._row_threads}" if plan.group_stride > 1 else ""
+        self._line(f"using threads = ThreadGroup<{self._row_threads}{stride}>;")
+        self._line(f"const int64_t rows = {self._indices.count(plan.rows).code.text};")
+        if len(plan.rows) == 1 and not self._indices.scale(plan.rows[0]).times:
+            self._variables[plan.rows[0]] = "row"
+            self._declare(plan.rows[0], "threads::row(rows)")
+        elif plan.rows:
+            self._line("const int64_t row = threads::row(rows);")
+            self._unpack("row", plan.rows)
+
+    def _work(self) -> None:
+        """What a thread does, once it knows its row."""
+        plan = self._plan
+        self._hold_invariants()
         self._hold_row_values(plan.body)
         if plan.group_size > 1:
             idle = "" if plan.columns else " || threads::rank() != 0"
-            self._line(f"if (threads::index() >= {count.text}{idle}) return;")
+            self._line(f"if (threads::index() >= rows{idle}) return;")
         with self._shared_loop(plan.columns):
             self._store()
 
@@ -63,12 +94,29 @@ class KernelWriter(ArithmeticWriter):
     def _subscripts(self, lanes: Sequence[Var]) -> str:
         return "".join(f"[{self._name(lane)}]" for lane in lanes)
 
-    @staticmethod
-    def _extents(lanes: Sequence[Var]) -> str:
-        return "".join(f"[{lane.extent.constant}]" for lane in lanes)
+    def _extents(self, lanes: Sequence[Var]) -> str:
+        return "".join(f"[{self._length(lane)}]" for lane in lanes)
+
+    def _hold_invariants(self) -> None:
+        """What each pass over a row would load again is loaded once, before them all."""
+        plan = self._plan
+        parts = list(expr.nodes(plan.body))
+        if any(isinstance(part, Guard) or getattr(part, "mask", ()) for part in parts):
+            return
+
+        def is_invariant(node: Expr) -> bool:
+            is_loaded = bool(expr.loads(node)) and not expr.reductions(node)
+            return node.variables <= {*plan.rows} and is_loaded
+
+        for reduction in (r for r in expr.reductions(plan.body) if not r.window):
+            for node in expr.nodes(reduction.body, lambda node: not is_invariant(node)):
+                if node not in self._known and is_invariant(node):
+                    if is_shift := shift_of(reduction) is node:
+                        self._line("// Summing from here keeps the mean of a constant row exact.")
+                    self._hold(node, "shift" * is_shift)
 
     def _hold_row_values(self, root: Expr) -> None:
-        """Work out the team's reductions, and what follows from them alone, outside all loops."""
+        """Compute the group's reductions, and what follows from them alone, outside all loops."""
         per_row = {*self._plan.rows, *self._lanes(self._plan.offset.variables)}
         per_row &= {var for r in expr.reductions(root) if not r.window for var in r.variables}
 
@@ -80,19 +128,22 @@ class KernelWriter(ArithmeticWriter):
             if is_row_value(node) and node not in self._known:
                 self._hold(node)
 
-    def _hold(self, node: Expr) -> None:
+    def _hold(self, node: Expr, wanted: str = "") -> None:
         if isinstance(node, Reduce):
             return self._reduce(node)
         if isinstance(node, Load) and self._vector_lane(node):
             return self._load_vectors(node)
         lanes, kind = self._lanes(node.variables), C_TYPES[node.dtype]
         self._prepare(node, lanes)
-        name = self._names.new(self._hint(node))
         if lanes:
+            name = self._names.new(wanted or self._hint(node))
             self._line(f"{kind} {name}{self._extents(lanes)};")
-        held = name + self._subscripts(lanes)
-        with self._lane_loops(lanes):
-            self._line(f"{'' if lanes else f'const {kind} '}{held} = {self._scalar(node).text};")
+            held = name + self._subscripts(lanes)
+            with self._lane_loops(lanes):
+                self._line(f"{held} = {self._scalar(node).text};")
+        else:
+            value, held = self._scalar(node).text, self._names.new(wanted or self._hint(node))
+            self._line(f"const {kind} {held} = {value};")
         self._known[node] = held
         return None
 
@@ -111,14 +162,15 @@ class KernelWriter(ArithmeticWriter):
             if is_early(node) and node not in self._known:
                 self._hold(node)
 
+    @staticmethod
+    def _neutral(op: Reducer, dtype: torch.dtype) -> str:
+        return bare(neutral(op, dtype).value, dtype).text
+
     def _reduce(self, node: Reduce) -> None:
         self._hold_row_values(node.body)
         lanes, kind = self._lanes(node.variables), C_TYPES[node.dtype]
-        name = self._names.new(_ACCUMULATORS[node.op])
-        held, start = (
-            name + self._subscripts(lanes),
-            self._scalar(neutral(node.op, node.dtype)).text,
-        )
+        name = self._names.new(local_name(node))
+        held, start = name + self._subscripts(lanes), self._neutral(node.op, node.dtype)
         if not lanes or node.op == "sum":
             self._line(f"{kind} {name}{self._extents(lanes)} = {'{}' if lanes else start};")
         else:
@@ -140,11 +192,11 @@ class KernelWriter(ArithmeticWriter):
         nested = [var for inner in expr.reductions(node.body) for var in inner.over]
         with ExitStack() as stack:
             for position, var in enumerate(loops):
-                terms = product(v.extent for v in (*loops[position:], *nested, *lanes)).example
-                if var is loops[-1] and terms <= MAX_UNROLLED:
+                elements = product(v.extent for v in (*loops[position:], *nested, *lanes)).example
+                if var is loops[-1] and elements <= MAX_UNROLLED:
                     self._hold_strips(node.body, var, lanes)
-                self._line("#pragma unroll" if terms <= MAX_UNROLLED else "#pragma unroll 1")
-                stack.enter_context(self._block(self._for(var)))
+                pragma = "unroll" if elements <= MAX_UNROLLED else "unroll 1"
+                stack.enter_context(self._loop(var, pragma))
             yield
 
     def _hold_strips(self, body: Expr, tap: Var, lanes: Sequence[Var]) -> None:
@@ -161,6 +213,7 @@ class KernelWriter(ArithmeticWriter):
                     continue
                 place = Var("u", (lane.extent - 1) * stride + tap.extent)
                 self._all_lanes.append(place)
+                self._name(place)
                 strip = expr.substitute(node, {lane: ZERO, tap: Index.of(place)})
                 self._hold(strip)
                 for var in (lane, tap):
@@ -173,10 +226,10 @@ class KernelWriter(ArithmeticWriter):
         with self._lane_loops(lanes):
             self._line(statement(self._scalar(root)))
 
-    def _vector(self, root: Expr, name: str) -> int:
+    def _vector(self, root: Expr, name: str) -> str:
         """Declare a `Vec` of the values along the one lane, if there is one. Returns its width."""
         lanes = self._plan.lanes
-        width = lanes[0].extent.example if lanes else 1
+        width = self._length(lanes[0]) if lanes else "1"
         self._prepare(root, lanes)
         self._line(f"Vec<{C_TYPES[root.dtype]}, {width}> {name};")
         with self._lane_loops(lanes):
@@ -215,39 +268,66 @@ class KernelWriter(ArithmeticWriter):
         lane = self._vector_lane(load)
         assert lane is not None
         others = [other for other in self._lanes(load.variables) if other is not lane]
-        name, width = self._names.new(self._hint(load)), lane.extent.constant
+        tensor, width = self._parameters[load.value], self._length(lane)
+        start = load.at[0].substitute({lane: ZERO})
+        anchor, distance = self._anchor(load, start) if not others else (None, 0)
+        side = "ahead" if distance > 0 else "behind" if distance < 0 else "vec"
+        name = self._names.new(f"{tensor}_{side}")
         for pick in load.picks:
             self._prepare(pick, others)
         if others:
             self._line(f"Vec<{C_TYPES[load.dtype]}, {width}> {name}{self._extents(others)};")
         with self._lane_loops(others):
-            offset = self._indices.code(load.at[0].substitute({lane: ZERO}))
-            start = " + ".join(
-                [self._parameters[load.value], *(self._scalar(p).at(PRODUCT) for p in load.picks)]
-            )
-            access = f"load<{width}>({plus(start, offset)})"
-            value = self._masked(load, access, f"splat<{width}>({{}})")
+            picks = [self._scalar(pick) for pick in load.picks]
+            args = [plus(tensor, self._offset(load, start, picks))]
+            if anchor:
+                moved = self._indices.span(
+                    slowest_first(start.variables, start)[-1:], abs(distance)
+                )
+                args = [f"{anchor} {'-' if distance < 0 else '+'} {moved}" if distance else anchor]
+            if load.mask:
+                fill = [literal(load.fill, load.dtype).text] * (str(load.fill) not in ("0", "0.0"))
+                args = [self._test(load.mask).text, *args, *fill]
             target = name + self._subscripts(others) if others else f"const auto {name}"
-            self._line(f"{target} = {value.text};")
+            self._line(
+                f"{target} = {'load_if' if load.mask else 'load'}<{width}>({', '.join(args)});"
+            )
         self._known[load] = name + self._subscripts([*others, lane])
+
+    def _anchor(self, load: Load, start: Index) -> tuple[str | None, int]:
+        """A pointer that loads a constant distance apart share, and this one's distance from it."""
+        near = {
+            other: distance
+            for other in expr.loads(self._plan.body)
+            if other.value is load.value and not (other.picks or load.picks)
+            if self._vector_lane(other)
+            if (distance := (load.at[0] - other.at[0]).constant) is not None
+        }
+        base = next((other for other in near if not other.mask), None)
+        if base is None or not any(near.values()):
+            return None, 0
+        key, tensor = (load.value, start - near[base]), self._parameters[load.value]
+        if key not in self._known:
+            self._known[key] = self._names.new(f"{tensor}_ptr")
+            pointer = plus(tensor, self._indices.offset(*key))
+            self._line(f"const {C_TYPES[load.value.dtype]}* {self._known[key]} = {pointer};")
+        return self._known[key], near[base]
 
     def _store(self) -> None:
         plan = self._plan
         out, lanes = self._parameters[plan.out], self._lanes(plan.offset.variables)
         lane = self._vector_lane(Load(plan.out, (plan.offset,), plan.body.dtype))
-        for each in lanes:
-            self._name(each)
         if lane is None:
-            target = f"{out}[{self._indices.code(plan.offset).text}]"
+            target = f"{out}[{self._indices.offset(plan.out, plan.offset).text}]"
             self._evaluate(plan.body, lanes, lambda value: f"{target} = {value.text};")
             return
         self._prepare(plan.body, lanes)
-        offset = self._indices.code(plan.offset.substitute({lane: ZERO}))
+        offset = self._indices.offset(plan.out, plan.offset.substitute({lane: ZERO}))
         if whole := self._whole_vector(plan.body):
             self._line(f"store({plus(out, offset)}, {whole});")
             return
         with self._lane_loops([other for other in lanes if other is not lane]):
-            self._line(f"Vec<{C_TYPES[plan.body.dtype]}, {lane.extent.constant}> result;")
+            self._line(f"Vec<{C_TYPES[plan.body.dtype]}, {self._length(lane)}> result;")
             with self._lane_loops([lane]):
                 self._line(f"result[{self._name(lane)}] = {self._scalar(plan.body).text};")
             self._line(f"store({plus(out, offset)}, result);")

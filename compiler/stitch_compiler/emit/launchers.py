@@ -1,35 +1,31 @@
 """Writes each kernel beside its launcher, once for all the steps that share it."""
 
 import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from stitch_compiler.emit import cpp
-from stitch_compiler.emit.cpp import C_TYPES, Indices, Names
+from stitch_compiler.emit.axes import Axes
+from stitch_compiler.emit.cpp import C_TYPES, Names
+from stitch_compiler.emit.formula import formula
 from stitch_compiler.emit.generalising import generalised
 from stitch_compiler.emit.kernel import KernelWriter
+from stitch_compiler.emit.naming import Naming, working
 from stitch_compiler.emit.scan import ScanWriter
 from stitch_compiler.emit.tiled import TILES, WORDS, Kernel, TiledWriter
 from stitch_compiler.ir import expr
-from stitch_compiler.ir.contractions import Attention, Contraction, Pack, main_contraction
+from stitch_compiler.ir.contractions import Contraction, Pack
 from stitch_compiler.ir.expr import Op
 from stitch_compiler.ir.graph import Compute, Value
 from stitch_compiler.ir.index import Index, Size
+from stitch_compiler.plan import Step
 from stitch_compiler.scheduling import schedule
 
 _KERNEL_WORDS = (
-    "thread",
-    "row",
-    "threads",
-    "result",
-    "load",
-    "store",
-    "splat",
-    "thread_index",
-    "first",
-    "so_far",
-    "grid",
-    "bytes",
+    *("thread", "threads", "row", "rows", "result", "first", "carry", "grid", "bytes", "out"),
+    *("load", "load_if", "store", "splat", "thread_index", "in_range", "round_to", "allow_shared"),
 )
+_IMAGE_OPERATORS = re.compile(r"conv|pool|group_norm|instance_norm|upsample|pixel_")
 
 
 @dataclass
@@ -38,22 +34,6 @@ class Launcher:
     kernel: str
     launcher: str
     steps: list[str] = field(default_factory=list)
-
-
-def operators(node: Compute) -> list[str]:
-    """What the node does, in PyTorch's words."""
-    working = [origin.operator for origin in node.origins if not origin.moves_only]
-    return list(dict.fromkeys(working)) or ["copy"]
-
-
-def _parameter_hint(value: Value, position: int) -> str:
-    if value.is_constant:
-        last = value.name.partition("@")[0].replace(":", ".").rpartition(".")[2]
-        last = re.sub(r"(_l?)?\d+", "", last)  # so that layers differ in no more than they must
-        return {"": "constant", "part": "constant", "visible_keys": "visible"}.get(last, last)
-    if value.is_helper:
-        return "visible" if value.hint == "visible_keys" else value.hint
-    return "xyz"[position] if position < 3 else f"x{position}"
 
 
 def _sizes(node: Compute) -> list[Size]:
@@ -65,109 +45,148 @@ def _sizes(node: Compute) -> list[Size]:
     return sorted({atom for atom in atoms if isinstance(atom, Size)}, key=lambda size: size.name)
 
 
-def _write(
-    node: Compute, tensors: dict[Value, str], sizes: dict[Size, str], names: Names
-) -> Kernel:
-    if is_tiled(node):
-        return TiledWriter(node, tensors, sizes, names).write()
-    plan = schedule(node)
-    per_block = f", block_size / {plan.group_size}" if plan.group_size > 1 else ""
-    blocks = f"blocks_for({Indices(sizes).code(plan.row_count).text}{per_block})"
-    writer = ScanWriter if plan.scan else KernelWriter
-    return Kernel(writer(plan, tensors, sizes, names).write(), blocks)
+def _words(lines: Iterable[str]) -> set[str]:
+    return set(re.findall(r"\w+", "\n".join(lines)))
 
 
-def is_tiled(node: Compute) -> bool:
-    return any(isinstance(part, Contraction | Pack) for part in expr.nodes(node.body))
+def _used(body: Sequence[str], axes: Axes) -> set[str]:
+    """The names in a kernel's body, and those that its constants are defined by."""
+    words = _words(body)
+    return words | _words(text for name, text in axes.definitions.items() if name in words)
 
 
-def _size_source(size: Size, tensors: dict[Value, str]) -> str:
-    for value, name in reversed(tensors.items()):
+def _constexpr(constants: Mapping[str, object], used: set[str], head: str = "") -> list[str]:
+    listed = ", ".join(f"{name} = {value}" for name, value in constants.items() if name in used)
+    return cpp.wrap(f"{head}constexpr int {listed};", "  ") if listed else []
+
+
+class _Use:
+    """One step's kernel. It reads activations first, and then what depends on weights alone."""
+
+    def __init__(self, step: Step, *, has_images: bool) -> None:
+        assert isinstance(step.node, Compute)
+        self.step, self.node, self._has_images = step, step.node, has_images
+        self._general, actual = generalised(step.node)
+        self._reads = sorted(self._general.reads, key=lambda value: value.is_constant)
+        self.reads = [actual[value] for value in self._reads]
+
+    def write(self, job: str, parameters: Sequence[str]) -> tuple[str, str]:
+        """The kernel and its launcher."""
+        node, parts = self._general, list(expr.nodes(self._general.body))
+        is_tiled = any(isinstance(part, Contraction | Pack) for part in parts)
+        called = {part.name for part in parts if isinstance(part, Op)}
+        names = Names(
+            [*_KERNEL_WORDS, *called, *WORDS * is_tiled, f"{job}_kernel", f"{job}_config"]
+        )
+        sizes = {size: names.new(size.name) for size in _sizes(node)}
+        tensors = {node.out: "out"} | dict(
+            zip(self._reads, map(names.new, parameters), strict=True)
+        )
+        axes = Axes(node, tensors, sizes, has_images=self._has_images)
+        if is_tiled:
+            kernel = TiledWriter(node, axes, names).write()
+        else:
+            writer = (ScanWriter if node.scan else KernelWriter)(schedule(node), axes, names)
+            kernel = Kernel(writer.write(), writer.blocks())
+        used = _used(kernel.body, axes)
+
+        def spell_out(name: re.Match[str]) -> str:
+            return name[0] if name[0] in used else str(axes.constants.get(name[0], name[0]))
+
+        operators = list(dict.fromkeys(origin.operator for origin in working(self.step)))
+        comment = [
+            re.sub(r"\b[A-Z]\w*", spell_out, line) for line in formula(node, axes, operators)
+        ]
+        texts = ([*comment, *_kernel(job, kernel, axes)], _launcher(job, kernel, axes))
+        return "\n".join(texts[0]), "\n".join(texts[1])
+
+
+def _kernel(job: str, kernel: Kernel, axes: Axes) -> list[str]:
+    used, config = _used(kernel.body, axes), f"{job}_config"
+    parameters = [
+        f"{'' if name == 'out' else 'const '}{C_TYPES[value.dtype]}* __restrict__ {name}"
+        for value, name in axes.tensors.items()
+    ]
+    parameters += (f"int64_t {name}" for name in axes.sizes.values() if name in used)
+    lines, constants = [], dict[str, object](axes.constants) | axes.definitions
+    if tiles := kernel.tiles:
+        constants |= {name: f"{config}::{name}" for name in tiles.sizes if name not in constants}
+        lines = [
+            f"struct {config} {{",
+            *_constexpr(tiles.sizes, {*tiles.sizes}, "static "),
+            *cpp.wrap(f"using Tiles = {tiles.kind};", "  "),
+            "};",
+            cpp.call(
+                "__launch_bounds__",
+                [f"{config}::Tiles::threads", f"{config}::Tiles::blocks_per_sm"],
+                "",
+            ),
+        ]
+    lines.append(cpp.call(f"__global__ void {job}_kernel", parameters, " {"))
+    alias = [f"  using {TILES} = {config}::Tiles;"] * bool(tiles)
+    return [*lines, *alias, *_constexpr(constants, used), *kernel.body, "}"]
+
+
+def _size_source(size: Size, tensors: Mapping[Value, str]) -> str:
+    for value, name in tensors.items():
         if Index.of(size) in value.shape:
             return f"{name}.size({value.shape.index(Index.of(size))})"
     return f"at.size({cpp.string(size.name)})"
 
 
+def _launcher(job: str, kernel: Kernel, axes: Axes) -> list[str]:
+    """It takes the tensor that is written last, as the library's steps do."""
+    out, *reads = (f"<{C_TYPES[value.dtype]}> {name}" for value, name in axes.tensors.items())
+    views = [*(f"In{read}" for read in reads), f"Out{out}"]
+    passed, needed = _words(kernel.body), _words([kernel.blocks])
+    lines = [
+        cpp.call(f"void launch_{job}", ["const Launch& at", *views], " {"),
+        *_constexpr(axes.constants, needed),
+        *(
+            f"  const int64_t {name} = {_size_source(size, axes.tensors)};"
+            for size, name in axes.sizes.items()
+            if name in passed | needed
+        ),
+        *cpp.wrap(f"const unsigned grid = {kernel.blocks};", "  "),
+    ]
+    block = "block_size, 0"
+    if kernel.tiles:
+        lines.insert(1, f"  using {TILES} = {job}_config::Tiles;")
+        lines.append(f"  const int bytes = allow_shared({job}_kernel, {TILES}::shared_bytes);")
+        block = f"{TILES}::threads, bytes"
+    arguments = [f"{name}.data" for name in axes.tensors.values()]
+    arguments += (name for name in axes.sizes.values() if name in passed)
+    return [*lines, *cpp.statement(f"{job}_kernel<<<grid, {block}, at.stream>>>", arguments), "}"]
+
+
 class Launchers:
-    def __init__(self, names: Names) -> None:
-        self._names = names
-        self._by_text: dict[tuple[str, ...], Launcher] = {}
+    """Steps share a kernel if its text is the same but for names, as repeated layers' is."""
+
+    def __init__(self, names: Names, steps: Sequence[Step]) -> None:
+        operators = (origin.operator for step in steps for origin in step.origins)
+        has_images, naming = any(map(_IMAGE_OPERATORS.search, operators)), Naming(steps)
+        alike: dict[tuple[str, str], list[_Use]] = {}
+        for step in steps:
+            if isinstance(step.node, Compute):
+                use = _Use(step, has_images=has_images)
+                text = use.write("job", [f"p{n}" for n in range(len(use.reads))])
+                alike.setdefault(text, []).append(use)
+
+        self._by_node: dict[Compute, tuple[Launcher, list[Value]]] = {}
+        self._used: dict[str, Launcher] = {}
+        jobs = naming.kernels([[use.step for use in uses] for uses in alike.values()])
+        for job, uses in zip(jobs, alike.values(), strict=True):
+            name = names.new(f"launch_{job}")
+            parameters = naming.parameters([(use.node, use.reads) for use in uses])
+            launcher = Launcher(name, *uses[0].write(name.removeprefix("launch_"), parameters))
+            self._by_node |= {use.node: (launcher, [*use.reads, use.node.out]) for use in uses}
 
     def all(self) -> list[Launcher]:
-        return list(self._by_text.values())
+        """In the order that they were first asked for."""
+        return list(self._used.values())
 
-    def for_node(self, given: Compute, step: str) -> tuple[str, list[Value]]:
+    def for_node(self, node: Compute, step: str) -> tuple[str, list[Value]]:
         """The launcher's name, and the tensors to pass it."""
-        node, actual = generalised(given)
-        called = {part.name for part in expr.nodes(node.body) if isinstance(part, Op)}
-        names = Names([*_KERNEL_WORDS, *called, *WORDS * is_tiled(node)])
-        sizes = {size: names.new(size.name) for size in _sizes(node)}
-        changing = [value for value in node.reads if not value.is_constant]
-        out = names.new("out")
-        tensors = {
-            value: names.new(
-                _parameter_hint(value, changing.index(value) if value in changing else 0)
-            )
-            for value in node.reads
-        } | {node.out: out}
-
-        kernel = _write(node, tensors, sizes, names)
-        words = set(re.findall(r"\w+", "\n".join([*kernel.body, kernel.blocks])))
-        sizes = {size: name for size, name in sizes.items() if name in words}
-        setup = [
-            f"  const int64_t {name} = {_size_source(s, tensors)};" for s, name in sizes.items()
-        ]
-        kinds = (f"{C_TYPES[value.dtype]} {name}" for value, name in tensors.items())
-        key = (*kinds, *kernel.body, *setup, kernel.blocks, kernel.tiles or "")
-        if key not in self._by_text:
-            name = self._names.new(f"launch_{_job(given)}")
-            self._by_text[key] = _launcher(name, kernel, tensors, list(sizes.values()), setup)
-        self._by_text[key].steps.append(step)
-        return self._by_text[key].name, [actual[value] for value in tensors]
-
-
-def _job(node: Compute) -> str:
-    if node.out.is_constant:
-        return f"prepare_{_parameter_hint(node.out, 0)}"
-    if isinstance(node.body, Pack):
-        return f"pack_{node.out.hint}"
-    if isinstance(main_contraction(node.body), Attention):
-        return "attention"
-    return "_".join(operators(node)[:3])
-
-
-def _launcher(
-    name: str, kernel: Kernel, tensors: dict[Value, str], sizes: list[str], setup: list[str]
-) -> Launcher:
-    """The last of the tensors is the one that is written."""
-    job, out = name.removeprefix("launch_"), list(tensors)[-1]
-    pointers = [
-        f"{'' if value is out else 'const '}{C_TYPES[value.dtype]}* __restrict__ {tensor}"
-        for value, tensor in tensors.items()
-    ]
-    views = [
-        f"{'Out' if value is out else 'In'}<{C_TYPES[value.dtype]}> {tensor}"
-        for value, tensor in tensors.items()
-    ]
-    parameters = [*pointers, *(f"int64_t {size}" for size in sizes)]
-    device = [cpp.call(f"__global__ void {job}_kernel", parameters, " {"), *kernel.body, "}"]
-    shape = f"{kernel.blocks}, block_size, 0"
-    if kernel.tiles:
-        bounds = f"__launch_bounds__({TILES}::threads, {TILES}::blocks_per_sm)"
-        device = [f"using {TILES} = {kernel.tiles};", "", bounds, *device]
-        setup = [
-            *setup,
-            f"  const unsigned grid = {kernel.blocks};",
-            f"  const int bytes = allow_shared({job}_kernel, {TILES}::shared_bytes);",
-        ]
-        shape = f"grid, {TILES}::threads, bytes"
-    start = f"{job}_kernel<<<{shape}, at.stream>>>".replace(TILES, f"{job}_tiles")
-    arguments = [*(f"{tensor}.data" for tensor in tensors.values()), *sizes]
-    host = [
-        cpp.call(f"void {name}", ["const Launch& at", *views], " {"),
-        *setup,
-        cpp.call(start, arguments, ";", "  "),
-        "}",
-    ]
-    texts = ["\n".join(lines).replace(TILES, f"{job}_tiles") for lines in (device, host)]
-    return Launcher(name, texts[0], texts[1])
+        launcher, tensors = self._by_node[node]
+        self._used.setdefault(launcher.name, launcher).steps.append(step)
+        return launcher.name, tensors

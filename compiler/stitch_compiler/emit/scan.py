@@ -1,29 +1,31 @@
 """Writes the body of a kernel that stores running results."""
 
-from stitch_compiler.emit.cpp import C_TYPES, Code
+from stitch_compiler.emit.cpp import C_TYPES
 from stitch_compiler.emit.kernel import COMBINERS, KernelWriter, plus
-from stitch_compiler.ir.builders import neutral
-from stitch_compiler.ir.index import ZERO, product
+from stitch_compiler.ir.index import ZERO
 
 
 class ScanWriter(KernelWriter):
-    def _work(self, count: Code) -> None:
-        plan, size, op, rows = self._plan, self._plan.group_size, self._plan.scan, count.text
+    def _work(self) -> None:
+        plan, op, is_shared = self._plan, self._plan.scan, self._plan.group_size > 1
         assert op is not None
-        kind, start = C_TYPES[plan.body.dtype], self._scalar(neutral(op, plan.body.dtype)).text
-        turns = self._indices.code(product(var.extent for var in plan.columns)).text
-        self._line(f"{kind} so_far = {start};")
-        if size == 1:
+        kind, start = C_TYPES[plan.body.dtype], self._neutral(op, plan.body.dtype)
+        end = self._indices.count(plan.columns).code.text
+        self._line(f"{kind} carry = {start};")
+        if not is_shared:
             self._line("#pragma unroll 4")
-        with self._block(f"for (int64_t first = 0; first < {turns}; first += {size})"):
-            turn = f"minimum(first + threads::rank(), {turns} - 1)" if size > 1 else "first"
-            self._unpack(turn, plan.columns)
+        advance = "first += threads::size" if is_shared else "++first"
+        with self._scope(), self._block(f"for (int64_t first = 0; first < {end}; {advance})"):
+            own = "first + threads::rank()"
+            self._unpack(f"minimum({own}, {end} - 1)" if is_shared else "first", plan.columns)
             width = self._vector(plan.body, "result")
-            self._line(f"ThreadGroup<{size}>::scan(result, so_far, {COMBINERS[op]}());")
-            offset = self._indices.code(plan.offset.substitute(dict.fromkeys(plan.lanes, ZERO)))
-            is_own = f"if (threads::index() < {rows} && first + threads::rank() < {turns}) " * (
-                size > 1
-            )
-            self._line(
-                f"{is_own}store<{width}>({plus(self._parameters[plan.out], offset)}, result);"
-            )
+            group = "threads" if is_shared else "ThreadGroup<1>"
+            self._line(f"{group}::scan(result, carry, {COMBINERS[op]}());")
+            offset = plan.offset.substitute(dict.fromkeys(plan.lanes, ZERO))
+            target = plus(self._parameters[plan.out], self._indices.offset(plan.out, offset))
+            store = f"store<{width}>({target}, result);"
+            if is_shared:
+                with self._block(f"if (threads::index() < rows && {own} < {end})"):
+                    self._line(store)
+            else:
+                self._line(store)

@@ -1,89 +1,100 @@
-"""Writes kernels on tensor cores: small functions, handed to a loop of the support code's."""
+"""Writes tensor-core kernels: a prologue and an epilogue, handed to a main loop in the headers."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 
 from stitch_compiler.emit import cpp
-from stitch_compiler.emit.cpp import Indices, Names
+from stitch_compiler.emit.axes import Amount, Axes
+from stitch_compiler.emit.cpp import Names
 from stitch_compiler.emit.kernel import KernelWriter
 from stitch_compiler.ir import expr
-from stitch_compiler.ir.contractions import Attention, Contraction, DirectConv, Pack, contractions
-from stitch_compiler.ir.expr import Expr, Load
+from stitch_compiler.ir.contractions import (
+    Attention,
+    Contraction,
+    DirectConv,
+    Pack,
+    main_contraction,
+)
+from stitch_compiler.ir.expr import Expr, Guard, Load
 from stitch_compiler.ir.graph import Compute, Value, variables
-from stitch_compiler.ir.index import ZERO, Index, Size, Var, digits, product, unflatten
+from stitch_compiler.ir.index import ZERO, Index, Var, digits, product, unflatten
 from stitch_compiler.passes.attention import TILE
 from stitch_compiler.scheduling.accesses import with_offsets
 from stitch_compiler.scheduling.nest import ENOUGH_THREADS, Schedule, power_of_two
 from stitch_compiler.tuning.conv_tiles import direct_conv_tiles, is_planar
-from stitch_compiler.tuning.gemm_tiles import padded, tiles_for
+from stitch_compiler.tuning.gemm_tiles import Tiles, padded, tiles_for
 
-TILES = "@tiles"
-"""Stands for the name of the kernel's tile type."""
+TILES = "Tiles"
+"""What a kernel and its launcher call their main loop's type."""
 WORDS = (
-    "group",
-    "row",
-    "column",
-    "chunk",
-    "pixel",
-    "quad",
-    "sums",
-    "top",
-    "key",
-    "read",
-    "write",
-    "score",
-    "reach",
+    *("group", "col", "col2", "col4", "k_tile", "k4", "pixel", "q_tile", "key2", "key4", "acc"),
+    *("logits", "prologue", "epilogue", "score", "keys_seen", "pack"),
 )
 
 Counters = Mapping[str, Sequence[Var]]
-"""A function's parameters, and the loops that each one counts through."""
+"""A lambda's parameters, and the loops that each one counts through."""
 
 
 @dataclass(frozen=True)
 class Kernel:
     body: list[str]
     blocks: str
-    tiles: str | None = None
-    """The type that gives its threads and shared memory, if they are not the usual."""
+    tiles: Tiles | None = None
+    """The main loop, which gives its threads and shared memory, if they are not the usual."""
 
 
-class _Function(KernelWriter):
-    def write_function(
-        self, name: str, parameters: str, counters: Mapping[str, Sequence[Var]], given: Value | None
+class _Lambda(KernelWriter):
+    def write_lambda(
+        self,
+        name: str,
+        parameters: str,
+        counters: Counters,
+        given: Mapping[Value, str],
+        units: Mapping[Var, Amount],
     ) -> list[str]:
-        """It stores its results if the schedule has an offset, and else returns them."""
+        """An epilogue stores its results, and any other returns them."""
         plan = self._plan
+        self._indices.units.update(units)
+        self._name_lanes(as_constants=False)
         with self._block(f"const auto {name} = [&]({parameters})", joins=False):
             used = plan.body.variables.union(*(i.variables for i in (plan.offset, *plan.inside)))
             for counter, loops in counters.items():
                 if len(loops) == 1:
                     self._variables[loops[0]] = counter
+                    self._int64.update(loops if f"int64_t {counter}," in parameters else ())
                 elif used.intersection(loops):
                     self._unpack(counter, loops, used)
             for load in expr.loads(plan.body):
-                if load.value is given:
-                    self._known[load] = f"sums{self._subscripts(plan.lanes) or '[0]'}"
+                if load.value in given:
+                    self._known[load] = given[load.value] + (self._subscripts(plan.lanes) or "[0]")
             if plan.inside:
-                self._line(f"if (!({' && '.join(map(self._indices.test, plan.inside))})) return;")
-            if name == "write":
+                self._line(f"if (!({' && '.join(self._indices.tests(plan.inside))})) return;")
+            if name == "epilogue":
                 self._store()
-            elif name == "reach":
+            elif name == "keys_seen":
                 self._line(f"return {self._scalar(plan.body).text};")
             else:
-                self._prepare(plan.body, plan.lanes)
-                result = self._whole_vector(plan.body)
-                if result is None:
-                    self._vector(plan.body, result := "result")
-                self._line(f"return {result};")
+                self._return_vector()
         self._lines[-1] += ";"
-        return self._lines
+        return self._wrapped()
+
+    def _return_vector(self) -> None:
+        self._prepare(self._plan.body, self._plan.lanes)
+        result = self._whole_vector(self._plan.body)
+        if result is None:
+            self._vector(self._plan.body, result := "result")
+        elif loaded := re.fullmatch(rf" *const auto {result} = (.*);", self._lines[-1]):
+            result = loaded[1]
+            del self._lines[-1]
+        self._line(f"return {result};")
 
 
 def _loops(index: Index, count: Index) -> list[Var]:
     found = digits(index, count)
-    assert found is not None, "fusion lets a product into a kernel only if its loops are digits"
+    assert found is not None, "fusion lets a GEMM into a kernel only if its loops are digits"
     return found
 
 
@@ -91,28 +102,39 @@ def _width(loops: Sequence[Var]) -> int:
     return next((n for n in (4, 2) if loops and loops[-1].extent.is_multiple_of(n)), 1)
 
 
+def _vectors(name: str, width: int) -> str:
+    """The name of a counter of vectors: `col4` is a column over 4."""
+    return name + str(width) * (width > 1)
+
+
+def _leading(counters: Counters) -> str:
+    return ", ".join(f"int64_t {name}" for name in counters)
+
+
 class TiledWriter:
-    def __init__(
-        self, node: Compute, tensors: Mapping[Value, str], sizes: Mapping[Size, str], names: Names
-    ) -> None:
-        self._node, self._tensors, self._sizes, self._names = node, tensors, sizes, names
+    def __init__(self, node: Compute, axes: Axes, names: Names) -> None:
+        self._node, self._axes, self._tensors, self._names = node, axes, axes.tensors, names
         self._lines: list[str] = []
+        self._given: dict[Value, str] = {}
+        self._units: dict[Var, Amount] = {}
 
-    def _code(self, index: Index) -> str:
-        return Indices(self._sizes).code(index).text
+    def _count(self, loops: Sequence[Var]) -> str:
+        return self._axes.count(loops).code.text
 
-    def _function(
-        self,
-        name: str,
-        parameters: str,
-        body: Expr,
-        counters: Counters,
-        width: int = 1,
-        given: Value | None = None,
+    def _counter(self, loops: Sequence[Var], usual: str) -> str:
+        """A parameter that is just one loop has that loop's name, as in the formula."""
+        return self._names.new(self._axes.loops[loops[0]]) if len(loops) == 1 else usual
+
+    def _shape(self, gemm: Contraction) -> list[str]:
+        """The number of groups, M and N."""
+        return [self._count(loops) for loops in map(_loops, gemm.position, gemm.extent)]
+
+    def _lambda(
+        self, name: str, parameters: str, body: Expr, counters: Counters, width: int = 1
     ) -> None:
         """The last counter runs over vectors of `width`."""
-        node = self._node
-        offset, inside = (node.out.offset(node.at), node.inside) if name == "write" else (ZERO, ())
+        node, stores = self._node, name == "epilogue"
+        offset, inside = (node.out.offset(node.at), node.inside) if stores else (ZERO, ())
         plan = Schedule(node.out, offset, with_offsets(body), [], inside=inside)
         merged = {}
         for position, (counter, loops) in enumerate(counters.items(), 1):
@@ -121,137 +143,131 @@ class TiledWriter:
             if position == len(counters) and plan.rows:
                 plan.tile(plan.rows[-1], width)
             merged[counter] = plan.rows
-        writer = _Function(plan, self._tensors, self._sizes, self._names.inner())
-        self._lines += writer.write_function(name, parameters, merged, given)
+        writer = _Lambda(plan, self._axes, self._names.inner())
+        self._lines += writer.write_lambda(name, parameters, merged, self._given, self._units)
 
-    def _read(self, of: Contraction | Pack, depth: int | None, counters: Counters) -> None:
-        """Four terms at a time, from chunks of `depth` or else from one."""
+    def _prologue(self, of: Contraction | Pack, block_k: int | None, counters: Counters) -> None:
+        """Four elements along K at a time, from tiles of `block_k` or else from all of it."""
         sizes = [var.extent for var in of.over]
         count = product(sizes)
-        own = Var("k", Index.of(depth) if depth else (count + 15) // 16 * 16)
-        chunks = (count + depth - 1) // depth if depth else Index.of(1)
-        chunk = [Var("turn", chunks)] * (chunks != 1)
-        term = Index.of(own) + (Index.of(chunk[0]) * own.extent if chunk else 0)
-        body = expr.substitute(of.body, dict(zip(of.over, unflatten(term, sizes), strict=True)))
-        body = expr.guard([count - 1 - term], body, expr.constant(0, body.dtype))
-        parameters = "int64_t group, int64_t row, int chunk, int quad"
-        if not depth:
-            parameters = "int64_t group, int64_t column, int quad"
-        self._function("read", parameters, body, {**counters, "chunk": chunk, "quad": [own]}, 4)
+        own = Var("k", Index.of(block_k) if block_k else (count + 15) // 16 * 16)
+        k_tiles = (count + block_k - 1) // block_k if block_k else Index.of(1)
+        tile = [Var("k_tile", k_tiles)] * (k_tiles != 1)
+        self._units |= dict.fromkeys(tile, Amount.of("BLOCK_K", own.extent))
+        self._axes.stand_in(own, of.over)
+        k = Index.of(own) + (Index.of(tile[0]) * own.extent if tile else 0)
+        body = expr.substitute(of.body, dict(zip(of.over, unflatten(k, sizes), strict=True)))
+        tests, zero = [count - 1 - k], expr.constant(0, body.dtype)
+        if isinstance(body, Guard) and body.outside is zero and isinstance(body.inside, Load):
+            tests, body = [*body.tests, *tests], body.inside
+        body = expr.guard(tests, body, zero)
+        parameters = f"{_leading(counters)}, {'int k_tile, ' * bool(block_k)}int k4"
+        self._lambda("prologue", parameters, body, {**counters, "k_tile": tile, "k4": [own]}, 4)
 
-    def _handed(self, body: Expr, dot: Contraction) -> tuple[Expr, Value]:
-        """`body` with the product's result coming from a parameter."""
-        given = Value("sums", (dot.extent[2],), torch.float32, order=(0,))
-        return expr.swap(body, dot, Load(given, (dot.position[2],), torch.float32)), given
+    def _handed(self, body: Expr, gemm: Contraction, name: str) -> Expr:
+        """`body` with the GEMM's result coming from the parameter `name`."""
+        given = Value(name, (gemm.extent[2],), torch.float32, order=(0,))
+        self._given[given] = name
+        return expr.swap(body, gemm, Load(given, (gemm.position[2],), torch.float32))
 
-    def _write(self, dot: Contraction, counters: Counters) -> int:
-        columns = _loops(dot.position[2], dot.extent[2])
-        body, given = self._handed(self._node.body, dot)
+    def _epilogue(self, gemm: Contraction, counters: Counters) -> int:
+        """Returns how many results it takes at a time."""
+        columns = _loops(gemm.position[2], gemm.extent[2])
+        body = self._handed(self._node.body, gemm, "acc")
         is_ragged = any(var in test.variables for test in self._node.inside for var in columns[-1:])
         width = 1 if is_ragged else _width(columns)
-        parameters = f"int64_t group, int64_t row, int column, Vec<float, {width}> sums"
-        self._function("write", parameters, body, {**counters, "column": columns}, width, given)
+        column = _vectors("col", width)
+        parameters = f"{_leading(counters)}, int {column}, Vec<float, {width}> acc"
+        self._lambda("epilogue", parameters, body, {**counters, column: columns}, width)
         return width
 
     def _run(self, head: str, arguments: Sequence[str]) -> list[str]:
-        return [*self._lines, cpp.call(head, arguments, ";", "  ")]
+        return [*self._lines, *cpp.statement(head, arguments)]
 
     def _pack(self, pack: Pack) -> Kernel:
-        node = self._node
-        groups, depth = node.out.shape[0], product(var.extent for var in pack.over)
-        column = variables([node.at[2]])
-        columns = product(var.extent for var in column)
-        counters = {"group": _loops(node.at[0], groups), "column": _loops(node.at[2], columns)}
-        self._read(pack, None, counters)
-        teams = groups * node.out.shape[2]
-        most = 64 if teams.example * 16 < ENOUGH_THREADS else 16
-        size = power_of_two(min(most, 2 * padded(depth.example) // 16 - 1))
-        arguments = [*map(self._code, (groups, columns, depth)), self._tensors[node.out], "read"]
-        lines = self._run(f"pack<MmaPrecision::{pack.precision}, {size}>", arguments)
-        return Kernel(lines, f"blocks_for({self._code(teams)}, block_size / {size})")
+        node, k = self._node, product(var.extent for var in pack.over)
+        groups, columns = _loops(node.at[0], node.out.shape[0]), variables([node.at[2]])
+        self._prologue(pack, None, {"group": groups, self._counter(columns, "col"): columns})
+        all_columns = self._axes.count(groups) * self._axes.literal(node.out.shape[2])
+        if self._axes.count(columns).value == node.out.shape[2]:
+            all_columns = self._axes.count([*groups, *columns])
+        most = 64 if all_columns.value.example * 16 < ENOUGH_THREADS else 16
+        threads = Index.of(power_of_two(min(most, 2 * padded(k.example) // 16 - 1)))
+        size = self._axes.constant(threads, "threads_per_col").code.text
+        shape = map(self._count, (groups, columns, pack.over))
+        head = f"pack<MmaPrecision::{pack.precision}, {size}>"
+        lines = self._run(head, [*shape, self._tensors[node.out], "prologue"])
+        return Kernel(lines, f"blocks_for({all_columns.code.text}, block_size / {size})")
 
-    def _gemm(self, dot: Contraction, counters: Counters) -> Kernel:
-        tiles = tiles_for(dot)
-        self._read(dot, tiles.block_k, counters)
-        width = self._write(dot, counters)
-        extent = [*map(self._code, dot.extent)]
-        depth = self._code(product(var.extent for var in dot.over))
-        arguments = [
-            f"{{{', '.join([*extent, depth])}}}",
-            self._tensors[dot.right.value],
-            "read",
-            "write",
-        ]
-        return Kernel(
-            self._run(f"{TILES}::run<{width}>", arguments),
-            f"{TILES}::blocks({', '.join(extent)})",
-            tiles.kind,
-        )
+    def _gemm(self, gemm: Contraction, counters: Counters) -> Kernel:
+        tiles = tiles_for(gemm)
+        self._prologue(gemm, tiles.sizes["BLOCK_K"], counters)
+        width, shape = self._epilogue(gemm, counters), ", ".join(self._shape(gemm))
+        whole = f"{{{shape}, {self._count(gemm.over)}}}"
+        arguments = [whole, self._tensors[gemm.right.value], "prologue", "epilogue"]
+        lines = self._run(f"{TILES}::run<{width}>", arguments)
+        return Kernel(lines, f"{TILES}::blocks({shape})", tiles)
 
-    def _direct_conv(self, dot: DirectConv, counters: Counters) -> Kernel:
-        *pixel, channel = dot.over
-        parameters = "int64_t group, int64_t row, int pixel, int quad"
-        self._function(
-            "read", parameters, dot.body, {**counters, "pixel": pixel, "quad": [channel]}, 4
+    def _direct_conv(self, conv: DirectConv, counters: Counters) -> Kernel:
+        *pixel, channel = conv.over
+        parameters = f"{_leading(counters)}, int pixel, int k4"
+        own = {**counters, "pixel": pixel, "k4": [channel]}
+        self._lambda("prologue", parameters, conv.body, own, 4)
+        width, (groups, _, columns) = self._epilogue(conv, counters), self._shape(conv)
+        images = self._axes.literal(conv.extent[1] // product(conv.geometry.sizes)).code.text
+        sizes = ["1", "1", *(self._axes.literal(n).code.text for n in conv.geometry.sizes)][-3:]
+        if [var.extent for var in counters["row"][-len(pixel) :]] == [*conv.geometry.sizes]:
+            sizes[-len(pixel) :] = (self._count([var]) for var in counters["row"][-len(pixel) :])
+        shape = (
+            f"{{{groups}, {images}, {columns}, {self._count([channel])}, {{{', '.join(sizes)}}}}}"
         )
-        width = self._write(dot, counters)
-        groups, rows, columns = dot.extent
-        counts = map(
-            self._code, (groups, rows // product(dot.geometry.sizes), columns, channel.extent)
-        )
-        sizes = ["1", "1", *map(self._code, dot.geometry.sizes)][-3:]
-        along = "pixels" if is_planar(dot) else "channels"
-        images = f"{{{', '.join(counts)}, {{{', '.join(sizes)}}}}}"
-        arguments = [images, self._tensors[dot.right.value], "read", "write"]
-        return Kernel(
-            self._run(f"{TILES}::run<{width}, Along::{along}>", arguments),
-            f"{TILES}::blocks({images})",
-            direct_conv_tiles(dot),
-        )
+        arguments = [shape, self._tensors[conv.right.value], "prologue", "epilogue"]
+        along = "pixels" if is_planar(conv) else "channels"
+        lines = self._run(f"{TILES}::run<{width}, Along::{along}>", arguments)
+        return Kernel(lines, f"{TILES}::blocks({shape})", direct_conv_tiles(conv))
 
-    def _attention(self, dot: Attention, counters: Counters) -> Kernel:
-        inner = dot.logits
-        (groups, rows, columns), keys = dot.extent, inner.extent[2]
-        depth = padded(product(var.extent for var in inner.over).example)
-        self._read(inner, depth, counters)
+    def _keys_seen(self, attention: Attention, counters: Counters) -> None:
+        parameters = "int64_t group, int q_tile"
+        if attention.visible_keys is expr.number(attention.k):
+            all_keys = self._count(attention.over)
+            self._lines.append(
+                f"  const auto keys_seen = [&]({parameters}) {{ return {all_keys}; }};"
+            )
+            return
+        tile = Var("q_tile", (attention.extent[1] + TILE - 1) // TILE)
+        groups, rows = counters.values()
+        firsts = unflatten(Index.of(tile) * TILE, [var.extent for var in rows])
+        body = expr.substitute(attention.visible_keys, dict(zip(rows, firsts, strict=True)))
+        self._lambda("keys_seen", parameters, body, {"group": groups, "q_tile": [tile]})
 
-        top = Var("tile", (rows + TILE - 1) // TILE)
-        firsts = unflatten(Index.of(top) * TILE, [var.extent for var in counters["row"]])
-        reach = dot.visible_keys
-        reach = expr.substitute(reach, dict(zip(counters["row"], firsts, strict=True)))
-        self._function(
-            "reach", "int64_t group, int top", reach, {"group": counters["group"], "top": [top]}
-        )
-
-        body, given = self._handed(dot.body, inner)
-        key_width = _width(dot.over)
-        parameters = f"int64_t group, int64_t row, int key, Vec<float, {key_width}> sums"
-        self._function("score", parameters, body, {**counters, "key": dot.over}, key_width, given)
-        width = self._write(dot, counters)
-        packed = [self._tensors[part.right.value] for part in (inner, dot)]
-        arguments = [
-            *map(self._code, (rows, keys, columns)),
-            *packed,
-            "read",
-            "reach",
-            "score",
-            "write",
-        ]
-        kinds = f"MmaPrecision::{dot.precision}, Weights::{dot.weights}"
+    def _attention(self, attention: Attention, counters: Counters) -> Kernel:
+        logits, key_width = attention.logits, _width(attention.over)
+        sizes = {"QK_DIM": padded(logits.k.example), "V_DIM": padded(attention.extent[2].example)}
+        self._prologue(logits, sizes["QK_DIM"], counters)
+        self._keys_seen(attention, counters)
+        key, body = _vectors("key", key_width), self._handed(attention.body, logits, "logits")
+        parameters = f"{_leading(counters)}, int {key}, Vec<float, {key_width}> logits"
+        self._lambda("score", parameters, body, {**counters, key: attention.over}, key_width)
+        width, (groups, rows, columns) = self._epilogue(attention, counters), self._shape(attention)
+        packed = [self._tensors[part.right.value] for part in (logits, attention)]
+        arguments = [rows, self._count(attention.over), columns, *packed]
+        arguments += ["prologue", "keys_seen", "score", "epilogue"]
+        kinds = f"MmaPrecision::{attention.precision}, Weights::{attention.weights}"
         return Kernel(
             self._run(f"{TILES}::run<{key_width}, {width}>", arguments),
-            f"{TILES}::blocks({self._code(groups)}, {self._code(rows)})",
-            f"Attention<{kinds}, {depth}, {padded(columns.example)}>",
+            f"{TILES}::blocks({groups}, {rows})",
+            Tiles(f"Attention<{kinds}, QK_DIM, V_DIM>", sizes),
         )
 
     def write(self) -> Kernel:
         if isinstance(self._node.body, Pack):
             return self._pack(self._node.body)
-        *_, dot = contractions(self._node.body)
-        loops = map(_loops, dot.position, dot.extent)
-        counters = dict(zip(("group", "row"), loops, strict=False))
-        if isinstance(dot, DirectConv):
-            return self._direct_conv(dot, counters)
-        if isinstance(dot, Attention):
-            return self._attention(dot, counters)
-        return self._gemm(dot, counters)
+        main = main_contraction(self._node.body)
+        assert main is not None
+        groups, rows, _ = map(_loops, main.position, main.extent)
+        counters = {"group": groups, "row": rows}
+        if isinstance(main, DirectConv):
+            return self._direct_conv(main, counters)
+        if isinstance(main, Attention):
+            return self._attention(main, {"group": groups, self._counter(rows, "row"): rows})
+        return self._gemm(main, counters)

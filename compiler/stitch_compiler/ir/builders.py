@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from stitch_compiler.ir.expr import Expr, Reduce, Reducer, constant, guard
+from stitch_compiler.ir.expr import Const, Expr, Reduce, Reducer, constant, guard
 from stitch_compiler.ir.graph import Compute, Matmul, Value, loop, variables
 from stitch_compiler.ir.index import ZERO, Index, IndexLike, total
 
@@ -21,7 +21,7 @@ def put(at: Sequence[Index], dim: int, index: IndexLike) -> list[Index]:
     return [Index.of(index) if d == dim % len(at) else old for d, old in enumerate(at)]
 
 
-def neutral(op: Reducer, dtype: torch.dtype) -> Expr:
+def neutral(op: Reducer, dtype: torch.dtype) -> Const:
     if op in ("sum", "prod"):
         return constant(op == "prod", dtype)
     if dtype.is_floating_point:

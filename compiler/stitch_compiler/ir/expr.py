@@ -107,8 +107,7 @@ class IndexValue(Expr):
 class Load(Expr):
     """One element. Once scheduled, `at` is one offset, and `fill` stands in where `mask` fails.
 
-    Along the dimensions `picked`, the position is computed by `picks`, and `at` has 0. Once
-    scheduled, `picks` is one further offset.
+    Along the dimensions `picked`, the position is computed by `picks`, and `at` has 0.
     """
 
     value: Value

@@ -130,7 +130,7 @@ class Value:
     @property
     def hint(self) -> str:
         """What a tensor that the original lacks is for, as "packed" is of "fc:packed"."""
-        return self.name.rpartition(":")[2] if ":" in self.name else ""
+        return self.name.rpartition(":")[2].partition("@")[0] if ":" in self.name else ""
 
     @property
     def is_helper(self) -> bool:

@@ -19,6 +19,7 @@ from stitch_compiler.passes.narrow_conv import (
 from stitch_compiler.passes.operands import pad_evenly, pin_operands
 from stitch_compiler.passes.precision import narrow_images, set_precision
 from stitch_compiler.passes.siblings import join_siblings
+from stitch_compiler.passes.simplify import simplify
 from stitch_compiler.passes.tensor_cores import use_tensor_cores
 
 Pass = Callable[[Graph], None]
@@ -59,4 +60,6 @@ def pipeline(options: Options) -> list[tuple[str, Pass]]:
         ("narrow images", lambda graph: narrow_images(graph, options)),
         ("choose layouts", choose_layouts),
         ("name tensors", name_tensors),
+        # Last, so that it changes how the kernels read and not which kernels there are.
+        ("simplify", simplify),
     ]

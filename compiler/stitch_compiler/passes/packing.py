@@ -52,8 +52,8 @@ class Packed:
         element: Callable[[Position, Index, Position], Expr],
     ) -> "Packed":
         """`element` takes a group, a column and a position along K."""
-        k = _padded(product(size for _, size in k_axes))
-        lines = k // 16 * _PACKED_BYTES[precision] + 1
+        padded_k = _padded(product(size for _, size in k_axes))
+        lines = padded_k // 16 * _PACKED_BYTES[precision] + 1
         shape = (product(groups), lines, _padded(columns), Index.of(8))
         out = Value(f"{origin.name}:{hint}", shape, torch.float16, order=contiguous(4))
         group, column = [loop("g", size) for size in groups], loop("n", columns)

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import reduce
 
 from stitch_compiler.ir import expr
 from stitch_compiler.ir.expr import Const, Expr, Guard, Load, Reduce
@@ -30,14 +29,8 @@ def with_offsets(root: Expr) -> Expr:
             return done[node, mask]
         if isinstance(node, Load):
             safe = all(i.is_below(size) for i, size in zip(node.at, node.value.shape, strict=True))
-            new: Expr = replace(node, at=(node.value.offset(node.at),), mask=() if safe else mask)
-            if node.picks:
-                strides = (node.value.strides[dim] for dim in node.picked)
-                moves = (
-                    visit(pick, mask) * (1 if stride == 1 else expr.number(stride))
-                    for pick, stride in zip(node.picks, strides, strict=True)
-                )
-                new = replace(new, picks=(reduce(Expr.__add__, moves),))  # type: ignore[type-var]
+            at, picks = node.value.offset(node.at), tuple(visit(p, mask) for p in node.picks)
+            new: Expr = replace(node, at=(at,), mask=() if safe else mask, picks=picks)
         elif (
             isinstance(node, Guard)
             and isinstance(node.inside, Load)
@@ -69,8 +62,9 @@ def vector_width(var: Var, value: Value, offset: Index) -> int:
     return next((n for n in widths if var.extent.is_multiple_of(n) and rest.is_multiple_of(n)), 1)
 
 
-def largest_load(body: Expr) -> Load | None:
-    def size(load: Load) -> int:
-        return product(var.extent for var in load.variables).example
+def load_size(load: Load) -> int:
+    return product(var.extent for var in load.variables).example
 
-    return max(expr.loads(body), key=size, default=None)
+
+def largest_load(body: Expr) -> Load | None:
+    return max(expr.loads(body), key=load_size, default=None)

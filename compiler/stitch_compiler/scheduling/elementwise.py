@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from stitch_compiler.ir import expr
 from stitch_compiler.ir.index import Var, product
-from stitch_compiler.scheduling.accesses import distance, largest_load, vector_width
+from stitch_compiler.scheduling.accesses import distance, largest_load, load_size, vector_width
 from stitch_compiler.scheduling.nest import ENOUGH_THREADS, Schedule
 
 MAX_TILE = 64
@@ -39,6 +39,11 @@ def _across(plan: Schedule, along: Var, others: list[Var]) -> Var | None:
     source = largest_load(plan.body)
     if source is None or 0 < distance(source.at[0], along) <= 4:
         return None
+    if along not in source.variables and not expr.reductions(plan.body):
+        # A broadcast. Patches gain nothing in prepare, or beside as large a load along the stores.
+        others_along = (x for x in expr.loads(plan.body) if along in x.variables)
+        if plan.out.is_constant or any(load_size(x) == load_size(source) for x in others_along):
+            return None
     near = (var for var in others if 0 < distance(source.at[0], var) <= 4)
     return min(near, key=lambda var: distance(source.at[0], var), default=None)
 
@@ -47,7 +52,7 @@ def _hasten(plan: Schedule, var: Var, counts: Sequence[int]) -> None:
     """Give neighbouring threads a few iterations of this loop, before any other loop moves."""
     count = next((n for n in counts if var.extent.is_multiple_of(n)), 1)
     if count > 1:
-        _, fastest = plan.split(var, count, (f"{var.name}_outer", f"{var.name}_inner"))
+        fastest = var if var.extent == count else plan.split(var, count)[1]
         plan.rows = [*(row for row in plan.rows if row is not fastest), fastest]
 
 

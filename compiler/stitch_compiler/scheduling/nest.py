@@ -29,6 +29,10 @@ class Schedule:
     """The stores are running results along the one column."""
     inside: tuple[Index, ...] = ()
     """As in `Compute`. None of these depends on a lane."""
+    merges: dict[Var, tuple[Var, Var]] = field(default_factory=dict)
+    """For each loop that `merge` made: the outer and the inner loop that it joined."""
+    splits: dict[Var, tuple[Var, Var]] = field(default_factory=dict)
+    """For each loop that `split` made: the whole loop, and the inner part of it."""
 
     def indices(self) -> Iterator[Index]:
         yield from (self.offset, *self.inside)
@@ -54,17 +58,18 @@ class Schedule:
         outer = None
         for inner in loops:
             if outer and all(_continues(index, outer, inner) for index in self.indices()):
-                name = outer.name + inner.name * (inner.name != outer.name)
-                both = Var(name[:4], outer.extent * inner.extent)
+                both = Var(outer.name, outer.extent * inner.extent)
+                self.merges[both] = (outer, inner)
                 self.exchange({outer: ZERO, inner: Index.of(both)}, {outer: [], inner: [both]})
                 outer = both
             else:
                 outer = inner
 
-    def split(self, var: Var, count: int, names: tuple[str, str]) -> tuple[list[Var], Var]:
+    def split(self, var: Var, count: int) -> tuple[list[Var], Var]:
         """`var` as an outer loop, unless that would have one iteration, and an inner of `count`."""
-        outer = [Var(names[0], var.extent // count)] * (var.extent != count)
-        inner = Var(names[1], Index.of(count))
+        outer = [Var(var.name, var.extent // count)] * (var.extent != count)
+        inner = Var(var.name, Index.of(count))
+        self.splits |= dict.fromkeys([*outer, inner], (var, inner))
         start = Index.of(outer[0]) * count if outer else ZERO
         self.exchange({var: start + Index.of(inner)}, {var: [*outer, inner]})
         return outer, inner
@@ -73,7 +78,7 @@ class Schedule:
         """Give each thread `count` iterations of the loop. Returns what is left of it."""
         if count == 1:
             return [var]
-        outer, lane = self.split(var, count, (f"{var.name}{count}", f"d{var.name}"))
+        outer, lane = self.split(var, count)
         self.lanes.append(lane)
         self.rows = [row for row in self.rows if row is not lane]
         self.columns = [column for column in self.columns if column is not lane]

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from stitch_compiler.ir.contractions import ConvGeometry, DirectConv
 from stitch_compiler.ir.expr import loads
 from stitch_compiler.ir.index import ZERO, Index, Var, product
-from stitch_compiler.tuning.gemm_tiles import ENOUGH_BLOCKS, even, padded
+from stitch_compiler.tuning.gemm_tiles import ENOUGH_BLOCKS, Tiles, even, padded
 
 MAX_SHARED = 99 << 10
 """Bytes that a block can have on every GPU from sm_80 on."""
@@ -60,7 +60,7 @@ def count_blocks(geometry: ConvGeometry, images: int, filters: int, rows: int) -
     return images * _count(_box(geometry, rows), geometry) * -(-filters // 128)
 
 
-def direct_conv_tiles(conv: DirectConv) -> str:
+def direct_conv_tiles(conv: DirectConv) -> Tiles:
     """A type from `conv/direct.cuh`."""
     geometry = conv.geometry
     groups, all_rows, all_columns = (size.example for size in conv.extent)
@@ -81,9 +81,11 @@ def direct_conv_tiles(conv: DirectConv) -> str:
     line = next(n for n in lines if n * geometry.block_k * columns * 2 <= min(32 << 10, room // 2))
     iterations = conv.over[-1].extent.example // geometry.block_k * lines[0] // line
     stages = min(3, room // (line * geometry.block_k * columns * 2), max(iterations, 2))
-    boxes = (
+    box = dict(zip(("TILE_D", "TILE_H", "TILE_W")[-len(tile) :], tile, strict=True))
+    pixels, taps, pool = (
         f"Box<{', '.join(map(str, (1, 1, *sizes)[-3:]))}>"
-        for sizes in (tile, geometry.taps, geometry.pool)
+        for sizes in (box, geometry.taps, geometry.pool)
     )
-    sizes = f"{columns}, {geometry.block_k}, {line}, {stages}"
-    return f"DirectConv<MmaPrecision::{conv.precision}, {', '.join(boxes)}, {sizes}>"
+    sizes = {"BLOCK_N": columns, "BLOCK_K": geometry.block_k, "STAGE_TAPS": line, "STAGES": stages}
+    arguments = [pixels, f"/*taps*/ {taps}", f"/*pool*/ {pool}", *sizes]
+    return Tiles(f"DirectConv<MmaPrecision::{conv.precision}, {', '.join(arguments)}>", box | sizes)

@@ -14,8 +14,8 @@ MAX_SMALL_K = 128
 @dataclass(frozen=True)
 class Tiles:
     kind: str
-    """A type from `gemm/gemm.cuh`."""
-    block_k: int
+    """A main loop's type from the headers, in terms of the names in `sizes`."""
+    sizes: dict[str, int]
 
 
 def padded(count: int) -> int:
@@ -45,8 +45,8 @@ def tiles_for(gemm: Contraction) -> Tiles:
         return groups * -(-all_rows // rows) * -(-all_columns // columns)
 
     if count.constant and k <= MAX_SMALL_K and (blocks() >= 4 * ENOUGH_BLOCKS or columns <= 64):
-        sizes = f"{even(all_columns, 64)}, {padded(k)}"
-        return Tiles(f"SmallKGemm<MmaPrecision::{gemm.precision}, {sizes}>", padded(k))
+        sizes = {"BLOCK_N": even(all_columns, 64), "BLOCK_K": padded(k)}
+        return Tiles(f"SmallKGemm<MmaPrecision::{gemm.precision}, {', '.join(sizes)}>", sizes)
 
     block_k, stages = _block_k(gemm, k), 3
     # With a single K tile, nvcc keeps more than 64 columns' accumulators in local memory.
@@ -60,5 +60,5 @@ def tiles_for(gemm: Contraction) -> Tiles:
     if is_flat and columns <= 32 and blocks() < 2 * ENOUGH_BLOCKS:
         block_k, stages = 128, 4  # latency rules, so fewer iterations are faster
     stages = min(stages, max(2, -(-k // block_k)))
-    sizes = f"{rows}, {columns}, {block_k}, {stages}"
-    return Tiles(f"Gemm<MmaPrecision::{gemm.precision}, {sizes}>", block_k)
+    sizes = {"BLOCK_M": rows, "BLOCK_N": columns, "BLOCK_K": block_k, "STAGES": stages}
+    return Tiles(f"Gemm<MmaPrecision::{gemm.precision}, {', '.join(sizes)}>", sizes)

@@ -79,6 +79,18 @@ __device__ Vec<T, N> splat(T value) {
   return values;
 }
 
+// As load, but gives `fill` and reads nothing unless `inside`.
+template <int N, class T>
+__device__ Vec<Wide<T>, N> load_if(bool inside, const T* from, Wide<T> fill = Wide<T>()) {
+  return inside ? load<N>(from) : splat<N>(fill);
+}
+
+__device__ inline bool in_range(int position, int size) { return position >= 0 && position < size; }
+
+// The float that `x` would be after a store as T, where PyTorch keeps an intermediate in 16 bits.
+template <class T>
+__device__ float round_to(float x) { return float(T(x)); }
+
 template <class T>
 __host__ __device__ T relu(T x) { return maximum(x, T(0)); }
 
@@ -144,7 +156,7 @@ struct LogSumExp {
 // neighbouring rows. Both are powers of two.
 template <int Size, int Stride = 1>
 struct ThreadGroup {
-  static constexpr int width = Size * Stride;
+  static constexpr int size = Size, width = Size * Stride;
   static constexpr int per_block = block_size / Size;
   static_assert(block_size % width == 0, "thread groups must tile the block");
 
@@ -153,6 +165,9 @@ struct ThreadGroup {
   __device__ static int64_t index() {
     return int64_t(blockIdx.x) * per_block + threadIdx.x / width * Stride + threadIdx.x % Stride;
   }
+
+  // The group's row. Spare groups redo the last one, since every thread must reach the barriers.
+  __device__ static int64_t row(int64_t rows) { return minimum(index(), rows - 1); }
 
   // Gives every member the group's result. The whole block must call it.
   template <class T, class Combine>
@@ -175,15 +190,15 @@ struct ThreadGroup {
     return value;
   }
 
-  // Turns the members' values, in order of rank, into running results that go on from `so_far`.
+  // Turns the members' values, in order of rank, into running results that go on from `carry`.
   // The whole block must call it.
   template <class T, int N, class Combine>
-  __device__ static void scan(Vec<T, N>& values, T& so_far, Combine combine) {
+  __device__ static void scan(Vec<T, N>& values, T& carry, Combine combine) {
     static_assert(Stride == 1, "a scan's members are neighbours");
     constexpr int span = Size < 32 ? Size : 32;
 #pragma unroll
     for (int i = 1; i < N; ++i) values[i] = combine(values[i - 1], values[i]);
-    T through = values[N - 1], before = so_far;
+    T through = values[N - 1], before = carry;
     if constexpr (Size > 1) {
 #pragma unroll
       for (int distance = 1; distance < span; distance *= 2) {
@@ -198,14 +213,14 @@ struct ThreadGroup {
         __syncthreads();
 #pragma unroll
         for (int warp = 0; warp < Size / 32; ++warp) {
-          if (warp == rank() / 32) before = so_far;
-          so_far = combine(so_far, totals[threadIdx.x / Size * (Size / 32) + warp]);
+          if (warp == rank() / 32) before = carry;
+          carry = combine(carry, totals[threadIdx.x / Size * (Size / 32) + warp]);
         }
         __syncthreads();
       }
       if (threadIdx.x % span > 0) before = combine(before, earlier);
     }
-    if constexpr (Size <= 32) so_far = combine(so_far, through);
+    if constexpr (Size <= 32) carry = combine(carry, through);
 #pragma unroll
     for (int i = 0; i < N; ++i) values[i] = combine(before, values[i]);
   }

@@ -10,152 +10,184 @@
 using namespace stitch;
 
 // mean
-__global__ void pow_mean_add_kernel(const float* __restrict__ x, const float* __restrict__ gain,
-                                    float* __restrict__ out, int64_t batch) {
-  using threads = ThreadGroup<32>;
-  // Spare groups redo the last row, since every thread must reach the barriers.
-  const int64_t row = minimum(threads::index(), batch * 64 - 1);
-  const int64_t ij = row;
-  float sum = 0.0f;
-#pragma unroll
-  for (int turn = 0; turn < 2; ++turn) {
-    const int r4 = threads::rank() + turn * 32;
-    const auto x_v = load<4>(x + ij * 256 + r4 * 4);
-#pragma unroll
-    for (int dr = 0; dr < 4; ++dr) sum += x_v[dr] * x_v[dr];
+// inv_rms = rsqrt(mean_c(x[b, t, c]^2) + 1e-06)
+// out[b, t, c] = x[b, t, c] * inv_rms * gain[c]
+//   out, x: [batch, T, C]   gain: [C]
+__global__ void rms_norm_kernel(float* __restrict__ out, const float* __restrict__ x,
+                                const float* __restrict__ gain, int64_t batch) {
+  constexpr int T = 64, C = 256, VEC = 4, THREADS_PER_ROW = 32;
+  using threads = ThreadGroup<THREADS_PER_ROW>;
+  const int64_t rows = batch * T;
+  const int64_t row = threads::row(rows);
+  float sum_sq = 0.0f;
+  #pragma unroll
+  for (int step = 0; step < C / VEC / threads::size; ++step) {
+    const int c = (step * threads::size + threads::rank()) * VEC;
+    const auto x_vec = load<VEC>(x + row * C + c);
+    #pragma unroll
+    for (int i = 0; i < VEC; ++i) sum_sq += x_vec[i] * x_vec[i];
   }
-  sum = threads::reduce(sum, Sum());
-  const float t = rsqrt(sum / 256.0f + 1e-06f);
-  if (threads::index() >= batch * 64) return;
-#pragma unroll
-  for (int turn_2 = 0; turn_2 < 2; ++turn_2) {
-    const int k4 = threads::rank() + turn_2 * 32;
-    const auto x_v_2 = load<4>(x + ij * 256 + k4 * 4);
-    const auto gain_v = load<4>(gain + k4 * 4);
-    Vec<float, 4> result;
-#pragma unroll
-    for (int dk = 0; dk < 4; ++dk) result[dk] = x_v_2[dk] * t * gain_v[dk];
-    store(out + ij * 256 + k4 * 4, result);
+  sum_sq = threads::reduce(sum_sq, Sum());
+  const float inv_rms = rsqrt(sum_sq / C + 1e-06f);
+  if (threads::index() >= rows) return;
+  #pragma unroll
+  for (int step = 0; step < C / VEC / threads::size; ++step) {
+    const int c = (step * threads::size + threads::rank()) * VEC;
+    const auto x_vec = load<VEC>(x + row * C + c);
+    const auto gain_vec = load<VEC>(gain + c);
+    Vec<float, VEC> result;
+    #pragma unroll
+    for (int i = 0; i < VEC; ++i) result[i] = x_vec[i] * inv_rms * gain_vec[i];
+    store(out + row * C + c, result);
   }
 }
 
-void launch_pow_mean_add(const Launch& at, In<float> x, In<float> gain, Out<float> out) {
+void launch_rms_norm(const Launch& at, In<float> x, In<float> gain, Out<float> out) {
+  constexpr int T = 64, THREADS_PER_ROW = 32;
   const int64_t batch = out.size(0);
-  pow_mean_add_kernel<<<blocks_for(batch * 64, block_size / 32), block_size, 0, at.stream>>>(x.data,
-      gain.data, out.data, batch);
+  const unsigned grid = blocks_for(batch * T, block_size / THREADS_PER_ROW);
+  rms_norm_kernel<<<grid, block_size, 0, at.stream>>>(out.data, x.data, gain.data, batch);
 }
 
 // gate
-using linear_tiles = Gemm<MmaPrecision::split, 64, 64, 64, 3>;
-
-__launch_bounds__(linear_tiles::threads, linear_tiles::blocks_per_sm)
-__global__ void linear_kernel(const float* __restrict__ x, const float16* __restrict__ packed,
-                              float* __restrict__ out, int64_t batch) {
-  const auto read = [&](int64_t group, int64_t row, int chunk, int quad) {
-    const auto x_v = load<4>(x + row * 256 + chunk * 64 + quad * 4);
-    return x_v;
+// out[b, t, n] = sum_k(x[b, t, k] * packed_weight[n, k])
+//   out: [batch, T, N]   x: [batch, T, K]   packed_weight: in tensor-core order
+struct linear_config {
+  static constexpr int BLOCK_M = 64, BLOCK_N = 64, BLOCK_K = 64, STAGES = 3;
+  using Tiles = Gemm<MmaPrecision::split, BLOCK_M, BLOCK_N, BLOCK_K, STAGES>;
+};
+__launch_bounds__(linear_config::Tiles::threads, linear_config::Tiles::blocks_per_sm)
+__global__ void linear_kernel(float* __restrict__ out, const float* __restrict__ x,
+                              const float16* __restrict__ packed_weight, int64_t batch) {
+  using Tiles = linear_config::Tiles;
+  constexpr int N = 704, T = 64, K = 256, BLOCK_K = linear_config::BLOCK_K;
+  const auto prologue = [&](int64_t group, int64_t row, int k_tile, int k4) {
+    return load<4>(x + row * K + k_tile * BLOCK_K + k4 * 4);
   };
-  const auto write = [&](int64_t group, int64_t row, int column, Vec<float, 4> sums) {
-    store(out + row * 704 + column * 4, sums);
+  const auto epilogue = [&](int64_t group, int64_t row, int col4, Vec<float, 4> acc) {
+    store(out + row * N + col4 * 4, acc);
   };
-  linear_tiles::run<4>({1, batch * 64, 704, 256}, packed, read, write);
+  Tiles::run<4>({1, batch * T, N, K}, packed_weight, prologue, epilogue);
 }
 
-void launch_linear(const Launch& at, In<float> x, In<float16> packed, Out<float> out) {
+void launch_linear(const Launch& at, In<float> x, In<float16> packed_weight, Out<float> out) {
+  using Tiles = linear_config::Tiles;
+  constexpr int N = 704, T = 64;
   const int64_t batch = out.size(0);
-  const unsigned grid = linear_tiles::blocks(1, batch * 64, 704);
-  const int bytes = allow_shared(linear_kernel, linear_tiles::shared_bytes);
-  linear_kernel<<<grid, linear_tiles::threads, bytes, at.stream>>>(x.data, packed.data, out.data,
-      batch);
+  const unsigned grid = Tiles::blocks(1, batch * T, N);
+  const int bytes = allow_shared(linear_kernel, Tiles::shared_bytes);
+  linear_kernel<<<grid, Tiles::threads, bytes, at.stream>>>(
+      out.data, x.data, packed_weight.data, batch);
 }
 
 // gate:packed, up:packed
-__global__ void prepare_packed_kernel(const float* __restrict__ weight, float16* __restrict__ out) {
-  const auto read = [&](int64_t group, int64_t column, int quad) {
-    const auto weight_v = load<4>(weight + column * 256 + quad * 4);
-    return weight_v;
+// out[n, k] = weight[n, k]
+//   out: in tensor-core order   weight: [N, K]
+__global__ void pack_weight_kernel(float16* __restrict__ out, const float* __restrict__ weight) {
+  constexpr int N = 704, K = 256, THREADS_PER_COL = 16;
+  const auto prologue = [&](int64_t group, int64_t n, int k4) {
+    return load<4>(weight + n * K + k4 * 4);
   };
-  pack<MmaPrecision::split, 16>(1, 704, 256, out, read);
+  pack<MmaPrecision::split, THREADS_PER_COL>(1, N, K, out, prologue);
 }
 
-void launch_prepare_packed(const Launch& at, In<float> weight, Out<float16> out) {
-  prepare_packed_kernel<<<blocks_for(704, block_size / 16), block_size, 0, at.stream>>>(weight.data,
-      out.data);
+void launch_pack_weight(const Launch& at, In<float> weight, Out<float16> out) {
+  constexpr int N = 704, THREADS_PER_COL = 16;
+  const unsigned grid = blocks_for(N, block_size / THREADS_PER_COL);
+  pack_weight_kernel<<<grid, block_size, 0, at.stream>>>(out.data, weight.data);
 }
 
 // up
-using silu_linear_mul_tiles = Gemm<MmaPrecision::split, 64, 64, 64, 3>;
-
-__launch_bounds__(silu_linear_mul_tiles::threads, silu_linear_mul_tiles::blocks_per_sm)
-__global__ void silu_linear_mul_kernel(const float* __restrict__ x, const float* __restrict__ y,
-                                       const float16* __restrict__ packed, float* __restrict__ out,
-                                       int64_t batch) {
-  const auto read = [&](int64_t group, int64_t row, int chunk, int quad) {
-    const auto y_v = load<4>(y + row * 256 + chunk * 64 + quad * 4);
-    return y_v;
+// out[b, t, n] = silu(gate[b, t, n]) * sum_k(x[b, t, k] * packed_weight[n, k])
+//   out, gate: [batch, T, N]   x: [batch, T, K]   packed_weight: in tensor-core order
+struct swiglu_linear_config {
+  static constexpr int BLOCK_M = 64, BLOCK_N = 64, BLOCK_K = 64, STAGES = 3;
+  using Tiles = Gemm<MmaPrecision::split, BLOCK_M, BLOCK_N, BLOCK_K, STAGES>;
+};
+__launch_bounds__(swiglu_linear_config::Tiles::threads, swiglu_linear_config::Tiles::blocks_per_sm)
+__global__ void swiglu_linear_kernel(float* __restrict__ out, const float* __restrict__ gate,
+                                     const float* __restrict__ x,
+                                     const float16* __restrict__ packed_weight, int64_t batch) {
+  using Tiles = swiglu_linear_config::Tiles;
+  constexpr int N = 704, T = 64, K = 256, BLOCK_K = swiglu_linear_config::BLOCK_K;
+  const auto prologue = [&](int64_t group, int64_t row, int k_tile, int k4) {
+    return load<4>(x + row * K + k_tile * BLOCK_K + k4 * 4);
   };
-  const auto write = [&](int64_t group, int64_t row, int column, Vec<float, 4> sums) {
-    const auto x_v = load<4>(x + row * 704 + column * 4);
+  const auto epilogue = [&](int64_t group, int64_t row, int col4, Vec<float, 4> acc) {
+    const auto gate_vec = load<4>(gate + row * N + col4 * 4);
     Vec<float, 4> result;
-#pragma unroll
-    for (int dk = 0; dk < 4; ++dk) result[dk] = x_v[dk] * sigmoid(x_v[dk]) * sums[dk];
-    store(out + row * 704 + column * 4, result);
+    #pragma unroll
+    for (int i = 0; i < 4; ++i) result[i] = gate_vec[i] * sigmoid(gate_vec[i]) * acc[i];
+    store(out + row * N + col4 * 4, result);
   };
-  silu_linear_mul_tiles::run<4>({1, batch * 64, 704, 256}, packed, read, write);
+  Tiles::run<4>({1, batch * T, N, K}, packed_weight, prologue, epilogue);
 }
 
-void launch_silu_linear_mul(const Launch& at, In<float> x, In<float> y, In<float16> packed,
-                            Out<float> out) {
+void launch_swiglu_linear(const Launch& at, In<float> gate, In<float> x, In<float16> packed_weight,
+                          Out<float> out) {
+  using Tiles = swiglu_linear_config::Tiles;
+  constexpr int N = 704, T = 64;
   const int64_t batch = out.size(0);
-  const unsigned grid = silu_linear_mul_tiles::blocks(1, batch * 64, 704);
-  const int bytes = allow_shared(silu_linear_mul_kernel, silu_linear_mul_tiles::shared_bytes);
-  silu_linear_mul_kernel<<<grid, silu_linear_mul_tiles::threads, bytes, at.stream>>>(x.data, y.data,
-      packed.data, out.data, batch);
+  const unsigned grid = Tiles::blocks(1, batch * T, N);
+  const int bytes = allow_shared(swiglu_linear_kernel, Tiles::shared_bytes);
+  swiglu_linear_kernel<<<grid, Tiles::threads, bytes, at.stream>>>(
+      out.data, gate.data, x.data, packed_weight.data, batch);
 }
 
 // down
-using linear_add_tiles = Gemm<MmaPrecision::split, 64, 32, 64, 3>;
-
-__launch_bounds__(linear_add_tiles::threads, linear_add_tiles::blocks_per_sm)
-__global__ void linear_add_kernel(const float* __restrict__ x, const float16* __restrict__ packed,
-                                  const float* __restrict__ y, float* __restrict__ out,
-                                  int64_t batch) {
-  const auto read = [&](int64_t group, int64_t row, int chunk, int quad) {
-    const auto x_v = load<4>(x + row * 704 + chunk * 64 + quad * 4);
-    return x_v;
+// out[b, t, n] = sum_k(up[b, t, k] * packed_weight[n, k]) + residual[b, t, n]
+//   out, residual: [batch, T, N]   up: [batch, T, K]   packed_weight: in tensor-core order
+struct linear_residual_config {
+  static constexpr int BLOCK_M = 64, BLOCK_N = 32, BLOCK_K = 64, STAGES = 3;
+  using Tiles = Gemm<MmaPrecision::split, BLOCK_M, BLOCK_N, BLOCK_K, STAGES>;
+};
+__launch_bounds__(linear_residual_config::Tiles::threads,
+                  linear_residual_config::Tiles::blocks_per_sm)
+__global__ void linear_residual_kernel(float* __restrict__ out, const float* __restrict__ up,
+                                       const float* __restrict__ residual,
+                                       const float16* __restrict__ packed_weight, int64_t batch) {
+  using Tiles = linear_residual_config::Tiles;
+  constexpr int N = 256, T = 64, K = 704, BLOCK_K = linear_residual_config::BLOCK_K;
+  const auto prologue = [&](int64_t group, int64_t row, int k_tile, int k4) {
+    return load<4>(up + row * K + k_tile * BLOCK_K + k4 * 4);
   };
-  const auto write = [&](int64_t group, int64_t row, int column, Vec<float, 4> sums) {
-    const auto y_v = load<4>(y + row * 256 + column * 4);
+  const auto epilogue = [&](int64_t group, int64_t row, int col4, Vec<float, 4> acc) {
+    const auto residual_vec = load<4>(residual + row * N + col4 * 4);
     Vec<float, 4> result;
-#pragma unroll
-    for (int dk = 0; dk < 4; ++dk) result[dk] = sums[dk] + y_v[dk];
-    store(out + row * 256 + column * 4, result);
+    #pragma unroll
+    for (int i = 0; i < 4; ++i) result[i] = acc[i] + residual_vec[i];
+    store(out + row * N + col4 * 4, result);
   };
-  linear_add_tiles::run<4>({1, batch * 64, 256, 704}, packed, read, write);
+  Tiles::run<4>({1, batch * T, N, K}, packed_weight, prologue, epilogue);
 }
 
-void launch_linear_add(const Launch& at, In<float> x, In<float16> packed, In<float> y,
-                       Out<float> out) {
+void launch_linear_residual(const Launch& at, In<float> up, In<float> residual,
+                            In<float16> packed_weight, Out<float> out) {
+  using Tiles = linear_residual_config::Tiles;
+  constexpr int N = 256, T = 64;
   const int64_t batch = out.size(0);
-  const unsigned grid = linear_add_tiles::blocks(1, batch * 64, 256);
-  const int bytes = allow_shared(linear_add_kernel, linear_add_tiles::shared_bytes);
-  linear_add_kernel<<<grid, linear_add_tiles::threads, bytes, at.stream>>>(x.data, packed.data,
-      y.data, out.data, batch);
+  const unsigned grid = Tiles::blocks(1, batch * T, N);
+  const int bytes = allow_shared(linear_residual_kernel, Tiles::shared_bytes);
+  linear_residual_kernel<<<grid, Tiles::threads, bytes, at.stream>>>(
+      out.data, up.data, residual.data, packed_weight.data, batch);
 }
 
 // down:packed
-__global__ void prepare_packed_2_kernel(const float* __restrict__ weight,
-                                        float16* __restrict__ out) {
-  const auto read = [&](int64_t group, int64_t column, int quad) {
-    const auto weight_v = load<4>(weight + column * 704 + quad * 4);
-    return weight_v;
+// out[n, k] = weight[n, k]
+//   out: in tensor-core order   weight: [N, K]
+__global__ void pack_weight_down_kernel(float16* __restrict__ out,
+                                        const float* __restrict__ weight) {
+  constexpr int N = 256, K = 704, THREADS_PER_COL = 64;
+  const auto prologue = [&](int64_t group, int64_t n, int k4) {
+    return load<4>(weight + n * K + k4 * 4);
   };
-  pack<MmaPrecision::split, 64>(1, 256, 704, out, read);
+  pack<MmaPrecision::split, THREADS_PER_COL>(1, N, K, out, prologue);
 }
 
-void launch_prepare_packed_2(const Launch& at, In<float> weight, Out<float16> out) {
-  prepare_packed_2_kernel<<<blocks_for(256, block_size / 64), block_size, 0, at.stream>>>(
-      weight.data, out.data);
+void launch_pack_weight_down(const Launch& at, In<float> weight, Out<float16> out) {
+  constexpr int N = 256, THREADS_PER_COL = 64;
+  const unsigned grid = blocks_for(N, block_size / THREADS_PER_COL);
+  pack_weight_down_kernel<<<grid, block_size, 0, at.stream>>>(out.data, weight.data);
 }
 
 void stitch::define(Program& p) {
@@ -165,24 +197,24 @@ void stitch::define(Program& p) {
   // gated_mlp.py:16  normed = x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-6) * self.gain
   auto gain = p.weight<float>("gain", {256});
   auto normed = p.temp<float>("mul_2", {batch, 64, 256});
-  p.step("mean", "gated_mlp.py:16", launch_pow_mean_add, x, gain, normed);
+  p.step("mean", "gated_mlp.py:16", launch_rms_norm, x, gain, normed);
 
   // gated_mlp.py:17  return x + self.down(nn.functional.silu(self.gate(normed)) * self.up(normed))
   auto gate_weight = p.weight<float>("gate.weight", {704, 256});
   auto gate_packed = p.prepared<float16>("gate:packed", {1, 129, 704, 8});
-  p.prepare("gate:packed", "gated_mlp.py:17", launch_prepare_packed, gate_weight, gate_packed);
+  p.prepare("gate:packed", "gated_mlp.py:17", launch_pack_weight, gate_weight, gate_packed);
   auto gate = p.temp<float>("gate", {batch, 64, 704});
   p.step("gate", "gated_mlp.py:17", launch_linear, normed, gate_packed, gate);
   auto up_weight = p.weight<float>("up.weight", {704, 256});
   auto up_packed = p.prepared<float16>("up:packed", {1, 129, 704, 8});
-  p.prepare("up:packed", "gated_mlp.py:17", launch_prepare_packed, up_weight, up_packed);
+  p.prepare("up:packed", "gated_mlp.py:17", launch_pack_weight, up_weight, up_packed);
   auto mul_3 = p.temp<float>("mul_3", {batch, 64, 704});
-  p.step("up", "gated_mlp.py:17", launch_silu_linear_mul, gate, normed, up_packed, mul_3);
+  p.step("up", "gated_mlp.py:17", launch_swiglu_linear, gate, normed, up_packed, mul_3);
   auto down_weight = p.weight<float>("down.weight", {256, 704});
   auto down_packed = p.prepared<float16>("down:packed", {1, 353, 256, 8});
-  p.prepare("down:packed", "gated_mlp.py:17", launch_prepare_packed_2, down_weight, down_packed);
+  p.prepare("down:packed", "gated_mlp.py:17", launch_pack_weight_down, down_weight, down_packed);
   auto add_2 = p.output<float>("add_2", {batch, 64, 256});
-  p.step("down", "gated_mlp.py:17", launch_linear_add, mul_3, down_packed, x, add_2);
+  p.step("down", "gated_mlp.py:17", launch_linear_residual, mul_3, x, down_packed, add_2);
 }
 
 // Stitched for the forward pass bdd224099943469e

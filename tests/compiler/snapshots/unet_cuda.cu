@@ -11,57 +11,68 @@
 using namespace stitch;
 
 // down.0
-__global__ void conv2d_kernel(const float* __restrict__ x, const float* __restrict__ taps,
-                              const float* __restrict__ bias, float* __restrict__ out,
-                              int64_t batch) {
+// scaled = padded(images[n, c_in, h + r - 1, w + s - 1]) * weight[c_in, r, s, c]
+// out[n, c, h, w] = sum_{c_in,r,s}(scaled) + bias[c]
+//   out: [batch, C, H, W] channels last   images: [batch, C_IN, H, W]
+//   weight: [C_IN, R, S, C]   bias: [C]
+__global__ void conv2d_down_kernel(float* __restrict__ out, const float* __restrict__ images,
+                                   const float* __restrict__ weight, const float* __restrict__ bias,
+                                   int64_t batch) {
+  constexpr int C = 16, H = 64, W = 64, R = 3, S = 3, C_IN = 3, TILE_C = 4, TILE_W = 4;
   const int64_t thread = thread_index();
-  if (thread >= batch * 4096) return;
-  const int64_t n = thread / 4096;
-  const int within = thread % 4096;
-  const int h = within / 64;
-  const int w4 = within / 4 % 16;
-  const int c4 = within % 4;
-  float sum[4][4] = {};
-#pragma unroll
-  for (int k = 0; k < 3; ++k) {
-#pragma unroll
-    for (int r = 0; r < 3; ++r) {
-      float x_v[6];
-#pragma unroll
+  if (thread >= batch * H * W * C / TILE_W / TILE_C) return;
+  const int64_t n = thread / (H * W * C / TILE_W / TILE_C);
+  const int rest = thread % (H * W * C / TILE_W / TILE_C);
+  const int h = rest / (W * C / TILE_W / TILE_C);
+  const int w = rest / (C / TILE_C) % (W / TILE_W) * TILE_W;
+  const int c = rest % (C / TILE_C) * TILE_C;
+  float acc[TILE_W][TILE_C] = {};
+  #pragma unroll
+  for (int c_in = 0; c_in < C_IN; ++c_in) {
+    #pragma unroll
+    for (int r = 0; r < R; ++r) {
+      float images_val[6];
+      #pragma unroll
       for (int u = 0; u < 6; ++u) {
-        const bool inside = h + r >= 1 && h + r < 65 && w4 * 4 + u >= 1 && w4 * 4 + u < 65;
-        x_v[u] = inside ? x[n * 12288 + k * 4096 + h * 64 + r * 64 + w4 * 4 + u - 65] : 0.0f;
+        const bool inside = in_range(h + r - 1, H) && in_range(w + u - 1, W);
+        images_val[u] =
+            inside ? images[n * C_IN * H * W + c_in * H * W + (h + r - 1) * W + w + u - 1] : 0.0f;
       }
-#pragma unroll
-      for (int s = 0; s < 3; ++s) {
-        const auto taps_v = load<4>(taps + k * 144 + r * 48 + s * 16 + c4 * 4);
-#pragma unroll
-        for (int dw = 0; dw < 4; ++dw) {
-#pragma unroll
-          for (int dc = 0; dc < 4; ++dc) sum[dw][dc] += x_v[s + dw] * taps_v[dc];
+      #pragma unroll
+      for (int s = 0; s < S; ++s) {
+        const auto weight_vec = load<TILE_C>(weight + c_in * R * S * C + r * S * C + s * C + c);
+        #pragma unroll
+        for (int dw = 0; dw < TILE_W; ++dw) {
+          #pragma unroll
+          for (int dc = 0; dc < TILE_C; ++dc) acc[dw][dc] += images_val[s + dw] * weight_vec[dc];
         }
       }
     }
   }
-  const auto bias_v = load<4>(bias + c4 * 4);
-#pragma unroll
-  for (int dw = 0; dw < 4; ++dw) {
-    Vec<float, 4> result;
-#pragma unroll
-    for (int dc = 0; dc < 4; ++dc) result[dc] = sum[dw][dc] + bias_v[dc];
-    store(out + n * 65536 + h * 1024 + w4 * 64 + dw * 16 + c4 * 4, result);
+  const auto bias_vec = load<TILE_C>(bias + c);
+  #pragma unroll
+  for (int dw = 0; dw < TILE_W; ++dw) {
+    Vec<float, TILE_C> result;
+    #pragma unroll
+    for (int dc = 0; dc < TILE_C; ++dc) result[dc] = acc[dw][dc] + bias_vec[dc];
+    store(out + n * H * W * C + h * W * C + w * C + dw * C + c, result);
   }
 }
 
-void launch_conv2d(const Launch& at, In<float> x, In<float> taps, In<float> bias, Out<float> out) {
+void launch_conv2d_down(const Launch& at, In<float> images, In<float> weight, In<float> bias,
+                        Out<float> out) {
+  constexpr int TILE_C = 4, TILE_W = 4;
   const int64_t batch = out.size(0);
-  conv2d_kernel<<<blocks_for(batch * 4096), block_size, 0, at.stream>>>(x.data, taps.data,
-      bias.data, out.data, batch);
+  const unsigned grid = blocks_for(out.numel() / TILE_W / TILE_C);
+  conv2d_down_kernel<<<grid, block_size, 0, at.stream>>>(
+      out.data, images.data, weight.data, bias.data, batch);
 }
 
 // down.0:taps
-__global__ void prepare_taps_kernel(const float* __restrict__ weight, float* __restrict__ out,
-                                    int64_t size0, int64_t size1, int64_t size2, int64_t size3) {
+// out[n, c, h, w] = weight[w, n, c, h]
+//   out: [size0, size1, size2, size3]   weight: [size3, size0, size1, size2]
+__global__ void prepare_weight_kernel(float* __restrict__ out, const float* __restrict__ weight,
+                                      int64_t size0, int64_t size1, int64_t size2, int64_t size3) {
   const int64_t thread = thread_index();
   if (thread >= size0 * size1 * size2 * size3) return;
   const int64_t nch = thread / size3;
@@ -69,450 +80,585 @@ __global__ void prepare_taps_kernel(const float* __restrict__ weight, float* __r
   out[w + nch * size3] = weight[w * size0 * size1 * size2 + nch];
 }
 
-void launch_prepare_taps(const Launch& at, In<float> weight, Out<float> out) {
+void launch_prepare_weight(const Launch& at, In<float> weight, Out<float> out) {
   const int64_t size0 = out.size(0);
   const int64_t size1 = out.size(1);
   const int64_t size2 = out.size(2);
   const int64_t size3 = out.size(3);
-  prepare_taps_kernel<<<blocks_for(size0 * size1 * size2 * size3), block_size, 0, at.stream>>>(
-      weight.data, out.data, size0, size1, size2, size3);
+  const unsigned grid = blocks_for(out.numel());
+  prepare_weight_kernel<<<grid, block_size, 0, at.stream>>>(
+      out.data, weight.data, size0, size1, size2, size3);
 }
 
 // down.1, up.1
-__global__ void group_norm_kernel(const float* __restrict__ x, float* __restrict__ out,
-                                  int64_t batch) {
-  using threads = ThreadGroup<32, 8>;
-  // Spare groups redo the last row, since every thread must reach the barriers.
-  const int64_t row = minimum(threads::index(), batch * 32 - 1);
-  const int64_t i = row / 32;
-  const int within = row % 32;
-  const int l = within / 4;
-  const int jk4 = within % 4;
-  const auto x_v = load<4>(x + i * 65536 + l * 8192 + jk4 * 4);
-  float sum[4] = {};
-#pragma unroll
-  for (int turn = 0; turn < 16; ++turn) {
-    const int r = threads::rank() + turn * 32;
-    const auto x_v_2 = load<4>(x + i * 65536 + l * 8192 + r * 16 + jk4 * 4);
-#pragma unroll
-    for (int djk = 0; djk < 4; ++djk) sum[djk] += x_v_2[djk] - x_v[djk];
+// mean = mean_{h,w}(x[n, group * C + c, chunk * H + h, w])
+// out[n, group, c, chunk, 0, stat] =
+//     stat == 0 ? mean : sum_{h,w}((x[n, group * C + c, chunk * H + h, w] - mean)^2)
+//   out: [batch, GROUPS, C, CHUNKS, 1, STAT]   x: [batch, C_IN, H_IN, W] channels last
+__global__ void group_norm_partials_kernel(float* __restrict__ out, const float* __restrict__ x,
+                                           int64_t batch) {
+  constexpr int GROUPS = 4, C = 4, CHUNKS = 8, STAT = 2, H = 8, W = 64, C_IN = GROUPS * C,
+      H_IN = CHUNKS * H, VEC = 4, THREADS_PER_ROW = 32;
+  using threads = ThreadGroup<THREADS_PER_ROW, block_size / THREADS_PER_ROW>;
+  const int64_t rows = batch * CHUNKS * GROUPS * C / VEC;
+  const int64_t row = threads::row(rows);
+  const int64_t n = row / (CHUNKS * GROUPS * C / VEC);
+  const int rest = row % (CHUNKS * GROUPS * C / VEC);
+  const int chunk = rest / (GROUPS * C / VEC);
+  const int group_c = rest % (GROUPS * C / VEC) * VEC;
+  const auto x_vec = load<VEC>(x + n * H_IN * W * C_IN + chunk * H * W * C_IN + group_c);
+  float sum[VEC] = {};
+  #pragma unroll
+  for (int step = 0; step < H * W / threads::size; ++step) {
+    const int hw = step * threads::size + threads::rank();
+    const auto x_vec_2 =
+        load<VEC>(x + n * H_IN * W * C_IN + chunk * H * W * C_IN + hw * C_IN + group_c);
+    #pragma unroll
+    for (int i = 0; i < VEC; ++i) sum[i] += x_vec_2[i] - x_vec[i];
   }
-#pragma unroll
-  for (int djk = 0; djk < 4; ++djk) sum[djk] = threads::reduce(sum[djk], Sum());
-  float t[4];
-#pragma unroll
-  for (int djk = 0; djk < 4; ++djk) t[djk] = x_v[djk] + sum[djk] / 512.0f;
-  float sum_2[4] = {};
-#pragma unroll
-  for (int turn_2 = 0; turn_2 < 16; ++turn_2) {
-    const int r_2 = threads::rank() + turn_2 * 32;
-    const auto x_v_3 = load<4>(x + i * 65536 + l * 8192 + r_2 * 16 + jk4 * 4);
-#pragma unroll
-    for (int djk = 0; djk < 4; ++djk) {
-      const float t_2 = x_v_3[djk] - t[djk];
-      sum_2[djk] += t_2 * t_2;
+  #pragma unroll
+  for (int i = 0; i < VEC; ++i) sum[i] = threads::reduce(sum[i], Sum());
+  float mean[VEC];
+  #pragma unroll
+  for (int i = 0; i < VEC; ++i) mean[i] = x_vec[i] + sum[i] / (H * W);
+  float sum_sq[VEC] = {};
+  #pragma unroll
+  for (int step = 0; step < H * W / threads::size; ++step) {
+    const int hw = step * threads::size + threads::rank();
+    const auto x_vec_2 =
+        load<VEC>(x + n * H_IN * W * C_IN + chunk * H * W * C_IN + hw * C_IN + group_c);
+    #pragma unroll
+    for (int i = 0; i < VEC; ++i) {
+      const float centered = x_vec_2[i] - mean[i];
+      sum_sq[i] += centered * centered;
     }
   }
-#pragma unroll
-  for (int djk = 0; djk < 4; ++djk) sum_2[djk] = threads::reduce(sum_2[djk], Sum());
-  if (threads::index() >= batch * 32) return;
-#pragma unroll 4
-  for (int n = threads::rank(); n < 2; n += 32) {
-#pragma unroll
-    for (int djk = 0; djk < 4; ++djk) {
-      out[i * 256 + jk4 * 64 + djk * 16 + l * 2 + n] = int64_t(n) == int64_t(0) ? t[djk] : sum_2[djk];
+  #pragma unroll
+  for (int i = 0; i < VEC; ++i) sum_sq[i] = threads::reduce(sum_sq[i], Sum());
+  if (threads::index() >= rows) return;
+  #pragma unroll 4
+  for (int stat = threads::rank(); stat < STAT; stat += threads::size) {
+    #pragma unroll
+    for (int i = 0; i < VEC; ++i) {
+      out[n * GROUPS * C * CHUNKS * STAT + group_c * CHUNKS * STAT + i * CHUNKS * STAT +
+          chunk * STAT + stat] = stat == 0 ? mean[i] : sum_sq[i];
     }
   }
 }
 
-void launch_group_norm(const Launch& at, In<float> x, Out<float> out) {
+void launch_group_norm_partials(const Launch& at, In<float> x, Out<float> out) {
+  constexpr int GROUPS = 4, C = 4, CHUNKS = 8, VEC = 4, THREADS_PER_ROW = 32;
   const int64_t batch = out.size(0);
-  group_norm_kernel<<<blocks_for(batch * 32, block_size / 32), block_size, 0, at.stream>>>(x.data,
-      out.data, batch);
+  const unsigned grid = blocks_for(batch * CHUNKS * GROUPS * C / VEC, block_size / THREADS_PER_ROW);
+  group_norm_partials_kernel<<<grid, block_size, 0, at.stream>>>(out.data, x.data, batch);
 }
 
 // down.1:2, up.1:2
-__global__ void group_norm_2_kernel(const float* __restrict__ x, float* __restrict__ out,
-                                    int64_t batch) {
-  using threads = ThreadGroup<16>;
-  // Spare groups redo the last row, since every thread must reach the barriers.
-  const int64_t row = minimum(threads::index(), batch * 4 - 1);
-  const int64_t nc = row;
-  float sum = 0.0f;
-#pragma unroll 4
-  for (int r = threads::rank(); r < 32; r += 16) sum += (x[nc * 64 + r * 2] - x[nc * 64]) * 512.0f;
-  sum = threads::reduce(sum, Sum());
-  const float t = x[nc * 64] + sum / 16384.0f;
-  if (threads::index() >= batch * 4 || threads::rank() != 0) return;
-  out[nc] = t;
+// scaled = (partials[n, c, r, chunk, 0, 0] - partials[n, c, 0, 0, 0, 0]) * 512
+// mean = sum_{r,chunk}(scaled) / 16384
+// out[n, c, 0, 0, 0] = partials[n, c, 0, 0, 0, 0] + mean
+//   out: [batch, C, 1, 1, 1]   partials: [batch, C, R, CHUNKS, 1, PARTIALS_STAT]
+__global__ void group_norm_mean_kernel(float* __restrict__ out, const float* __restrict__ partials,
+                                       int64_t batch) {
+  constexpr int C = 4, R = 4, CHUNKS = 8, PARTIALS_STAT = 2, THREADS_PER_ROW = 16;
+  using threads = ThreadGroup<THREADS_PER_ROW>;
+  const int64_t rows = batch * C;
+  const int64_t row = threads::row(rows);
+  const float partials_val = partials[row * R * CHUNKS * PARTIALS_STAT];
+  float acc = 0.0f;
+  #pragma unroll 4
+  for (int r_chunk = threads::rank(); r_chunk < R * CHUNKS; r_chunk += threads::size) {
+    const float partials_val_2 =
+        partials[row * R * CHUNKS * PARTIALS_STAT + r_chunk * PARTIALS_STAT];
+    acc += (partials_val_2 - partials_val) * 512.0f;
+  }
+  acc = threads::reduce(acc, Sum());
+  const float mean = partials_val + acc / 16384.0f;
+  if (threads::index() >= rows || threads::rank() != 0) return;
+  out[row] = mean;
 }
 
-void launch_group_norm_2(const Launch& at, In<float> x, Out<float> out) {
+void launch_group_norm_mean(const Launch& at, In<float> partials, Out<float> out) {
+  constexpr int C = 4, THREADS_PER_ROW = 16;
   const int64_t batch = out.size(0);
-  group_norm_2_kernel<<<blocks_for(batch * 4, block_size / 16), block_size, 0, at.stream>>>(x.data,
-      out.data, batch);
+  const unsigned grid = blocks_for(batch * C, block_size / THREADS_PER_ROW);
+  group_norm_mean_kernel<<<grid, block_size, 0, at.stream>>>(out.data, partials.data, batch);
 }
 
 // down.1:3, up.1:3
-__global__ void group_norm_3_kernel(const float* __restrict__ x, const float* __restrict__ y,
-                                    float* __restrict__ out, int64_t batch) {
-  using threads = ThreadGroup<16>;
-  // Spare groups redo the last row, since every thread must reach the barriers.
-  const int64_t row = minimum(threads::index(), batch * 4 - 1);
-  const int64_t nc = row;
-  float sum = 0.0f;
-#pragma unroll 4
-  for (int r = threads::rank(); r < 32; r += 16) {
-    const float t = x[nc * 64 + r * 2] - y[nc];
-    sum += t * t * 512.0f + x[nc * 64 + r * 2 + 1];
+// scaled = (partials[n, c, r, chunk, 0, 0] - mean[n, c, 0, 0, 0])^2 * 512
+// out[n, c, 0, 0, 0] = sum_{r,chunk}(scaled + partials[n, c, r, chunk, 0, 1]) / 16384
+//   out, mean: [batch, C, 1, 1, 1]   partials: [batch, C, R, CHUNKS, 1, PARTIALS_STAT]
+__global__ void group_norm_variance_kernel(float* __restrict__ out,
+                                           const float* __restrict__ partials,
+                                           const float* __restrict__ mean, int64_t batch) {
+  constexpr int C = 4, R = 4, CHUNKS = 8, PARTIALS_STAT = 2, THREADS_PER_ROW = 16;
+  using threads = ThreadGroup<THREADS_PER_ROW>;
+  const int64_t rows = batch * C;
+  const int64_t row = threads::row(rows);
+  const float mean_val = mean[row];
+  float sum_sq = 0.0f;
+  #pragma unroll 4
+  for (int r_chunk = threads::rank(); r_chunk < R * CHUNKS; r_chunk += threads::size) {
+    const float partials_val = partials[row * R * CHUNKS * PARTIALS_STAT + r_chunk * PARTIALS_STAT];
+    const float delta = partials_val - mean_val;
+    const float partials_val_2 =
+        partials[row * R * CHUNKS * PARTIALS_STAT + r_chunk * PARTIALS_STAT + 1];
+    sum_sq += delta * delta * 512.0f + partials_val_2;
   }
-  sum = threads::reduce(sum, Sum());
-  const float mean = sum / 16384.0f;
-  if (threads::index() >= batch * 4 || threads::rank() != 0) return;
-  out[nc] = mean;
+  sum_sq = threads::reduce(sum_sq, Sum());
+  const float variance = sum_sq / 16384.0f;
+  if (threads::index() >= rows || threads::rank() != 0) return;
+  out[row] = variance;
 }
 
-void launch_group_norm_3(const Launch& at, In<float> x, In<float> y, Out<float> out) {
+void launch_group_norm_variance(const Launch& at, In<float> partials, In<float> mean,
+                                Out<float> out) {
+  constexpr int C = 4, THREADS_PER_ROW = 16;
   const int64_t batch = out.size(0);
-  group_norm_3_kernel<<<blocks_for(batch * 4, block_size / 16), block_size, 0, at.stream>>>(x.data,
-      y.data, out.data, batch);
+  const unsigned grid = blocks_for(batch * C, block_size / THREADS_PER_ROW);
+  group_norm_variance_kernel<<<grid, block_size, 0, at.stream>>>(
+      out.data, partials.data, mean.data, batch);
 }
 
 // down.1:4, up.1:4
-__global__ void group_norm_silu_kernel(const float* __restrict__ x, const float* __restrict__ y,
-                                       const float* __restrict__ z,
+// delta = x[n, c_outer * C_INNER + c_inner, h, w] - mean[n, c_outer, 0, 0, 0]
+// rstd = rsqrt(variance[n, c_outer, 0, 0, 0] + 1e-05)
+// biased = delta * rstd * weight[c_outer * C_INNER + c_inner] + bias[c_outer * C_INNER + c_inner]
+// out[n, c_outer * C_INNER + c_inner, h, w] = silu(biased)
+//   out, x: [batch, C, H, W] channels last   mean, variance: [batch, C_OUTER, 1, 1, 1]
+//   weight, bias: [C]
+__global__ void group_norm_silu_kernel(float* __restrict__ out, const float* __restrict__ x,
+                                       const float* __restrict__ mean,
+                                       const float* __restrict__ variance,
                                        const float* __restrict__ weight,
-                                       const float* __restrict__ bias, float* __restrict__ out,
-                                       int64_t batch) {
+                                       const float* __restrict__ bias, int64_t batch) {
+  constexpr int C_OUTER = 4, C_INNER = 4, H = 64, W = 64, C = C_OUTER * C_INNER, VEC = 4;
   const int64_t thread = thread_index();
-  if (thread >= batch * 16384) return;
-  const int64_t n = thread / 16384;
-  const int within = thread % 16384;
-  const int hw = within / 4;
-  const int c = within % 4;
-  const auto x_v = load<4>(x + n * 65536 + hw * 16 + c * 4);
-  const float y_v = y[n * 4 + c];
-  const float z_v = z[n * 4 + c];
-  const auto weight_v = load<4>(weight + c * 4);
-  const auto bias_v = load<4>(bias + c * 4);
-  Vec<float, 4> result;
-#pragma unroll
-  for (int dc = 0; dc < 4; ++dc) {
-    const float t = (x_v[dc] - y_v) * rsqrt(z_v + 1e-05f) * weight_v[dc] + bias_v[dc];
-    result[dc] = t * sigmoid(t);
+  if (thread >= batch * H * W * C_OUTER) return;
+  const int64_t n = thread / (H * W * C_OUTER);
+  const int rest = thread % (H * W * C_OUTER);
+  const int hw = rest / C_OUTER;
+  const int c_outer = rest % C_OUTER;
+  const auto x_vec = load<VEC>(x + n * H * W * C + hw * C + c_outer * C_INNER);
+  const float mean_val = mean[n * C_OUTER + c_outer];
+  const float variance_val = variance[n * C_OUTER + c_outer];
+  const auto weight_vec = load<VEC>(weight + c_outer * C_INNER);
+  const auto bias_vec = load<VEC>(bias + c_outer * C_INNER);
+  Vec<float, VEC> result;
+  #pragma unroll
+  for (int i = 0; i < VEC; ++i) {
+    const float scaled = (x_vec[i] - mean_val) * rsqrt(variance_val + 1e-05f) * weight_vec[i];
+    const float biased = scaled + bias_vec[i];
+    result[i] = biased * sigmoid(biased);
   }
-  store(out + n * 65536 + hw * 16 + c * 4, result);
+  store(out + n * H * W * C + hw * C + c_outer * C_INNER, result);
 }
 
-void launch_group_norm_silu(const Launch& at, In<float> x, In<float> y, In<float> z,
+void launch_group_norm_silu(const Launch& at, In<float> x, In<float> mean, In<float> variance,
                             In<float> weight, In<float> bias, Out<float> out) {
+  constexpr int VEC = 4;
   const int64_t batch = out.size(0);
-  group_norm_silu_kernel<<<blocks_for(batch * 16384), block_size, 0, at.stream>>>(x.data, y.data,
-      z.data, weight.data, bias.data, out.data, batch);
+  const unsigned grid = blocks_for(out.numel() / VEC);
+  group_norm_silu_kernel<<<grid, block_size, 0, at.stream>>>(
+      out.data, x.data, mean.data, variance.data, weight.data, bias.data, batch);
 }
 
 // avg_pool2d
-__global__ void avg_pool2d_kernel(const float* __restrict__ x, float* __restrict__ out,
+// out[n, c, h, w] = mean_{r,s}(x[n, c, h * R + r, w * S + s])
+//   out: [batch, C, H, W] channels last   x: [batch, C, 64, W_IN] channels last
+__global__ void avg_pool2d_kernel(float* __restrict__ out, const float* __restrict__ x,
                                   int64_t batch) {
+  constexpr int C = 16, H = 32, W = 32, R = 2, S = 2, W_IN = W * S, VEC = 4;
   const int64_t thread = thread_index();
-  if (thread >= batch * 4096) return;
-  const int64_t nh = thread / 128;
-  const int within = thread % 128;
-  const int w = within / 4;
-  const int c4 = within % 4;
-  float sum[4] = {};
-#pragma unroll
-  for (int r = 0; r < 2; ++r) {
-#pragma unroll
-    for (int s = 0; s < 2; ++s) {
-      const auto x_v = load<4>(x + nh * 2048 + r * 1024 + w * 32 + s * 16 + c4 * 4);
-#pragma unroll
-      for (int dc = 0; dc < 4; ++dc) sum[dc] += x_v[dc];
+  if (thread >= batch * H * W * C / VEC) return;
+  const int64_t nh = thread / (W * C / VEC);
+  const int rest = thread % (W * C / VEC);
+  const int w = rest / (C / VEC);
+  const int c = rest % (C / VEC) * VEC;
+  float sum[VEC] = {};
+  #pragma unroll
+  for (int r = 0; r < R; ++r) {
+    #pragma unroll
+    for (int s = 0; s < S; ++s) {
+      const auto x_vec = load<VEC>(x + nh * R * W_IN * C + r * W_IN * C + w * S * C + s * C + c);
+      #pragma unroll
+      for (int i = 0; i < VEC; ++i) sum[i] += x_vec[i];
     }
   }
-  Vec<float, 4> result;
-#pragma unroll
-  for (int dc = 0; dc < 4; ++dc) result[dc] = sum[dc] / 4.0f;
-  store(out + nh * 512 + w * 16 + c4 * 4, result);
+  Vec<float, VEC> result;
+  #pragma unroll
+  for (int i = 0; i < VEC; ++i) result[i] = sum[i] / (R * S);
+  store(out + nh * W * C + w * C + c, result);
 }
 
 void launch_avg_pool2d(const Launch& at, In<float> x, Out<float> out) {
+  constexpr int VEC = 4;
   const int64_t batch = out.size(0);
-  avg_pool2d_kernel<<<blocks_for(batch * 4096), block_size, 0, at.stream>>>(x.data, out.data,
-      batch);
+  const unsigned grid = blocks_for(out.numel() / VEC);
+  avg_pool2d_kernel<<<grid, block_size, 0, at.stream>>>(out.data, x.data, batch);
 }
 
 // middle.0
-using conv2d_2_tiles = DirectConv<MmaPrecision::float16, Box<1, 8, 8>, Box<1, 3, 3>, Box<1, 1, 1>, 64, 16, 9, 2>;
-
-__launch_bounds__(conv2d_2_tiles::threads, conv2d_2_tiles::blocks_per_sm)
-__global__ void conv2d_2_kernel(const float* __restrict__ x, const float16* __restrict__ packed,
-                                const float* __restrict__ bias, float* __restrict__ out,
-                                int64_t batch) {
-  const auto read = [&](int64_t group, int64_t row, int pixel, int quad) {
-    const int64_t n = row / 1024;
-    const int h = pixel / 34;
-    const int w = pixel % 34;
-    const bool inside = h >= 1 && h < 33 && w >= 1 && w < 33;
-    const auto x_v = inside ? load<4>(x + (n * 16384 + h * 512 + w * 16 + quad * 4 - 528)) : splat<4>(0.0f);
-    return x_v;
+// sum = conv_3x3(padded(x[n, c_in, h_padded - 1, w_padded - 1]), packed_weight[c])
+// out[n, c, h, w] = sum + bias[c]
+//   out: [batch, C, H, W] channels last   x: [batch, C_IN, H, W] channels last
+//   packed_weight: in tensor-core order   bias: [C]
+struct conv2d_middle_config {
+  static constexpr int TILE_H = 8, TILE_W = 8, BLOCK_N = 64, BLOCK_K = 16, STAGE_TAPS = 9,
+      STAGES = 2;
+  using Tiles = DirectConv<MmaPrecision::float16, Box<1, TILE_H, TILE_W>, /*taps*/ Box<1, 3, 3>,
+      /*pool*/ Box<1, 1, 1>, BLOCK_N, BLOCK_K, STAGE_TAPS, STAGES>;
+};
+__launch_bounds__(conv2d_middle_config::Tiles::threads, conv2d_middle_config::Tiles::blocks_per_sm)
+__global__ void conv2d_middle_kernel(float* __restrict__ out, const float* __restrict__ x,
+                                     const float16* __restrict__ packed_weight,
+                                     const float* __restrict__ bias, int64_t batch) {
+  using Tiles = conv2d_middle_config::Tiles;
+  constexpr int W_PADDED = 34, C = 64, H = 32, W = 32, C_IN = 16;
+  const auto prologue = [&](int64_t group, int64_t row, int pixel, int k4) {
+    const int64_t n = row / (H * W);
+    const int h_padded = pixel / W_PADDED;
+    const int w_padded = pixel % W_PADDED;
+    const bool inside = in_range(h_padded - 1, H) && in_range(w_padded - 1, W);
+    return load_if<4>(inside,
+        x + (n * H * W * C_IN + (h_padded - 1) * W * C_IN + (w_padded - 1) * C_IN + k4 * 4));
   };
-  const auto write = [&](int64_t group, int64_t row, int column, Vec<float, 4> sums) {
-    const auto bias_v = load<4>(bias + column * 4);
+  const auto epilogue = [&](int64_t group, int64_t row, int col4, Vec<float, 4> acc) {
+    const auto bias_vec = load<4>(bias + col4 * 4);
     Vec<float, 4> result;
-#pragma unroll
-    for (int dc = 0; dc < 4; ++dc) result[dc] = sums[dc] + bias_v[dc];
-    store(out + row * 64 + column * 4, result);
+    #pragma unroll
+    for (int i = 0; i < 4; ++i) result[i] = acc[i] + bias_vec[i];
+    store(out + row * C + col4 * 4, result);
   };
-  conv2d_2_tiles::run<4, Along::channels>({1, batch, 64, 16, {1, 32, 32}}, packed, read, write);
+  Tiles::run<4, Along::channels>({1, batch, C, C_IN, {1, H, W}}, packed_weight, prologue, epilogue);
 }
 
-void launch_conv2d_2(const Launch& at, In<float> x, In<float16> packed, In<float> bias,
-                     Out<float> out) {
+void launch_conv2d_middle(const Launch& at, In<float> x, In<float16> packed_weight, In<float> bias,
+                          Out<float> out) {
+  using Tiles = conv2d_middle_config::Tiles;
+  constexpr int C = 64, H = 32, W = 32, C_IN = 16;
   const int64_t batch = out.size(0);
-  const unsigned grid = conv2d_2_tiles::blocks({1, batch, 64, 16, {1, 32, 32}});
-  const int bytes = allow_shared(conv2d_2_kernel, conv2d_2_tiles::shared_bytes);
-  conv2d_2_kernel<<<grid, conv2d_2_tiles::threads, bytes, at.stream>>>(x.data, packed.data,
-      bias.data, out.data, batch);
+  const unsigned grid = Tiles::blocks({1, batch, C, C_IN, {1, H, W}});
+  const int bytes = allow_shared(conv2d_middle_kernel, Tiles::shared_bytes);
+  conv2d_middle_kernel<<<grid, Tiles::threads, bytes, at.stream>>>(
+      out.data, x.data, packed_weight.data, bias.data, batch);
 }
 
 // middle.0:packed
-__global__ void prepare_packed_kernel(const float* __restrict__ weight, float16* __restrict__ out) {
-  const auto read = [&](int64_t group, int64_t column, int quad) {
+// out[n, r, s, c_in] = weight[n, c_in, r, s]
+//   out: in tensor-core order   weight: [N, C_IN, R, S]
+__global__ void pack_weight_middle_kernel(float16* __restrict__ out,
+                                          const float* __restrict__ weight) {
+  constexpr int N = 64, R = 3, S = 3, C_IN = 16, THREADS_PER_COL = 16;
+  const auto prologue = [&](int64_t group, int64_t n, int k4) {
     Vec<float, 4> result;
-#pragma unroll
-    for (int dk = 0; dk < 4; ++dk) {
-      result[dk] = weight[column * 144 + quad * 36 + dk * 9 - quad / 4 * 143];
+    #pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      result[i] = weight[n * C_IN * R * S + k4 % 4 * 4 * R * S + i * R * S + k4 / 4];
     }
     return result;
   };
-  pack<MmaPrecision::float16, 16>(1, 64, 144, out, read);
+  pack<MmaPrecision::float16, THREADS_PER_COL>(1, N, R * S * C_IN, out, prologue);
 }
 
-void launch_prepare_packed(const Launch& at, In<float> weight, Out<float16> out) {
-  prepare_packed_kernel<<<blocks_for(64, block_size / 16), block_size, 0, at.stream>>>(weight.data,
-      out.data);
+void launch_pack_weight_middle(const Launch& at, In<float> weight, Out<float16> out) {
+  constexpr int N = 64, THREADS_PER_COL = 16;
+  const unsigned grid = blocks_for(N, block_size / THREADS_PER_COL);
+  pack_weight_middle_kernel<<<grid, block_size, 0, at.stream>>>(out.data, weight.data);
 }
 
 // middle.1
-__global__ void group_norm_4_kernel(const float* __restrict__ x, float* __restrict__ out,
-                                    int64_t batch) {
-  using threads = ThreadGroup<256>;
-  // Spare groups redo the last row, since every thread must reach the barriers.
-  const int64_t row = minimum(threads::index(), batch * 32 - 1);
-  const int64_t i = row / 32;
-  const int jk = row % 32;
+// mean = mean_{r,h,w}(x[n, group * 16 + c * R + r, h, w])
+// out[n, group, c, 0, 0, stat] =
+//     stat == 0 ? mean : sum_{r,h,w}((x[n, group * 16 + c * R + r, h, w] - mean)^2)
+//   out: [batch, GROUPS, C, 1, 1, STAT]   x: [batch, C_IN, H, W] channels last
+__global__ void group_norm_partials_middle_kernel(float* __restrict__ out,
+    const float* __restrict__ x, int64_t batch) {
+  constexpr int GROUPS = 4, C = 8, STAT = 2, R = 2, H = 32, W = 32, C_IN = GROUPS * C * R, VEC = 2,
+      THREADS_PER_ROW = 256;
+  using threads = ThreadGroup<THREADS_PER_ROW>;
+  const int64_t rows = batch * GROUPS * C;
+  const int64_t row = threads::row(rows);
+  const int64_t n = row / (GROUPS * C);
+  const int group_c = row % (GROUPS * C);
+  // Summing from here keeps the mean of a constant row exact.
+  const float shift = x[n * H * W * C_IN + group_c * R];
   float sum = 0.0f;
-#pragma unroll
-  for (int turn = 0; turn < 4; ++turn) {
-    const int r = threads::rank() + turn * 256;
-    const auto x_v = load<2>(x + i * 65536 + r * 64 + jk * 2);
-    const float x_v_2 = x[i * 65536 + jk * 2];
-#pragma unroll
-    for (int dr = 0; dr < 2; ++dr) sum += x_v[dr] - x_v_2;
+  #pragma unroll
+  for (int step = 0; step < H * W / threads::size; ++step) {
+    const int hw = step * threads::size + threads::rank();
+    const auto x_vec = load<VEC>(x + n * H * W * C_IN + hw * C_IN + group_c * R);
+    #pragma unroll
+    for (int i = 0; i < VEC; ++i) sum += x_vec[i] - shift;
   }
   sum = threads::reduce(sum, Sum());
-  const float t = x[i * 65536 + jk * 2] + sum / 2048.0f;
-  float sum_2 = 0.0f;
-#pragma unroll
-  for (int turn_2 = 0; turn_2 < 4; ++turn_2) {
-    const int r_2 = threads::rank() + turn_2 * 256;
-    const auto x_v_3 = load<2>(x + i * 65536 + r_2 * 64 + jk * 2);
-#pragma unroll
-    for (int dr_2 = 0; dr_2 < 2; ++dr_2) {
-      const float t_2 = x_v_3[dr_2] - t;
-      sum_2 += t_2 * t_2;
+  const float mean = shift + sum / (H * W * VEC);
+  float sum_sq = 0.0f;
+  #pragma unroll
+  for (int step = 0; step < H * W / threads::size; ++step) {
+    const int hw = step * threads::size + threads::rank();
+    const auto x_vec = load<VEC>(x + n * H * W * C_IN + hw * C_IN + group_c * R);
+    #pragma unroll
+    for (int i = 0; i < VEC; ++i) {
+      const float centered = x_vec[i] - mean;
+      sum_sq += centered * centered;
     }
   }
-  sum_2 = threads::reduce(sum_2, Sum());
-  if (threads::index() >= batch * 32 || threads::rank() != 0) return;
-  Vec<float, 2> result;
-#pragma unroll
-  for (int dn = 0; dn < 2; ++dn) result[dn] = int64_t(dn) == int64_t(0) ? t : sum_2;
-  store(out + i * 64 + jk * 2, result);
+  sum_sq = threads::reduce(sum_sq, Sum());
+  if (threads::index() >= rows || threads::rank() != 0) return;
+  Vec<float, VEC> result;
+  #pragma unroll
+  for (int i = 0; i < VEC; ++i) result[i] = i == 0 ? mean : sum_sq;
+  store(out + n * GROUPS * C * STAT + group_c * STAT, result);
 }
 
-void launch_group_norm_4(const Launch& at, In<float> x, Out<float> out) {
+void launch_group_norm_partials_middle(const Launch& at, In<float> x, Out<float> out) {
+  constexpr int GROUPS = 4, C = 8, THREADS_PER_ROW = 256;
   const int64_t batch = out.size(0);
-  group_norm_4_kernel<<<blocks_for(batch * 32, block_size / 256), block_size, 0, at.stream>>>(
-      x.data, out.data, batch);
+  const unsigned grid = blocks_for(batch * GROUPS * C, block_size / THREADS_PER_ROW);
+  group_norm_partials_middle_kernel<<<grid, block_size, 0, at.stream>>>(out.data, x.data, batch);
 }
 
 // middle.1:2
-__global__ void group_norm_5_kernel(const float* __restrict__ x, float* __restrict__ out,
-                                    int64_t batch) {
-  using threads = ThreadGroup<4>;
-  // Spare groups redo the last row, since every thread must reach the barriers.
-  const int64_t row = minimum(threads::index(), batch * 4 - 1);
-  const int64_t nc = row;
-  float sum = 0.0f;
-#pragma unroll 4
-  for (int r = threads::rank(); r < 8; r += 4) sum += (x[nc * 16 + r * 2] - x[nc * 16]) * 2048.0f;
-  sum = threads::reduce(sum, Sum());
-  const float t = x[nc * 16] + sum / 16384.0f;
-  if (threads::index() >= batch * 4 || threads::rank() != 0) return;
-  out[nc] = t;
+// scaled = (partials[n, c, r, 0, 0, 0] - partials[n, c, 0, 0, 0, 0]) * 2048
+// mean = sum_r(scaled) / 16384
+// out[n, c, 0, 0, 0] = partials[n, c, 0, 0, 0, 0] + mean
+//   out: [batch, C, 1, 1, 1]   partials: [batch, C, R, 1, 1, PARTIALS_STAT]
+__global__ void group_norm_mean_middle_kernel(float* __restrict__ out,
+    const float* __restrict__ partials, int64_t batch) {
+  constexpr int C = 4, R = 8, PARTIALS_STAT = 2, THREADS_PER_ROW = 4;
+  using threads = ThreadGroup<THREADS_PER_ROW>;
+  const int64_t rows = batch * C;
+  const int64_t row = threads::row(rows);
+  const float partials_val = partials[row * R * PARTIALS_STAT];
+  float acc = 0.0f;
+  #pragma unroll 4
+  for (int r = threads::rank(); r < R; r += threads::size) {
+    const float partials_val_2 = partials[row * R * PARTIALS_STAT + r * PARTIALS_STAT];
+    acc += (partials_val_2 - partials_val) * 2048.0f;
+  }
+  acc = threads::reduce(acc, Sum());
+  const float mean = partials_val + acc / 16384.0f;
+  if (threads::index() >= rows || threads::rank() != 0) return;
+  out[row] = mean;
 }
 
-void launch_group_norm_5(const Launch& at, In<float> x, Out<float> out) {
+void launch_group_norm_mean_middle(const Launch& at, In<float> partials, Out<float> out) {
+  constexpr int C = 4, THREADS_PER_ROW = 4;
   const int64_t batch = out.size(0);
-  group_norm_5_kernel<<<blocks_for(batch * 4, block_size / 4), block_size, 0, at.stream>>>(x.data,
-      out.data, batch);
+  const unsigned grid = blocks_for(batch * C, block_size / THREADS_PER_ROW);
+  group_norm_mean_middle_kernel<<<grid, block_size, 0, at.stream>>>(out.data, partials.data, batch);
 }
 
 // middle.1:3
-__global__ void group_norm_6_kernel(const float* __restrict__ x, const float* __restrict__ y,
-                                    float* __restrict__ out, int64_t batch) {
-  using threads = ThreadGroup<4>;
-  // Spare groups redo the last row, since every thread must reach the barriers.
-  const int64_t row = minimum(threads::index(), batch * 4 - 1);
-  const int64_t nc = row;
-  float sum = 0.0f;
-#pragma unroll 4
-  for (int r = threads::rank(); r < 8; r += 4) {
-    const float t = x[nc * 16 + r * 2] - y[nc];
-    sum += t * t * 2048.0f + x[nc * 16 + r * 2 + 1];
+// total = (partials[n, c, r, 0, 0, 0] - mean[n, c, 0, 0, 0])^2 * 2048 + partials[n, c, r, 0, 0, 1]
+// out[n, c, 0, 0, 0] = sum_r(total) / 16384
+//   out, mean: [batch, C, 1, 1, 1]   partials: [batch, C, R, 1, 1, PARTIALS_STAT]
+__global__ void group_norm_variance_middle_kernel(float* __restrict__ out,
+    const float* __restrict__ partials, const float* __restrict__ mean, int64_t batch) {
+  constexpr int C = 4, R = 8, PARTIALS_STAT = 2, THREADS_PER_ROW = 4;
+  using threads = ThreadGroup<THREADS_PER_ROW>;
+  const int64_t rows = batch * C;
+  const int64_t row = threads::row(rows);
+  const float mean_val = mean[row];
+  float sum_sq = 0.0f;
+  #pragma unroll 4
+  for (int r = threads::rank(); r < R; r += threads::size) {
+    const float partials_val = partials[row * R * PARTIALS_STAT + r * PARTIALS_STAT];
+    const float delta = partials_val - mean_val;
+    const float partials_val_2 = partials[row * R * PARTIALS_STAT + r * PARTIALS_STAT + 1];
+    sum_sq += delta * delta * 2048.0f + partials_val_2;
   }
-  sum = threads::reduce(sum, Sum());
-  const float mean = sum / 16384.0f;
-  if (threads::index() >= batch * 4 || threads::rank() != 0) return;
-  out[nc] = mean;
+  sum_sq = threads::reduce(sum_sq, Sum());
+  const float variance = sum_sq / 16384.0f;
+  if (threads::index() >= rows || threads::rank() != 0) return;
+  out[row] = variance;
 }
 
-void launch_group_norm_6(const Launch& at, In<float> x, In<float> y, Out<float> out) {
+void launch_group_norm_variance_middle(const Launch& at, In<float> partials, In<float> mean,
+                                       Out<float> out) {
+  constexpr int C = 4, THREADS_PER_ROW = 4;
   const int64_t batch = out.size(0);
-  group_norm_6_kernel<<<blocks_for(batch * 4, block_size / 4), block_size, 0, at.stream>>>(x.data,
-      y.data, out.data, batch);
+  const unsigned grid = blocks_for(batch * C, block_size / THREADS_PER_ROW);
+  group_norm_variance_middle_kernel<<<grid, block_size, 0, at.stream>>>(
+      out.data, partials.data, mean.data, batch);
 }
 
 // cat
-__global__ void cat_kernel(const float* __restrict__ x, float* __restrict__ out, int64_t batch) {
+// out = x
+//   out: [batch, C, H, W] strided   x: [batch, C, H, W] channels last
+__global__ void cat_kernel(float* __restrict__ out, const float* __restrict__ x, int64_t batch) {
+  constexpr int C = 16, H = 64, W = 64, VEC = 4;
   const int64_t thread = thread_index();
-  if (thread >= batch * 16384) return;
-  const int64_t nhw = thread / 4;
-  const int c4 = thread % 4;
-  const auto x_v = load<4>(x + nhw * 16 + c4 * 4);
-  store(out + nhw * 32 + c4 * 4, x_v);
+  if (thread >= batch * H * W * C / VEC) return;
+  const int64_t nhw = thread / (C / VEC);
+  const int c = thread % (C / VEC) * VEC;
+  const auto x_vec = load<VEC>(x + nhw * C + c);
+  store(out + nhw * 2 * C + c, x_vec);
 }
 
 void launch_cat(const Launch& at, In<float> x, Out<float> out) {
+  constexpr int VEC = 4;
   const int64_t batch = out.size(0);
-  cat_kernel<<<blocks_for(batch * 16384), block_size, 0, at.stream>>>(x.data, out.data, batch);
+  const unsigned grid = blocks_for(out.numel() / VEC);
+  cat_kernel<<<grid, block_size, 0, at.stream>>>(out.data, x.data, batch);
 }
 
 // middle.1:4
-__global__ void group_norm_silu_pixel_shuffle_kernel(const float* __restrict__ x,
-    const float* __restrict__ y, const float* __restrict__ z, const float* __restrict__ weight,
-    const float* __restrict__ bias, float* __restrict__ out, int64_t batch) {
+// delta = x[n, c_outer * 16 + c_inner * 4 + h_inner * W_INNER + w_inner, h_outer, w_outer] -
+//     mean[n, c_outer, 0, 0, 0]
+// rstd = rsqrt(variance[n, c_outer, 0, 0, 0] + 1e-05)
+// scaled = delta * rstd * weight[c_outer * 16 + c_inner * 4 + h_inner * W_INNER + w_inner]
+// biased = scaled + bias[c_outer * 16 + c_inner * 4 + h_inner * W_INNER + w_inner]
+// out[n, c_outer * C_INNER + c_inner, h_outer * H_INNER + h_inner, w_outer * W_INNER + w_inner] =
+//     silu(biased)
+//   out: [batch, C, H, W] strided   x: [batch, C_IN, H_OUTER, W_OUTER] channels last
+//   mean, variance: [batch, C_OUTER, 1, 1, 1]   weight: [64]   bias: [64]
+__global__ void group_norm_silu_pixel_shuffle_kernel(float* __restrict__ out,
+    const float* __restrict__ x, const float* __restrict__ mean, const float* __restrict__ variance,
+    const float* __restrict__ weight, const float* __restrict__ bias, int64_t batch) {
+  constexpr int C_OUTER = 4, C_INNER = 4, H_OUTER = 32, H_INNER = 2, W_OUTER = 32, W_INNER = 2,
+      C = C_OUTER * C_INNER, H = H_OUTER * H_INNER, W = W_OUTER * W_INNER,
+      C_IN = C_OUTER * C_INNER * H_INNER * W_INNER, VEC = 4;
   const int64_t thread = thread_index();
-  if (thread >= batch * 16384) return;
-  const int64_t n = thread / 16384;
-  const int within = thread % 16384;
-  const int h = within / 512;
-  const int h_2 = within / 256 % 2;
-  const int w = within / 8 % 32;
-  const int w_2 = within / 4 % 2;
-  const int c = within % 4;
-  const float y_v = y[n * 4 + c];
-  const float z_v = z[n * 4 + c];
-  Vec<float, 4> result;
-#pragma unroll
-  for (int dc = 0; dc < 4; ++dc) {
-    const float x_v = x[n * 65536 + h * 2048 + w * 64 + c * 16 + dc * 4 + h_2 * 2 + w_2];
-    const float weight_v = weight[c * 16 + dc * 4 + h_2 * 2 + w_2];
-    const float bias_v = bias[c * 16 + dc * 4 + h_2 * 2 + w_2];
-    const float t = (x_v - y_v) * rsqrt(z_v + 1e-05f) * weight_v + bias_v;
-    result[dc] = t * sigmoid(t);
+  if (thread >= batch * H_OUTER * H_INNER * W_OUTER * W_INNER * C_OUTER) return;
+  const int64_t n = thread / (H_OUTER * H_INNER * W_OUTER * W_INNER * C_OUTER);
+  const int rest = thread % (H_OUTER * H_INNER * W_OUTER * W_INNER * C_OUTER);
+  const int h_outer = rest / (H_INNER * W_OUTER * W_INNER * C_OUTER);
+  const int h_inner = rest / (W_OUTER * W_INNER * C_OUTER) % H_INNER;
+  const int w_outer = rest / (W_INNER * C_OUTER) % W_OUTER;
+  const int w_inner = rest / C_OUTER % W_INNER;
+  const int c_outer = rest % C_OUTER;
+  const float mean_val = mean[n * C_OUTER + c_outer];
+  const float variance_val = variance[n * C_OUTER + c_outer];
+  Vec<float, VEC> result;
+  #pragma unroll
+  for (int i = 0; i < VEC; ++i) {
+    const float x_val = x[n * H_OUTER * W_OUTER * C_IN + h_outer * W_OUTER * C_IN + w_outer * C_IN +
+        c_outer * C_INNER * H_INNER * W_INNER + i * H_INNER * W_INNER + h_inner * W_INNER +
+        w_inner];
+    const float weight_val = weight[c_outer * C_INNER * H_INNER * W_INNER + i * H_INNER * W_INNER +
+        h_inner * W_INNER + w_inner];
+    const float bias_val = bias[c_outer * C_INNER * H_INNER * W_INNER + i * H_INNER * W_INNER +
+        h_inner * W_INNER + w_inner];
+    const float biased = (x_val - mean_val) * rsqrt(variance_val + 1e-05f) * weight_val + bias_val;
+    result[i] = biased * sigmoid(biased);
   }
-  store(out + n * 131072 + h * 4096 + h_2 * 2048 + w * 64 + w_2 * 32 + c * 4, result);
+  store(out + n * H * W * 2 * C + h_outer * H_INNER * W * 2 * C + h_inner * W * 2 * C +
+      w_outer * W_INNER * 2 * C + w_inner * 2 * C + c_outer * C_INNER, result);
 }
 
-void launch_group_norm_silu_pixel_shuffle(const Launch& at, In<float> x, In<float> y, In<float> z,
-                                          In<float> weight, In<float> bias, Out<float> out) {
+void launch_group_norm_silu_pixel_shuffle(const Launch& at, In<float> x, In<float> mean,
+                                          In<float> variance, In<float> weight, In<float> bias,
+                                          Out<float> out) {
+  constexpr int VEC = 4;
   const int64_t batch = out.size(0);
-  group_norm_silu_pixel_shuffle_kernel<<<blocks_for(batch * 16384), block_size, 0, at.stream>>>(
-      x.data, y.data, z.data, weight.data, bias.data, out.data, batch);
+  const unsigned grid = blocks_for(out.numel() / VEC);
+  group_norm_silu_pixel_shuffle_kernel<<<grid, block_size, 0, at.stream>>>(
+      out.data, x.data, mean.data, variance.data, weight.data, bias.data, batch);
 }
 
 // up.0
-using conv2d_3_tiles = DirectConv<MmaPrecision::float16, Box<1, 8, 16>, Box<1, 3, 3>, Box<1, 1, 1>, 16, 32, 9, 2>;
-
-__launch_bounds__(conv2d_3_tiles::threads, conv2d_3_tiles::blocks_per_sm)
-__global__ void conv2d_3_kernel(const float* __restrict__ x, const float16* __restrict__ packed,
-                                const float* __restrict__ bias, float* __restrict__ out,
-                                int64_t batch) {
-  const auto read = [&](int64_t group, int64_t row, int pixel, int quad) {
-    const int64_t n = row / 4096;
-    const int h = pixel / 66;
-    const int w = pixel % 66;
-    const bool inside = h >= 1 && h < 65 && w >= 1 && w < 65;
-    const auto x_v = inside ? load<4>(x + (n * 131072 + h * 2048 + w * 32 + quad * 4 - 2080)) : splat<4>(0.0f);
-    return x_v;
+// sum = conv_3x3(padded(x[n, c_in, h_padded - 1, w_padded - 1]), packed_weight[c])
+// out[n, c, h, w] = sum + bias[c]
+//   out: [batch, C, H, W] channels last   x: [batch, C_IN, H, W] channels last
+//   packed_weight: in tensor-core order   bias: [C]
+struct conv2d_up_config {
+  static constexpr int TILE_H = 8, TILE_W = 16, BLOCK_N = 16, BLOCK_K = 32, STAGE_TAPS = 9,
+      STAGES = 2;
+  using Tiles = DirectConv<MmaPrecision::float16, Box<1, TILE_H, TILE_W>, /*taps*/ Box<1, 3, 3>,
+      /*pool*/ Box<1, 1, 1>, BLOCK_N, BLOCK_K, STAGE_TAPS, STAGES>;
+};
+__launch_bounds__(conv2d_up_config::Tiles::threads, conv2d_up_config::Tiles::blocks_per_sm)
+__global__ void conv2d_up_kernel(float* __restrict__ out, const float* __restrict__ x,
+                                 const float16* __restrict__ packed_weight,
+                                 const float* __restrict__ bias, int64_t batch) {
+  using Tiles = conv2d_up_config::Tiles;
+  constexpr int W_PADDED = 66, C = 16, H = 64, W = 64, C_IN = 32;
+  const auto prologue = [&](int64_t group, int64_t row, int pixel, int k4) {
+    const int64_t n = row / (H * W);
+    const int h_padded = pixel / W_PADDED;
+    const int w_padded = pixel % W_PADDED;
+    const bool inside = in_range(h_padded - 1, H) && in_range(w_padded - 1, W);
+    return load_if<4>(inside,
+        x + (n * H * W * C_IN + (h_padded - 1) * W * C_IN + (w_padded - 1) * C_IN + k4 * 4));
   };
-  const auto write = [&](int64_t group, int64_t row, int column, Vec<float, 4> sums) {
-    const auto bias_v = load<4>(bias + column * 4);
+  const auto epilogue = [&](int64_t group, int64_t row, int col4, Vec<float, 4> acc) {
+    const auto bias_vec = load<4>(bias + col4 * 4);
     Vec<float, 4> result;
-#pragma unroll
-    for (int dc = 0; dc < 4; ++dc) result[dc] = sums[dc] + bias_v[dc];
-    store(out + row * 16 + column * 4, result);
+    #pragma unroll
+    for (int i = 0; i < 4; ++i) result[i] = acc[i] + bias_vec[i];
+    store(out + row * C + col4 * 4, result);
   };
-  conv2d_3_tiles::run<4, Along::channels>({1, batch, 16, 32, {1, 64, 64}}, packed, read, write);
+  Tiles::run<4, Along::channels>({1, batch, C, C_IN, {1, H, W}}, packed_weight, prologue, epilogue);
 }
 
-void launch_conv2d_3(const Launch& at, In<float> x, In<float16> packed, In<float> bias,
-                     Out<float> out) {
+void launch_conv2d_up(const Launch& at, In<float> x, In<float16> packed_weight, In<float> bias,
+                      Out<float> out) {
+  using Tiles = conv2d_up_config::Tiles;
+  constexpr int C = 16, H = 64, W = 64, C_IN = 32;
   const int64_t batch = out.size(0);
-  const unsigned grid = conv2d_3_tiles::blocks({1, batch, 16, 32, {1, 64, 64}});
-  const int bytes = allow_shared(conv2d_3_kernel, conv2d_3_tiles::shared_bytes);
-  conv2d_3_kernel<<<grid, conv2d_3_tiles::threads, bytes, at.stream>>>(x.data, packed.data,
-      bias.data, out.data, batch);
+  const unsigned grid = Tiles::blocks({1, batch, C, C_IN, {1, H, W}});
+  const int bytes = allow_shared(conv2d_up_kernel, Tiles::shared_bytes);
+  conv2d_up_kernel<<<grid, Tiles::threads, bytes, at.stream>>>(
+      out.data, x.data, packed_weight.data, bias.data, batch);
 }
 
 // up.0:packed
-__global__ void prepare_packed_2_kernel(const float* __restrict__ weight,
-                                        float16* __restrict__ out) {
-  const auto read = [&](int64_t group, int64_t column, int quad) {
+// out[n, r, s, c_in] = weight[n, c_in, r, s]
+//   out: in tensor-core order   weight: [N, C_IN, R, S]
+__global__ void pack_weight_up_kernel(float16* __restrict__ out, const float* __restrict__ weight) {
+  constexpr int N = 16, R = 3, S = 3, C_IN = 32, THREADS_PER_COL = 32;
+  const auto prologue = [&](int64_t group, int64_t n, int k4) {
     Vec<float, 4> result;
-#pragma unroll
-    for (int dk = 0; dk < 4; ++dk) {
-      result[dk] = weight[column * 288 + quad * 36 + dk * 9 - quad / 8 * 287];
+    #pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      result[i] = weight[n * C_IN * R * S + k4 % 8 * 4 * R * S + i * R * S + k4 / 8];
     }
     return result;
   };
-  pack<MmaPrecision::float16, 32>(1, 16, 288, out, read);
+  pack<MmaPrecision::float16, THREADS_PER_COL>(1, N, R * S * C_IN, out, prologue);
 }
 
-void launch_prepare_packed_2(const Launch& at, In<float> weight, Out<float16> out) {
-  prepare_packed_2_kernel<<<blocks_for(16, block_size / 32), block_size, 0, at.stream>>>(
-      weight.data, out.data);
+void launch_pack_weight_up(const Launch& at, In<float> weight, Out<float16> out) {
+  constexpr int N = 16, THREADS_PER_COL = 32;
+  const unsigned grid = blocks_for(N, block_size / THREADS_PER_COL);
+  pack_weight_up_kernel<<<grid, block_size, 0, at.stream>>>(out.data, weight.data);
 }
 
 // log_softmax
-__global__ void log_softmax_kernel(const float* __restrict__ x, float* __restrict__ out,
+// max_val = max_c(x[n, c, h, w])
+// sum_exp = sum_c(exp(x[n, c, h, w] - max_val))
+// out[n, c, h, w] = x[n, c, h, w] - max_val - log(sum_exp)
+//   out: [batch, C, H, W]   x: [batch, C, H, W] channels last
+__global__ void log_softmax_kernel(float* __restrict__ out, const float* __restrict__ x,
                                    int64_t batch) {
+  constexpr int C = 4, H = 64, W = 64, VEC = 4;
   const int64_t thread = thread_index();
-  if (thread >= batch * 4096) return;
-  const int64_t n = thread / 4096;
-  const int hw = thread % 4096;
-  float largest = -INFINITY;
-  const auto x_v = load<4>(x + n * 16384 + hw * 4);
-#pragma unroll
-  for (int dr = 0; dr < 4; ++dr) largest = maximum(largest, x_v[dr]);
-  float sum = 0.0f;
-  const auto x_v_2 = load<4>(x + n * 16384 + hw * 4);
-#pragma unroll
-  for (int dr_2 = 0; dr_2 < 4; ++dr_2) sum += exp(x_v_2[dr_2] - largest);
-  const float t = log(sum);
-#pragma unroll 4
-  for (int c = 0; c < 4; ++c) {
-    out[n * 16384 + c * 4096 + hw] = x[n * 16384 + hw * 4 + c] - largest - t;
+  if (thread >= batch * H * W) return;
+  const int64_t n = thread / (H * W);
+  const int hw = thread % (H * W);
+  float max_val = -INFINITY;
+  const auto x_vec = load<VEC>(x + n * H * W * C + hw * C);
+  #pragma unroll
+  for (int i = 0; i < VEC; ++i) max_val = maximum(max_val, x_vec[i]);
+  float sum_exp = 0.0f;
+  const auto x_vec_2 = load<VEC>(x + n * H * W * C + hw * C);
+  #pragma unroll
+  for (int i = 0; i < VEC; ++i) sum_exp += exp(x_vec_2[i] - max_val);
+  const float log_sum = log(sum_exp);
+  #pragma unroll 4
+  for (int c = 0; c < C; ++c) {
+    out[n * C * H * W + c * H * W + hw] = x[n * H * W * C + hw * C + c] - max_val - log_sum;
   }
 }
 
 void launch_log_softmax(const Launch& at, In<float> x, Out<float> out) {
+  constexpr int H = 64, W = 64;
   const int64_t batch = out.size(0);
-  log_softmax_kernel<<<blocks_for(batch * 4096), block_size, 0, at.stream>>>(x.data, out.data,
-      batch);
+  const unsigned grid = blocks_for(batch * H * W);
+  log_softmax_kernel<<<grid, block_size, 0, at.stream>>>(out.data, x.data, batch);
 }
 
 void stitch::define(Program& p) {
@@ -522,16 +668,17 @@ void stitch::define(Program& p) {
   // unet.py:21  fine = self.down(images)
   auto down_0_weight = p.weight<float>("down.0.weight", {16, 3, 3, 3});
   auto down_0_taps = p.prepared<float>("down.0:taps", {3, 3, 3, 16});
-  p.prepare("down.0:taps", "unet.py:21", launch_prepare_taps, down_0_weight, down_0_taps);
+  p.prepare("down.0:taps", "unet.py:21", launch_prepare_weight, down_0_weight, down_0_taps);
   auto down_0_bias = p.weight<float>("down.0.bias", {16});
   auto down_0 = p.temp<float>("down.0", {batch, 16, 64, 64}, channels_last);
-  p.step("down.0", "unet.py:21", launch_conv2d, images, down_0_taps, down_0_bias, down_0);
+  p.step("down.0", "unet.py:21", launch_conv2d_down, images, down_0_taps, down_0_bias, down_0);
   auto down_1_partial = p.temp<float>("down.1:partial", {batch, 4, 4, 8, 1, 2});
-  p.step("down.1", "unet.py:21", launch_group_norm, down_0, down_1_partial);
+  p.step("down.1", "unet.py:21", launch_group_norm_partials, down_0, down_1_partial);
   auto down_1_sum = p.temp<float>("down.1:sum", {batch, 4, 1, 1, 1});
-  p.step("down.1:2", "unet.py:21", launch_group_norm_2, down_1_partial, down_1_sum);
+  p.step("down.1:2", "unet.py:21", launch_group_norm_mean, down_1_partial, down_1_sum);
   auto down_1_sum_2 = p.temp<float>("down.1:sum@2", {batch, 4, 1, 1, 1});
-  p.step("down.1:3", "unet.py:21", launch_group_norm_3, down_1_partial, down_1_sum, down_1_sum_2);
+  p.step("down.1:3", "unet.py:21", launch_group_norm_variance, down_1_partial, down_1_sum,
+         down_1_sum_2);
   auto down_1_weight = p.weight<float>("down.1.weight", {16});
   auto down_1_bias = p.weight<float>("down.1.bias", {16});
   auto down_2 = p.temp<float>("down.2", {batch, 16, 64, 64}, channels_last);
@@ -543,19 +690,19 @@ void stitch::define(Program& p) {
   p.step("avg_pool2d", "unet.py:22", launch_avg_pool2d, down_2, avg_pool2d);
   auto middle_0_weight = p.weight<float>("middle.0.weight", {64, 16, 3, 3});
   auto middle_0_packed = p.prepared<float16>("middle.0:packed", {1, 55, 64, 8});
-  p.prepare("middle.0:packed", "unet.py:22", launch_prepare_packed, middle_0_weight,
+  p.prepare("middle.0:packed", "unet.py:22", launch_pack_weight_middle, middle_0_weight,
             middle_0_packed);
   auto middle_0_bias = p.weight<float>("middle.0.bias", {64});
   auto middle_0 = p.temp<float>("middle.0", {batch, 64, 32, 32}, channels_last);
-  p.step("middle.0", "unet.py:22", launch_conv2d_2, avg_pool2d, middle_0_packed, middle_0_bias,
+  p.step("middle.0", "unet.py:22", launch_conv2d_middle, avg_pool2d, middle_0_packed, middle_0_bias,
          middle_0);
   auto middle_1_partial = p.temp<float>("middle.1:partial", {batch, 4, 8, 1, 1, 2});
-  p.step("middle.1", "unet.py:22", launch_group_norm_4, middle_0, middle_1_partial);
+  p.step("middle.1", "unet.py:22", launch_group_norm_partials_middle, middle_0, middle_1_partial);
   auto middle_1_sum = p.temp<float>("middle.1:sum", {batch, 4, 1, 1, 1});
-  p.step("middle.1:2", "unet.py:22", launch_group_norm_5, middle_1_partial, middle_1_sum);
+  p.step("middle.1:2", "unet.py:22", launch_group_norm_mean_middle, middle_1_partial, middle_1_sum);
   auto middle_1_sum_2 = p.temp<float>("middle.1:sum@2", {batch, 4, 1, 1, 1});
-  p.step("middle.1:3", "unet.py:22", launch_group_norm_6, middle_1_partial, middle_1_sum,
-         middle_1_sum_2);
+  p.step("middle.1:3", "unet.py:22", launch_group_norm_variance_middle, middle_1_partial,
+         middle_1_sum, middle_1_sum_2);
 
   // unet.py:23  joined = torch.cat([fine, nn.functional.pixel_shuffle(coarse, 2)], dim=1)
   auto joined = p.temp<float>("cat", {batch, 32, 64, 64}, channels_last);
@@ -574,16 +721,16 @@ void stitch::define(Program& p) {
   // unet.py:24  return self.head(self.up(joined)).log_softmax(dim=1)
   auto up_0_weight = p.weight<float>("up.0.weight", {16, 32, 3, 3});
   auto up_0_packed = p.prepared<float16>("up.0:packed", {1, 109, 16, 8});
-  p.prepare("up.0:packed", "unet.py:24", launch_prepare_packed_2, up_0_weight, up_0_packed);
+  p.prepare("up.0:packed", "unet.py:24", launch_pack_weight_up, up_0_weight, up_0_packed);
   auto up_0_bias = p.weight<float>("up.0.bias", {16});
   auto up_0 = p.temp<float>("up.0", {batch, 16, 64, 64}, channels_last);
-  p.step("up.0", "unet.py:24", launch_conv2d_3, joined, up_0_packed, up_0_bias, up_0);
+  p.step("up.0", "unet.py:24", launch_conv2d_up, joined, up_0_packed, up_0_bias, up_0);
   auto up_1_partial = p.temp<float>("up.1:partial", {batch, 4, 4, 8, 1, 2});
-  p.step("up.1", "unet.py:24", launch_group_norm, up_0, up_1_partial);
+  p.step("up.1", "unet.py:24", launch_group_norm_partials, up_0, up_1_partial);
   auto up_1_sum = p.temp<float>("up.1:sum", {batch, 4, 1, 1, 1});
-  p.step("up.1:2", "unet.py:24", launch_group_norm_2, up_1_partial, up_1_sum);
+  p.step("up.1:2", "unet.py:24", launch_group_norm_mean, up_1_partial, up_1_sum);
   auto up_1_sum_2 = p.temp<float>("up.1:sum@2", {batch, 4, 1, 1, 1});
-  p.step("up.1:3", "unet.py:24", launch_group_norm_3, up_1_partial, up_1_sum, up_1_sum_2);
+  p.step("up.1:3", "unet.py:24", launch_group_norm_variance, up_1_partial, up_1_sum, up_1_sum_2);
   auto up_1_weight = p.weight<float>("up.1.weight", {16});
   auto up_1_bias = p.weight<float>("up.1.bias", {16});
   auto up_2 = p.temp<float>("up.2", {batch, 16, 64, 64}, channels_last);

@@ -17,10 +17,10 @@ _FAULTS = (
     (r"\bMax\b", "Min"),
     (r"\+=", "="),
     # Wrong bounds, indices and launches.
-    (r"(?<=[\w)])(?=\) return;)", " - 1"),
+    (r"(?<=[\w)])(?=\) return;)", " - 8"),
     (r"\bthread_index\(\)", "threadIdx.x"),
-    (r"(?<=>>>\()(\w+\.data), (\w+\.data)", r"\2, \1"),
-    (r"\bblocks_for\([^()]*\)", "1"),
+    (r"(?<=\.data, )(\w+\.data), (\w+\.data)", r"\2, \1"),
+    (r"\bblocks_for\((?:[^()]|\(\))*\)", "1"),
     (r"(?<== )0(?=; \w+ <)", "1"),
     (r"__syncthreads\(\);", ""),
     # Code that does not build.
