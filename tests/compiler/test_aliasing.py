@@ -105,7 +105,8 @@ def test_writes_to_shapes_and_to_state(tmp_path, device, strict):
         x.contiguous().unsqueeze_(1)
         y.transpose_(0, 1).add_(1)
         m.state.copy_(x.amax())  # which broadcasts and rounds
-        return x * 2, y * 2, m.state * 1
+        rest = y - torch.empty_like(y, dtype=torch.bfloat16).copy_(y)
+        return x * 2, rest, m.state * 1
 
     module = Function(function)
     module.register_buffer("state", torch.zeros(5, dtype=torch.int32))

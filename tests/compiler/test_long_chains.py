@@ -21,7 +21,10 @@ def on_weights(m, x):
     pattern = torch.arange(4.0)
     for _ in range(3 * LENGTH):
         pattern = pattern.cos()
-    return x + m.weight * pattern
+    weight = m.weight
+    for _ in range(3 * LENGTH):
+        weight = weight.cumsum(0)
+    return x + weight * pattern
 
 
 def shuffles(_, x):

@@ -62,3 +62,20 @@ def test_attention_for_one_query_keeps_its_scores_in_float32(tmp_path, device, s
     _, drop_in = stitch(tmp_path, module, q.half(), k.half(), v.half()).instances(device)
     given = [x.half().to(device) for x in (q, k, v)]
     assert_matches(drop_in(*given).cpu(), module(q, k, v).half())
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda cache, at, new: cache.index_copy_(1, at, new),
+        lambda cache, at, new: cache.__setitem__((slice(None), at), new),
+    ],
+)
+def test_a_decode_step_has_the_batch_size_of_its_cache(write):
+    def function(m, x, at):
+        write(m.cache, at, x)
+        return m.cache.sum(1)
+
+    module = Function(function)
+    module.register_buffer("cache", torch.zeros(1, 8, 4))
+    assert planned(module, torch.randn(1, 1, 4), torch.tensor([3])).graph.sizes == []

@@ -135,21 +135,24 @@ class Statements:
         """Whether `p.find` can tell every tensor by its name."""
         return len({value.name for value in self._declared}) == len(self._declared)
 
-    def _declare(self, value: Value) -> Value:
-        value = declared(value)
-        if value in self._declared:
-            return value
-        self._declared.add(value)
-        preparation = self._preparations.pop(value, None)
-        for operand in preparation.node.reads if preparation else ():
-            self._declare(operand)
-        bases = (self._declare(value.alias.base),) if value.alias else ()
-        arguments = (*[TENSOR] * len(bases), *layout(value, self._indices))
-        method = "view" if value.alias else value.role
-        self._block.append(Statement(method, value.name, arguments, bases, declares=value))
-        if preparation:
-            self._add(preparation)
-        return value
+    def _declare(self, wanted: Value) -> Value:
+        """After what it is prepared from or a view of, a chain that may be too long to recurse."""
+        waiting = [(wanted := declared(wanted), False)]
+        while waiting:
+            value, is_ready = waiting.pop()
+            preparation = self._preparations.get(value)
+            bases = (declared(value.alias.base),) if value.alias else ()
+            if is_ready:
+                arguments = (*[TENSOR] * len(bases), *layout(value, self._indices))
+                method = "view" if value.alias else value.role
+                self._block.append(Statement(method, value.name, arguments, bases, declares=value))
+                if preparation:
+                    self._add(preparation)
+            elif value not in self._declared:
+                self._declared.add(value)
+                needed = [*map(declared, preparation.node.reads if preparation else ()), *bases]
+                waiting += [(value, True), *((each, False) for each in needed[::-1])]
+        return wanted
 
     def _add(self, step: Step) -> None:
         def listed(*sides: Sequence[Value]) -> list[str]:

@@ -20,6 +20,7 @@ from torch.utils import _pytree as pytree
 
 from stitch_compiler.errors import CaptureError
 from stitch_compiler.frontends.functional import is_idle_dropout, written_by
+from stitch_compiler.frontends.shape_checks import check_written_shape
 from stitch_runtime.aliasing import memory, name_of, viewed_or_copied
 from stitch_runtime.record import AliasRecord
 
@@ -154,6 +155,7 @@ class AliasTracer(TorchFunctionMode):
             return _tensors((args, kwargs))[0]  # as eager does, where the trace makes a copy
         for node in new:
             op: Any = node.target
+            check_written_shape(node)
             if torch.Tag.inplace_view in op.tags:
                 self._note_reshaping(args[0], node)
             else:

@@ -54,6 +54,8 @@ def batch_guesses(
     for axis in (1, 0) if sequence_first else (0, 1):
         if axis >= tensors[lead].ndim or (lead, axis) in taken:
             continue
+        if axis == 1 and not sequence_first and tensors[lead].shape[:2] == (1, 1):
+            continue  # one token of one sequence, as in decoding
         size, axes = tensors[lead].shape[axis], {}
         for name, tensor in tensors.items():
             matching = [

@@ -60,7 +60,7 @@ def from_parts(site: Site, real: Value, imaginary: Value) -> Value:
 @lowers("aten.polar")
 def polar(site: Site, size: Value, angle: Value) -> Value:
     def element(at: Sequence[Index]) -> Expr:
-        r, turn = size.broadcast(at), angle.broadcast(at)
-        return _joined(r * apply("cos", turn), r * apply("sin", turn))
+        r, theta = size.broadcast(at), angle.broadcast(at)
+        return _joined(r * apply("cos", theta), r * apply("sin", theta))
 
     return site.compute(element)

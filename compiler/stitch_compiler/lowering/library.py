@@ -1,4 +1,4 @@
-"""Matrix products and convolutions, which stay whole for the libraries or the tensor cores."""
+"""Matmuls and convolutions, which stay whole for the libraries or the tensor cores."""
 
 from collections.abc import Sequence
 
@@ -23,7 +23,7 @@ def _check(*operands: Value) -> None:
     require(all(operand.numel != 0 for operand in operands), "an operand is empty")
 
 
-def product_of(
+def matmul_of(
     site: Site,
     a: Value,
     b: Value,
@@ -33,7 +33,7 @@ def product_of(
     dtype: torch.dtype | None = None,
 ) -> Value:
     """`b` is one matrix, or has the leading dimensions of `a`."""
-    out = site.value((*a.shape[:-1], b.shape[-1 - transposed]), dtype or a.dtype, "product")
+    out = site.value((*a.shape[:-1], b.shape[-1 - transposed]), dtype or a.dtype, "matmul")
     call = Matmul(a=a, b=b, out=out, origins=(site.origin,), transposed=transposed)
     call.keeps_precision = keeps_precision
     if a.dtype not in _LIBRARY_TYPES or a.shape[-1] == 1:
@@ -47,7 +47,7 @@ def product_of(
 @lowers("aten.linear")
 def linear(site: Site, a: Value, weight: Value, bias: Value | None) -> Value:
     require(weight.rank == 2, "its weight is not a matrix")
-    out = product_of(site, a, weight, transposed=True)
+    out = matmul_of(site, a, weight, transposed=True)
     return site.compute(lambda at: out[at] + bias.broadcast(at)) if bias else out
 
 
@@ -55,7 +55,7 @@ def linear(site: Site, a: Value, weight: Value, bias: Value | None) -> Value:
 def bilinear(site: Site, a: Value, b: Value, weight: Value, bias: Value | None) -> Value:
     results, first, second = weight.shape
     rows = reshaped(site, weight, (results * first, second))
-    halves = product_of(site, b, rows, transposed=True)
+    halves = matmul_of(site, b, rows, transposed=True)
 
     def element(at: Sequence[Index]) -> Expr:
         k = loop("k", first)
@@ -70,7 +70,7 @@ def matmul(site: Site, a: Value, b: Value) -> Value:
     require(a.rank > 1 and b.rank > 1, "an operand is a vector")
     if b.rank > 2:
         a, b = (stacked(site, operand, site.shape[:-2]) for operand in (a, b))
-    return product_of(site, a, b)
+    return matmul_of(site, a, b)
 
 
 def stacked(site: Site, matrices: Value, leading: Sequence[Index]) -> Value:

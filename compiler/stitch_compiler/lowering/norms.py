@@ -107,7 +107,7 @@ def batch_norm(
     _: float,
     eps: float,
 ) -> list[Value | None]:
-    """As a scale and a shift per channel, which a convolution or product before it can absorb."""
+    """As a scale and a shift per channel, which a convolution or matmul before it can absorb."""
     dtype = expr.wide(site.dtype)
 
     def scale_of(at: Sequence[Index]) -> Expr:

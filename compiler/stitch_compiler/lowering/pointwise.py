@@ -217,13 +217,18 @@ def masked_fill(site: Site, a: Value, mask: Value, value: Operand) -> Value:
 def cast(site: Site, a: Value, *_: Any, **__: Any) -> Value:
     if a.dtype == site.dtype:
         return a
-    if expr.wide(site.dtype) == site.dtype:
+    return copy(site, None, a)
+
+
+@lowers("aten.copy")
+def copy(site: Site, _: object, a: Operand, *__: Any) -> Value:
+    if expr.wide(site.dtype) == site.dtype or (isinstance(a, Value) and a.dtype == site.dtype):
         return _map(site, lambda x: x, a)
     # The result may never be stored, and must be rounded all the same.
     return _map(site, lambda x: apply(f"as_{str(site.dtype).split('.')[1]}", x), a)
 
 
-@lowers("aten.copy", "aten.fill", "aten.full", "aten.full_like")
+@lowers("aten.fill", "aten.full", "aten.full_like")
 def fill(site: Site, _: object, source: Operand, *__: Any, **___: Any) -> Value:
     return _map(site, lambda x: x, source)
 

@@ -1,4 +1,4 @@
-"""Attention, as products and a softmax that a later pass joins again, and recurrent layers."""
+"""Attention, as matmuls and a softmax that a later pass joins again, and recurrent layers."""
 
 import math
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from stitch_compiler.ir.builders import Element, joined, put
 from stitch_compiler.ir.expr import Expr, apply, compare, constant, where
 from stitch_compiler.ir.graph import Recurrence, Value
 from stitch_compiler.ir.index import Index
-from stitch_compiler.lowering.library import product_of, stacked
+from stitch_compiler.lowering.library import matmul_of, stacked
 from stitch_compiler.lowering.norms import softmax_of
 from stitch_compiler.lowering.rules import Site, lowers, read
 from stitch_compiler.lowering.views import reshaped
@@ -42,14 +42,14 @@ def attention(
 
     query, key, value = stacked(site, query, leading), for_each_head(key), for_each_head(value)
     wide = expr.wide(site.dtype)  # in which PyTorch's kernels keep the scores
-    products = product_of(site, query, key, transposed=True, dtype=wide)
-    depth = query.shape[-1]
+    logits = matmul_of(site, query, key, transposed=True, dtype=wide)
+    head_size = query.shape[-1]
 
     def score(at: Sequence[Index]) -> Expr:
-        if scale is None and depth.constant is None:
-            scaled = products[at] * apply("rsqrt", read(depth, (), wide))
+        if scale is None and head_size.constant is None:
+            scaled = logits[at] * apply("rsqrt", read(head_size, (), wide))
         else:
-            scaled = products[at] * (depth.example**-0.5 if scale is None else scale)
+            scaled = logits[at] * (head_size.example**-0.5 if scale is None else scale)
         if mask and mask.dtype == torch.bool:
             scaled += where(mask.broadcast(at), constant(0, wide), -math.inf)
         elif mask:
@@ -57,8 +57,8 @@ def attention(
         is_ahead = compare("gt", expr.number(at[-1]), expr.number(at[-2]))
         return where(is_ahead, -math.inf, scaled) if is_causal else scaled
 
-    scores = site.compute(score, products.shape, wide, "scores")
-    return product_of(site, softmax_of(site, scores, -1, site.dtype, is_safe=True), value)
+    scores = site.compute(score, logits.shape, wide, "scores")
+    return matmul_of(site, softmax_of(site, scores, -1, site.dtype, is_safe=True), value)
 
 
 @lowers("stitch.recurrent")
@@ -73,7 +73,7 @@ def recurrent(
     layers: int,
     batch_first: bool,
 ) -> list[Value]:
-    """All in float32. Each layer's products with its input are done ahead, for all time steps."""
+    """All in float32. Each layer's matmuls with its input are done ahead, for all time steps."""
     each = 4 if has_bias else 2
     directions, hidden = len(weights) // each // layers, first_h.shape[-1]
     time, batch = x.shape[1::-1] if batch_first else x.shape[:2]
@@ -100,9 +100,9 @@ def recurrent(
 
     def run(layer: int, given: Value) -> tuple[Value, Value, Value]:
         bias, weight = both(layer, 2, "input_bias"), both(layer, 0, "input_weight")
-        # Under any autocast cuDNN's layers run in float16, so bfloat16 would miss their bound.
-        products = product_of(site, given, weight, transposed=True, keeps_precision=True)
-        inputs = single(lambda at: products[at] + bias[at[2:]], *products.shape, hint="gates")
+        # Under any autocast cuDNN's layers run in float16, which bfloat16 would not match.
+        projected = matmul_of(site, given, weight, transposed=True, keeps_precision=True)
+        inputs = single(lambda at: projected[at] + bias[at[2:]], *projected.shape, hint="gates")
         h = initial(first_h, layer)
         operands = [inputs, both(layer, 1, "weight"), both(layer, 3, "bias"), h]
         operands.append(initial(first_c, layer) if first_c else h)

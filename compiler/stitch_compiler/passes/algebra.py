@@ -1,4 +1,4 @@
-"""Rewrites that do the same sums with less work, or without a library."""
+"""Rewrites that do the same arithmetic with less work, or without a library."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -9,21 +9,21 @@ from stitch_compiler.ir.expr import Const, Expr, Load, Op, Reduce
 from stitch_compiler.ir.graph import Compute, Conv, Graph, Matmul, Node, Value
 from stitch_compiler.ir.index import Index, product
 
-SHALLOW = 8
+SMALL_K = 8
 NARROW = 4
 MAX_NARROW_WORK = 3e7
 
 
-def _is_slight(call: Matmul) -> bool:
-    depth, (rows, columns) = call.a.shape[-1].example, call.out.shape[-2:]
+def _is_tiny(call: Matmul) -> bool:
+    k, (rows, columns) = call.a.shape[-1].example, call.out.shape[-2:]
     is_narrow = min(rows.example, columns.example) <= NARROW
-    return depth <= SHALLOW or (is_narrow and call.out.numel.example * depth <= MAX_NARROW_WORK)
+    return k <= SMALL_K or (is_narrow and call.out.numel.example * k <= MAX_NARROW_WORK)
 
 
 def reduce_tiny_matmuls(graph: Graph) -> None:
-    """Stacks of tiny matrices suit no library. As plain sums they read any layout, and fuse."""
+    """Stacks of tiny matrices suit no library. As reductions they read any layout, and fuse."""
     stacks = (node for node in graph.nodes if isinstance(node, Matmul) and node.b.rank > 2)
-    graph.replace({node: [matmul_as_reduction(node)] for node in stacks if _is_slight(node)})
+    graph.replace({node: [matmul_as_reduction(node)] for node in stacks if _is_tiny(node)})
 
 
 def _is_pointwise_linear(conv: Conv) -> bool:

@@ -7,7 +7,7 @@ from stitch_compiler.ir.builders import matmul_as_reduction
 from stitch_compiler.ir.graph import Compute, Fallback, Graph, Matmul, Value
 from stitch_compiler.ir.index import Size
 
-MAX_PREPARED_PRODUCT = 1e10
+MAX_PREPARED_MATMUL = 1e10
 """Multiplications."""
 
 
@@ -31,7 +31,7 @@ def _uses_sizes(node: Compute) -> bool:
 def mark_constants(graph: Graph) -> None:
     """What depends on weights alone moves to prepare, unless it is cheaper to make than to read.
 
-    Prepare has no library calls, so a product there is generated.
+    Prepare has no library calls, so a matmul there is generated.
     """
     patterns: dict[Value, Compute] = {}  # made from nothing, as a triangular mask is
 
@@ -47,7 +47,7 @@ def mark_constants(graph: Graph) -> None:
 
     for position, node in enumerate(graph.nodes):
         if isinstance(node, Matmul) and node.reads == [node.a, node.b] and node.a.is_constant:
-            is_small = (node.out.numel * node.a.shape[-1]).example <= MAX_PREPARED_PRODUCT
+            is_small = (node.out.numel * node.a.shape[-1]).example <= MAX_PREPARED_MATMUL
             if is_small and is_fixed(plain := matmul_as_reduction(node)):
                 node = graph.nodes[position] = plain
         if isinstance(node, Compute) and is_fixed(node):

@@ -69,8 +69,8 @@ def split_axes(kernel: Compute) -> None:
     return None
 
 
-def _overhang(kernel: Compute, dot: Contraction) -> None:
-    """Split each loop that the product divides by a stride, even if strides stick out at its ends.
+def _split_padded_axes(kernel: Compute, dot: Contraction) -> None:
+    """Split each loop that the GEMM divides by a stride, even if that pads the loop at its ends.
 
     A transposed convolution then writes its result in place, whatever the size of that.
     """
@@ -97,7 +97,7 @@ def _inlined(producer: Compute, kernel: Compute) -> Compute:
     split_axes(fused)
     if contractions(producer.body) and not expr.reductions(kernel.body):
         for dot in contractions(fused.body)[-1:]:
-            _overhang(fused, dot)
+            _split_padded_axes(fused, dot)
         split_axes(fused)
     return fused
 
@@ -107,7 +107,7 @@ def _count(loops: frozenset[Var] | tuple[Var, ...]) -> int:
 
 
 def _is_tiled(kernel: Compute, dot: Contraction, reductions: list[Reduce]) -> bool:
-    """Whether the kernel's loops are the product's own, and it has no other reduction."""
+    """Whether the kernel's loops are the GEMM's own, and it has no other reduction."""
     loops = [digits(*axis) for axis in zip(dot.position, dot.extent, strict=True)]
     if None in loops or sorted(v.serial for own in loops for v in own or ()) != sorted(
         axis.serial for axis in kernel.axes
@@ -143,7 +143,7 @@ def _guards_unsafely(parts: list[Expr]) -> bool:
 
 
 def _can_schedule(kernel: Compute) -> bool:
-    """A kernel has a product, or windows, or reductions that share one set of rows, or none."""
+    """A kernel has a GEMM, or windows, or reductions that share one set of rows, or none."""
     parts = list(expr.nodes(kernel.body))
     if _is_too_large(parts) or _guards_unsafely(parts):
         return False
@@ -159,7 +159,7 @@ def _can_schedule(kernel: Compute) -> bool:
     rows = reductions[0].variables
     if any(r.window or r.variables != rows for r in reductions) or not rows <= set(kernel.axes):
         return False
-    # One team writes a whole row, so a row must not be far longer than what it reduces.
+    # One thread group writes a whole row, which must not be far longer than what it reduces.
     longest = max(_count(reduction.over) for reduction in reductions)
     return _count(kernel.axes) // _count(rows) <= max(MAX_REPEATS * longest, 64)
 
@@ -189,8 +189,8 @@ def tails(graph: Graph) -> dict[Value, Compute]:
     return found
 
 
-def _suits_operand(producer: Compute, kernel: Compute, head: Compute | None) -> bool:
-    """A product makes its left operand again for each tile of columns, so that must be cheap."""
+def _suits_prologue(producer: Compute, kernel: Compute, head: Compute | None) -> bool:
+    """A GEMM's prologue runs again for each tile of columns, so it must be cheap."""
     dot = main_contraction(kernel.body)
     if (
         not dot
@@ -205,19 +205,19 @@ def _suits_operand(producer: Compute, kernel: Compute, head: Compute | None) -> 
     return is_light and not head and dot.extent[2].example <= 512
 
 
-def _is_better_written(producer: Compute, kernel: Compute, head: Compute | None) -> bool:
-    """A product can clamp or deal out its results as it writes them, and spare a reduction that."""
+def _is_better_in_epilogue(producer: Compute, kernel: Compute, head: Compute | None) -> bool:
+    """A clamp or a pixel shuffle costs less in a GEMM's epilogue than in the next reduction."""
     if not (head and contractions(head.body) and producer.reads == [head.out]):
         return False
     if not producer.is_load:
         is_clamp = isinstance(producer.body, Op) and producer.body.name in _FREE
         return is_clamp and any(reduction.window for reduction in expr.reductions(kernel.body))
-    is_dealt = any(isinstance(a, Binary) for i in producer.body.indices for a in i.atoms())
+    is_shuffle = any(isinstance(a, Binary) for i in producer.body.indices for a in i.atoms())
     is_image = head.prefers_channels_last and producer.out.rank == head.out.rank
-    return is_dealt and is_image and bool(expr.reductions(kernel.body))
+    return is_shuffle and is_image and bool(expr.reductions(kernel.body))
 
 
-def _parts_a_softmax(producer: Compute, kernel: Compute, use: Load) -> bool:
+def _splits_a_softmax(producer: Compute, kernel: Compute, use: Load) -> bool:
     """A softmax is one kernel, but four if its last part joins a reduction over other rows."""
     if not producer.softmax or Chunks.of(producer.out.shape, [producer.softmax.dim], rereads=True):
         return False
@@ -229,7 +229,7 @@ def _is_worthwhile(producer: Compute, kernel: Compute, fused: Compute) -> bool:
     uses = [load for load in expr.loads(kernel.body) if load.value is producer.out]
     size = producer.out.numel.example
     reductions = expr.reductions(producer.body)
-    if any(_parts_a_softmax(producer, kernel, use) for use in uses):
+    if any(_splits_a_softmax(producer, kernel, use) for use in uses):
         return False
     match producer.body:
         case Op(name, (Load(), *limits)) if (
@@ -243,7 +243,7 @@ def _is_worthwhile(producer: Compute, kernel: Compute, fused: Compute) -> bool:
     if not reductions[0].window:
         new = set(expr.reductions(fused.body))
         return len(uses) == 1 and max(_count(r.variables) for r in new) <= size
-    # A window is walked again for every turn of every loop around it.
+    # A window is walked again for every iteration of every loop around it.
     around = [
         var for r in expr.reductions(kernel.body) if uses[0] in expr.loads(r) for var in r.over
     ]
@@ -268,9 +268,9 @@ def _fusions(
         is_free = is_simple  # prepare runs rarely, so fewer steps matter more than less work
     if len(kernels) != 1 and not is_free:
         return None
-    if len(kernels) == 1 and producer.reads and not _suits_operand(producer, kernels[0], head):
+    if len(kernels) == 1 and producer.reads and not _suits_prologue(producer, kernels[0], head):
         return None
-    if any(_is_better_written(producer, kernel, head) for kernel in kernels):
+    if any(_is_better_in_epilogue(producer, kernel, head) for kernel in kernels):
         return None
     fused = [(kernel, _inlined(producer, kernel)) for kernel in kernels]
     if not all(_can_schedule(new) for _, new in fused):

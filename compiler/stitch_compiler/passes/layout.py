@@ -23,8 +23,8 @@ from stitch_compiler.ir.index import ONE, ZERO, Index, product, total
 from stitch_compiler.passes.fusion import MAX_VIEWS
 
 
-def _summed_last(value: Value, users: Sequence[Node], *, only_for_taps: bool) -> Order | None:
-    """The order that gives a generated product neighbouring terms, if one reads this tensor."""
+def _k_innermost(value: Value, users: Sequence[Node], *, only_for_taps: bool) -> Order | None:
+    """The order that makes K contiguous for a generated GEMM, if one reads this tensor."""
     for dot in (d for user in users if isinstance(user, Compute) for d in contractions(user.body)):
         for load in (
             expr.loads(dot.body)
@@ -38,7 +38,7 @@ def _summed_last(value: Value, users: Sequence[Node], *, only_for_taps: bool) ->
 
 
 def _kept_by_users(value: Value, users: Sequence[Node]) -> Order | None:
-    """The order of a norm's result. A product writes any at little cost, and spares it a change."""
+    """The order of the norm that reads it. A GEMM writes any, which spares the norm a transpose."""
     for user in users:
         if isinstance(user, Compute) and user.out.order and not contractions(user.body):
             is_alike = value.shape == user.out.shape and value[user.at] in expr.loads(user.body)
@@ -49,7 +49,7 @@ def _kept_by_users(value: Value, users: Sequence[Node]) -> Order | None:
 
 
 def _makes_channels(node: Compute) -> bool:
-    """Whether it is a product whose columns are an image's channels."""
+    """Whether it is a GEMM whose columns are an image's channels."""
     dots = [
         dot
         for dot in contractions(node.body)
@@ -59,7 +59,7 @@ def _makes_channels(node: Compute) -> bool:
 
 
 def _natural_order(node: Compute, value: Value, users: Sequence[Node]) -> Order:
-    """The order of the output that it is copied to, that a product wants, or that it reads in."""
+    """The order of the output that it is copied to, that a GEMM wants, or that it reads in."""
     rank = node.out.rank
     for user in users:
         match user:
@@ -70,7 +70,7 @@ def _natural_order(node: Compute, value: Value, users: Sequence[Node]) -> Order:
     if contractions(node.body) and (wanted := _kept_by_users(value, users)):
         return wanted
     is_window = any(r.window and not isinstance(r, Contraction) for r in expr.reductions(node.body))
-    if wanted := _summed_last(value, users, only_for_taps=is_window):
+    if wanted := _k_innermost(value, users, only_for_taps=is_window):
         return wanted
     if (node.prefers_channels_last and rank > 2) or _makes_channels(node):
         return channels_last(rank)

@@ -1,7 +1,7 @@
 """Rolls a Python loop over time steps, which capture unrolled, up again.
 
-What the turns do alike and apart becomes one operation over a new first dimension. A state that
-goes through one product and an activation in each turn becomes a recurrent layer.
+Work that each iteration does independently becomes one operation over a new first dimension. A
+state that goes through one matmul and an activation in each iteration becomes a recurrent layer.
 """
 
 from collections.abc import Sequence
@@ -18,12 +18,12 @@ from stitch_compiler.ir.expr import Expr, Load, Op
 from stitch_compiler.ir.graph import Compute, Graph, Matmul, Node, Origin, Recurrence, Value
 from stitch_compiler.ir.index import ONE, Index
 
-MIN_TURNS = 8
+MIN_ITERATIONS = 8
 MAX_DEPTH = 12
 
 
 class _Stacker:
-    """Makes new nodes. Raises `UnsupportedError` where the turns are not alike."""
+    """Makes new nodes. Raises `UnsupportedError` where the iterations are not alike."""
 
     def __init__(self, graph: Graph) -> None:
         self.producers = graph.producers()
@@ -37,17 +37,17 @@ class _Stacker:
     def stack(self, values: Sequence[Value], depth: int = 0) -> Value:
         first, nodes = values[0], [self.producers.get(value) for value in values]
         is_alike = all((v.shape, v.dtype) == (first.shape, first.dtype) for v in values)
-        require(is_alike and depth < MAX_DEPTH, "the turns differ")
+        require(is_alike and depth < MAX_DEPTH, "the iterations differ")
         shape = (Index.of(len(values)), *first.shape)
-        out = Value(f"{first.name}:turns", shape, first.dtype)
-        products = [node for node in nodes if isinstance(node, Matmul) and node.b.rank == 2]
-        if len(products) == len(nodes):
-            require(len({(node.b, node.transposed) for node in products}) == 1, "weights differ")
-            left = self.stack([node.a for node in products], depth + 1)
-            self.nodes.append(replace(products[0], a=left, out=out))
+        out = Value(f"{first.name}:iterations", shape, first.dtype)
+        matmuls = [node for node in nodes if isinstance(node, Matmul) and node.b.rank == 2]
+        if len(matmuls) == len(nodes):
+            require(len({(node.b, node.transposed) for node in matmuls}) == 1, "weights differ")
+            left = self.stack([node.a for node in matmuls], depth + 1)
+            self.nodes.append(replace(matmuls[0], a=left, out=out))
             return out
         kernels = [node for node in nodes if isinstance(node, Compute) and not node.whole]
-        require(len(kernels) == len(nodes), "the turns differ")
+        require(len(kernels) == len(nodes), "the iterations differ")
 
         def element(at: Sequence[Index]) -> Expr:
             return self._merge([node.element(at[1:]) for node in kernels], at[0], depth)
@@ -64,43 +64,47 @@ class _Stacker:
             load = behind
         return load
 
-    def _merge(self, parts: Sequence[Expr], turn: Index, depth: int) -> Expr:
-        """One expression that is each of `parts` on its turn."""
+    def _merge(self, parts: Sequence[Expr], iteration: Index, depth: int) -> Expr:
+        """One expression that is each of `parts` in its iteration."""
         first = parts[0]
         if all(part is first for part in parts):
             return first
         if isinstance(first, Op):
             forms = {(p.name, p.dtype) if isinstance(p, Op) else None for p in parts}
-            require(len(forms) == 1, "the turns differ")
+            require(len(forms) == 1, "the iterations differ")
             operands = zip(*(part.children for part in parts), strict=True)
-            return replace(first, args=tuple(self._merge(each, turn, depth) for each in operands))
+            return replace(
+                first, args=tuple(self._merge(each, iteration, depth) for each in operands)
+            )
         loads = [self._source(part) for part in parts if isinstance(part, Load) and not part.picks]
-        require(len(loads) == len(parts), "the turns differ")
+        require(len(loads) == len(parts), "the iterations differ")
         start = loads[0]
         if any(load.value is not start.value for load in loads):
-            require(all(load.at == start.at for load in loads), "the turns differ")
-            return self.stack([load.value for load in loads], depth + 1)[[turn, *start.at]]
+            require(all(load.at == start.at for load in loads), "the iterations differ")
+            return self.stack([load.value for load in loads], depth + 1)[[iteration, *start.at]]
         steps = [after - before for before, after in zip(start.at, loads[1].at, strict=True)]
 
         def at(count: Index | int) -> tuple[Index, ...]:
             return tuple(i + step * count for i, step in zip(start.at, steps, strict=True))
 
-        require(all(load.at == at(count) for count, load in enumerate(loads)), "the turns differ")
-        return start.value[at(turn)]
+        require(
+            all(load.at == at(count) for count, load in enumerate(loads)), "the iterations differ"
+        )
+        return start.value[at(iteration)]
 
 
 @dataclass(frozen=True)
-class _Turn:
+class _Iteration:
     """`result = activation(cat(parts) weight' + bias)`."""
 
     parts: tuple[Value, ...]
-    product: Matmul
+    matmul: Matmul
     bias: Value | None
     activation: Any
     node: Compute
 
     @staticmethod
-    def ending_in(node: Node, producers: dict[Value, Node]) -> "_Turn | None":
+    def ending_in(node: Node, producers: dict[Value, Node]) -> "_Iteration | None":
         def source(of: Expr, at: tuple[Index, ...]) -> Node | None:
             if isinstance(of, Load) and of.value.rank == 2 and of is of.value[at]:
                 return producers.get(of.value)
@@ -125,28 +129,30 @@ class _Turn:
             return None
         parts = joined.parts[1]
         is_plain = len(parts) == 2 and all(part.dtype == torch.float32 for part in parts)
-        return _Turn(parts, before, bias, node.body.name, node) if is_plain else None
+        return _Iteration(parts, before, bias, node.body.name, node) if is_plain else None
 
 
-def _chains(graph: Graph) -> list[tuple[int, list[_Turn]]]:
-    """Turns that each take the last one's result, and which of their parts that is."""
-    producers, ends = graph.producers(), dict[tuple[object, ...], list[_Turn]]()
+def _chains(graph: Graph) -> list[tuple[int, list[_Iteration]]]:
+    """Iterations that each take the last one's result, and which of their parts that is."""
+    producers, ends = graph.producers(), dict[tuple[object, ...], list[_Iteration]]()
     chains = []
-    for turn in filter(None, (_Turn.ending_in(node, producers) for node in graph.nodes)):
-        for place, part in enumerate(turn.parts):
-            cell = (place, turn.product.b, turn.bias, turn.activation)
+    for iteration in filter(None, (_Iteration.ending_in(node, producers) for node in graph.nodes)):
+        for place, part in enumerate(iteration.parts):
+            cell = (place, iteration.matmul.b, iteration.bias, iteration.activation)
             chain = ends.pop((*cell, part), [])
-            if not chain and part.shape == turn.node.out.shape:
+            if not chain and part.shape == iteration.node.out.shape:
                 chains.append((place, chain))
-            chain.append(turn)
-            ends[*cell, turn.node.out] = chain
-    return [(place, chain) for place, chain in chains if len(chain) >= MIN_TURNS]
+            chain.append(iteration)
+            ends[*cell, iteration.node.out] = chain
+    return [(place, chain) for place, chain in chains if len(chain) >= MIN_ITERATIONS]
 
 
-def _recurrence(stacker: _Stacker, place: int, turns: list[_Turn]) -> dict[Node, list[Node]]:
-    first, weight = turns[0], turns[0].product.b
-    origin, bias, state = first.product.origins[0], first.bias, first.parts[place]
-    given = stacker.stack([turn.parts[1 - place] for turn in turns])
+def _recurrence(
+    stacker: _Stacker, place: int, iterations: list[_Iteration]
+) -> dict[Node, list[Node]]:
+    first, weight = iterations[0], iterations[0].matmul.b
+    origin, bias, state = first.matmul.origins[0], first.bias, first.parts[place]
+    given = stacker.stack([iteration.parts[1 - place] for iteration in iterations])
     (time, batch, width), hidden = given.shape, state.shape[1]
     starts = (hidden, Index.of(0)) if place == 0 else (Index.of(0), width)
 
@@ -157,7 +163,7 @@ def _recurrence(stacker: _Stacker, place: int, turns: list[_Turn]) -> dict[Node,
 
     inputs = Value(f"{origin.name}:inputs", (time, batch, hidden), torch.float32)
     own = columns("input_weight", starts[0], width)
-    stacker.nodes.append(replace(first.product, a=given, b=own, out=inputs))
+    stacker.nodes.append(replace(first.matmul, a=given, b=own, out=inputs))
     zero = expr.constant(0, torch.float32)
     shift = stacker.compute(origin, "bias", (hidden,), lambda at: bias[at] if bias else zero)
     shapes = {"states": (time, batch, ONE, hidden), "last_c": state.shape, "work": state.shape}
@@ -170,7 +176,9 @@ def _recurrence(stacker: _Stacker, place: int, turns: list[_Turn]) -> dict[Node,
             Compute.define(node.out, lambda at: written[0][[count, at[0], 0, at[1]]], node.origins)
         ]
 
-    new: dict[Node, list[Node]] = {turn.node: result(n, turn.node) for n, turn in enumerate(turns)}
+    new: dict[Node, list[Node]] = {
+        iteration.node: result(n, iteration.node) for n, iteration in enumerate(iterations)
+    }
     new[first.node] = [*stacker.nodes, *new[first.node]]
     return new
 
@@ -192,12 +200,12 @@ def _unstacked(stacker: _Stacker, node: Compute, dim: int, parts: Sequence[Value
 
 
 def roll_loops(graph: Graph) -> None:
-    for place, turns in _chains(graph):
+    for place, iterations in _chains(graph):
         with suppress(UnsupportedError):
-            new = _recurrence(stacker := _Stacker(graph), place, turns)
-            if _is_ready(stacker.nodes, turns[0].node, graph):
+            new = _recurrence(stacker := _Stacker(graph), place, iterations)
+            if _is_ready(stacker.nodes, iterations[0].node, graph):
                 graph.replace(new)
     for node in [*graph.nodes]:
-        if isinstance(node, Compute) and node.parts and len(node.parts[1]) >= MIN_TURNS:
+        if isinstance(node, Compute) and node.parts and len(node.parts[1]) >= MIN_ITERATIONS:
             with suppress(UnsupportedError):
                 graph.replace({node: _unstacked(_Stacker(graph), node, *node.parts)})
