@@ -128,9 +128,9 @@ def test_operands_that_tma_cannot_read_are_refused(source):
 @pytest.mark.parametrize(
     ("right", "wrong"),
     [
-        ("sm90::mbarrier_wait(shared.full_barrier(at.stage), at.phase);", ""),
-        ("sm90::wgmma_wait<1>(accumulator);", "sm90::wgmma_wait<2>(accumulator);"),
-        ("sm90::mbarrier_wait(shared.staging_empty(), index % 2 ^ 1);", ""),
+        ("stages.wait_full();", ""),
+        ("sm90::wgmma_wait<1>();", "sm90::wgmma_wait<2>();"),
+        ("staging.wait_empty();", ""),
     ],
 )
 def test_the_shim_shows_a_missing_wait(tmp_path, right, wrong, monkeypatch):

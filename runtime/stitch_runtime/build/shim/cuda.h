@@ -1,4 +1,4 @@
-// Stands in for the CUDA driver's tensor maps: those of matrices of 16-bit values, with the 128-byte swizzle.
+// Stands in for the CUDA driver's tensor maps: those of 16-bit values, with the 128-byte swizzle.
 #pragma once
 
 #include "cuda_runtime.h"
@@ -9,13 +9,13 @@ enum CUresult { CUDA_SUCCESS, CUDA_ERROR_INVALID_VALUE };
 enum CUtensorMapDataType { CU_TENSOR_MAP_DATA_TYPE_UINT16 = 1 };
 enum CUtensorMapInterleave { CU_TENSOR_MAP_INTERLEAVE_NONE };
 enum CUtensorMapSwizzle { CU_TENSOR_MAP_SWIZZLE_128B = 3 };
-enum CUtensorMapL2promotion { CU_TENSOR_MAP_L2_PROMOTION_L2_256B = 3 };
+enum CUtensorMapL2promotion { CU_TENSOR_MAP_L2_PROMOTION_L2_128B = 2, CU_TENSOR_MAP_L2_PROMOTION_L2_256B };
 enum CUtensorMapFloatOOBfill { CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE };
 constexpr unsigned long long cudaEnableDefault = 0;
 
 struct CUtensorMap {
   const char* data;
-  int64_t rows, columns, row_bytes;
+  int64_t sizes[5], byte_strides[5];  // innermost first
   int box_rows;
 };
 
@@ -24,11 +24,13 @@ inline CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType, cu
                                        const cuuint64_t* sizes, const cuuint64_t* strides, const cuuint32_t* box,
                                        const cuuint32_t*, CUtensorMapInterleave, CUtensorMapSwizzle,
                                        CUtensorMapL2promotion, CUtensorMapFloatOOBfill) {
-  if (rank != 2 || uintptr_t(data) % 16 || strides[0] % 16 || strides[0] >> 40 || (sizes[0] - 1) >> 32 ||
-      (sizes[1] - 1) >> 32 || box[0] != 64 || box[1] - 1 >= 256)
-    return CUDA_ERROR_INVALID_VALUE;
-  *map = {static_cast<const char*>(data), int64_t(sizes[1]), int64_t(sizes[0]), int64_t(strides[0]), int(box[1])};
-  return CUDA_SUCCESS;
+  bool is_valid = rank >= 2 && rank <= 5 && uintptr_t(data) % 16 == 0 && box[0] == 64 && box[1] - 1 < 256;
+  *map = {static_cast<const char*>(data), {1, 1, 1, 1, 1}, {2}, int(box[1])};
+  for (unsigned d = 0; is_valid && d < rank; ++d) {
+    map->sizes[d] = sizes[d], map->byte_strides[d] = d ? strides[d - 1] : 2;
+    is_valid = (sizes[d] - 1) >> 32 == 0 && (d == 0 || (strides[d - 1] % 16 == 0 && strides[d - 1] >> 40 == 0));
+  }
+  return is_valid ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
 using CUcontext = CUctx_st*;

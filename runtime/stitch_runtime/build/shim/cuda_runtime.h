@@ -203,6 +203,10 @@ inline float rsqrt(float x) { return 1 / sqrtf(x); }
 inline double rsqrt(double x) { return 1 / sqrt(x); }
 #define __expf expf
 #define __logf logf
+inline float __fmul_rn(float a, float b) {
+  volatile float product = a * b;  // never part of an FMA
+  return product;
+}
 inline float __fdividef(float a, float b) { return a / b; }
 inline float __int_as_float(int x) { return stitch_host::bit_cast<float>(x); }
 inline int __float_as_int(float x) { return stitch_host::bit_cast<int>(x); }

@@ -19,15 +19,16 @@ struct TmaLoad {
   Mbarrier* barrier;
   uint32_t to;
   CUtensorMap map;
-  int row, column;
+  int at[5];  // innermost first
 };
 
 struct Wgmma {
   void (*multiply)(const Wgmma&);
   float* accumulator;
-  uint32_t a, b;
+  uint64_t a, b;  // descriptors: an address, and in the upper half the distance to the next box
   bool accumulates;
-  int age;  // commits since it was issued
+  const uint32_t* fragments[4];  // in place of `a`, the registers of the four lanes of its rows; `b` is then transposed
+  int age;                       // commits since it was issued
 };
 
 // What the running block has started and not yet waited for.
@@ -73,11 +74,15 @@ inline bool complete_load(Mbarrier& barrier) {
     const TmaLoad load = loads[i];
     loads.erase(loads.begin() + i);
     for (int piece = 0; piece < load.map.box_rows * 8; ++piece) {
-      const int64_t row = load.row + piece / 8, column = load.column + piece % 8 * 8;
+      const char* from = load.map.data;
+      bool is_inside = true;
+      for (int d = 0; d < 5; ++d) {
+        const int64_t at = load.at[d] + (d == 0 ? piece % 8 * 8 : d == 1 ? piece / 8 : 0);
+        from += at * load.map.byte_strides[d], is_inside &= at >= 0 && at < load.map.sizes[d];
+      }
       char* to = shared_at(swizzled(load.to + 16 * piece));
       std::memset(to, 0, 16);
-      if (row < load.map.rows && column < load.map.columns)
-        std::memcpy(to, load.map.data + row * load.map.row_bytes + 2 * column, 2 * min(load.map.columns - column, 8));
+      if (is_inside) std::memcpy(to, from, 2 * min(load.map.sizes[0] - load.at[0] - piece % 8 * 8, 8));
     }
     update(barrier, 0, -load.map.box_rows * 128);
     return true;
@@ -93,18 +98,29 @@ void multiply(const Wgmma& work) {
     for (int bits = 0; bits < 1 << 16; ++bits) values[bits] = bit_cast<T>(uint16_t(bits));
     return values;
   }();
-  const auto read = [shared = shared_at(0), table = widened.data()](float (&values)[16], uint32_t tile, int row) {
+  const char* shared = shared_at(0);
+  const float* table = widened.data();
+  const auto read = [&](float (&values)[16], uint32_t tile, int row) {
     for (int half = 0; half < 2; ++half) {
       const uint16_t* bits = reinterpret_cast<const uint16_t*>(shared + swizzled(tile + 128 * row + 16 * half));
 #pragma GCC unroll 8
       for (int k = 0; k < 8; ++k) values[8 * half + k] = table[bits[k]];
     }
   };
+  const auto read_transposed = [&](float (&values)[16], uint64_t tile, int column) {
+    const uint32_t first = uint32_t(tile) + column / 64 * uint32_t(tile >> 32) + column % 64 * 2;
+    for (int k = 0; k < 16; ++k) values[k] = table[*reinterpret_cast<const uint16_t*>(shared + swizzled(first + 128 * k))];
+  };
   const int thread = threadIdx.x % 128;
   float a[2][16], b[16];
-  for (int row = 0; row < 2; ++row) read(a[row], work.a, thread / 32 * 16 + thread % 32 / 4 + 8 * row);
+  for (int row = 0; row < 2; ++row) {
+    if (!work.fragments[0]) read(a[row], work.a, thread / 32 * 16 + thread % 32 / 4 + 8 * row);
+    else for (int k = 0; k < 16; ++k) a[row][k] = table[work.fragments[k / 2 % 4][k / 8 * 2 + row] >> k % 2 * 16 & 0xffff];
+  }
   for (int i = 0; i < kCount / 2; ++i) {
-    read(b, work.b, i / 2 * 8 + thread % 4 * 2 + i % 2);
+    const int column = i / 2 * 8 + thread % 4 * 2 + i % 2;
+    if (work.fragments[0]) read_transposed(b, work.b, column);
+    else read(b, work.b, column);
     for (int row = 0; row < 2; ++row) {
       float &total = work.accumulator[i / 2 * 4 + 2 * row + i % 2], sums[4] = {};
 #pragma GCC unroll 16
@@ -137,11 +153,19 @@ inline void mbarrier_wait(uint32_t address, int parity) {
 
 inline void tma_prefetch(const CUtensorMap&) {}
 
-inline void tma_load(uint32_t to, const CUtensorMap& map, int row, int column, uint32_t barrier) {
+inline void tma_load(uint32_t to, const CUtensorMap& map, int outer, int middle, int inner, int row, int column,
+                     uint32_t barrier) {
   std::memset(shared_at(to), 0xff, map.box_rows * 128);
-  InFlight::get().loads.push_back({&mbarrier_at(barrier), to, map, row, column});
+  InFlight::get().loads.push_back({&mbarrier_at(barrier), to, map, {column, row, inner, middle, outer}});
   Scheduler::instance().notify(&mbarrier_at(barrier));
 }
+
+inline void tma_load(uint32_t to, const CUtensorMap& map, int row, int column, uint32_t barrier) {
+  tma_load(to, map, 0, 0, 0, row, column, barrier);
+}
+
+template <int> void release_registers() {}
+template <int> void claim_registers() {}
 
 inline void stmatrix(uint32_t row_address, const uint32_t (&pairs)[4]) {
   const int lane = stitch_host::lane();
@@ -149,25 +173,33 @@ inline void stmatrix(uint32_t row_address, const uint32_t (&pairs)[4]) {
   for (int i = 0; i < 4; ++i) std::memcpy(shared_at(rows[8 * i + lane / 4] + lane % 4 * 4), &pairs[i], 4);
 }
 
-template <class T>
-uint32_t pack_pair(float low, float high) { return T(low).bits | uint32_t(T(high).bits) << 16; }
-
+template <class Registers> void pin(Registers&) {}
+inline uint64_t describe(uint32_t address, uint32_t box_bytes = 16) { return address | uint64_t(box_bytes) << 32; }
+inline uint64_t advanced(uint64_t descriptor, uint32_t bytes) { return descriptor + bytes; }
 inline void wgmma_fence() { __syncwarp(); }
 
 inline void wgmma_commit() {
   for (stitch_host::Wgmma& work : InFlight::get().own_wgmmas()) ++work.age;
 }
 
-template <int kPending, int kCount>
-void wgmma_wait(float (&)[kCount]) {
+template <int kPending>
+void wgmma_wait() {
   std::vector<stitch_host::Wgmma>& queue = InFlight::get().own_wgmmas();
   for (; !queue.empty() && queue.front().age > kPending; queue.erase(queue.begin())) queue.front().multiply(queue.front());
   __syncwarp();
 }
 
 template <class T, int kCount>
-void wgmma(float (&d)[kCount], uint32_t a, uint32_t b, bool accumulates) {
-  InFlight::get().own_wgmmas().push_back({stitch_host::multiply<T, kCount>, d, a, b, accumulates, 0});
+void wgmma(float (&d)[kCount], uint64_t a, uint64_t b, bool accumulates) {
+  InFlight::get().own_wgmmas().push_back({stitch_host::multiply<T, kCount>, d, a, b, accumulates});
+}
+
+template <class T, int kCount>
+void wgmma(float (&d)[kCount], const uint32_t (&a)[4], uint64_t b) {
+  stitch_host::Wgmma work{stitch_host::multiply<T, kCount>, d, 0, b, true};
+  const uint64_t* lanes = Scheduler::instance().exchange(~0u, reinterpret_cast<uint64_t>(a));
+  for (int i = 0; i < 4; ++i) work.fragments[i] = reinterpret_cast<const uint32_t*>(lanes[stitch_host::lane() / 4 * 4 + i]);
+  InFlight::get().own_wgmmas().push_back(work);
 }
 
 }  // namespace stitch::sm90

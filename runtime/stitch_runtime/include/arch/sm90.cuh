@@ -55,32 +55,51 @@ __device__ inline void tma_load(uint32_t to, const TensorMap& map, int row, int 
                ::"r"(to), "l"(&map), "r"(column), "r"(row), "r"(barrier) : "memory");
 }
 
+// The same, from a stack of matrices.
+__device__ inline void tma_load(uint32_t to, const TensorMap& map, int outer, int middle, int inner, int row, int column,
+                                uint32_t barrier) {
+  asm volatile("cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4, %5, %6}], [%7];"
+               ::"r"(to), "l"(&map), "r"(column), "r"(row), "r"(inner), "r"(middle), "r"(outer), "r"(barrier) : "memory");
+}
+
+// A whole warpgroup changes how many registers each of its threads has.
+template <int kCount>
+__device__ void release_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount)); }
+template <int kCount>
+__device__ void claim_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kCount)); }
+
 // Stores four 8x8 matrices of 16-bit values. Lane i gives the address of row i % 8 of matrix i / 8.
 __device__ inline void stmatrix(uint32_t row_address, const uint32_t (&pairs)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1,%2,%3,%4};"
                ::"r"(row_address), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]) : "memory");
 }
 
-// Two values, rounded to T, in one register.
-template <class T>
-__device__ uint32_t pack_pair(float low, float high) {
-  uint32_t pair;
-  if constexpr (std::is_same_v<T, bfloat16>) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-  return pair;
-}
-
 __device__ inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 __device__ inline void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 // Until all but the last `kPending` committed groups are done.
-template <int kPending, int kCount>
-__device__ __forceinline__ void wgmma_wait(float (&accumulator)[kCount]) {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
-  if constexpr (kPending == 0) {  // keeps the compiler from reading the registers any earlier
+template <int kPending>
+__device__ void wgmma_wait() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory"); }
+
+// Keeps the compiler from moving work on a wgmma's registers across this point: goes before a fence, and after a wait.
+template <class Register, int kCount>
+__device__ __forceinline__ void pin(Register (&registers)[kCount]) {
 #pragma unroll
-    for (float& value : accumulator) asm volatile("" : "+f"(value)::"memory");
+  for (Register& value : registers) {
+    if constexpr (std::is_same_v<Register, float>) asm volatile("" : "+f"(value)::"memory");
+    else asm volatile("" : "+r"(value)::"memory");
   }
+}
+
+// A wgmma operand that lies in shared memory as TMA leaves it: in boxes with rows of 128 bytes, swizzled.
+// `box_bytes` is the distance to its next 64 columns, which only a transposed operand reaches.
+__device__ inline uint64_t describe(uint32_t address, uint32_t box_bytes = 16) {
+  constexpr uint64_t eight_rows = 1024 / 16, swizzle_128 = 1;
+  return ((address & 0x3FFFF) / 16 | box_bytes / 16 << 16) | eight_rows << 32 | swizzle_128 << 62;
+}
+
+__device__ inline uint64_t advanced(uint64_t descriptor, uint32_t bytes) {
+  return (descriptor & ~0ull << 32) | (uint32_t(descriptor) + bytes / 16);
 }
 
 #define STITCH_D4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
@@ -93,27 +112,33 @@ __device__ __forceinline__ void wgmma_wait(float (&accumulator)[kCount]) {
 #define STITCH_THIRTY(a, b, c) STITCH_TEN(a) STITCH_TEN(b) STITCH_TEN(c)
 #define STITCH_TO_60 STITCH_THIRTY(, 1, 2) STITCH_THIRTY(3, 4, 5)
 #define STITCH_TO_90 STITCH_TO_60 STITCH_THIRTY(6, 7, 8)
-#define STITCH_WGMMA_SS_AS(type, n, registers, descriptors, flag)                                         \
+#define STITCH_WGMMA_OF(type, n, registers, operands, flag, transposes, ...)                               \
   asm volatile("{.reg .pred p; setp.ne.b32 p, " flag ", 0; wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." \
-               type "." type " {" registers "}, " descriptors ", p, 1, 1, 0, 0;}"                          \
-               : STITCH_D_N##n : "l"(describe(a)), "l"(describe(b)), "r"(int(accumulates)))
-#define STITCH_WGMMA_SS(n, ...)                                                          \
-  if constexpr (2 * kCount == n) {                                                       \
-    if constexpr (std::is_same_v<T, bfloat16>) STITCH_WGMMA_SS_AS("bf16", n, __VA_ARGS__); \
-    else STITCH_WGMMA_SS_AS("f16", n, __VA_ARGS__);                                      \
+               type "." type " {" registers "}, " operands ", p, 1, 1, " transposes ";}" : STITCH_D_N##n : __VA_ARGS__)
+#define STITCH_WGMMA_IF(n, ...)                                                         \
+  if constexpr (2 * kCount == n) {                                                      \
+    if constexpr (std::is_same_v<T, bfloat16>) STITCH_WGMMA_OF("bf16", n, __VA_ARGS__); \
+    else STITCH_WGMMA_OF("f16", n, __VA_ARGS__);                                        \
   }
+#define STITCH_WGMMA_SS(...) STITCH_WGMMA_IF(__VA_ARGS__, "0, 0", "l"(a), "l"(b), "r"(int(accumulates)))
+#define STITCH_WGMMA_RS(...) STITCH_WGMMA_IF(__VA_ARGS__, "1", "1", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
 
-// Starts d = a b' (or d += a b') for a warpgroup, where a is [64, 16] and b is [2 * kCount, 16]. Both lie
-// in shared memory as TMA leaves them: rows of 128 bytes, swizzled.
+// Starts d = a b' (or d += a b') for a warpgroup, where a is [64, 16] and b is [2 * kCount, 16].
 template <class T, int kCount>
-__device__ __forceinline__ void wgmma(float (&d)[kCount], uint32_t a, uint32_t b, bool accumulates) {
+__device__ __forceinline__ void wgmma(float (&d)[kCount], uint64_t a, uint64_t b, bool accumulates) {
   static_assert(kCount % 32 == 0 && kCount <= 128, "N is 64, 128, 192 or 256");
-  // The address, 1,024 bytes from eight rows to the next eight, and the swizzle mode.
-  const auto describe = [](uint32_t address) { return (address & 0x3FFFF) >> 4 | 1ull << 16 | 64ull << 32 | 1ull << 62; };
   STITCH_WGMMA_SS(64, STITCH_THIRTY(, 1, 2) "%30,%31", "%32, %33", "%34")
   STITCH_WGMMA_SS(128, STITCH_TO_60 "%60,%61,%62,%63", "%64, %65", "%66")
   STITCH_WGMMA_SS(192, STITCH_TO_90 "%90,%91,%92,%93,%94,%95", "%96, %97", "%98")
   STITCH_WGMMA_SS(256, STITCH_TO_90 STITCH_THIRTY(9, 10, 11) "%120,%121,%122,%123,%124,%125,%126,%127", "%128, %129", "%130")
+}
+
+// Starts d += a b, with a in registers, and b transposed: [16, 2 * kCount].
+template <class T, int kCount>
+__device__ __forceinline__ void wgmma(float (&d)[kCount], const uint32_t (&a)[4], uint64_t b) {
+  static_assert(kCount == 32 || kCount == 64, "N is 64 or 128");
+  STITCH_WGMMA_RS(64, STITCH_THIRTY(, 1, 2) "%30,%31", "{%32,%33,%34,%35}, %36")
+  STITCH_WGMMA_RS(128, STITCH_TO_60 "%60,%61,%62,%63", "{%64,%65,%66,%67}, %68")
 }
 
 }  // namespace stitch::sm90

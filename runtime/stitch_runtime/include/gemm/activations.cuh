@@ -23,4 +23,9 @@ __device__ inline float gelu_16bit(float x) {
   return fmaf(a, 0.5f - exp2_approx(power), 0.5f * x);
 }
 
+// GELU's tanh form, as x sigmoid(2u), in which nothing cancels.
+__device__ inline float gelu_tanh_16bit(float x) {
+  return x * __fdividef(1, 1 + exp2_approx(x * (-2.3022082f - 0.10294324f * x * x)));
+}
+
 }  // namespace stitch

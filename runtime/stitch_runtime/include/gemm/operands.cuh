@@ -28,7 +28,7 @@ struct RowMajor {
     rows = int(count), columns = int(tensor.size(-1));
   }
 
-  TensorMap map(int box_rows) const { return tensor_map(data, rows, columns, row_stride, box_rows); }
+  TensorMap map(int box_rows) const { return tensor_map<2>(data, {columns, rows}, {1, row_stride}, box_rows); }
   __device__ const T* row(int index) const { return data + index * row_stride; }
 };
 

@@ -2,24 +2,10 @@
 // global memory. It keeps a program running when it is moved. Stitch the model again there for speed.
 #pragma once
 
+#include "../arch/fragments.cuh"
 #include "operands.cuh"
 
 namespace stitch {
-
-// d += a b' for a warp, over 16 values of K. `top` and `bottom` are of rows 8 apart.
-template <class T>
-__device__ __forceinline__ void mma_m16n8k16(float (&d)[4], uint2 top, uint2 bottom, uint2 b) {
-#if __CUDA_ARCH__ >= 800
-#define STITCH_MMA_SYNC(type)                                                                                   \
-  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}," \
-               "{%0,%1,%2,%3};" : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                \
-               : "r"(top.x), "r"(bottom.x), "r"(top.y), "r"(bottom.y), "r"(b.x), "r"(b.y))
-  if constexpr (std::is_same_v<T, bfloat16>) STITCH_MMA_SYNC("bf16");
-  else STITCH_MMA_SYNC("f16");
-#else
-  __trap();
-#endif
-}
 
 // Each warp takes tiles of 32 by 32, whatever the grid. A lane reads 8 neighbours along K, which permutes
 // K alike for both operands, and takes its weight rows so that it ends with 8 neighbouring columns.
@@ -46,8 +32,8 @@ __device__ __forceinline__ void portable_gemm(const GemmOperands<T, kCount>& ope
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
           const uint4 top = a[2 * i], bottom = a[2 * i + 1];
-          mma_m16n8k16<T>(accumulator[j / 4][i][j % 4], {top.x, top.y}, {bottom.x, bottom.y}, {b.x, b.y});
-          mma_m16n8k16<T>(accumulator[j / 4][i][j % 4], {top.z, top.w}, {bottom.z, bottom.w}, {b.z, b.w});
+          mma_m16n8k16<T>(accumulator[j / 4][i][j % 4], {top.x, bottom.x, top.y, bottom.y}, b.x, b.y);
+          mma_m16n8k16<T>(accumulator[j / 4][i][j % 4], {top.z, bottom.z, top.w, bottom.w}, b.z, b.w);
         }
       }
     }

@@ -11,7 +11,9 @@
 // 0.6 us slower to start), seven epilogue warps (up to 7% slower), and dependent launch (0.3 us faster).
 #pragma once
 
-#include "../arch/sm90.cuh"
+#include "../arch/fragments.cuh"
+#include "../arch/ring.cuh"
+#include "activations.cuh"
 #include "operands.cuh"
 #ifndef STITCH_SM90
 #include "portable.cuh"
@@ -40,7 +42,7 @@ class TmaGemm {
 
  public:
   using Operands = GemmOperands<T, kNumProjections>;
-  static constexpr int threads = 32 * (kNumMathWarps + 1 + kNumEpilogueWarps);
+  static constexpr int threads = 32 * (kNumMathWarps + 1 + kNumEpilogueWarps), blocks_per_sm = 1;
 
   // Launches kernel(operands, arguments...), with at most one block for each SM.
   template <class... Parameters, class... Arguments>
@@ -57,16 +59,13 @@ class TmaGemm {
     if (tiles == 0) return;
     if (tiles > INT32_MAX / 2) fail("a GEMM has too many tiles");
 
-    int device, sm_count, major;
-    STITCH_CHECK(cudaGetDevice(&device));
-    STITCH_CHECK(cudaDeviceGetAttribute(&sm_count, cudaDevAttrMultiProcessorCount, device));
-    STITCH_CHECK(cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, device));
-    if (major != 9) return kernel<<<sm_count, threads, 0, stream>>>(operands, arguments...);
+    const Gpu gpu = Gpu::current();
+    if (!gpu.is_hopper) return kernel<<<gpu.sm_count, threads, 0, stream>>>(operands, arguments...);
 
-    operands.x_map = operands.x.map(BLOCK_M);
+    operands.x_map = operands.x.map(box_rows(operands));
     for (int i = 0; i < kNumProjections; ++i) operands.weight_maps[i] = projections[i].weight.map(kTileColumns);
     STITCH_CHECK(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes));
-    kernel<<<unsigned(minimum(tiles, sm_count)), threads, kSharedBytes, stream>>>(operands, arguments...);
+    kernel<<<unsigned(minimum(tiles, gpu.sm_count)), threads, kSharedBytes, stream>>>(operands, arguments...);
   }
 
   // Calls epilogue(row, column / 8, values) once for every 8 results, or with gated projections,
@@ -74,9 +73,15 @@ class TmaGemm {
   template <class Epilogue>
   __device__ __forceinline__ static void run(const Operands& operands, Epilogue epilogue) {
 #ifdef STITCH_SM90
-    const Shared shared{sm90::shared_base()};
+    const uint32_t base = sm90::shared_base(), barriers = base + kSharedBytes - kBarrierBytes;
+    Stages stages(base, barriers);
+    Staging staging(base + kNumStages * kStageBytes, barriers + 16 * kNumStages);
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32;
-    if (threadIdx.x == 0) shared.init_barriers();
+    if (threadIdx.x == 0) {
+      stages.init(kNumMathWarps);
+      staging.init(kNumEpilogueWarps, kNumMathWarps);
+      sm90::mbarrier_init_fence();
+    }
     if (warp == kNumMathWarps && lane <= kNumProjections)
       sm90::tma_prefetch(lane == 0 ? operands.x_map : operands.weight_maps[lane - 1]);
     __syncthreads();
@@ -84,28 +89,31 @@ class TmaGemm {
     const TileOrder order(operands);
     const int own_tiles = order.own_count();
     if (warp < kNumMathWarps) {
-      Position position;
-      for (int i = 0; i < own_tiles; ++i) multiply_tile(operands, shared, order.own(operands, i), i, warp, position);
+      for (int i = 0; i < own_tiles; ++i, staging.advance()) multiply_tile(operands, order.own(operands, i), warp, stages, staging);
     } else if (warp == kNumMathWarps) {
-      if (lane == 0) load_tiles(operands, shared, order);
+      for (int i = 0; lane == 0 && i < own_tiles; ++i) load_tile(operands, order.own(operands, i), stages);
       __syncwarp();
     } else {
-      for (int i = 0; i < own_tiles - 1; ++i) {
-        sm90::mbarrier_wait(shared.staging_full(), i % 2);
-        finish_tile<32 * kNumEpilogueWarps>(operands, shared, order.own(operands, i),
-                                            threadIdx.x - 32 * (kNumMathWarps + 1), epilogue);
+      for (int i = 0; i < own_tiles - 1; ++i, staging.advance()) {
+        const Tile tile = order.own(operands, i);
+        staging.wait_full();
+        finish_tile<32 * kNumEpilogueWarps>(operands, tile, staging, threadIdx.x - 32 * (kNumMathWarps + 1), epilogue);
         __syncwarp();
-        if (lane == 0) sm90::mbarrier_arrive(shared.staging_empty());
+        staging.release();
       }
     }
+    const Tile last = order.own(operands, own_tiles - 1);
     __syncthreads();
-    finish_tile<threads>(operands, shared, order.own(operands, own_tiles - 1), threadIdx.x, epilogue);
+    finish_tile<threads>(operands, last, staging, threadIdx.x, epilogue);
 #else
     portable_gemm<kKind>(operands, epilogue);
 #endif
   }
 
  private:
+  // Of x. TMA is slow to fill rows with zeros, and what lies in a stage's other rows reaches no result.
+  __host__ __device__ static int box_rows(const Operands& operands) { return minimum(operands.x.rows, BLOCK_M); }
+
   struct Tile {
     int row;
     ColumnTile columns;
@@ -131,74 +139,24 @@ class TmaGemm {
   };
 
 #ifdef STITCH_SM90
-  // Addresses in shared memory.
-  struct Shared {
-    uint32_t base;
+  using Stages = sm90::Ring<kNumStages, kStageBytes>;  // each has BLOCK_M rows of x, and then the weights
+  using Staging = sm90::Ring<1, kStagingBytes>;
 
-    __device__ uint32_t x(int stage) const { return base + stage * kStageBytes; }
-    __device__ uint32_t weights(int stage) const { return x(stage) + BLOCK_M * kRowBytes; }
-    __device__ uint32_t staging() const { return x(kNumStages); }
-    __device__ uint32_t full_barrier(int stage) const { return staging() + kStagingBytes + 16 * stage; }
-    __device__ uint32_t empty_barrier(int stage) const { return full_barrier(stage) + 8; }
-    __device__ uint32_t staging_full() const { return full_barrier(kNumStages); }
-    __device__ uint32_t staging_empty() const { return empty_barrier(kNumStages); }
-
-    __device__ void init_barriers() const {
-      for (int stage = 0; stage < kNumStages; ++stage) {
-        sm90::mbarrier_init(full_barrier(stage), 1);
-        sm90::mbarrier_init(empty_barrier(stage), kNumMathWarps);
-      }
-      sm90::mbarrier_init(staging_full(), kNumMathWarps);
-      sm90::mbarrier_init(staging_empty(), kNumEpilogueWarps);
-      sm90::mbarrier_init_fence();
-    }
-  };
-
-  // In the ring of stages.
-  struct Position {
-    int stage = 0, phase = 0;
-
-    __device__ void advance() {
-      if (++stage == kNumStages) stage = 0, phase ^= 1;
-    }
-  };
-
-  // Pairs of T as floats. The toolkit's conversion of bfloat16 takes half as many instructions again.
-  template <int kCount>
-  __device__ static Vec<float, 2 * kCount> widen(const Vec<uint32_t, kCount>& pairs) {
-    Vec<float, 2 * kCount> values;
+  __device__ __forceinline__ static void load_tile(const Operands& operands, Tile tile, Stages& stages) {
+    for (int k = 0; k < operands.x.columns; k += BLOCK_K, stages.advance()) {
+      stages.acquire((box_rows(operands) + BLOCK_N) * kRowBytes);
 #pragma unroll
-    for (int i = 0; i < 2 * kCount; ++i) {
-      if constexpr (std::is_same_v<T, float16>) values[i] = float(reinterpret_cast<const T*>(&pairs)[i]);
-      else values[i] = __uint_as_float(i % 2 ? pairs[i / 2] & 0xffff0000 : pairs[i / 2] << 16);
-    }
-    return values;
-  }
-
-  __device__ __forceinline__ static void load_tiles(const Operands& operands, Shared shared, TileOrder order) {
-    Position at;
-    for (int i = 0, own_tiles = order.own_count(); i < own_tiles; ++i) {
-      const Tile tile = order.own(operands, i);
-      for (int k = 0; k < operands.x.columns; k += BLOCK_K, at.advance()) {
-        const uint32_t full = shared.full_barrier(at.stage);
-        sm90::mbarrier_wait(shared.empty_barrier(at.stage), at.phase ^ 1);
-        sm90::mbarrier_arrive_expect_tx(full, kStageBytes);
-#pragma unroll
-        for (int box = 0; box < kNumBoxes; ++box)
-          sm90::tma_load(shared.weights(at.stage) + box * kTileColumns * kRowBytes,
-                         operands.weight_maps[tile.columns.projection + box], tile.columns.start, k, full);
-        sm90::tma_load(shared.x(at.stage), operands.x_map, tile.row, k, full);
-      }
+      for (int box = 0; box < kNumBoxes; ++box)
+        sm90::tma_load(stages.stage() + (BLOCK_M + box * kTileColumns) * kRowBytes,
+                       operands.weight_maps[tile.columns.projection + box], tile.columns.start, k, stages.full_barrier());
+      sm90::tma_load(stages.stage(), operands.x_map, tile.row, k, stages.full_barrier());
     }
   }
 
-  // The main loop of the block's tile number `index`, which ends in the staging buffer.
-  __device__ __forceinline__ static void multiply_tile(const Operands& operands, Shared shared, Tile tile, int index,
-                                                       int warp, Position& at) {
+  // One tile's main loop, which ends in the staging buffer.
+  __device__ __forceinline__ static void multiply_tile(const Operands& operands, Tile tile, int warp, Stages& stages,
+                                                       const Staging& staging) {
     const int lane = threadIdx.x % 32;
-    const auto release = [&](int stage) {
-      if (lane == 0) sm90::mbarrier_arrive(shared.empty_barrier(stage));
-    };
 
     // A warp holds the tile's bias spread over its lanes, in pairs, so the main loop hides the load.
     const Projection<T>* projections = operands.projections + tile.columns.projection;
@@ -215,24 +173,26 @@ class TmaGemm {
     }
 
     float accumulator[BLOCK_N / 2];
-    int previous = 0;
-    for (int k = 0; k < operands.x.columns; k += BLOCK_K, previous = at.stage, at.advance()) {
-      const uint32_t x = shared.x(at.stage) + warp / 4 * 64 * kRowBytes, weights = shared.weights(at.stage);
-      sm90::mbarrier_wait(shared.full_barrier(at.stage), at.phase);
+    Stages previous = stages;
+    for (int k = 0; k < operands.x.columns; k += BLOCK_K, previous = stages, stages.advance()) {
+      const uint64_t x = sm90::describe(stages.stage() + warp / 4 * 64 * kRowBytes);
+      const uint64_t weights = sm90::describe(stages.stage() + BLOCK_M * kRowBytes);
+      stages.wait_full();
       sm90::wgmma_fence();
 #pragma unroll
       for (int step = 0; step < BLOCK_K / 16; ++step)
-        sm90::wgmma<T>(accumulator, x + 32 * step, weights + 32 * step, k > 0 || step > 0);
+        sm90::wgmma<T>(accumulator, sm90::advanced(x, 32 * step), sm90::advanced(weights, 32 * step), k > 0 || step > 0);
       sm90::wgmma_commit();
-      sm90::wgmma_wait<1>(accumulator);
-      if (k > 0) release(previous);
+      sm90::wgmma_wait<1>();
+      if (k > 0) previous.release();
     }
-    sm90::wgmma_wait<0>(accumulator);
-    release(previous);
+    sm90::wgmma_wait<0>();
+    sm90::pin(accumulator);
+    previous.release();
 
     // Of every 8 columns, a thread has columns 2 * (lane % 4) and the next, in two rows that are 8 apart.
     const auto stage_tile = [&](auto adds_bias) {
-      const uint32_t row_address = shared.staging() + (16 * warp + lane % 16) * kStagingPitch + lane / 16 * 16;
+      const uint32_t row_address = staging.stage() + (16 * warp + lane % 16) * kStagingPitch + lane / 16 * 16;
 #pragma unroll
       for (int first = 0; first < BLOCK_N / 8; first += 2) {
         uint32_t pairs[4];
@@ -240,25 +200,25 @@ class TmaGemm {
         for (int j = first; j < first + 2; ++j) {
           Vec<float, 2> bias = splat<2>(-0.0f);
           if constexpr (decltype(adds_bias)::value)
-            bias = widen<1>({__shfl_sync(~0u, bias_pairs[j / 8], j % 8 * 4 + lane % 4)});
+            bias = unpack_pairs<T, 1>({__shfl_sync(~0u, bias_pairs[j / 8], j % 8 * 4 + lane % 4)});
 #pragma unroll
           for (int i = 2 * j; i < 2 * j + 2; ++i)
-            pairs[i % 4] = sm90::pack_pair<T>(accumulator[2 * i] + bias[0], accumulator[2 * i + 1] + bias[1]);
+            pairs[i % 4] = pack_pair<T>(accumulator[2 * i] + bias[0], accumulator[2 * i + 1] + bias[1]);
         }
         sm90::stmatrix(row_address + 16 * first, pairs);
       }
     };
-    sm90::mbarrier_wait(shared.staging_empty(), index % 2 ^ 1);
+    staging.wait_empty();
     if (has_bias) stage_tile(std::true_type{});
     else stage_tile(std::false_type{});
     __syncwarp();
-    if (lane == 0) sm90::mbarrier_arrive(shared.staging_full());
+    if (lane == 0) sm90::mbarrier_arrive(staging.full_barrier());
   }
 
   // The epilogue of the staged tile, by `kNumThreads` threads. Each keeps to its 8 columns.
   template <int kNumThreads, class Epilogue>
-  __device__ __forceinline__ static void finish_tile(const Operands& operands, Shared shared, Tile tile, int thread,
-                                                     Epilogue& epilogue) {
+  __device__ __forceinline__ static void finish_tile(const Operands& operands, Tile tile, const Staging& staging,
+                                                     int thread, Epilogue& epilogue) {
     constexpr int kVectors = kTileColumns / 8, kRowStep = kNumThreads / kVectors;
     const int within = thread % kVectors * 8, column = tile.columns.start + within;
     if (thread >= kRowStep * kVectors || column >= operands.projections[tile.columns.projection].weight.rows) return;
@@ -266,8 +226,8 @@ class TmaGemm {
 #pragma unroll 2
     for (int row = thread / kVectors; row < rows; row += kRowStep) {
       const auto staged = [&](int box) {
-        const uint32_t address = shared.staging() + row * kStagingPitch + 2 * (box * kTileColumns + within);
-        return widen(Vec<uint32_t, 4>(*static_cast<const Vec<uint32_t, 4>*>(sm90::shared_pointer(address))));
+        const uint32_t address = staging.stage() + row * kStagingPitch + 2 * (box * kTileColumns + within);
+        return unpack_pairs<T>(*static_cast<const Vec<uint32_t, 4>*>(sm90::shared_pointer(address)));
       };
       if constexpr (kGated) epilogue(tile.row + row, vector, staged(0), staged(1));
       else epilogue(tile.row + row, vector, staged(0));
