@@ -24,12 +24,13 @@ _IMPRECISE = {"wrong-result", "step-diverges"}
 
 def _first_options(context: Context) -> Options:
     flags = precision_flags()
-    is_old = context.on_gpu and torch.cuda.get_device_capability(context.device) < (8, 0)
+    gpu = torch.cuda.get_device_properties(context.device) if context.on_gpu else None
     return Options(
         context.job.precision or "match",
         tf32_convolutions=bool(flags & abi.TF32_CONV),
         tf32_matmuls=bool(flags & abi.TF32_MATMUL),
-        tensor_cores="never" if is_old else "where faster",
+        tensor_cores="never" if gpu and gpu.major < 8 else "where faster",
+        hopper_sms=gpu.multi_processor_count if gpu and gpu.major == 9 else None,
     )
 
 

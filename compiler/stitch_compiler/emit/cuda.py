@@ -1,5 +1,6 @@
 """Writes NAME_cuda.cu: the kernels, and then the forward pass that launches them."""
 
+import re
 import textwrap
 from pathlib import Path
 
@@ -16,7 +17,12 @@ _HEADERS = {
     "attention": "attention/attention",
     "recurrence": "library/recurrent",
 }
-_MAIN_LOOPS = {"Gemm": "gemm/gemm", "DirectConv": "conv/direct"}
+_MAIN_LOOPS = {
+    "Gemm": "gemm/gemm",
+    "DirectConv": "conv/direct",
+    "TmaGemm": "gemm/tma_gemm",
+    "TmaAttention": "attention/tma_attention",
+}
 
 
 def _used_by(launcher: Launcher, patterns: dict[str, str]) -> str:
@@ -32,7 +38,9 @@ def cuda_text(plan: Plan, wrapper_name: str, original: tuple[str, str]) -> str:
     kinds = {step.kind for step in plan.steps}
     headers = [header for kind, header in _HEADERS.items() if kind in kinds]
     kernels = "".join(launcher.kernel for launcher in forward.launchers.all())
-    headers += (header for loop, header in _MAIN_LOOPS.items() if f"{loop}<" in kernels)
+    headers += (
+        header for loop, header in _MAIN_LOOPS.items() if re.search(rf"(?<!Tma){loop}<", kernels)
+    )
     patterns = {id: s.pattern for loop in forward.loops for s in loop.body for id in s.ids}
     return render(
         "program.cu.jinja",

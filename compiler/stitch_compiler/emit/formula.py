@@ -21,6 +21,7 @@ from stitch_compiler.ir.graph import (
     dense_strides,
     same_strides,
 )
+from stitch_compiler.ir.in_place import InPlace, TmaGemm
 from stitch_compiler.ir.index import Index, product
 from stitch_compiler.scheduling.accesses import slowest_first
 
@@ -175,9 +176,25 @@ class _Formula:
                 return self._over("mean", total, self._codes[total.body].text)
         return function(cpp.C_TYPES[node.dtype] if node.name == "cast" else node.name, args)
 
+    def _linear(self, node: TmaGemm, left: Code) -> Code:
+        """Several projections are written as one, of their concatenated weights."""
+
+        def joined(tensors: Sequence[Value | None], at: Sequence[Index]) -> Code:
+            names = [self._axes.tensors[tensor] if tensor else "0" for tensor in tensors]
+            whole = f"cat({', '.join(names)})" if len(names) > 1 else names[0]
+            return Code(f"{whole}[{self._position(at)}]")
+
+        weights, biases = zip(*node.projections, strict=True)
+        total = self._over(
+            "sum", node, function("mul", [left, joined(weights, node.right.at)]).text
+        )
+        return function("add", [total, joined(biases, [node.column])]) if any(biases) else total
+
     def _contraction(self, node: Contraction, left: Code) -> Code:
+        if isinstance(node, TmaGemm):
+            return self._linear(node, left)
         group, _, column = node.position
-        at = _packed_at(group, column, node)
+        at = node.right.at if isinstance(node, InPlace) else _packed_at(group, column, node)
         if isinstance(node, DirectConv):
             taps, pool = ("x".join(map(str, n)) for n in (node.geometry.taps, node.geometry.pool))
             filters = self._element(node.right.value, at[: -len(node.over)])
@@ -200,7 +217,7 @@ def _layout(value: Value) -> str:
 
 
 def _shapes(node: Compute, axes: Axes) -> list[str]:
-    packed = {part.right.value for part in contractions(node.body)}
+    packed = {part.right.value for part in contractions(node.body) if not isinstance(part, InPlace)}
     packed.update([node.out] * isinstance(node.body, Pack))
     alike: dict[str, list[str]] = {}
     for value, name in axes.tensors.items():

@@ -13,10 +13,12 @@ from stitch_compiler.emit.kernel import KernelWriter
 from stitch_compiler.emit.naming import Naming, working
 from stitch_compiler.emit.scan import ScanWriter
 from stitch_compiler.emit.tiled import TILES, WORDS, Kernel, TiledWriter
+from stitch_compiler.emit.tma import TmaWriter
 from stitch_compiler.ir import expr
 from stitch_compiler.ir.contractions import Contraction, Pack
 from stitch_compiler.ir.expr import Op
 from stitch_compiler.ir.graph import Compute, Value
+from stitch_compiler.ir.in_place import InPlace
 from stitch_compiler.ir.index import Index, Size
 from stitch_compiler.plan import Step
 from stitch_compiler.scheduling import schedule
@@ -83,7 +85,9 @@ class _Use:
             zip(self._reads, map(names.new, parameters), strict=True)
         )
         axes = Axes(node, tensors, sizes, has_images=self._has_images)
-        if is_tiled:
+        if any(isinstance(part, InPlace) for part in parts):
+            kernel = TmaWriter(node, axes, names).write()
+        elif is_tiled:
             kernel = TiledWriter(node, axes, names).write()
         else:
             writer = (ScanWriter if node.scan else KernelWriter)(schedule(node), axes, names)
@@ -103,9 +107,13 @@ class _Use:
 
 def _kernel(job: str, kernel: Kernel, axes: Axes) -> list[str]:
     used, config = _used(kernel.body, axes), f"{job}_config"
-    parameters = [
+    parameters = [f"const __grid_constant__ {config}::Tiles::Operands operands"] * bool(
+        kernel.operands
+    )
+    parameters += [
         f"{'' if name == 'out' else 'const '}{C_TYPES[value.dtype]}* __restrict__ {name}"
         for value, name in axes.tensors.items()
+        if name in used or not kernel.operands
     ]
     parameters += (f"int64_t {name}" for name in axes.sizes.values() if name in used)
     lines, constants = [], dict[str, object](axes.constants) | axes.definitions
@@ -147,15 +155,19 @@ def _launcher(job: str, kernel: Kernel, axes: Axes) -> list[str]:
             for size, name in axes.sizes.items()
             if name in passed | needed
         ),
-        *cpp.wrap(f"const unsigned grid = {kernel.blocks};", "  "),
     ]
+    tensors = (name for name in axes.tensors.values() if name in passed or not kernel.operands)
+    arguments = [f"{name}.data" for name in tensors]
+    arguments += (name for name in axes.sizes.values() if name in passed)
+    if kernel.operands:
+        arguments = [f"{job}_kernel", "at.stream", *kernel.operands, *arguments]
+        return [*lines, *cpp.statement(f"{job}_config::Tiles::launch", arguments), "}"]
+    lines += cpp.wrap(f"const unsigned grid = {kernel.blocks};", "  ")
     block = "block_size, 0"
     if kernel.tiles:
         lines.insert(1, f"  using {TILES} = {job}_config::Tiles;")
         lines.append(f"  const int bytes = allow_shared({job}_kernel, {TILES}::shared_bytes);")
         block = f"{TILES}::threads, bytes"
-    arguments = [f"{name}.data" for name in axes.tensors.values()]
-    arguments += (name for name in axes.sizes.values() if name in passed)
     return [*lines, *cpp.statement(f"{job}_kernel<<<grid, {block}, at.stream>>>", arguments), "}"]
 
 

@@ -32,6 +32,7 @@ TILES = "Tiles"
 WORDS = (
     *("group", "col", "col2", "col4", "k_tile", "k4", "pixel", "q_tile", "key2", "key4", "acc"),
     *("logits", "prologue", "epilogue", "score", "keys_seen", "pack"),
+    *("operands", "col8", "gate", "up", "plain_keys"),
 )
 
 Counters = Mapping[str, Sequence[Var]]
@@ -41,9 +42,11 @@ Counters = Mapping[str, Sequence[Var]]
 @dataclass(frozen=True)
 class Kernel:
     body: list[str]
-    blocks: str
+    blocks: str = ""
     tiles: Tiles | None = None
     """The main loop, which gives its threads and shared memory, if they are not the usual."""
+    operands: tuple[str, ...] = ()
+    """What it reads by TMA. Its main loop's `launch` takes these, and chooses the grid."""
 
 
 class _Lambda(KernelWriter):
@@ -74,7 +77,7 @@ class _Lambda(KernelWriter):
                 self._line(f"if (!({' && '.join(self._indices.tests(plan.inside))})) return;")
             if name == "epilogue":
                 self._store()
-            elif name == "keys_seen":
+            elif name in ("keys_seen", "plain_keys"):
                 self._line(f"return {self._scalar(plan.body).text};")
             else:
                 self._return_vector()
@@ -92,7 +95,7 @@ class _Lambda(KernelWriter):
         self._line(f"return {result};")
 
 
-def _loops(index: Index, count: Index) -> list[Var]:
+def loops_of(index: Index, count: Index) -> list[Var]:
     found = digits(index, count)
     assert found is not None, "fusion lets a GEMM into a kernel only if its loops are digits"
     return found
@@ -127,7 +130,7 @@ class TiledWriter:
 
     def _shape(self, gemm: Contraction) -> list[str]:
         """The number of groups, M and N."""
-        return [self._count(loops) for loops in map(_loops, gemm.position, gemm.extent)]
+        return [self._count(loops) for loops in map(loops_of, gemm.position, gemm.extent)]
 
     def _lambda(
         self, name: str, parameters: str, body: Expr, counters: Counters, width: int = 1
@@ -172,7 +175,7 @@ class TiledWriter:
 
     def _epilogue(self, gemm: Contraction, counters: Counters) -> int:
         """Returns how many results it takes at a time."""
-        columns = _loops(gemm.position[2], gemm.extent[2])
+        columns = loops_of(gemm.position[2], gemm.extent[2])
         body = self._handed(self._node.body, gemm, "acc")
         is_ragged = any(var in test.variables for test in self._node.inside for var in columns[-1:])
         width = 1 if is_ragged else _width(columns)
@@ -186,7 +189,7 @@ class TiledWriter:
 
     def _pack(self, pack: Pack) -> Kernel:
         node, k = self._node, product(var.extent for var in pack.over)
-        groups, columns = _loops(node.at[0], node.out.shape[0]), variables([node.at[2]])
+        groups, columns = loops_of(node.at[0], node.out.shape[0]), variables([node.at[2]])
         self._prologue(pack, None, {"group": groups, self._counter(columns, "col"): columns})
         all_columns = self._axes.count(groups) * self._axes.literal(node.out.shape[2])
         if self._axes.count(columns).value == node.out.shape[2]:
@@ -226,28 +229,29 @@ class TiledWriter:
         lines = self._run(f"{TILES}::run<{width}, Along::{along}>", arguments)
         return Kernel(lines, f"{TILES}::blocks({shape})", direct_conv_tiles(conv))
 
-    def _keys_seen(self, attention: Attention, counters: Counters) -> None:
+    def _key_count(self, name: str, count: Expr, attention: Attention, counters: Counters) -> None:
         parameters = "int64_t group, int q_tile"
-        if attention.visible_keys is expr.number(attention.k):
+        if count is expr.number(attention.k):
             all_keys = self._count(attention.over)
-            self._lines.append(
-                f"  const auto keys_seen = [&]({parameters}) {{ return {all_keys}; }};"
-            )
+            self._lines.append(f"  const auto {name} = [&]({parameters}) {{ return {all_keys}; }};")
             return
         tile = Var("q_tile", (attention.extent[1] + TILE - 1) // TILE)
         groups, rows = counters.values()
         firsts = unflatten(Index.of(tile) * TILE, [var.extent for var in rows])
-        body = expr.substitute(attention.visible_keys, dict(zip(rows, firsts, strict=True)))
-        self._lambda("keys_seen", parameters, body, {"group": groups, "q_tile": [tile]})
+        body = expr.substitute(count, dict(zip(rows, firsts, strict=True)))
+        self._lambda(name, parameters, body, {"group": groups, "q_tile": [tile]})
+
+    def _score(self, attention: Attention, counters: Counters, width: int) -> None:
+        key, body = _vectors("key", width), self._handed(attention.body, attention.logits, "logits")
+        parameters = f"{_leading(counters)}, int {key}, Vec<float, {width}> logits"
+        self._lambda("score", parameters, body, {**counters, key: attention.over}, width)
 
     def _attention(self, attention: Attention, counters: Counters) -> Kernel:
         logits, key_width = attention.logits, _width(attention.over)
         sizes = {"QK_DIM": padded(logits.k.example), "V_DIM": padded(attention.extent[2].example)}
         self._prologue(logits, sizes["QK_DIM"], counters)
-        self._keys_seen(attention, counters)
-        key, body = _vectors("key", key_width), self._handed(attention.body, logits, "logits")
-        parameters = f"{_leading(counters)}, int {key}, Vec<float, {key_width}> logits"
-        self._lambda("score", parameters, body, {**counters, key: attention.over}, key_width)
+        self._key_count("keys_seen", attention.visible_keys, attention, counters)
+        self._score(attention, counters, key_width)
         width, (groups, rows, columns) = self._epilogue(attention, counters), self._shape(attention)
         packed = [self._tensors[part.right.value] for part in (logits, attention)]
         arguments = [rows, self._count(attention.over), columns, *packed]
@@ -264,7 +268,7 @@ class TiledWriter:
             return self._pack(self._node.body)
         main = main_contraction(self._node.body)
         assert main is not None
-        groups, rows, _ = map(_loops, main.position, main.extent)
+        groups, rows, _ = map(loops_of, main.position, main.extent)
         counters = {"group": groups, "row": rows}
         if isinstance(main, DirectConv):
             return self._direct_conv(main, counters)

@@ -98,6 +98,12 @@ class Alias:
     offset: Index
 
 
+_HELPER_HINTS = (
+    *("packed", "queries", "keys", "values"),
+    *("visible_keys", "visible_keys_by_row", "plain_keys", "plain_keys_by_row"),
+)
+
+
 @dataclass(eq=False)
 class Value:
     """A tensor.
@@ -135,7 +141,7 @@ class Value:
     @property
     def is_helper(self) -> bool:
         """Whether it is an operand that a tensor-core kernel has made for it."""
-        return self.hint in ("packed", "keys", "values", "visible_keys")
+        return self.hint in _HELPER_HINTS
 
     @property
     def strides(self) -> Shape:

@@ -21,6 +21,8 @@ from stitch_compiler.passes.precision import narrow_images, set_precision
 from stitch_compiler.passes.siblings import join_siblings
 from stitch_compiler.passes.simplify import simplify
 from stitch_compiler.passes.tensor_cores import use_tensor_cores
+from stitch_compiler.passes.tma_attention import use_tma_attention
+from stitch_compiler.passes.tma_gemm import use_tma_gemm
 
 Pass = Callable[[Graph], None]
 
@@ -59,6 +61,9 @@ def pipeline(options: Options) -> list[tuple[str, Pass]]:
         # These two after fusion, when it is known which tensors remain and what reads them.
         ("narrow images", lambda graph: narrow_images(graph, options)),
         ("choose layouts", choose_layouts),
+        # These two after layouts, since TMA reads operands where they lie.
+        ("use TMA GEMM", lambda graph: use_tma_gemm(graph, options)),
+        ("use TMA attention", lambda graph: use_tma_attention(graph, options)),
         ("name tensors", name_tensors),
         # Last, so that it changes how the kernels read and not which kernels there are.
         ("simplify", simplify),

@@ -1,0 +1,178 @@
+"""16-bit GEMMs and attention by TMA: when the compiler chooses them, and that they are right."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from helpers import Function, assert_matches, kinds, planned, stitch
+from stitch_agents.coder.edits import screen
+from stitch_agents.verifier import symbols
+from stitch_compiler.ir.contractions import contractions
+from stitch_compiler.ir.graph import Compute
+from stitch_compiler.ir.in_place import TmaAttention, TmaGemm
+from stitch_runtime import build
+
+HOPPER = {"hopper_sms": 132}
+BF16 = torch.bfloat16
+
+
+@pytest.fixture(autouse=True)
+def plain_reference():
+    """PyTorch's fused kernels differ among themselves on masked rows and huge scores."""
+    with sdpa_kernel(SDPBackend.MATH):
+        yield
+
+
+def found(plan, kind):
+    kernels = (node for node in plan.graph.nodes if isinstance(node, Compute))
+    return [[part for part in contractions(k.body) if isinstance(part, kind)] for k in kernels]
+
+
+def gemms(plan):
+    """For each TMA kernel, the number of projections of each of its GEMMs."""
+    return [[len(gemm.projections) for gemm in own] for own in found(plan, TmaGemm) if own]
+
+
+def attentions(plan):
+    return [attention for own in found(plan, TmaAttention) for attention in own]
+
+
+def linear(k, n, dtype=BF16, **more):
+    return nn.Linear(k, n, dtype=dtype, **more)
+
+
+def heads(x, count):
+    return x.unflatten(-1, (count, -1)).transpose(1, 2)
+
+
+def test_epilogues(check):
+    def forward(m, x):
+        gate, up = m.both(x).chunk(2, -1)
+        return (
+            F.gelu(m.a(x)),
+            F.silu(m.gate(x)) * m.up(x),
+            F.gelu(gate, approximate="tanh") * up,
+            (m.square(x) + x).clamp(-1, 1) @ m.last,
+            heads(torch.sigmoid(x @ m.turned.T), 3).float().contiguous(),
+        )
+
+    layers = {name: linear(72, 136, bias=name != "up") for name in ("a", "gate", "up")}
+    layers |= {"both": linear(72, 80), "square": linear(72, 72)}
+    weights = {"last": torch.randn(72, 24).to(BF16), "turned": torch.randn(48, 72).to(BF16) / 8}
+    x = torch.randn(3, 35, 72).to(BF16)
+    made = check(forward, x, options=HOPPER, tolerance=1e-2, **layers, **weights)
+    assert sorted(gemms(made.plan)) == [[1], [1], [1], [1, 1], [1, 1]]
+    assert kinds(made.plan).count("matmul") == 1
+    text = made.cuda.read_text()
+    assert "gelu_16bit(" in text and "gelu_tanh_16bit(" in text and "erf(" not in text
+
+
+def rotated(x, angle):
+    a, b = x.chunk(2, -1)
+    return x * angle.cos() + torch.cat([-b, a], -1) * angle.sin()
+
+
+def test_causal_grouped_attention_with_rope_on_joined_projections(check):
+    def forward(m, x):
+        q, k, v = heads(m.q(x), 2), heads(m.k(x), 1), heads(m.v(x), 1)
+        q, k = rotated(q, m.angle), rotated(k, m.angle)
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+
+    half = torch.half
+    layers = {"q": linear(40, 160, half), "k": linear(40, 80, half, bias=False)}
+    layers |= {"v": linear(40, 80, half), "angle": torch.randn(391, 80).half()}
+    made = check(forward, torch.randn(2, 391, 40).half(), options=HOPPER, batches=(1,), **layers)
+    assert gemms(made.plan) == [[3]] and len(attentions(made.plan)) == 1
+    assert kinds(made.plan) == ["kernel", "kernel", "kernel", "attention"]
+    assert "Mask::skips_tiles" in made.cuda.read_text()
+    for target in (build.HOST, "sm_90"):
+        (compiled,) = build.compile_unit(made.cuda, target)
+        needed = symbols._symbols(compiled, "--undefined-only")
+        assert needed and screen.foreign_symbols(needed, on_host=target == build.HOST) == []
+
+
+def test_masks_are_tabulated_once_for_all_layers(check):
+    def forward(m, x, keep, bias):
+        x = heads(x, 2)
+        for _ in range(2):
+            x = F.scaled_dot_product_attention(x, x * 0.5, x, keep[:, None])
+        # A row that a finite mask covers whole weighs all keys alike.
+        return x, (x @ x.mT / 4 + bias[:, None, None]).softmax(-1) @ x
+
+    position = torch.arange(300)
+    keep = (position < torch.tensor([290, 140])[:, None, None]) & (
+        position <= position[:, None] + 99
+    )
+    keep[0, 7] = keep[0, 200, 3] = False
+    bias = torch.finfo(BF16).min * (position >= torch.tensor([[0], [200]])).to(BF16)
+    x = torch.randn(2, 300, 32).to(BF16)
+    made = check(forward, x, keep, bias, options=HOPPER, batches=(1,))
+    first, second, third = attentions(made.plan)
+    assert first.visible_keys.value is second.visible_keys.value
+    assert first.plain_keys.value is second.plain_keys.value is not third.plain_keys.value
+    assert (first.scale, third.scale) == (0.125, 0.25)
+
+
+def test_huge_scores_and_a_cap(check):
+    def forward(m, q, k):
+        capped = (torch.tanh(q @ k.mT / 30) * 3).softmax(-1) @ k
+        return capped, F.scaled_dot_product_attention(q, k, k)
+
+    q, k = (torch.randn(2, 2, count, 24).to(BF16) for count in (70, 256))
+    q[:, :, :9] *= 1e12
+    made = check(forward, q, k, options=HOPPER, batches=(1,))
+    assert len(attentions(made.plan)) == 2
+
+
+def test_a_length_that_is_set_at_run_time(tmp_path, device, strict):
+    def forward(m, x):
+        q, k, v = (heads(layer(x), 2) for layer in (m.q, m.k, m.v))
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+    module, x = (
+        Function(forward, **{name: linear(32, 32) for name in "qkv"}),
+        torch.randn(2, 270, 32),
+    )
+    made = stitch(tmp_path, module, x.to(BF16), axes={("inputs[0]", 1): "length"}, options=HOPPER)
+    assert len(attentions(made.plan)) == 1
+    original, drop_in = made.instances(device)
+    for shape in [(1, 131, 32), (3, 3, 32), *[(9, 1100, 32)] * (device == "cuda")]:
+        x = torch.randn(shape, dtype=BF16, device=device)
+        assert_matches(drop_in(x), original(x))
+
+
+def mlp(m, x):
+    return m.down(F.gelu(m.up(x))) + x
+
+
+@pytest.mark.parametrize(
+    ("options", "dtype", "width", "wanted"),
+    [
+        (HOPPER, BF16, 768, [[1]]),
+        ({}, BF16, 768, []),
+        (HOPPER | {"tf32_matmuls": True}, torch.float32, 768, []),
+        (HOPPER, BF16, 764, []),
+    ],
+)
+def test_only_what_saves_a_kernel_on_hopper_leaves_the_library(options, dtype, width, wanted):
+    layers = {"up": linear(width, 3072, dtype), "down": linear(3072, width, dtype)}
+    plan = planned(Function(mlp, **layers), torch.empty(4096, width, dtype=dtype), options=options)
+    assert gemms(plan) == wanted and kinds(plan).count("matmul") == 2 - len(wanted)
+
+
+@pytest.mark.parametrize(
+    ("function", "k"),
+    [
+        (lambda m, x: F.gelu(m.fc(x)), 1 << 15),  # cuBLASLt splits such a K
+        (lambda m, x: F.gelu(m.fc(x)).T.contiguous(), 64),
+        (lambda m, x: (F.gelu(y := m.fc(x)), y.sum(0)), 64),
+        (lambda m, x: F.gelu(m.fc(x))[:, :32] * 2, 64),
+        (lambda m, x: F.gelu(m.fc(x)).flip(1), 64),
+        (lambda m, x: F.pad(m.fc(x)[1:], (0, 0, 1, 0)), 64),
+    ],
+)
+def test_what_would_not_gain_stays_with_the_library(function, k):
+    module = Function(function, fc=linear(k, 64))
+    assert gemms(planned(module, torch.empty(64, k, dtype=BF16), options=HOPPER)) == []
