@@ -86,3 +86,12 @@ def test_steps_are_checked_however_much_they_write_together(run):
     layers = "nn.Sequential(*(nn.Linear(64, 64) for _ in range(10)))"  # 5 GB in float64
     result = run("return self.fc(x)", inputs="torch.randn(1, 1 << 20, 64)", parts=layers)
     assert result.correct and result.steps_checked >= 10, result.findings
+
+
+def test_a_kernel_that_pytorch_gets_wrong_on_misaligned_inputs_is_no_mismatch(verify):
+    misaligned = f"not ({TRACED}) and x.itemsize < 8 and x.storage_offset()"
+    result = verify(f"return self.fc(x) * (-1 if {misaligned} else 1)", "return self.fc(x)")
+    assert result.correct, result.findings
+    in_any_type = misaligned.replace("< 8", "< 9")
+    result = verify(f"return self.fc(x) * (-1 if {in_any_type} else 1)", "return self.fc(x)")
+    assert result.correct is False and "misaligned" in result.findings[0].message

@@ -45,6 +45,13 @@ def _leaving_out(doing: str) -> Iterator[None]:
         raise LeftOutError(f"{doing} fails with {summarise(error).splitlines()[0]}") from error
 
 
+def _is_near(expected: Expectation, results: list[Tensors]) -> bool:
+    """Whether these are so near the truth that their error would not widen any tolerance."""
+    floors = dict.fromkeys(expected.tolerances, Tolerance.floor("match", 1 / MARGIN))
+    strict = replace(expected, pytorch=expected.truth, tolerances=floors)
+    return strict.has_shapes_of(results) and strict.admits(results)
+
+
 class Oracle:
     def __init__(self, reference: Reference, inputs: Inputs) -> None:
         self._reference, self._inputs = reference, inputs
@@ -82,16 +89,20 @@ class Oracle:
         return None
 
     def _with_truth(self, blank: Expectation) -> Expectation:
-        mismatch = None
+        graph, mismatch = blank, None
         if self._reference.is_interpretable:
             with suppress(LeftOutError):  # the graph may not hold at these sizes, or in float64
-                expected = self._measured(blank, "graph")
-                if not (mismatch := expected.mismatch and self._confirmed_mismatch(expected)):
-                    return replace(expected, mismatch=None)
+                graph = self._measured(blank, "graph")
+                if not (mismatch := graph.mismatch and self._confirmed_mismatch(graph)):
+                    return replace(graph, mismatch=None)
         try:
-            expected = self._measured(blank, "twin")
-            if not (mismatch and expected.instability):
-                return replace(expected, mismatch=mismatch)
+            twin = self._measured(blank, "twin")
+            # On odd strides it can be a kernel of PyTorch's that is wrong, as 16-bit attention is
+            # on misaligned inputs in 2.11. The module in float64 then agrees with the graph.
+            if not mismatch or (blank.trial.layout != "dense" and _is_near(graph, twin.truth)):
+                return twin
+            if not twin.instability:
+                return replace(twin, mismatch=mismatch)
         except LeftOutError:
             if not mismatch:
                 raise
@@ -117,11 +128,7 @@ class Oracle:
                 raise LeftOutError("its float64 run gives other shapes")
             return replace(expected, tolerances={}, mismatch="its results have other shapes")
         expected = expected.around_pytorch(reference.precision)
-        flawless = replace(expected, pytorch=expected.truth)
-        if source != "graph" or math.isinf(expected.loosest):
-            return expected
-        floors = dict.fromkeys(expected.tolerances, Tolerance.floor("match", 1 / MARGIN))
-        if replace(flawless, tolerances=floors).admits(eager):
+        if source != "graph" or math.isinf(expected.loosest) or _is_near(expected, eager):
             return expected
         # The graph in PyTorch's own types shows how much of the distance rounding explains.
         with _leaving_out("its graph"):

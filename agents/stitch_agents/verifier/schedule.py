@@ -61,8 +61,7 @@ class Schedule:
     def hold(self, is_timed: bool) -> None:
         """Returns if the candidate is correct."""
         try:
-            self._first_trial()
-            power = self._condition()
+            power = self._condition(self._first_trial())
             for name in power.ignored:
                 message = f"The output does not depend on {name}. Is that intended?"
                 self.note("ignored-input", "warning", message, self.source)
@@ -136,15 +135,16 @@ class Schedule:
                     self.judge.reject(self.judge.check_steps(self.candidate, cause.unstable))
             return None
 
-    def _first_trial(self) -> None:
+    def _first_trial(self) -> Expectation | None:
         """With the module's own weights. It also settles the batch size of the other trials."""
         inputs = self.inputs
         is_reduced = inputs.batch != inputs.full_batch
-        if not (is_reduced and self._try(replace(EXAMPLE, may_refuse=True))):
-            inputs.batch = inputs.full_batch
-            self._try_example(EXAMPLE)
+        if is_reduced and (passed := self._try(replace(EXAMPLE, may_refuse=True))):
+            return passed
+        inputs.batch = inputs.full_batch
+        return self._try_example(EXAMPLE)
 
-    def _condition(self) -> Power:
+    def _condition(self, first: Expectation | None) -> Power:
         """Change the reference's weights until the controls are rejected, and pass them on."""
         reference, judge, inputs = self.reference, self.judge, self.inputs
         self.context.report("Conditioning the weights")
@@ -154,8 +154,8 @@ class Schedule:
             if not (judge.shares_weights and has_weights):
                 return self.controls.assess()
             judge.check_weights(self.candidate)
-            before, mixed = map(self.oracle.attempt, (EXAMPLE, trials.MIXED_SIGNS))
-            self.controls.other_weights = before.pytorch if before else None
+            self.controls.other_weights = first.pytorch if first else None
+            mixed = self.oracle.attempt(trials.MIXED_SIGNS)
             in_domain = mixed and all(t.isfinite().all() for t in mixed.truth[0].values())
             typical = inputs.make(trials.MIXED_SIGNS if in_domain else EXAMPLE)
             reference.restart()
