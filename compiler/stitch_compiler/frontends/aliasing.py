@@ -5,7 +5,6 @@ followed by a write. If there are any, a second trace has each of them copy, and
 over to the other tensor, under a run-time flag, when that is next used.
 """
 
-import inspect
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -144,9 +143,7 @@ class AliasTracer(TorchFunctionMode):
         kwargs = kwargs or {}
         if self._links and name_of(func) not in _READS_NO_VALUES:
             self.update((args, kwargs))
-        if name_of(func) == "__set__" and func.__self__ is inspect.getattr_static(
-            torch.Tensor, "data"
-        ):
+        if name_of(func) == "__set__" and func.__self__ is vars(torch.Tensor).get("data"):
             raise CaptureError(f"This line assigns to .data. {_USE_COPY}")
         start = len(self._operators)
         result = func(*args, **kwargs)

@@ -52,7 +52,8 @@ def written_by(node: fx.Node) -> list[fx.Node]:
 def is_idle_dropout(node: fx.Node) -> bool:
     op: Any = node.target
     names = [argument.name for argument in op._schema.arguments]
-    return names[1:] == ["p", "train"] and not (node.args[1] and node.args[2])
+    is_dropout = names[1:] == ["p", "train"] and len(op._schema.returns) == 1
+    return is_dropout and not (node.args[1] and node.args[2])
 
 
 def out_of_place(op: OpOverload) -> OpOverload | None:
