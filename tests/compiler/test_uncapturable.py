@@ -148,3 +148,17 @@ def test_capture_works_under_fp32_precision_and_leaves_it_alone():
         before = flags()
         assert "convolution" in kinds(planned(module, torch.randn(2, 8, 16, 16)))
         assert flags() == before
+
+
+def test_hooks_that_forward_installs_are_not_left_on_the_module():
+    """As transformers does for `output_hidden_states`. A second set would double its results."""
+
+    def function(m, x):
+        if not hasattr(m, "is_hooked"):
+            m.is_hooked = bool(m.fc.register_forward_hook(lambda *_: None))
+        return m.fc(x)
+
+    module = Function(function, fc=nn.Linear(4, 4))
+    with pytest.raises(CaptureError, match="forward hooks"):
+        planned(module, torch.randn(3, 4))
+    assert len(module.fc._forward_hooks) == hasattr(module, "is_hooked")

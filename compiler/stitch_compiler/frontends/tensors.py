@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 
@@ -45,8 +46,14 @@ def attributes_as_buffers(root: torch.nn.Module) -> Iterator[None]:
 
 @contextmanager
 def dropping_new_attributes(root: torch.nn.Module) -> Iterator[None]:
-    """Export leaves behind those that `forward` adds, with fake tensors in them."""
-    known = [(vars(module), set(vars(module))) for module in root.modules()]
+    """Export leaves behind those that `forward` adds, with fake tensors in them.
+
+    New hooks go too, since an attribute may be what says that they are there.
+    """
+    tables: list[dict[Any, Any]] = [
+        table for m in root.modules() for table in (vars(m), m._forward_hooks, m._forward_pre_hooks)
+    ]
+    known = [(table, set(table)) for table in tables]
     try:
         yield
     finally:
