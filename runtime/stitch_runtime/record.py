@@ -113,8 +113,7 @@ class Record:
         return record
 
     def stamp(self) -> str:
-        fingerprint = self.traces[0]["fingerprint"] if self.format > 1 else ""
-        return STAMP + digest(fingerprint, self.precision)[:16]
+        return STAMP + (self.traces[0]["fingerprint"] if self.format > 1 else "")
 
     def as_dict(self) -> dict[str, Any]:
         """The fields, without those that are optional and empty."""

@@ -25,7 +25,7 @@ from stitch_server.cli import invoke
 
 SERVER = """
 import multiprocessing, sys, torch
-from stitch_runtime import toolchain
+from stitch_runtime.build import toolchain
 
 if sys.argv[1] == "bare":
     toolchain.toolkit_folders = list

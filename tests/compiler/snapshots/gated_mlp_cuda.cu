@@ -217,4 +217,4 @@ void stitch::define(Program& p) {
   p.step("down", "gated_mlp.py:17", launch_linear_residual, mul_3, x, down_packed, add_2);
 }
 
-// Stitched for the forward pass bdd224099943469e
+// Stitched for the forward pass 43b571b6c5810466

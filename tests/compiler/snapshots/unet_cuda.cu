@@ -744,4 +744,4 @@ void stitch::define(Program& p) {
   p.step("log_softmax", "unet.py:24", launch_log_softmax, head, log_softmax);
 }
 
-// Stitched for the forward pass 09f8d2b9993ecdca
+// Stitched for the forward pass da62c05a9bdad4a8
