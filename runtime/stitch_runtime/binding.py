@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from stitch_runtime import abi, paths, replays, trees
+from stitch_runtime import abi, paths, trees
 from stitch_runtime.aliasing import Flags
 from stitch_runtime.engine import Engine, Frame, Observer, Repeater
 from stitch_runtime.errors import NotCompiledError
@@ -19,7 +19,8 @@ from stitch_runtime.generated import Call, GeneratedClass
 from stitch_runtime.layouts import ResultLayouts
 from stitch_runtime.requirements import check_autocast, check_needs, precision_flags, settings
 from stitch_runtime.verdicts import Verdicts
-from stitch_runtime.weights import Addresses, Watch
+from stitch_runtime.weights import Addresses, Watch, replays
+from stitch_runtime.weights.flags import copy_all
 
 _GRADIENTS = "gradients are wanted: call it under torch.no_grad() or torch.inference_mode()"
 _requires_grad = attrgetter("requires_grad")
@@ -170,7 +171,7 @@ class Binding:
             replays.note_capture(self)
         if written:
             updates = [frame.tensor(record.updates[name]) for name in written]
-            torch._foreach_copy_([inputs[name] for name in written], updates)
+            copy_all([inputs[name] for name in written], updates)
         for path in record.rebound:
             owner, _, name = path.rpartition(".")
             setattr(module.get_submodule(owner), name, frame.tensor(record.updates[path]))

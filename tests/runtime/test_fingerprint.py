@@ -52,6 +52,7 @@ ALIKE = {
     "order, dead code and checks": (lambda _, x: x.sin() + x.cos(), in_other_order),
     "copies": (lambda _, x: x * 2, lambda _, x: x.contiguous().float().to(x.device).clone() * 2),
     "idle dropout": (lambda _, x: -x, lambda _, x: -functional.dropout(x, 0.3, False)),
+    "reshapes": (lambda _, x: -x.contiguous().view(-1, 2), lambda _, x: -x.reshape(-1, 2)),
     "len": (lambda _, x: x / len(x), lambda _, x: x / x.size(0)),
 }
 UNLIKE = {
@@ -117,7 +118,7 @@ def test_it_is_the_same_in_every_release_and_on_every_device(device):
     x = torch.empty(5, 2, 8, 8, device=device)
     with torch.no_grad():
         seen = trace(Function.forward, module.eval().to(device), (x,), {}, varying=[5])
-    assert (seen.error, seen.fingerprint.digest) == (None, "b281d69976aa93e7")
+    assert (seen.error, seen.fingerprint.digest) == (None, "c0961cf2253ac433")
 
 
 CALLS = []

@@ -9,6 +9,9 @@ from torch import nn
 
 from helpers import Function, assert_matches, randomised, stitch
 from stitch_runtime.engine import Engine
+from stitch_runtime.weights import Watch
+from stitch_runtime.weights.flags import follow_multi_tensor_kernels
+from stitch_runtime.weights.glance import Glance
 
 
 @pytest.fixture(scope="module")
@@ -54,6 +57,11 @@ WRITES = {
     "one row": lambda module: module.fc.weight.data[17].add_(1),
     "one element": lambda module: module.norm.running_var.data[5].mul_(9),
     "foreach": average,
+    "foreach through data": lambda module: torch._foreach_mul_([module.fc.weight.data], 2),
+    "swapped": lambda module: torch.utils.swap_tensors(
+        module.fc.weight, nn.Parameter(-module.fc.weight)
+    ),
+    "transposed": lambda module: setattr(module.fc.weight, "data", module.fc.weight.data.T),
     "a vector": from_vector,
 }
 
@@ -115,6 +123,22 @@ def test_a_watched_weight_can_still_be_resized(module):
     storage.resize_(0), storage.resize_(256)
     module.norm.running_var.fill_(2)
     result(module)
+
+
+def test_the_quick_look_at_tensors_works_in_this_release():
+    assert Glance([torch.ones(2)]).is_same()
+
+
+@pytest.mark.parametrize("kind", ["foreach", "fused"])
+def test_following_multi_tensor_kernels_changes_no_result(device, kind):
+    follow_multi_tensor_kernels()
+    ours, plain = (nn.Parameter(torch.arange(4.0, device=device)) for _ in range(2))
+    watch = Watch([ours])
+    for parameter, options in ((ours, {kind: True}), (plain, {"foreach": False})):
+        parameter.grad = torch.ones_like(parameter)
+        torch.optim.AdamW([parameter], lr=0.1, **options).step()
+    assert_matches(ours.data, plain.data)
+    assert not watch.is_current()
 
 
 def graph_of(work):

@@ -23,6 +23,7 @@ from stitch_runtime.tracing.sizes import Branches, Tracked
 _NO_ARITHMETIC = {"device", "layout", "pin_memory", "non_blocking", "memory_format"}
 _NO_ARITHMETIC |= {"cudnn_enable", "cudnn_enabled"}
 _CASTS = {"to", "_to_copy", "type_as"}
+_RESHAPES = {"view", "reshape", "_unsafe_view"}
 _SAME_VALUES = {"alias", "contiguous", "detach", "detach_", "lift_fresh", "clone"}
 _LETTERS = string.ascii_letters + string.digits
 _MAX_TRAIL = 80
@@ -139,6 +140,11 @@ class Recording:
         self._operators.append(node := Node(value, value, [], operands, varies, line))
         return node
 
+    def keep(self, node: Node) -> None:
+        """It draws random numbers or updates statistics, so it counts, and in its order."""
+        node.value = _hash(node.value, len(self.effects))
+        self.effects.append(node)
+
     def write(self, target: torch.Tensor, update: Node) -> None:
         node = self.node(target)
         value = _hash(node.route, update.value)
@@ -147,7 +153,7 @@ class Recording:
     def derive(self, tensor: torch.Tensor, of: Node, index: int, base: Node | None) -> None:
         """`tensor` is a result of the operator `of`, and may share memory with `base`."""
         value = _hash(of.value, index, tensor.dtype)
-        route = _hash(value, base.route) if base else value
+        route = _hash(value, of.route, base.route) if base else value
         self.put(tensor, Node(value, route, base.writes if base else [], [of], of.varies))
 
     def operator(
@@ -161,12 +167,14 @@ class Recording:
             return self._pass_on(first, results[0], name == "clone" or given.get("copy", False))
         if name in _CASTS:
             node = self.compute("to", first, line)
+        elif name in _RESHAPES:
+            node = self.compute("reshape", ([*given.values()], sizes), line)
+            node.route = name
         else:
             node = self.compute(f"{op.namespace}.{name}", (self._operands(op, given), sizes), line)
         draws = torch.Tag.nondeterministic_seeded in op.tags and given.get("dropout_p", 1)
         if draws or given.get("training") or given.get("use_input_stats"):
-            node.value = _hash(node.value, len(self.effects))
-            self.effects.append(node)
+            self.keep(node)
         for argument in schema.arguments:
             if argument.alias_info and argument.alias_info.is_write:
                 for target in trees.tensors_in(given.get(argument.name)):

@@ -4,6 +4,7 @@ The module keeps its real tensors, so that other threads can go on using it. Eac
 a fake one as it reaches an operator.
 """
 
+import inspect
 import sys
 from collections.abc import Callable, Container, Iterator
 from contextlib import contextmanager
@@ -56,7 +57,15 @@ class Operators(TorchDispatchMode):
         self.fakes = FakeTensorMode(allow_non_fake_inputs=True, static_shapes=True)
         self.sizes: list[Tracked] = []
         """Those among the arguments of the function that is running."""
-        self.is_recording = True
+        self._is_recording = True
+
+    @contextmanager
+    def unrecorded(self) -> Iterator[None]:
+        self._is_recording = False
+        try:
+            yield
+        finally:
+            self._is_recording = True
 
     def fake(self, tensor: torch.Tensor) -> torch.Tensor:
         if isinstance(tensor, FakeTensor):
@@ -91,7 +100,7 @@ class Operators(TorchDispatchMode):
             result = op(*args, **kwargs)
         if not op._schema.is_mutable:  # a result that is an operand needs a node of its own
             result = pytree.tree_map_only(torch.Tensor, self._distinct, result)
-        if self.is_recording:
+        if self._is_recording:
             self.recording.operator(op, given, pytree.tree_leaves(result), self.sizes, users_line())
         return result
 
@@ -113,6 +122,8 @@ class Functions(TorchFunctionMode):
         if name in ("__get__", "__set__"):
             name = getattr(func.__self__, "__name__", "") + "=" * (name == "__set__")
         self._operators.sizes = [*_sizes_in((args, [*kwargs.values()]))]
+        if name == "multi_head_attention_forward":
+            return self._attention(func, args, kwargs)
         if args and isinstance(args[0], torch.Tensor):
             return self._method(name, func, args, kwargs, sys._getframe(1))
         return func(*args, **kwargs)
@@ -149,16 +160,28 @@ class Functions(TorchFunctionMode):
         """PyTorch drops `[:32]` from a shorter axis, but at another size it would count."""
         recording, tensor = self._recording, args[0]
         node = recording.compute(name, args, users_line())
-        self._operators.is_recording = False
-        try:
+        with self._operators.unrecorded():
             result = func(self._operators.fake(tensor), *args[1:])
-        finally:
-            self._operators.is_recording = True
         if result is None:
             return recording.write(tensor, node)
         is_view = result.untyped_storage() is self._operators.fake(tensor).untyped_storage()
         recording.derive(result, node, 0, recording.node(tensor) if is_view else None)
         return result
+
+    def _attention(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """One operator, since PyTorch's releases compose it differently."""
+        signature, recording = inspect.signature(func), self._recording
+        given = signature.bind(*args, **kwargs).arguments
+        chosen = {k: v for k, v in given.items() if v is not signature.parameters[k].default}
+        dropout = chosen.pop("dropout_p") * chosen.pop("training", True)
+        node = recording.compute(func.__name__, (chosen, float(dropout)), users_line())
+        if dropout:
+            recording.keep(node)
+        with self._operators.unrecorded():
+            results = func(*args, **kwargs)
+        for index, result in enumerate(trees.tensors_in(results)):
+            recording.derive(result, node, index, None)
+        return results
 
     def _tracked(self, name: str, tensor: torch.Tensor, axes: list[int], result: Any) -> Any:
         node, branches = self._recording.node(tensor), self._recording.branches

@@ -98,14 +98,14 @@ void launch_pack_weight(const Launch& at, In<float> weight, Out<float16> out) {
 }
 
 // up
-// out[b, t, n] = silu(gate[b, t, n]) * sum_k(x[b, t, k] * packed_weight[n, k])
-//   out, gate: [batch, T, N]   x: [batch, T, K]   packed_weight: in tensor-core order
+// out[b, t, n] = silu(gate_2[b, t, n]) * sum_k(x[b, t, k] * packed_weight[n, k])
+//   out, gate_2: [batch, T, N]   x: [batch, T, K]   packed_weight: in tensor-core order
 struct swiglu_linear_config {
   static constexpr int BLOCK_M = 64, BLOCK_N = 64, BLOCK_K = 64, STAGES = 3;
   using Tiles = Gemm<MmaPrecision::split, BLOCK_M, BLOCK_N, BLOCK_K, STAGES>;
 };
 __launch_bounds__(swiglu_linear_config::Tiles::threads, swiglu_linear_config::Tiles::blocks_per_sm)
-__global__ void swiglu_linear_kernel(float* __restrict__ out, const float* __restrict__ gate,
+__global__ void swiglu_linear_kernel(float* __restrict__ out, const float* __restrict__ gate_2,
                                      const float* __restrict__ x,
                                      const float16* __restrict__ packed_weight, int64_t batch) {
   using Tiles = swiglu_linear_config::Tiles;
@@ -114,42 +114,42 @@ __global__ void swiglu_linear_kernel(float* __restrict__ out, const float* __res
     return load<4>(x + row * K + k_tile * BLOCK_K + k4 * 4);
   };
   const auto epilogue = [&](int64_t group, int64_t row, int col4, Vec<float, 4> acc) {
-    const auto gate_vec = load<4>(gate + row * N + col4 * 4);
+    const auto gate_2_vec = load<4>(gate_2 + row * N + col4 * 4);
     Vec<float, 4> result;
     #pragma unroll
-    for (int i = 0; i < 4; ++i) result[i] = gate_vec[i] * sigmoid(gate_vec[i]) * acc[i];
+    for (int i = 0; i < 4; ++i) result[i] = gate_2_vec[i] * sigmoid(gate_2_vec[i]) * acc[i];
     store(out + row * N + col4 * 4, result);
   };
   Tiles::run<4>({1, batch * T, N, K}, packed_weight, prologue, epilogue);
 }
 
-void launch_swiglu_linear(const Launch& at, In<float> gate, In<float> x, In<float16> packed_weight,
-                          Out<float> out) {
+void launch_swiglu_linear(const Launch& at, In<float> gate_2, In<float> x,
+                          In<float16> packed_weight, Out<float> out) {
   using Tiles = swiglu_linear_config::Tiles;
   constexpr int N = 704, T = 64;
   const int64_t batch = out.size(0);
   const unsigned grid = Tiles::blocks(1, batch * T, N);
   const int bytes = allow_shared(swiglu_linear_kernel, Tiles::shared_bytes);
   swiglu_linear_kernel<<<grid, Tiles::threads, bytes, at.stream>>>(
-      out.data, gate.data, x.data, packed_weight.data, batch);
+      out.data, gate_2.data, x.data, packed_weight.data, batch);
 }
 
 // down
-// out[b, t, n] = sum_k(up[b, t, k] * packed_weight[n, k]) + residual[b, t, n]
-//   out, residual: [batch, T, N]   up: [batch, T, K]   packed_weight: in tensor-core order
+// out[b, t, n] = sum_k(up_2[b, t, k] * packed_weight[n, k]) + residual[b, t, n]
+//   out, residual: [batch, T, N]   up_2: [batch, T, K]   packed_weight: in tensor-core order
 struct linear_residual_config {
   static constexpr int BLOCK_M = 64, BLOCK_N = 32, BLOCK_K = 64, STAGES = 3;
   using Tiles = Gemm<MmaPrecision::split, BLOCK_M, BLOCK_N, BLOCK_K, STAGES>;
 };
 __launch_bounds__(linear_residual_config::Tiles::threads,
                   linear_residual_config::Tiles::blocks_per_sm)
-__global__ void linear_residual_kernel(float* __restrict__ out, const float* __restrict__ up,
+__global__ void linear_residual_kernel(float* __restrict__ out, const float* __restrict__ up_2,
                                        const float* __restrict__ residual,
                                        const float16* __restrict__ packed_weight, int64_t batch) {
   using Tiles = linear_residual_config::Tiles;
   constexpr int N = 256, T = 64, K = 704, BLOCK_K = linear_residual_config::BLOCK_K;
   const auto prologue = [&](int64_t group, int64_t row, int k_tile, int k4) {
-    return load<4>(up + row * K + k_tile * BLOCK_K + k4 * 4);
+    return load<4>(up_2 + row * K + k_tile * BLOCK_K + k4 * 4);
   };
   const auto epilogue = [&](int64_t group, int64_t row, int col4, Vec<float, 4> acc) {
     const auto residual_vec = load<4>(residual + row * N + col4 * 4);
@@ -161,7 +161,7 @@ __global__ void linear_residual_kernel(float* __restrict__ out, const float* __r
   Tiles::run<4>({1, batch * T, N, K}, packed_weight, prologue, epilogue);
 }
 
-void launch_linear_residual(const Launch& at, In<float> up, In<float> residual,
+void launch_linear_residual(const Launch& at, In<float> up_2, In<float> residual,
                             In<float16> packed_weight, Out<float> out) {
   using Tiles = linear_residual_config::Tiles;
   constexpr int N = 256, T = 64;
@@ -169,7 +169,7 @@ void launch_linear_residual(const Launch& at, In<float> up, In<float> residual,
   const unsigned grid = Tiles::blocks(1, batch * T, N);
   const int bytes = allow_shared(linear_residual_kernel, Tiles::shared_bytes);
   linear_residual_kernel<<<grid, Tiles::threads, bytes, at.stream>>>(
-      out.data, up.data, residual.data, packed_weight.data, batch);
+      out.data, up_2.data, residual.data, packed_weight.data, batch);
 }
 
 // down:packed

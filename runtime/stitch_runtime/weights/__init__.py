@@ -1,26 +1,25 @@
 """Notices writes to the weights that a program keeps prepared copies of.
 
-Version counters miss `.data`, collectives, foreach kernels and inference tensors. But whatever
-writes to a tensor must first ask PyTorch for its address, which clears the copy-on-write flag. So
-that flag is set, with no copy ever made, and serves as a dirty bit. Where an address is already
-known elsewhere, as it is to numpy, another process or a CUDA graph, values are compared instead.
+Version counters miss `.data`, collectives, foreach kernels and inference tensors. But a writer
+must first ask PyTorch for the address, which clears the copy-on-write flag. So that flag is set,
+with no copy ever made, and serves as a dirty bit. Where an address is already known elsewhere, as
+it is to numpy, another process or a CUDA graph, values are compared instead.
 """
 
-import functools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 from weakref import WeakSet
 
 import torch
 
-from stitch_runtime import replays
+from stitch_runtime.weights import replays
+from stitch_runtime.weights.flags import set_flag
+from stitch_runtime.weights.glance import Glance
 
 _C: Any = torch._C
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-_const_data_ptr = getattr(torch.Tensor, "const_data_ptr", None)
-"""Quicker than the two calls that PyTorch 2.11 needs."""
 _MAX_STEP = 1021
 _watches: "WeakSet[Watch]" = WeakSet()
 
@@ -31,18 +30,23 @@ def address(tensor: torch.Tensor) -> int:
 
 
 class Addresses:
+    """Where some tensors' elements lie."""
+
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
         self._tensors = tensors
-        self._seen = self._read()
+        with unprofiled():
+            self._seen, self._glance = self._read(), Glance(tensors)
 
     def _read(self) -> list[object]:
-        tensors = self._tensors
-        if _const_data_ptr:
-            return list(map(_const_data_ptr, tensors))
-        return [*map(_C._data_address, tensors), *map(torch.Tensor.storage_offset, tensors)]
+        return [(address(t), t.shape, t.stride(), t.dtype) for t in self._tensors]
 
     def have_moved(self) -> bool:
-        return self._read() != self._seen
+        if self._glance.is_same():
+            return False
+        if self._read() != self._seen:
+            return True
+        self._glance = Glance(self._tensors)
+        return False
 
 
 @contextmanager
@@ -53,39 +57,6 @@ def unprofiled() -> Iterator[None]:
         yield
     finally:
         _C._autograd._enable_record_function(True)
-
-
-@functools.cache
-def _allow_resizing() -> None:
-    """In PyTorch 2.13, storage that is resized with the flag set can never be written again."""
-    torch._lazy_clone(trial := torch.empty(1, device="cpu"))
-    try:
-        trial.resize_(64).data_ptr()
-    except RuntimeError:
-        for owner in (torch.UntypedStorage, torch.Tensor):
-            owner.resize_ = _clearing_flag(owner.resize_)  # type: ignore[method-assign]
-
-
-def _clearing_flag(resize: Any) -> Any:
-    @functools.wraps(resize)
-    def resize_(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if type(self) in (torch.UntypedStorage, torch.Tensor, torch.nn.Parameter):
-            with suppress(RuntimeError):  # it has no memory
-                self.data_ptr()
-        return resize(self, *args, **kwargs)
-
-    return resize_
-
-
-def _flag(tensor: torch.Tensor) -> bool:
-    """False for memory that PyTorch does not own alone."""
-    if not tensor.untyped_storage().resizable():  # as after `.numpy()`
-        return False
-    try:
-        torch._lazy_clone(tensor)
-    except RuntimeError:
-        return False
-    return True
 
 
 def _sample(tensor: torch.Tensor) -> torch.Tensor:
@@ -119,13 +90,13 @@ class Watch:
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
         self._is_written = False
         with unprofiled():
-            _allow_resizing()
             tensors = [tensor.detach() for tensor in tensors if tensor.numel()]
             cleared = {_C._storage_id(t) for t in tensors if not _C._is_cow_tensor(t)}
             for other in list(_watches):  # which would miss the write, once the flag is set again
                 other._is_written |= not cleared.isdisjoint(other._flagged_storages)
-            self._flagged = list(filter(_flag, tensors))
+            self._flagged = list(filter(set_flag, tensors))
             self._flagged_storages: set[int] = set(map(_C._storage_id, self._flagged))
+            self._glance = Glance(self._flagged, only_storages=True)
             shared = [t for t in tensors if _C._storage_id(t) not in self._flagged_storages]
             on_gpu = [tensor for tensor in self._flagged if tensor.is_cuda]
             self._shared = _Samples(shared) if shared else None
@@ -136,7 +107,10 @@ class Watch:
 
     def is_untouched(self) -> bool:
         """As far as the flags tell."""
-        return not self._is_written and all(map(_C._is_cow_tensor, self._flagged))
+        if not (self._is_written or self._glance.is_same()):
+            self._glance = Glance(self._flagged, only_storages=True)
+            self._is_written = not all(map(_C._is_cow_tensor, self._flagged))
+        return not self._is_written
 
     def is_current(self) -> bool:
         if not self.is_untouched() or (self._shared and not self._shared.are_current()):
