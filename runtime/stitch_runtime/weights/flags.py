@@ -60,7 +60,7 @@ def follow_multi_tensor_kernels() -> torch.library.Library:
     So each gets a kernel at `BackendSelect`, the one dispatch key that inference mode and `.data`
     leave on, which clears the flags and passes the call on.
     """
-    library = torch.library.Library("aten", "IMPL")  # type: ignore[no-untyped-call]
+    library = torch.library.Library("aten", "IMPL")
     below = torch._C._dispatch_keyset_full_after(DispatchKey.BackendSelect)
 
     def clearing_flags(op: Any, keys: Any, tensors: Any, *args: Any, **kwargs: Any) -> Any:
@@ -73,7 +73,7 @@ def follow_multi_tensor_kernels() -> torch.library.Library:
         if qualified.startswith(_MULTI_TENSOR) and name.endswith("_"):
             op = getattr(getattr(torch.ops.aten, name), overload or "default")
             kernel = functools.partial(clearing_flags, op)
-            library.impl(op, kernel, "BackendSelect", with_keyset=True)  # type: ignore[no-untyped-call]
+            library.impl(op, kernel, "BackendSelect", with_keyset=True)
     return library
 
 
