@@ -15,6 +15,8 @@ class Options:
     """Whether matmuls, convolutions and attention get generated tensor-core kernels."""
     bfloat16: bool = True
     """False computes as at `match` precision, even where `fast` is the tolerance."""
+    splits_float32: bool = True
+    """Whether the GPU computes a float32 matmul faster as three 16-bit ones."""
     hopper_sms: int | None = None
     """The number of SMs, if the GPU is a Hopper. Only then are 16-bit TMA kernels generated."""
 

@@ -58,7 +58,9 @@ class Plan:
         kernels = [node for node in self.graph.nodes if isinstance(node, Compute)]
         found = [each for kernel in kernels for each in contractions(kernel.body)]
         needs_tf32 = any(isinstance(each, Convolution) and each.needs_tf32 for each in found)
-        return ["sm_80"] * bool(found) + ["tf32"] * needs_tf32
+        convolutions = (node for node in self.graph.nodes if isinstance(node, Conv))
+        needs_bfloat16 = any(node.a.dtype == torch.bfloat16 for node in convolutions)
+        return ["sm_80"] * (bool(found) or needs_bfloat16) + ["tf32"] * needs_tf32
 
     @property
     def uses_tf32(self) -> bool:

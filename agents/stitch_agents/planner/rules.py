@@ -2,12 +2,11 @@
 
 from dataclasses import replace
 
-import torch
-
 from stitch_agents.jobs import Finding, Result
 from stitch_agents.models.capturing import refusal
 from stitch_agents.models.context import Context
 from stitch_agents.models.under_test import ModelUnderTest
+from stitch_agents.planner.devices import for_device
 from stitch_agents.planner.summary import summary
 from stitch_agents.profiling.survey import Survey
 from stitch_compiler.errors import CaptureError
@@ -15,7 +14,9 @@ from stitch_compiler.frontends.export import Captured
 from stitch_compiler.ir.graph import Fallback
 from stitch_compiler.options import Options
 from stitch_compiler.plan import Plan, plan
+from stitch_profiles.gpus import Device
 from stitch_profiles.records import Profile
+from stitch_profiles.sinks import device_facts
 from stitch_runtime import abi
 from stitch_runtime.requirements import precision_flags
 
@@ -24,14 +25,12 @@ _IMPRECISE = {"wrong-result", "step-diverges"}
 
 def _first_options(context: Context) -> Options:
     flags = precision_flags()
-    gpu = torch.cuda.get_device_properties(context.device) if context.on_gpu else None
-    return Options(
+    options = Options(
         context.job.precision or "match",
         tf32_convolutions=bool(flags & abi.TF32_CONV),
         tf32_matmuls=bool(flags & abi.TF32_MATMUL),
-        tensor_cores="never" if gpu and gpu.major < 8 else "where faster",
-        hopper_sms=gpu.multi_processor_count if gpu and gpu.major == 9 else None,
     )
+    return for_device(options, Device(**device_facts())) if context.on_gpu else options
 
 
 def _more_exact(context: Context, plan: Plan, failure: Finding) -> tuple[Options, str] | None:

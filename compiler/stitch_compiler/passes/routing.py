@@ -95,6 +95,8 @@ def is_fast(call: LibraryCall, options: Options) -> bool:
 def suits_gemm(call: Matmul, options: Options) -> bool:
     if call.a.dtype != torch.float32 or options.tf32_matmuls:
         return False
+    if not (options.splits_float32 or is_fast(call, options)):
+        return False
     k, columns = call.a.shape[-1].example, call.out.shape[-1].example
     rows = (call.a.shape[-2] if call.b.rank > 2 else call.a.numel // call.a.shape[-1]).example
     streamed, packed = call.a, call.b
@@ -225,10 +227,9 @@ def suits_implicit_gemm(call: Conv, neighbours: Neighbours, options: Options) ->
         return columns >= 16 and work >= MIN_CONVOLUTION
     if is_thin(call) and not neighbours.is_pooled(call):
         return k >= 24 and columns >= 16 and work >= MIN_THIN
-    if conv_precision(call, options) == "split" and not is_thin(
-        call
-    ):  # cuDNN would use no tensor cores
-        return columns >= 16 and work >= MIN_CONVOLUTION and rows >= 256
+    if conv_precision(call, options) == "split" and not is_thin(call):
+        # cuDNN would use no tensor cores.
+        return options.splits_float32 and columns >= 16 and work >= MIN_CONVOLUTION and rows >= 256
     is_large = seconds >= MIN_SECONDS and tiles >= MIN_TILES and columns >= 8
     if is_thin(call):
         return is_large and k >= 48 and columns >= 16
