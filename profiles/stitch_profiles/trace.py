@@ -24,7 +24,7 @@ _DIRECTIONS = {1: TO_DEVICE, 2: TO_HOST, 11: TO_DEVICE, 12: TO_HOST}
 """By CUPTI's kind of copy."""
 _LAUNCHES = re.compile("Launch|Memcpy|Memset")
 _WAITS = re.compile(r"Synchronize|^cudaMemcpy(_v|_ptds|$)|^cudaFree(_v|$)")
-_SERIAL = re.compile(r", (seq|op_id|sizes) = .*", re.DOTALL)
+_SERIAL = re.compile(r", (seq|op_id|sizes) = .*|(?<=^ProfilerStep)#\d+", re.DOTALL)
 _LONGEST = 1 << 51
 """Nanoseconds that no capture lasts. Sums of larger times would overflow."""
 _FOR_EVER = 1 << 62

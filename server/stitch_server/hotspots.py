@@ -46,8 +46,8 @@ def _details(row: Row, explained: dict[str, str]) -> Text:
             for line in sorted(counters.lines, key=lambda line: line.place != hotspot.culprit)[:3]
         ]
     earlier = explained.get(hotspot.action)
-    action = f"As for {earlier}, above." if earlier else hotspot.action
-    explained.setdefault(hotspot.action, where)
+    action = earlier or hotspot.action
+    explained.setdefault(hotspot.action, f"As for {where}, above." if place else "As above.")
     return Text("\n").join([*rows, plain(action, "cyan")])
 
 

@@ -100,6 +100,20 @@ def test_a_trace_of_an_older_torch(here):
     assert read(write(here / "old.json", json.dumps(trace))) == read(here / "generate.json.gz")
 
 
+def test_the_steps_of_a_profilers_schedule_add_up(tmp_path):
+    events = []
+    for step in range(3):
+        event = {"ph": "X", "ts": 100 * step, "dur": 10, "args": {"correlation": step}}
+        events += [
+            event | {"cat": "Operator", "name": f"ProfilerStep#{step}", "dur": 50},
+            event | {"cat": "Operator", "name": "aten::mm"},
+            event | {"cat": "Runtime", "name": "cudaLaunchKernel"},
+            event | {"cat": "Kernel", "name": "sgemm"},
+        ]
+    [run] = read(write(tmp_path / "t.json", json.dumps({"traceEvents": events}))).runs
+    assert [(h.module, h.count) for h in run.hotspots if h.kernels] == [("ProfilerStep", 3)]
+
+
 def figures(profile):
     return [(h.kernels[0].name, h.ms, h.count, h.cuda, h.cause) for h in profile.runs[0].hotspots]
 
