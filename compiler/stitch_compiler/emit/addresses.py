@@ -158,7 +158,12 @@ class Addresses(Indices):
     def tests(self, tests: Sequence[Index]) -> list[str]:
         """That each is not negative, less those that another implies."""
         lows, highs = dict[Index, int](), dict[Index, int]()
+        texts = []
         for test in tests:
+            limit = Index({a: n for a, n in test.terms.items() if not Index({a: n}).variables})
+            if limit.constant is None and all(n < 0 for n in (test - limit).terms.values()):
+                texts.append(f"{self.code(limit - test).text} < {self.code(limit + 1).text}")
+                continue
             # Scheduling has made a test of elements one of whole vectors, if it could.
             constant = test.terms.get((), 0)
             loop = (test - constant).atom or (constant - test).atom
@@ -169,7 +174,6 @@ class Addresses(Indices):
                 highs[-position] = min(constant + scale, highs.get(-position, constant + scale))
             else:
                 lows[position] = max(-constant, lows.get(position, -constant))
-        texts = []
         for position, low in lows.items():
             if (
                 position in highs

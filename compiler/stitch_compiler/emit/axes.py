@@ -9,6 +9,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from stitch_compiler.emit.cpp import ATOM, PRODUCT, UNARY, Code, Indices
 from stitch_compiler.ir import expr
@@ -58,11 +59,11 @@ class Amount:
     def __truediv__(self, other: "Amount") -> "Amount":
         return self * Amount(other.over, other.times)
 
-    @property
+    @cached_property
     def value(self) -> Index:
         return product(value for _, value in self.times) // product(v for _, v in self.over)
 
-    @property
+    @cached_property
     def code(self) -> Code:
         times = [text for text, _ in self.times]
         constant = math.prod(value.constant or 1 for _, value in self.times)

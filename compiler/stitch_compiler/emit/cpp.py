@@ -170,7 +170,13 @@ class Indices:
 
     def terms(self, index: Index, *, widen: bool = False) -> list[tuple[Code, int]]:
         """For `signed_sum`, slowest first."""
-        ordered = sorted(index.sorted_terms, key=lambda t: (not t[0], t[1] < 0, -abs(t[1])))
+
+        def slowness(term: tuple[Monomial, int]) -> tuple[bool, bool, int]:
+            atoms, factor = term
+            sizes = math.prod(atom.example for atom in atoms if isinstance(atom, Size))
+            return bool(atoms), factor > 0, abs(factor) * sizes
+
+        ordered = sorted(index.sorted_terms, key=slowness, reverse=True)
         return [(self._term(atoms, abs(factor), widen=widen), factor) for atoms, factor in ordered]
 
     def code(self, index: Index) -> Code:

@@ -21,6 +21,7 @@ _ARITHMETIC = re.compile(
 """Operators that say little about a kernel that has any other."""
 _LAYER = re.compile(r"linear|matmul|mm|conv|norm|pool|softmax|embedding|attention")
 """Operators that name a kernel better than the module or function around them does."""
+_SHORT_FORMS = {"batch_norm": "bn", "hardtanh": "clamp"}
 _HELPERS = {
     "packed": "packed_weight",
     "split_k": "partial_sums",
@@ -29,7 +30,7 @@ _HELPERS = {
     "weights": "weight",
     "biases": "bias",
 }
-_VAGUE = ("", "part", "product", "matmul", "conv", "bfloat16", "joined", "widened", "uncut")
+_VAGUE = ("", "part", "matmul", "conv", "bfloat16", "joined", "widened", "uncut")
 
 
 def _snake_case(name: str) -> str:
@@ -76,6 +77,7 @@ class Naming:
         operators = [origin.operator for origin in working(step)]
         found = idioms(step.node.body)
         renamed = {operator: idiom.name for idiom in found for operator in idiom.operators}
+        renamed |= _SHORT_FORMS if len(operators) > 1 else {}
         words = [renamed.get(operator, operator) for operator in operators]
         telling = [word for word in words if not _ARITHMETIC.fullmatch(word)]
         if any(value.hint == "split_k" for value in step.node.reads):
