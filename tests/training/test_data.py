@@ -32,7 +32,7 @@ pytestmark = pytest.mark.xdist_group("training")
 def test_built_in_steps_and_seeded_faults_become_examples(prepared):
     written, repaired = prepared.examples("train")
     assert (written.skill, repaired.skill, repaired.origin) == ("write", "repair", "seeded-fault")
-    assert written.reply == repaired.reply and "tanh(x[i]) + y[i]" in written.reply
+    assert written.reply == repaired.reply and "tanh(x[idx]) + y[idx]" in written.reply
     assert "__global__" not in written.user and repaired.failed_code not in repaired.reply
     assert repaired.failed_code.strip() in repaired.user
     # The compiler has no code for these, so they serve GRPO and evaluation only.

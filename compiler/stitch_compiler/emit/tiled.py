@@ -19,7 +19,7 @@ from stitch_compiler.ir.contractions import (
     main_contraction,
 )
 from stitch_compiler.ir.expr import Expr, Guard, Load
-from stitch_compiler.ir.graph import Compute, Value, variables
+from stitch_compiler.ir.graph import Compute, Value
 from stitch_compiler.ir.index import ZERO, Index, Var, digits, product, unflatten
 from stitch_compiler.passes.attention import TILE
 from stitch_compiler.scheduling.accesses import with_offsets
@@ -189,7 +189,8 @@ class TiledWriter:
 
     def _pack(self, pack: Pack) -> Kernel:
         node, k = self._node, product(var.extent for var in pack.over)
-        groups, columns = loops_of(node.at[0], node.out.shape[0]), variables([node.at[2]])
+        groups = loops_of(node.at[0], node.out.shape[0])
+        columns = loops_of(node.at[2], product(var.extent for var in node.at[2].variables))
         self._prologue(pack, None, {"group": groups, self._counter(columns, "col"): columns})
         all_columns = self._axes.count(groups) * self._axes.literal(node.out.shape[2])
         if self._axes.count(columns).value == node.out.shape[2]:

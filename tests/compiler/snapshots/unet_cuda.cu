@@ -77,7 +77,7 @@ __global__ void prepare_weight_kernel(float* __restrict__ out, const float* __re
   if (thread >= size0 * size1 * size2 * size3) return;
   const int64_t nch = thread / size3;
   const int64_t w = thread % size3;
-  out[w + nch * size3] = weight[w * size0 * size1 * size2 + nch];
+  out[nch * size3 + w] = weight[w * size0 * size1 * size2 + nch];
 }
 
 void launch_prepare_weight(const Launch& at, In<float> weight, Out<float> out) {
