@@ -59,7 +59,9 @@ class Editor:
         converter = client.protocol._converter
         converter.register_structure_hook(
             types.Command | types.CodeAction,
-            lambda data, _: converter.structure(data, types.CodeAction),
+            lambda data, _: converter.structure(
+                data, types.CodeAction if "kind" in data else types.Command
+            ),
         )
 
         @client.feature("stitch/status")
@@ -67,17 +69,19 @@ class Editor:
             self.pairs = params.pairs
 
         @client.feature(types.WINDOW_SHOW_MESSAGE_REQUEST)
-        def ask(params):
+        async def ask(params):
             self.questions.append(params.message)
-            return params.actions[0 if self.agrees else 1]
+            await until(lambda: self.agrees is not None)  # None leaves it unanswered
+            return params.actions[0 if self.agrees else -1]
 
         @client.feature(types.WORKSPACE_APPLY_EDIT)
         def apply(params):
-            ((uri, (edit,)),) = params.edit.changes.items()
+            ((uri, edits),) = params.edit.changes.items()
             (path,) = (path for path in self.buffers if path.as_uri() == uri)
-            lines, at = self.buffers[path].split("\n"), edit.range.start
-            line = lines[at.line]
-            lines[at.line] = line[: at.character] + edit.new_text + line[at.character :]
+            lines = self.buffers[path].split("\n")
+            for edit in edits:
+                line, at = lines[edit.range.start.line], edit.range.start
+                lines[at.line] = line[: at.character] + edit.new_text + line[at.character :]
             self.set_text(path, "\n".join(lines))
             return types.ApplyWorkspaceEditResult(applied=True)
 
@@ -136,7 +140,7 @@ class Editor:
                 context=types.CodeActionContext(diagnostics=[]),
             )
         )
-        return {action.title: action.command for action in found}
+        return {a.title: a if isinstance(a, types.Command) else a.command for a in found}
 
     async def lenses(self, path):
         """The titles on each line."""
@@ -156,9 +160,12 @@ class Editor:
         found = await self.client.text_document_hover_async(params)
         return found and found.contents.value
 
-    async def definitions(self, path, line):
+    async def locations(self, path, line):
         params = types.DefinitionParams(text_document=_document(path), position=_at(line))
-        found = await self.client.text_document_definition_async(params) or []
+        return await self.client.text_document_definition_async(params) or []
+
+    async def definitions(self, path, line):
+        found = await self.locations(path, line)
         return [(place.uri, place.range.start.line + 1) for place in found]
 
     def diagnostics(self, path, code=None):
@@ -180,7 +187,7 @@ class Editor:
 
 
 @asynccontextmanager
-async def editing(root: Path, encoding="utf-16", environment=None, **settings):
+async def editing(root: Path, encoding="utf-16", environment=None, is_basic=False, **settings):
     """What the server stores, and the user's own settings, are in a folder beside `root`."""
     editor, home = Editor(), str(root.with_name(f"{root.name}-home"))
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(("OPENAI", "STITCH_M"))}
@@ -195,6 +202,15 @@ async def editing(root: Path, encoding="utf-16", environment=None, **settings):
         ),
         experimental={"stitch/status": True},
     )
+    if not is_basic:
+        kinds = types.ClientCodeActionKindOptions(value_set=["quickfix", "refactor.rewrite"])
+        capabilities.workspace = types.WorkspaceClientCapabilities(apply_edit=True)
+        capabilities.text_document = types.TextDocumentClientCapabilities(
+            hover=types.HoverClientCapabilities(content_format=[types.MarkupKind.Markdown]),
+            code_action=types.CodeActionClientCapabilities(
+                code_action_literal_support=types.ClientCodeActionLiteralOptions(kinds)
+            ),
+        )
     try:
         await editor.client.initialize_session(
             types.InitializeParams(

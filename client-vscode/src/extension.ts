@@ -12,11 +12,19 @@ const PREFIX = "stitch.editor.";
 const NEED_A_RESTART = ["stitch.interpreter", "stitch.model", "stitch.baseUrl"];
 
 let running: Server | undefined;
+let lastEditor: vscode.TextEditor | undefined;
+
+/** While the report or the log has the focus, commands mean the file that had it last. */
+function noteEditor(editor: vscode.TextEditor | undefined): void {
+  if (editor && editor.document.uri.scheme !== "output") {
+    lastEditor = editor;
+  }
+}
 
 /** Runs a server command on whatever the cursor is in. */
 async function atCursor(server: Server, command: string, ...rest: string[]): Promise<void> {
-  const editor = vscode.window.activeTextEditor;
-  if (editor?.document.uri.scheme !== "file") {
+  const editor = lastEditor;
+  if (editor?.document.uri.scheme !== "file" || editor.document.isClosed) {
     void vscode.window.showInformationMessage("Open a saved Python or CUDA file first.");
   } else if (await server.ensureRunning()) {
     const place = [editor.document.uri.toString(), editor.selection.active.line];
@@ -35,7 +43,9 @@ async function loadProfile(server: Server): Promise<void> {
 }
 
 export async function activate(context: vscode.ExtensionContext): Promise<void> {
-  const [status, panel] = [new StatusItem(`${PREFIX}menu`), new ReportPanel()];
+  const status = new StatusItem({ menu: `${PREFIX}menu`, restart: `${PREFIX}restart` });
+  const panel = new ReportPanel();
+  noteEditor(vscode.window.activeTextEditor);
   const server = (running = new Server(context, status, panel));
   const restart = () => void server.restart();
   const commands: Record<string, () => unknown> = {
@@ -62,6 +72,7 @@ export async function activate(context: vscode.ExtensionContext): Promise<void> 
     ...Object.entries(commands).map(([name, run]) =>
       vscode.commands.registerCommand(PREFIX + name, run),
     ),
+    vscode.window.onDidChangeActiveTextEditor(noteEditor),
     context.secrets.onDidChange(restart),
     vscode.workspace.onDidChangeConfiguration((change) => {
       if (NEED_A_RESTART.some((setting) => change.affectsConfiguration(setting))) {

@@ -15,9 +15,17 @@ export interface Interpreter {
 }
 
 export interface Problem {
+  /** For the status bar. */
+  brief: string;
   message: string;
   command?: string;
 }
+
+const CAUSES: Record<string, string> = {
+  ENOENT: "there is no such file",
+  EACCES: "it is not a program that you may run",
+  SIGTERM: "it did not answer in a minute",
+};
 
 const PROBE = `
 import importlib.util, sys
@@ -33,8 +41,13 @@ export async function onSelectionChange(listener: () => void): Promise<vscode.Di
   return python ? [python.environments.onDidChangeActiveEnvironmentPath(listener)] : [];
 }
 
+/** An environment's folder stands for its Python. */
 function expand(path: string, root: string): string {
   const spelled = path.replace("${workspaceFolder}", root).replace(/^~(?=\/)/, homedir());
+  const inside = resolve(root, spelled, "bin", "python");
+  if (existsSync(inside)) {
+    return inside;
+  }
   return spelled.includes("/") ? resolve(root, spelled) : spelled;
 }
 
@@ -59,7 +72,8 @@ export async function findInterpreter(): Promise<Interpreter> {
 
 export async function findProblem({ path, origin }: Interpreter): Promise<Problem | undefined> {
   if (process.platform !== "linux") {
-    return { message: "Stitch runs on Linux. Open your project through Remote-SSH or WSL." };
+    const message = "Stitch runs on Linux. Open your project through Remote-SSH or WSL.";
+    return { brief: "needs Linux", message };
   }
   const named = `${path} (from ${origin})`;
   let answer: string | undefined;
@@ -70,14 +84,32 @@ export async function findProblem({ path, origin }: Interpreter): Promise<Proble
     answer = stdout.trim().split("\n").pop();
   } catch (error) {
     const { code, signal } = error as { code?: string | number; signal?: string };
-    return { message: `Stitch cannot run ${named}: ${String(code ?? signal)}.` };
+    const ending = String(code ?? signal);
+    const cause = CAUSES[ending] ?? `it ended with ${ending}`;
+    return { brief: "no such Python", message: `Stitch cannot run ${named}: ${cause}.` };
   }
   if (answer === "old") {
-    return { message: `Stitch needs Python 3.11 or later, and ${named} is older.` };
+    const message = `Stitch needs Python 3.11 or later, and ${named} is older.`;
+    return { brief: "needs Python 3.11", message };
   }
   const command = `${/^[\w./-]+$/.test(path) ? path : JSON.stringify(path)} -m pip install .`;
   const message = `Stitch is not installed for ${named}. In a clone of Stitch, run: ${command}`;
-  return answer === "True" ? undefined : { message, command };
+  return answer === "True" ? undefined : { brief: "not installed", message, command };
+}
+
+/** The settings editor opens on the user's own, where a remote window does not list this one. */
+async function askForInterpreter(): Promise<void> {
+  const settings = vscode.workspace.getConfiguration("stitch");
+  const path = await vscode.window.showInputBox({
+    title: "The Python that has Stitch and torch",
+    prompt: "Its path, or its environment's folder.",
+    value: settings.get("interpreter", ""),
+    ignoreFocusOut: true,
+  });
+  if (path !== undefined) {
+    const isWorkspaces = settings.inspect("interpreter")?.workspaceValue !== undefined;
+    await settings.update("interpreter", path.trim(), !isWorkspaces);
+  }
 }
 
 export async function explain({ message, command }: Problem): Promise<void> {
@@ -93,6 +125,6 @@ export async function explain({ message, command }: Problem): Promise<void> {
   } else if (choice === select && !isNamed && (await pythonExtension())) {
     await vscode.commands.executeCommand("python.setInterpreter");
   } else if (choice === select) {
-    await vscode.commands.executeCommand("workbench.action.openSettings", "stitch.interpreter");
+    await askForInterpreter();
   }
 }

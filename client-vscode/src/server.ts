@@ -13,16 +13,28 @@ import { modelEnvironment } from "./model";
 import type { Report, ReportPanel } from "./report";
 import type { PairStatus, StatusItem } from "./status";
 
-const [SAVE, STATUS, REPORT] = ["stitch/save", "stitch/status", "stitch.report"];
+const [ASK, SAVE, STATUS, REPORT] = ["stitch/ask", "stitch/save", "stitch/status", "stitch.report"];
 
 const ADDITIONS: StaticFeature = {
   fillClientCapabilities(capabilities: ClientCapabilities) {
-    capabilities.experimental = { [SAVE]: true, [STATUS]: true, [REPORT]: true };
+    capabilities.experimental = { [ASK]: true, [SAVE]: true, [STATUS]: true, [REPORT]: true };
   },
   initialize: () => undefined,
   getState: () => ({ kind: "static" }),
   clear: () => undefined,
 };
+
+interface Question {
+  message: string;
+  detail: string;
+  choices: string[];
+}
+
+/** In a dialog, since a notification hides itself while its job still waits. */
+async function ask({ message, detail, choices }: Question): Promise<string | null> {
+  const options = { modal: true, detail };
+  return (await vscode.window.showInformationMessage(message, options, ...choices)) ?? null;
+}
 
 async function save({ uris }: { uris: string[] }): Promise<null> {
   await Promise.all(uris.map((uri) => vscode.workspace.save(vscode.Uri.parse(uri))));
@@ -57,7 +69,7 @@ export class Server {
       .then(() => this.start(isAsked))
       .catch((error: unknown) => {
         this.log.error(String(error));
-        this.status.showProblem("The server failed to start. Its log says why.");
+        this.status.showProblem("it failed to start", "Its log says why.");
       });
     return this.last;
   }
@@ -85,7 +97,7 @@ export class Server {
     const problem = await findProblem(interpreter);
     if (problem) {
       this.log.warn(problem.message);
-      this.status.showProblem(problem.message);
+      this.status.showProblem(problem.brief, problem.message);
       if (isAsked || !this.context.globalState.get(problem.message)) {
         await this.context.globalState.update(problem.message, true);
         void explain(problem);
@@ -101,13 +113,14 @@ export class Server {
     };
     const client = (this.client = new LanguageClient("stitch", "Stitch", run, this.options()));
     client.registerFeature(ADDITIONS);
+    client.onRequest(ASK, ask);
     client.onRequest(SAVE, save);
     client.onNotification(STATUS, ({ pairs }: { pairs: PairStatus[] }) => {
       this.status.showPairs(pairs);
     });
     client.onDidChangeState(({ newState }) => {
       if (newState === State.Stopped) {
-        this.status.showProblem("The server has stopped.");
+        this.status.showProblem("it has stopped", "Its log says why.");
       } else {
         this.status.showPairs([]);
       }
@@ -122,6 +135,16 @@ export class Server {
       documentSelector: files.map((filter) => ({ ...filter, scheme: "file" })),
       outputChannel: this.log,
       middleware: {
+        workspace: {
+          // The same change may have begun a restart, and the old server must not be woken for it.
+          didChangeConfiguration: async (sections, next) => {
+            const client = this.client;
+            await this.last;
+            if (client === this.client) {
+              await next(sections);
+            }
+          },
+        },
         window: { showDocument: ({ uri }) => open(uri) },
         executeCommand: async (command, args, next) => {
           const result: unknown = await next(command, args);

@@ -21,11 +21,11 @@ export class StatusItem implements vscode.Disposable {
     this.render();
   });
   private pairs: PairStatus[] = [];
-  private problem: string | undefined;
+  private problem: { brief: string; message: string } | undefined;
 
-  constructor(menuCommand: string) {
+  /** A click lists the commands, or tries again to start and says what is wrong. */
+  constructor(private readonly commands: { menu: string; restart: string }) {
     this.item.name = "Stitch";
-    this.item.command = menuCommand;
   }
 
   showPairs(pairs: PairStatus[]): void {
@@ -33,8 +33,8 @@ export class StatusItem implements vscode.Disposable {
     this.render();
   }
 
-  showProblem(problem: string): void {
-    [this.pairs, this.problem] = [[], problem];
+  showProblem(brief: string, message: string): void {
+    [this.pairs, this.problem] = [[], { brief, message }];
     this.render();
   }
 
@@ -46,11 +46,15 @@ export class StatusItem implements vscode.Disposable {
     this.item.backgroundColor = isWrong
       ? new vscode.ThemeColor("statusBarItem.errorBackground")
       : undefined;
-    this.item.tooltip = this.problem ?? own.map(({ name, text }) => `${name}: ${text}`).join("\n");
+    this.item.command = this.problem ? this.commands.restart : this.commands.menu;
+    this.item.tooltip =
+      this.problem?.message ?? own.map(({ name, text }) => `${name}: ${text}`).join("\n");
     if (first) {
       this.item.text = `$(${ICONS[first.kind]}) Stitch: ${first.text}`;
     } else {
-      this.item.text = this.problem ? "$(warning) Stitch: not running" : "$(zap) Stitch";
+      this.item.text = this.problem
+        ? `$(warning) Stitch: not running, ${this.problem.brief}`
+        : "$(zap) Stitch";
     }
     if (first ?? ["python", "cuda-cpp"].includes(document?.languageId ?? "")) {
       this.item.show();

@@ -97,6 +97,15 @@ def title(hotspot: Hotspot) -> str:
     return what(hotspot) + f" in {name}" * bool(name.strip("*."))
 
 
+def operation(hotspot: Hotspot) -> str:
+    """As `title`, but a step goes by its id: a library's kernel names say little."""
+    if hotspot.kind != "kernel" or not hotspot.step:
+        return title(hotspot)
+    named = [op.partition("(")[0] for op in hotspot.work.operators] if hotspot.work else []
+    steps = [*dict.fromkeys(named)] if hotspot.step == "*" and named else [hotspot.step]
+    return f"Step{'s' * (len(steps) > 1)} {', '.join(steps[:3])}" + ", …" * (len(steps) > 3)
+
+
 def counters(seen: Counters) -> str:
     facts = [f"{seen.compute:.0%} of peak compute", f"{seen.memory:.0%} of peak memory"]
     if seen.occupancy is not None:
@@ -115,13 +124,16 @@ def advice(hotspot: Hotspot) -> str:
 
 
 def sentence(hotspot: Hotspot) -> str:
-    """All of it, on one line."""
+    """All of it on one line, of which an editor may show only the start."""
     if hotspot.kind == "estimate" and hotspot.work:
-        cost = f"An estimated {operations(hotspot.work.flops)} and {size(hotspot.work.bytes)}"
+        cost = f"an estimated {operations(hotspot.work.flops)} and {size(hotspot.work.bytes)}"
     else:
         cost = f"{time(hotspot.ms)} ({hotspot.share:.0%})"
     seen = f" It is {counters(hotspot.counters)}." if hotspot.counters else ""
-    return f"{cost}: {title(hotspot)}.{seen} {advice(hotspot)}".strip().replace("….", "…")
+    lead, names = operation(hotspot), what(hotspot)
+    kernels = f" Kernels: {names}." * (not lead.startswith(names))
+    said = f"{lead}, {cost}. {advice(hotspot)}".strip() + seen + kernels
+    return said.replace("….", "…")
 
 
 def hot_line(line: HotLine) -> str:

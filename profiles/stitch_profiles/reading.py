@@ -182,6 +182,12 @@ class Reading:
             totals.device,
         )
 
+    def _changed_files(self) -> list[str]:
+        hashes = {k: v for note in self._trace.about("sources") for k, v in note["hashes"].items()}
+        return [
+            file for file, was in hashes.items() if fingerprint(self.workspace.find(file)) != was
+        ]
+
     def _caveats(self) -> list[str]:
         seen, notes = self._trace, []
         if not seen.about("capture"):
@@ -206,11 +212,10 @@ class Reading:
                 f"Warm-up is left out: {formatting.time(warm_up / 1e6)} of kernels ran before "
                 "the second iteration of the main loop. `--keep-warm-up` includes them."
             )
-        hashes = {k: v for note in seen.about("sources") for k, v in note["hashes"].items()}
-        for file, recorded in hashes.items():
-            if not (path := self.workspace.find(file)).is_file():
+        for file in self._changed_files():
+            if not self.workspace.find(file).is_file():
                 notes.append(f"{file} is in the capture, but not here.")
-            elif fingerprint(path) != recorded:
+            else:
                 notes.append(f"{file} has changed since the capture, so its lines may have moved.")
         return notes
 
@@ -220,4 +225,5 @@ class Reading:
         except (KeyError, TypeError) as error:
             raise ProfileError(f"The capture's marks are damaged ({error!r}).") from error
         tool: Any = "cupti" if self._trace.about("tool") else "nsys"
-        return Profile(tool, self.gpu, runs, (*notes, *caveats))
+        changed = tuple(str(self.workspace.find(file)) for file in self._changed_files())
+        return Profile(tool, self.gpu, runs, (*notes, *caveats), changed_files=changed)

@@ -192,6 +192,8 @@ class Profile:
     notes: tuple[str, ...] = ()
     """What is missing from this profile, and how to get it."""
     format: int = FORMAT
+    changed_files: tuple[str, ...] = ()
+    """Those that no longer have the text that was captured."""
 
     def run(self, *labels: Label) -> Run | None:
         return next((run for run in self.runs if run.label in labels), None)

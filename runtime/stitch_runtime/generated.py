@@ -71,8 +71,6 @@ class GeneratedClass:
         self.lock = threading.RLock()
         self.may_trap = True
         """Whether some input could end the CUDA context, as an index out of range does."""
-        self.trusts_python = False
-        """Lets the Verifier judge a program by its results alone."""
         self._libraries: dict[str, Path] = {}
         self._workspaces: WeakValueDictionary[torch.device, Workspaces] = WeakValueDictionary()
 
@@ -120,8 +118,7 @@ class GeneratedClass:
         seen = trace(forward, module, call.args, call.kwargs, lambda t: models[id(t)], varying)
         try:
             if not record.traces:
-                if not self.trusts_python:
-                    format_1.check(record, self.cuda.parent, module, self.original)
+                format_1.check(record, self.cuda.parent, module, self.original)
                 expected["fingerprint"] = seen.fingerprint.digest
                 record.traces.extend([] if seen.error else [expected])
             self._compare(module, seen, expected)
@@ -135,9 +132,7 @@ class GeneratedClass:
         for tied in self.record.ties:
             if len({id(paths.resolve(module, path)) for path in tied}) > 1:
                 raise NotCompiledError(f"{' and '.join(tied)} are no longer one tensor")
-        if self.trusts_python or (
-            seen.error is None and seen.fingerprint.digest == expected["fingerprint"]
-        ):
+        if seen.error is None and seen.fingerprint.digest == expected["fingerprint"]:
             return
         if module.training != bool(self.record.served.get("training")):
             mode = "training mode: call .eval()" if module.training else "eval mode"

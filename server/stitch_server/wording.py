@@ -4,8 +4,30 @@ import re
 
 from stitch_agents.jobs import Result, Status
 
+_IN_THE_EDITOR = {
+    r"`stitch run`": "Stitch to CUDA",
+    r"`--precision fast`": 'stitch.precision set to "fast"',
+    r"pass that file here with `--from`": "load that file here as a recorded profile",
+    r" (?=Saves at most)": "\n",  # a list of problems cuts a long line off
+    r", with --submodule| \(`--kernels N`\)": "",
+    r" (Or pass --inputs|Repeat it with --seed|`--keep-warm-up`|STITCH_STRICT is set).*?\.": "",
+}
+
+
+def for_editor(message: str) -> str:
+    """With the editor's own ways in place of the command line's."""
+    for pattern, words in _IN_THE_EDITOR.items():
+        message = re.sub(pattern, words, message)
+    return message
+
+
+def is_out_of_date(result: Result) -> bool:
+    return any(finding.code == "stale-pair" for finding in result.findings)
+
 
 def verdict(result: Result) -> str:
+    if is_out_of_date(result):
+        return "Out of date"
     if result.status == Status.BAD_INPUT:
         return "Not checked"
     word = {Status.CORRECT: "Correct", Status.WRONG: "Wrong", Status.UNDECIDED: "Undecided"}[

@@ -133,12 +133,16 @@ def test_hand_edits_are_never_replaced_without_force_and_a_copy(pool, moved):
     )
 
 
-def test_a_pair_whose_original_changed_is_wrong_and_falls_back(pool, moved):
-    edit(moved, "class Model", "# A comment changes nothing.\nclass Model")
+def test_a_module_is_out_of_date_only_if_it_would_fall_back(pool, moved):
+    edit(moved, "class Model", "def unrelated():\n    return 1\n\n\nclass Model")
     assert codes(job(pool, "verify", moved)) == []
+    edit(moved, "rand(4, 16)", "rand(4, 3, 16)")
+    (stale,) = job(pool, "verify", moved).findings
+    assert stale.code == "stale-pair" and "another shape" in stale.message
+    edit(moved, "rand(4, 3, 16)", "rand(4, 16)")
     edit(moved, "* 2", "* 4")
     result = job(pool, "verify", moved)
-    assert result.correct is False and "stale-pair" in codes(result)
+    assert result.correct is False and codes(result) == ["stale-pair"]
     refusal = call_it(moved, STITCH_STRICT="1").stderr
     assert f"what was stitched, from about model.py:{line_with(moved, '* 4')}" in refusal
 

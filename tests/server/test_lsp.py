@@ -67,7 +67,10 @@ async def test_the_life_of_a_pair(tmp_path):
 
         edit(source, "* 2", "* 4")  # from outside the editor
         editor.reload(source)
-        assert lines(await until(lambda: editor.diagnostics(source, "stale-pair"))) == [heading]
+        (stale,) = await until(lambda: editor.diagnostics(source))
+        assert (stale.code, lines([stale])) == ("stale-pair", [heading])
+        assert f"model.py:{work}" in stale.message and editor.diagnostics(cuda) == []
+        await editor.state("out of date")
         again, mine = (await editor.actions(source, heading))["Stitch again"], cuda.read_text()
         editor.agrees = False
         assert (await editor.invoke(again))["findings"][0]["code"] == "hand-edited"
@@ -108,16 +111,18 @@ def stored(tmp_path):
 
 @pytest.mark.parametrize(("encoding", "extra"), [("utf-8", 4), ("utf-16", 1), ("utf-32", 0)])
 async def test_positions_are_in_the_clients_units(stored, tmp_path, encoding, extra):
-    source, _ = stored
-    text = source.read_text().replace("(nn.Module):", "(nn.Module):  # é😀\n    changed = 1")
+    source, cuda = stored
+    code = source.read_text().split("\n")[line_with(source, "return") - 1]
+    text = source.read_text().replace(code, f"{code}  # é😀")
     source.write_bytes(
         f"\ufeff# a form feed \f is no new line\n{text}".replace("\n", "\r\n").encode()
     )
     async with editing(tmp_path, encoding) as editor:
         editor.open(source)
-        (stale,) = await until(lambda: editor.diagnostics(source))
-        assert lines([stale]) == [line_with(source, "class Model")]
-        assert stale.range.end.character == len("class Model(nn.Module):  # é😀") + extra
+        ((_, step), *_) = await editor.definitions(source, line := line_with(source, "é"))
+        (place,) = await editor.locations(cuda, step)
+        assert lines([place]) == [line]
+        assert place.range.end.character == len(f"{code}  # é😀") + extra
 
 
 async def test_a_step_is_found_after_its_line_has_moved(stored, tmp_path):

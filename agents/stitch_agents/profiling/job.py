@@ -16,6 +16,7 @@ from stitch_agents.profiling.launcher import folders_of
 from stitch_agents.profiling.modules import profile_module
 from stitch_agents.profiling.recorder import Example
 from stitch_agents.verifier.generated import GeneratedModule
+from stitch_agents.verifier.staleness import out_of_date
 from stitch_profiles.estimate import estimate
 from stitch_profiles.marks import Site
 from stitch_profiles.records import Profile, ProfileError, Work
@@ -56,9 +57,9 @@ def _measure(context: Context, options: Profiling) -> Profile:
     wrapper = wrapper_path(context.job, model)
     try:
         generated = GeneratedModule.at(wrapper)
-        if generated and (changed := generated.record.changed_sources(wrapper.parent)):
-            message = f"{changed[0]} has changed since it was stitched. Run `stitch run` again."
-            raise JobError.of(Status.BAD_INPUT, "bad-pair", message)
+        has_changed = generated and generated.record.changed_sources(wrapper.parent)
+        if generated and has_changed and (stale := out_of_date(context, model, generated)):
+            raise JobError(Status.BAD_INPUT, stale)
         if generated:
             generated.build(context)
     except JobError as error:

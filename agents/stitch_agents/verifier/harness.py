@@ -102,10 +102,6 @@ class Harness:
         self._kept = {}
         if self._swaps:
             dropin.swap(self._module, self._kind)
-        if dropin.is_stitched(self._module) or self._swaps:
-            generated = self._kind._stitch_class  # type: ignore[attr-defined]
-            # After an edit of the Python, the results say more than "it is not the same".
-            generated.trusts_python = bool(generated.record.changed_sources(generated.cuda.parent))
         entries = self._module.state_dict().items()
         return {"weights": {k: list(v.shape) for k, v in entries if torch.is_tensor(v)}}, {}
 

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from pathlib import Path
 
 import torch
 
@@ -70,13 +69,6 @@ class _Verification:
     def _adopt(self, generated: GeneratedModule) -> None:
         if self.context.job.precision is None and generated.record.precision == "fast":
             self.evidence.precision = "fast"
-        for file in generated.record.changed_sources(generated.wrapper.parent):
-            message = (
-                f"{Path(file).name} changed after it was stitched, and if that changed its "
-                f"arithmetic, {generated.wrapper.name} runs the original. Stitch it again."
-            )
-            where = (self.model.target.file, self.model.line)
-            self.evidence.findings.append(Finding("stale-pair", "warning", message, *where))
 
     def start(
         self, under: Sequence[str] = (), environment: dict[str, str] | None = None

@@ -18,9 +18,13 @@ from stitch_agents.profiling.survey import Survey
 from stitch_agents.verifier.coverage import fallback_findings
 from stitch_agents.verifier.generated import GeneratedModule
 from stitch_agents.verifier.rules import RuleVerifier
+from stitch_agents.verifier.staleness import out_of_date
 from stitch_agents.verifier.symbols import screen_symbols
 from stitch_agents.verifier.verify import verify_with_parent
 from stitch_agents.verifier.warmup import start_warming
+
+_ABOUT_THE_CUDA = ("build-error", "wrong-result", "step-diverges")
+"""Failures that say nothing of the Python: a module that is out of date never runs its program."""
 
 
 def run(context: Context, request: Run) -> Result:
@@ -72,4 +76,9 @@ def verify(context: Context, request: Verify) -> Result:
             raise
         captured = None  # the reference then runs as it is, cast to float64
     verdict = verify_with_parent(context, model, captured, candidate)
-    return verdict.noting(*fallback_findings(generated)) if generated else verdict
+    if generated is None:
+        return verdict
+    may_be_stale = verdict.correct is False and verdict.findings[0].code not in _ABOUT_THE_CUDA
+    if may_be_stale and (stale := out_of_date(context, model, generated)):
+        return Result(Status.WRONG, (stale,), precision=verdict.precision)
+    return verdict.noting(*fallback_findings(generated))

@@ -24,6 +24,8 @@ class Activity:
     is_automatic: bool = False
     quiet_until: float = 0
     """Under autosave: when, on the event loop's clock, it may start. Typing puts that off."""
+    is_asking: bool = False
+    """Whether it waits for the user's answer."""
     task: "asyncio.Task[Any] | None" = None
 
     def may_write(self, path: Path) -> bool:

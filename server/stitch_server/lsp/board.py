@@ -9,6 +9,8 @@ from stitch_agents.jobs import Finding, Result
 from stitch_agents.jobs.files import fingerprint
 from stitch_agents.profiling.findings import findings_of
 from stitch_profiles.records import Profile
+from stitch_server import wording
+from stitch_server.lsp import failures
 from stitch_server.lsp.documents import Documents
 from stitch_server.lsp.units import Key, Unit
 
@@ -32,6 +34,12 @@ class Report:
     is_outdated: bool = False
     """Whether one of its files now has other text on disk. That can be undone."""
 
+    @property
+    def draft(self) -> Path | None:
+        """The `.cu` file that it is about, if that did not pass and so replaced nothing."""
+        name = (self.result.files or {}).get("draft_cuda")
+        return Path(name).resolve() if name else None
+
     @cached_property
     def profile(self) -> Profile | None:
         return self.result.profile
@@ -50,7 +58,9 @@ class Report:
         hotspots = [h for run in self.profile.runs for h in run.hotspots] if self.profile else []
         names = {place.file for h in hotspots for place in (h.place, h.cuda) if place}
         names |= {finding.file or self.unit.target.file for finding in self.result.findings}
-        return {Path(name).resolve() for name in names}
+        # Its lines may have moved in a file that has changed since the capture.
+        changed = self.profile.changed_files if self.profile else ()
+        return {Path(name).resolve() for name in names} - {Path(name).resolve() for name in changed}
 
 
 class Board:
@@ -67,6 +77,21 @@ class Board:
         report.files = snapshot(report.named_files - report.files.keys()) | report.files
         report.is_outdated = not is_current(report.files)
         (self.profiles if is_profile else self.verdicts)[report.unit.key] = report
+        is_inconclusive = report.result.correct is None or report.draft
+        if report.unit.candidate and not (is_profile or is_inconclusive):
+            failures.keep(report.unit.key, report.result, report.files)
+
+    def recall(self, units: Iterable[Unit]) -> None:
+        """What an earlier session found wrong with these."""
+        for unit in units:
+            if unit.key not in self.verdicts and (failure := failures.recall(unit.key)):
+                files = {Path(name): was for name, was in failure.files.items()}
+                if is_current(files):
+                    self.verdicts[unit.key] = Report(unit, failure.result, files)
+
+    def is_out_of_date(self, unit: Unit) -> bool:
+        report = self.verdicts.get(unit.key)
+        return bool(report and not report.is_outdated and wording.is_out_of_date(report.result))
 
     def forget(self, key: Key) -> None:
         self.verdicts.pop(key, None)

@@ -2,7 +2,7 @@
 
 import asyncio
 import uuid
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -12,20 +12,29 @@ from pygls.exceptions import JsonRpcException
 from pygls.lsp.server import LanguageServer
 
 from stitch_agents.jobs.workers.pool import Progress
+from stitch_server import wording
 from stitch_server.lsp.documents import Documents
 
-SAVE, STATUS = "stitch/save", "stitch/status"
+ASK, SAVE, STATUS = "stitch/ask", "stitch/save", "stitch/status"
 
 
 class Client:
     def __init__(self, server: LanguageServer, documents: Documents) -> None:
         self._server, self._documents = server, documents
 
-    def can(self, capability: str) -> bool:
+    def _capability(self, capability: str) -> object:
         found: object = self._server.client_capabilities
         for name in capability.split("."):
             found = getattr(found, name, None)
-        return bool(found)
+        return found
+
+    def can(self, capability: str) -> bool:
+        return bool(self._capability(capability))
+
+    @property
+    def shows_markdown(self) -> bool:
+        kinds = self._capability("text_document.hover.content_format")
+        return isinstance(kinds, Sequence) and types.MarkupKind.Markdown in kinds
 
     def takes(self, method: str) -> bool:
         """For what Stitch adds to the protocol."""
@@ -33,7 +42,8 @@ class Client:
         return isinstance(extensions, dict) and bool(extensions.get(method))
 
     def say(self, message: str, kind: types.MessageType = types.MessageType.Info) -> None:
-        self._server.window_show_message(types.ShowMessageParams(type=kind, message=message))
+        params = types.ShowMessageParams(type=kind, message=wording.for_editor(message))
+        self._server.window_show_message(params)
 
     def log(self, message: str, kind: types.MessageType = types.MessageType.Log) -> None:
         self._server.window_log_message(types.LogMessageParams(type=kind, message=message))
@@ -41,25 +51,35 @@ class Client:
     def log_failure(self, detail: str) -> None:
         self.log(f"Stitch itself failed: {detail}", types.MessageType.Error)
 
-    async def agrees(self, question: str, yes: str) -> bool:
-        params = types.ShowMessageRequestParams(
-            type=types.MessageType.Warning,
-            message=question,
-            actions=[types.MessageActionItem(title=title) for title in (yes, "Cancel")],
-        )
+    async def ask(self, question: str, detail: str, choices: Sequence[str]) -> str | None:
+        """None if the user takes none of them."""
         with suppress(JsonRpcException):
-            chosen = await self._server.window_show_message_request_async(params)
-            return chosen is not None and chosen.title == yes
-        return False
+            if self.takes(ASK):
+                fields = {"message": question, "detail": detail, "choices": [*choices]}
+                title = await self._server.protocol.send_request_async(ASK, fields)
+            else:
+                params = types.ShowMessageRequestParams(
+                    type=types.MessageType.Warning,
+                    message=f"{question}\n\n{detail}".strip(),
+                    actions=[types.MessageActionItem(title=each) for each in (*choices, "Cancel")],
+                )
+                chosen = await self._server.window_show_message_request_async(params)
+                title = chosen and chosen.title
+            return next((choice for choice in choices if choice == title), None)
+        return None
 
     def open(self, path: Path) -> None:
         if self.can("window.show_document.support"):
             uri = self._documents.uri(path)
             self._server.window_show_document(types.ShowDocumentParams(uri=uri, take_focus=True))
 
-    async def insert(self, path: Path, at: types.Position, text: str) -> bool:
-        edit = types.TextEdit(range=types.Range(start=at, end=at), new_text=text)
-        changes = types.WorkspaceEdit(changes={self._documents.uri(path): [edit]})
+    @property
+    def can_insert(self) -> bool:
+        return self.can("workspace.apply_edit")
+
+    async def insert(self, path: Path, *texts: tuple[types.Position, str]) -> bool:
+        edits = [types.TextEdit(types.Range(at, at), text) for at, text in texts]
+        changes = types.WorkspaceEdit(changes={self._documents.uri(path): edits})
         with suppress(JsonRpcException):
             params = types.ApplyWorkspaceEditParams(edit=changes, label="Stitch")
             return (await self._server.workspace_apply_edit_async(params)).applied

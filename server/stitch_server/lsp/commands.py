@@ -144,6 +144,8 @@ class Commands:
         if result.profile is None:
             announce(self._session, activity.unit, result)
         elif notes := [finding.message for finding in result.findings if finding.file is None]:
+            if result.profile.changed_files:
+                notes.append("No times are shown in a file that has changed.")
             self._session.client.say(" ".join(notes))
         return result
 

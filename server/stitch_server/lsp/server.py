@@ -104,6 +104,7 @@ def _add_lifecycle(server: StitchServer) -> None:
     @server.feature(types.INITIALIZED)
     async def initialized(_: types.InitializedParams) -> None:
         await session.index.scan()
+        session.board.recall(session.index.pairs)
         await server.ask_for_settings()
         server.show()
         if session.client.can("workspace.did_change_configuration.dynamic_registration"):
@@ -138,6 +139,7 @@ def _add_documents(server: StitchServer) -> None:
 
     async def discover(path: Path) -> None:
         await session.index.look_around(path)
+        session.board.recall(session.index.depending_on(path))
         if any(map(session.may_run, session.index.depending_on(path))):
             server.pool.warm()
         server.show()
@@ -182,8 +184,11 @@ def _add_questions(server: StitchServer) -> None:
     kinds = types.CodeActionOptions(code_action_kinds=[*offers.KINDS])
 
     @server.feature(types.TEXT_DOCUMENT_CODE_ACTION, kinds)
-    def code_action(params: types.CodeActionParams) -> list[types.CodeAction]:
-        return offers.actions(session, path, params) if (path := _path(params)) else []
+    def code_action(params: types.CodeActionParams) -> list[types.CodeAction] | list[types.Command]:
+        found = offers.actions(session, path, params) if (path := _path(params)) else []
+        if session.client.can("text_document.code_action.code_action_literal_support"):
+            return found
+        return [action.command for action in found if action.command]
 
     @server.feature(types.TEXT_DOCUMENT_CODE_LENS)
     async def code_lens(params: types.CodeLensParams) -> list[types.CodeLens]:

@@ -1,11 +1,11 @@
 """All that the server knows of one editor window."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from pygls.lsp.server import LanguageServer
 
-from stitch_server.lsp.activities import Activities
+from stitch_server.lsp.activities import Activities, Activity
 from stitch_server.lsp.board import Board
 from stitch_server.lsp.client import Client
 from stitch_server.lsp.consent import Consent
@@ -53,6 +53,18 @@ class Session:
     def allow(self, unit: Unit) -> None:
         for workspace in self._workspaces(unit):
             self.consent.give(workspace)
+
+    async def ask(
+        self, activity: Activity, question: str, detail: str, choices: Sequence[str]
+    ) -> str | None:
+        """An editor may hide the question, so the lens and the status bar say that one waits."""
+        activity.is_asking = True
+        self.show()
+        try:
+            return await self.client.ask(question, detail, choices)
+        finally:
+            activity.is_asking = False
+            self.show()
 
     def project(self) -> Project:
         """As the editor shows it."""

@@ -33,9 +33,10 @@ def announce(session: Session, unit: Unit, result: Result) -> None:
         session.client.say(f"{unit.name}: {wording.brief(result)}.")
         return
     parts = [finding.message for finding in result.findings[:1]]
+    parts += [finding.message for finding in result.findings if finding.code == "draft-kept"]
     if unit.key in session.unfinished:
         parts.append("Stitching goes on when you save.")
-    is_doubt = result.status == Status.UNDECIDED or _cause(result) == "unsaved"
+    is_doubt = result.status == Status.UNDECIDED or _cause(result) in ("unsaved", "stale-pair")
     kind = types.MessageType.Warning if is_doubt else types.MessageType.Error
     session.client.say(" ".join([f"{unit.name}: {wording.verdict(result)}.", *parts]), kind)
 
@@ -51,36 +52,37 @@ async def require_saved(session: Session, unit: Unit) -> None:
         raise JobError.of(Status.BAD_INPUT, "unsaved", message, path)
 
 
-async def offer_inputs(session: Session, unit: Unit) -> bool:
+async def offer_inputs(session: Session, activity: Activity) -> bool:
     """Whether an example-inputs function was added to the buffer."""
+    unit = activity.unit
     path, project = unit.target.path, session.project()
     found, text = project.outline(path).classes.get(unit.name), project.read(path)
-    if found is None:
+    if found is None or not session.client.can_insert:
         return False
     try:
         made = draft(project, (path, found), is_main=project.main_class(path) == found)
     except (SyntaxError, ValueError):
         return False  # the job will put the error on its line
-    question = f"{unit.name} has no example inputs. Add {made.function}(), with {made.arguments}?"
-    if not await session.client.agrees(question, ADD_INPUTS):
+    question = f"{unit.name} has no example inputs. Add {made.function}(), with these guesses?"
+    if not await session.ask(activity, question, made.text, [ADD_INPUTS]):
         return False
     text = session.documents.text(path)
     if script := re.search(r"(?m)^if __name__ *==", text):
         at = types.Position(line=text.count("\n", 0, script.start()), character=0)
-        return await session.client.insert(path, at, f"{made.text}\n\n")
+        return await session.client.insert(path, (at, f"{made.text}\n\n"))
     gap = "\n" * (3 - (len(text) - len(text.rstrip("\n"))))
-    return await session.client.insert(path, session.documents.end(path), gap + made.text)
+    return await session.client.insert(path, (session.documents.end(path), gap + made.text))
 
 
 class Stitcher:
     def __init__(self, session: Session, runner: Runner) -> None:
         self._session, self._runner = session, runner
 
-    async def _add_inputs(self, unit: Unit) -> bool:
+    async def _add_inputs(self, activity: Activity) -> bool:
         """False if the user declines. Raises `JobError` while what was added is unsaved."""
-        path = unit.target.path
+        path = activity.unit.target.path
         before = saved_text(path)
-        if not await offer_inputs(self._session, unit):
+        if not await offer_inputs(self._session, activity):
             return False
         await self._session.client.save([path])
         if saved_text(path) == before:
@@ -106,7 +108,7 @@ class Stitcher:
         for finding in result.findings[:1] if _cause(result) == "hand-edited" else ():
             name = Path(finding.file or "").name
             question = f"{name} has hand edits, which stitching again would replace."
-            if await session.client.agrees(question, REPLACE):
+            if await session.ask(activity, question, "", [REPLACE]):
                 return await attempt(force=True)
         return result
 
@@ -122,7 +124,9 @@ class Stitcher:
             files |= dict.fromkeys(edited_files(wrapper))
             session.client.open(Path(result.files["cuda"]).resolve())
         activity.files = files
-        self._runner.post(Report(activity.unit, result, files))
+        self._runner.post(report := Report(activity.unit, result, files))
+        if report.draft:
+            session.client.open(report.draft)
 
     async def stitch(self, activity: Activity) -> Result:
         """What the user can mend in the original is taken up again when they save."""
@@ -133,12 +137,12 @@ class Stitcher:
             unit = activity.unit = await session.index.describe(activity.unit)
             await require_saved(session, unit)
             owner = example_owner(unit, session.roots())
-            has_inputs = owner is not None or await self._add_inputs(unit)
+            has_inputs = owner is not None or await self._add_inputs(activity)
             result = await self._write(activity)
             is_unreached = owner not in (None, unit.target) and _cause(result) in _UNREACHED
             if is_unreached and unit.record is None:
                 activity.files = {}  # the save that follows is the action's own
-                if has_inputs := await self._add_inputs(unit):
+                if has_inputs := await self._add_inputs(activity):
                     result = await self._write(activity)
         except JobError as error:
             result = Result(error.status, error.findings)

@@ -68,6 +68,11 @@ class Unit:
         return Target(str((self.wrapper.parent / file).resolve()), name)
 
     @property
+    def is_installed(self) -> bool:
+        """Whether its class is a library's, and so stands in no file of the workspace."""
+        return self.record is not None and not self.record.original[0].endswith(".py")
+
+    @property
     def outputs(self) -> set[Path]:
         """What stitching or optimizing it may replace."""
         own = {self.cuda, self.candidate and self.candidate.path}

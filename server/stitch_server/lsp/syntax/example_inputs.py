@@ -22,8 +22,6 @@ _FIRST_SIZES = (
 @dataclass(frozen=True)
 class Draft:
     function: str
-    arguments: str
-    """The code of the example arguments."""
     text: str
 
 
@@ -148,8 +146,8 @@ def draft(project: Project, located: Located, *, is_main: bool) -> Draft:
         if needed and not own.defines("get_init_inputs"):
             values = f"[{', '.join(needed.values())}]  # {', '.join(needed)}"
             text = f"def get_init_inputs():\n{imports}    return {values}\n\n\n{text}"
-        return Draft("get_inputs", given, text)
+        return Draft("get_inputs", text)
     by_position = {parameter.arg for parameter in init.args.posonlyargs} if init else set()
     spelled = ", ".join(code if k in by_position else f"{k}={code}" for k, code in needed.items())
     name, returned = INPUTS_PREFIX + found.name, f"{found.name}({spelled}), [{given}]"
-    return Draft(name, given, f"def {name}():\n{body}{imports}    return {returned}\n")
+    return Draft(name, f"def {name}():\n{body}{imports}    return {returned}\n")

@@ -9,6 +9,7 @@ from lsprotocol import types
 
 from stitch_agents.jobs import Finding
 from stitch_runtime.source.steps import outline
+from stitch_server import wording
 from stitch_server.lsp.board import Report
 from stitch_server.lsp.session import Session
 from stitch_server.lsp.units import Unit
@@ -26,10 +27,11 @@ def _file(finding: Finding, unit: Unit) -> Path:
     return Path(finding.file).resolve() if finding.file else unit.target.path
 
 
-def _on_kernels(session: Session, unit: Unit, finding: Finding) -> Iterator[Finding]:
+def _on_kernels(session: Session, report: Report, finding: Finding) -> Iterator[Finding]:
     """A step's line is far from its kernel, which is what the user was editing."""
-    if unit.cuda and finding.code == "step-diverges" and _file(finding, unit) == unit.cuda:
-        steps = outline(session.documents.text(unit.cuda)).steps
+    cuda = report.draft or report.unit.cuda
+    if cuda and finding.code == "step-diverges" and _file(finding, report.unit) == cuda:
+        steps = outline(session.documents.text(cuda)).steps
         here = [step for step in steps if step.site.line == finding.line]
         # In a layer's function, the line has a step for each layer.
         for step in [s for s in here if f" {s.id} " in finding.message][:1] or here[:1]:
@@ -39,8 +41,8 @@ def _on_kernels(session: Session, unit: Unit, finding: Finding) -> Iterator[Find
 
 def _shown(session: Session, report: Report) -> list[Finding]:
     if report.profile is None:
-        own = [finding for finding in report.result.findings if finding.code != "stale-pair"]
-        return own + [more for each in own for more in _on_kernels(session, report.unit, each)]
+        own = [*report.result.findings]
+        return own + [more for each in own for more in _on_kernels(session, report, each)]
     counts, top = Counter[str | None](), []
     for finding in report.hotspots:
         counts[finding.file] += 1
@@ -52,7 +54,6 @@ def _shown(session: Session, report: Report) -> list[Finding]:
 def files_with_findings(session: Session) -> set[Path]:
     return {
         *(path for report in session.board.reports for path in report.named_files),
-        *(unit.target.path for unit in session.index.pairs if unit.changed),
         *(Path(problem.file or "") for problem in session.index.problems),
         *session.unseen,
     }
@@ -66,13 +67,6 @@ def _findings(session: Session, path: Path) -> Iterator[Finding]:
         for finding in _shown(session, report) if session.board.applies(report, path) else ():
             if _file(finding, report.unit) == path:
                 yield finding if finding.file else on_class(finding, report.unit)
-    for unit in session.index.pairs:
-        if unit.changed and unit.wrapper and unit.target.path == path:
-            message = (
-                f"{unit.changed[0]} has changed since {unit.name} was stitched. If that changed "
-                f"its arithmetic, {unit.wrapper.name} now runs the original. Stitch it again."
-            )
-            yield on_class(Finding("stale-pair", "warning", message), unit)
     for problem in session.index.problems:
         if problem.file == str(path) and session.documents.shows_saved(path):
             yield problem
@@ -105,7 +99,7 @@ def _convert(session: Session, path: Path, finding: Finding) -> types.Diagnostic
     ]
     return types.Diagnostic(
         range=session.documents.span(path, line),
-        message=finding.message,
+        message=wording.for_editor(finding.message),
         severity=_SEVERITIES[finding.severity],
         code=finding.code,
         source="stitch",

@@ -26,7 +26,7 @@ def actions(session: Session, path: Path, params: types.CodeActionParams) -> lis
     last = end.line - (end.character == 0 and end.line > start.line)
     found = path.suffix != ".cu" and session.project().class_at(path, start.line, last)
     if found and not any(u.candidate == Target(str(path), found.name) for u in session.index.pairs):
-        if (unit := for_class(session, Target(str(path), found.name))).changed:
+        if session.board.is_out_of_date(unit := for_class(session, Target(str(path), found.name))):
             stale = [each for each in params.context.diagnostics if each.code == "stale-pair"]
             again = _command(session, AGAIN, commands.RUN, path, unit.name)
             offered.append(
@@ -74,7 +74,10 @@ def lenses(session: Session, path: Path) -> list[types.CodeLens]:
     project, rows = session.project(), dict[int, tuple[Unit, str | None]]()
     if path.suffix == ".py":
         own = project.outline(path)
-        named = (unit.name for unit in session.index.pairs if unit.target.path == path)
+        here = (unit for unit in session.index.pairs if unit.target.path == path)
+        named = (
+            u.name for u in here if u.name in own.classes or own.defines(u.name) or u.is_installed
+        )
         for name in (*(found.name for found in project.module_classes(path)), *named):
             rows[own.line_of(name)] = for_class(session, Target(str(path), name)), name
     for unit in candidates_in(session, path):

@@ -24,6 +24,10 @@ def _of_report(report: Report) -> State:
             if report.is_build_only
             else State("good", wording.brief(result))
         )
+    if report.draft:
+        return State("bad", "not stitched: the draft did not pass")
+    if wording.is_out_of_date(result):
+        return State("doubtful", "out of date")
     if any(finding.code == "build-error" for finding in result.findings):
         return State("bad", "does not build")
     if result.status == Status.WRONG:
@@ -35,16 +39,18 @@ def state_of(session: Session, unit: Unit) -> State | None:
     """None for a class about which there is nothing to say."""
     activity, report = session.activities.of(unit), session.board.verdicts.get(unit.key)
     known = _of_report(report) if report and not report.is_outdated else None
+    if activity and activity.is_asking:
+        return State("doubtful", "waiting for your answer")
     if activity:
         doing = "checking soon" if activity.doing == "waiting" else activity.doing
         stands = known and activity.doing in ("profiling", "optimizing")
         return State("busy", f"{known.text}; {doing}…" if known and stands else f"{doing}…")
     if unit.key in session.unfinished:
         return State("doubtful", "stitching goes on when you save")
-    if unit.candidate is None and not (unit.is_lone_cuda and known):
+    if unit.candidate is None and not (known and report and (unit.is_lone_cuda or report.draft)):
         return None
     for path in session.unsaved(unit):
         return State("idle", f"unsaved edits in {path.name}")
-    if unit.changed:
-        return State("doubtful", f"out of date: {unit.changed[0]} changed")
+    if unit.changed and not known:  # only a check can tell whether that matters
+        return State("doubtful", f"not checked since {unit.changed[0]} changed")
     return known or State("idle", "changed since its check" if report else "not checked yet")

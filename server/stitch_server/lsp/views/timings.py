@@ -1,5 +1,6 @@
 """A profile on its lines: inlay hints, and hover."""
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -114,7 +115,10 @@ def hover(session: Session, path: Path, line: int) -> types.Hover | None:
         found = ((run, _by_line(session, run, path).get(line)) for run in reversed(profile.runs))
         if parts := [_describe(run, hotspots) for run, hotspots in found if hotspots]:
             sections += [*parts, f"*{formatting.source(profile)}*"]
-    text = types.MarkupContent(kind=types.MarkupKind.Markdown, value="\n\n".join(sections))
+    text = types.MarkupContent(types.MarkupKind.Markdown, "\n\n".join(sections))
+    if not session.client.shows_markdown:
+        plain = re.sub(r"(?m)^\*+|\*+$|`", "", text.value)
+        text = types.MarkupContent(types.MarkupKind.PlainText, plain)
     return (
         types.Hover(contents=text, range=session.documents.span(path, line)) if sections else None
     )
