@@ -76,7 +76,7 @@ def run(
     force: Annotated[
         bool,
         typer.Option(
-            "--force", help="Replace a hand-edited generated module, and keep a copy of it."
+            "--force", help="Replace hand edits that cannot be carried over, and keep a copy."
         ),
     ] = False,
     submodule: SubmoduleOption = None,

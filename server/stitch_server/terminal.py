@@ -54,6 +54,8 @@ def show_result(result: Result) -> None:
     console = Console(stderr=result.status == Status.BAD_INPUT)
     for finding in result.findings:
         show_finding(console, finding)
+    for line in result.diff.splitlines():
+        console.print(plain(line, {"+": "green", "-": "red"}.get(line[:1], "")), soft_wrap=True)
     if result.status == Status.BAD_INPUT:
         return
     colour = {True: "bold green", False: "bold red", None: "bold yellow"}[result.correct]

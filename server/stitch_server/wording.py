@@ -10,7 +10,8 @@ _IN_THE_EDITOR = {
     r"pass that file here with `--from`": "load that file here as a recorded profile",
     r" (?=Saves at most)": "\n",  # a list of problems cuts a long line off
     r", with --submodule| \(`--kernels N`\)": "",
-    r" (Or pass --inputs|Repeat it with --seed|`--keep-warm-up`|STITCH_STRICT is set).*?\.": "",
+    r" (Or pass --inputs|Pass --force|Repeat it with --seed|`--keep-warm-up`).*?\.": "",
+    r" STITCH_STRICT is set\.": "",
 }
 
 

@@ -119,7 +119,7 @@ def test_hand_edits_are_never_replaced_without_force_and_a_copy(pool, moved):
     generated = cuda.read_text()
     cuda.write_bytes(b"\xef\xbb\xbf" + generated.replace("\n", "\r\n").encode())
     assert codes(job(pool, "run", moved)) == [], "line endings are no edit"
-    cuda.write_text(edited := f"{generated}// mine\n")
+    cuda.write_text(edited := generated.replace("* 2.0f", "* 3.0f"))  # it cannot pass
     result = job(pool, "run", moved)
     assert (result.status, codes(result), cuda.read_text()) == (
         Status.BAD_INPUT,

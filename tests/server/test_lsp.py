@@ -75,6 +75,8 @@ async def test_the_life_of_a_pair(tmp_path):
         editor.agrees = False
         assert (await editor.invoke(again))["findings"][0]["code"] == "hand-edited"
         assert "hand edits" in editor.questions[0] and cuda.read_text() == mine
+        assert "(1.0f + 1.0f)" in editor.questions[0] and "--" not in editor.questions[0]
+        assert editor.client.shown_documents[-1].uri.endswith("model_cuda.cu.diff")
         editor.agrees = True
         assert (await editor.invoke(again))["correct"] is True
         assert (

@@ -56,7 +56,7 @@ def test_a_draft_that_failed_is_not_remembered_as_the_modules_verdict(tmp_path, 
 async def test_a_failure_outlives_the_window_and_a_renamed_class_has_one_lens(tmp_path):
     shutil.copytree(ROOT / "tests/agents/format_1", tmp_path, dirs_exist_ok=True)
     source, cuda = tmp_path / "model.py", tmp_path / "model_cuda.cu"
-    edit(source, "return ", "return 2 * ")
+    edit(source, "return ", "x = x * 2\n        return ")
     async with editing(tmp_path, onSave="off") as editor:
         editor.open(source)
         await editor.state("not checked since model.py changed")

@@ -108,7 +108,13 @@ class Suite:
 
     def _job(self, target: Target) -> Job:
         return Job(
-            Run(force=True, survey=False, timed=False, tuned=self.peers != "none"),
+            Run(
+                force=True,
+                survey=False,
+                timed=False,
+                tuned=self.peers != "none",
+                carries_edits=False,
+            ),
             target,
             str(Path.cwd()),
             read_settings(target),

@@ -1,6 +1,7 @@
 """The built-in Coder: the compiler writes a draft, where none of the user's code can import it."""
 
 import os
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -38,12 +39,10 @@ def wrapper_path(job: Job, model: ModelUnderTest) -> Path:
     return Path(job.out or source.parent) / (given or wrapper_name(source, model.name))
 
 
-def _link_sources(draft: Path, home: Path) -> None:
-    """The draft finds the user's files by the relative paths that it will use from `home`."""
-    record = read_record(draft)
-    assert record is not None
-    for name in {record.original[0], *record.sources, *record.part_of[:1]}:
-        link, file = (Path(os.path.normpath(folder / name)) for folder in (draft.parent, home))
+def link_into(drafts: Path, home: Path, names: Iterable[str]) -> None:
+    """A draft finds the user's files by the relative paths that it will use from `home`."""
+    for name in names:
+        link, file = (Path(os.path.normpath(folder / name)) for folder in (drafts, home))
         if file.is_file() and not link.exists():
             link.parent.mkdir(parents=True, exist_ok=True)
             link.symlink_to(file)
@@ -73,6 +72,9 @@ class CompilerCoder:
         support.install(self._folder)
         draft.cuda.write_bytes(text.cuda.encode())
         draft.wrapper.write_bytes(text.module.encode())
-        _link_sources(draft.wrapper, self._home)
+        record = read_record(draft.wrapper)
+        assert record is not None
+        names = {record.original[0], *record.sources, *record.part_of[:1]}
+        link_into(self._folder, self._home, names)
         self.latest = draft
         return draft

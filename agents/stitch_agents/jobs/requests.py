@@ -59,7 +59,7 @@ class Run:
     """Generates a module, verifies it, and writes it if it passes."""
 
     force: bool = False
-    """Replace hand edits, and keep a copy of them."""
+    """Replace the hand edits that cannot be carried over, and keep a copy of them."""
     kernelbench: bool = False
     wrapper_name: str | None = None
     """In place of the one that follows from the file and the class."""
@@ -69,6 +69,7 @@ class Run:
     """Profile the original, to order the plan."""
     timed: bool = True
     tuned: bool = True
+    carries_edits: bool = True
     command: Literal["run"] = "run"
 
 

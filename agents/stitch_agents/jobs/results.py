@@ -8,8 +8,8 @@ from stitch_agents.jobs.graph import Graph
 from stitch_agents.jobs.requests import Precision
 from stitch_profiles.records import Profile
 
-_INTERNAL = ("graph", "measured")
-"""Fields that no command prints."""
+_OCCASIONAL = ("graph", "measured", "diff", "written")
+"""Fields that are left out of the JSON where they are empty."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,10 @@ class Result:
     profile: Profile | None = None
     graph: Graph | None = None
     measured: Measured | None = None
+    written: dict[str, str | None] = field(default_factory=dict)
+    """The `fingerprint` of each file that was published."""
+    diff: str = ""
+    """The hand edits that could not be carried over to a new program."""
 
     @property
     def correct(self) -> bool | None:
@@ -68,5 +72,5 @@ class Result:
         return replace(self, findings=tuple(dict.fromkeys([*self.findings, *findings])))
 
     def to_json(self) -> dict[str, Any]:
-        fields = {k: v for k, v in asdict(self).items() if v or k not in _INTERNAL}
+        fields = {k: v for k, v in asdict(self).items() if v or k not in _OCCASIONAL}
         return {"correct": self.correct, **fields}

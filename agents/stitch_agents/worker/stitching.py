@@ -30,18 +30,23 @@ _ABOUT_THE_CUDA = ("build-error", "wrong-result", "step-diverges")
 def run(context: Context, request: Run) -> Result:
     start_warming(context.device)
     model = load_model(context)
-    publisher = Publisher(context.job, request, model)
+    publisher = Publisher(context, request, model)
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="stitch-")))
         survey = stack.enter_context(Survey(context)) if context.on_gpu and request.survey else None
         captured = capture_model(context, model)
         planner = RulePlanner(context, model, captured, survey)
         coder = CompilerCoder(context, model, scratch)
-        verdict = iterate(planner, coder, RuleVerifier(context, model, captured))
+        verifier = RuleVerifier(context, model, captured)
+        verdict = iterate(planner, coder, verifier)
         assert verdict is not None and coder.latest is not None
-        verdict = replace(verdict, plan=planner.summary()).noting(*planner.findings())
-        context.report("Saving the files")
-        return publisher.publish(coder.latest, verdict)
+
+        def with_plan(verdict: Result) -> Result:
+            return replace(verdict, plan=planner.summary()).noting(*planner.findings())
+
+        return publisher.publish(
+            coder.latest, with_plan(verdict), lambda draft: with_plan(verifier.review(draft))
+        )
 
 
 def _as_stitched(context: Context, model: ModelUnderTest, generated: GeneratedModule) -> Context:

@@ -1,12 +1,15 @@
 """The action "Stitch to CUDA": from a class that may lack example inputs to verified CUDA."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 
 from lsprotocol import types
 
-from stitch_agents.jobs import JobError, Result, Run, Status
-from stitch_agents.jobs.files import edited_files
+from stitch_agents.jobs import Finding, JobError, Result, Run, Status
+from stitch_runtime import cache
+from stitch_runtime.errors import StitchError
+from stitch_runtime.support import write_atomically
 from stitch_server import wording
 from stitch_server.lsp.activities import Activity
 from stitch_server.lsp.board import Report, snapshot
@@ -19,6 +22,7 @@ from stitch_server.lsp.units import Unit
 
 TITLE = "Stitch to CUDA"
 ADD_INPUTS, REPLACE = "Add it and stitch", "Replace, and keep a copy"
+MAX_DIFF_LINES = 8
 _UNREACHED = ("no-module", "no-inputs")
 """A parent may name a class, and yet never construct or call it."""
 _MENDABLE = ("unsaved", "no-such-file", "bad-module", "no-inputs", "cannot-capture", "bad-setting")
@@ -30,7 +34,8 @@ def _cause(result: Result) -> str | None:
 
 def announce(session: Session, unit: Unit, result: Result) -> None:
     if result.correct:
-        session.client.say(f"{unit.name}: {wording.brief(result)}.")
+        notes = (f.message for f in result.findings if f.code in ("edits-carried", "edits-kept"))
+        session.client.say(" ".join([f"{unit.name}: {wording.brief(result)}.", *notes]))
         return
     parts = [finding.message for finding in result.findings[:1]]
     parts += [finding.message for finding in result.findings if finding.code == "draft-kept"]
@@ -39,6 +44,18 @@ def announce(session: Session, unit: Unit, result: Result) -> None:
     is_doubt = result.status == Status.UNDECIDED or _cause(result) in ("unsaved", "stale-pair")
     kind = types.MessageType.Warning if is_doubt else types.MessageType.Error
     session.client.say(" ".join([f"{unit.name}: {wording.verdict(result)}.", *parts]), kind)
+
+
+def _show_diff(session: Session, about: Finding, diff: str) -> str:
+    """Opens it from outside the workspace, and returns its first changed lines."""
+    if diff:
+        edited = Path(about.file or "")
+        with suppress(OSError, StitchError):
+            path = cache.folder("diffs") / cache.digest(str(edited)) / f"{edited.name}.diff"
+            write_atomically({path: diff.encode(errors="replace")})
+            session.client.open(path)
+    changed = [line for line in diff.split("\n")[2:] if line.startswith(("+", "-"))]
+    return "\n".join(changed[:MAX_DIFF_LINES] + ["…"] * (len(changed) > MAX_DIFF_LINES))
 
 
 async def require_saved(session: Session, unit: Unit) -> None:
@@ -106,9 +123,9 @@ class Stitcher:
         activity.files = {path: was for path, was in activity.files.items() if was}
         result = await attempt(force=False)
         for finding in result.findings[:1] if _cause(result) == "hand-edited" else ():
-            name = Path(finding.file or "").name
-            question = f"{name} has hand edits, which stitching again would replace."
-            if await session.ask(activity, question, "", [REPLACE]):
+            question = wording.for_editor(finding.message)
+            detail = _show_diff(session, finding, result.diff)
+            if await session.ask(activity, question, detail, [REPLACE]):
                 return await attempt(force=True)
         return result
 
@@ -121,7 +138,7 @@ class Stitcher:
             read = files.keys() & activity.unit.files - activity.unit.outputs
             files = snapshot(activity.unit.files) | {path: files[path] for path in read}
             # This result is not about a file that was edited after it was written.
-            files |= dict.fromkeys(edited_files(wrapper))
+            files |= {Path(file): was for file, was in result.written.items()}
             session.client.open(Path(result.files["cuda"]).resolve())
         activity.files = files
         self._runner.post(report := Report(activity.unit, result, files))

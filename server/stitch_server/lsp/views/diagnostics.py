@@ -16,6 +16,8 @@ from stitch_server.lsp.units import Unit
 from stitch_server.lsp.views.links import Link, counterparts
 
 MAX_LINKS = 4
+_ANNOUNCED = ("edits-carried", "edits-kept")
+"""News of one action, and no problem of any line."""
 _SEVERITIES = {
     "error": types.DiagnosticSeverity.Error,
     "warning": types.DiagnosticSeverity.Warning,
@@ -41,7 +43,7 @@ def _on_kernels(session: Session, report: Report, finding: Finding) -> Iterator[
 
 def _shown(session: Session, report: Report) -> list[Finding]:
     if report.profile is None:
-        own = [*report.result.findings]
+        own = [f for f in report.result.findings if f.code not in _ANNOUNCED]
         return own + [more for each in own for more in _on_kernels(session, report, each)]
     counts, top = Counter[str | None](), []
     for finding in report.hotspots:
