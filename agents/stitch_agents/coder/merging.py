@@ -57,12 +57,12 @@ def _pieces(text: str) -> Pieces:
 
 
 def _body(piece: Piece | None) -> str | None:
-    return piece and piece.text[len(piece.lead) :]
+    return piece.text[len(piece.lead) :] if piece else None
 
 
 def _code(piece: Piece | None) -> str | None:
     """Without comments and strings, which hold line numbers."""
-    return piece and re.sub(r"\s", "", piece.code)
+    return re.sub(r"\s", "", piece.code) if piece else None
 
 
 def _uses(key: Key, *versions: Pieces) -> set[Key]:
@@ -126,8 +126,8 @@ def _applied(base: Pieces, mine: Pieces, target: Pieces, edits: set[Key]) -> str
 
 
 def diff(generated: str, edited: str, name: str) -> str:
-    lines = (text.rstrip("\n").split("\n") for text in (generated, edited))
-    found = unified_diff(*lines, f"{name}, as generated", f"{name}, as edited", lineterm="")
+    old, new = (text.rstrip("\n").split("\n") for text in (generated, edited))
+    found = unified_diff(old, new, f"{name}, as generated", f"{name}, as edited", lineterm="")
     return "".join(f"{line}\n" for line in found).encode(errors="replace").decode()
 
 
