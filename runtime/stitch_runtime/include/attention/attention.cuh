@@ -86,13 +86,15 @@ struct Attention {
       for (int i = 0; i < HEAD_QK / 8; ++i) values[i % 2][i / 2] = query(own_rows[i % 2], i / 2 * 4 + own_quad());
       convert_rows(values, q, q_ranges, q_inverses);
     }
-    const RowBound q_bounds[2] = {RowBound::of<P>(q_ranges[0]), RowBound::of<P>(q_ranges[1])};
-    const bool v_has_small = v.small_counts().template largest_in_lane<HEAD_V>(0) > 0;
+    const bool q_out_of_range = is_out_of_range<P>(q_ranges, q_inverses);
+    const auto q_bound = [&](int row) { return RowBound::of<P>(q_ranges[row], q_inverses[row]); };
+    const bool v_has_small = largest_of(v.small_counts().template lane_share<HEAD_V>(0)) > 0;
 
     // ---- Main loop ----
     Accumulator<HEAD_V> acc = {};
     Softmax softmax[2];
     Range weight_ranges[2];
+    float inverses[2] = {1, 1};  // of the weights' scales
 #pragma unroll 1
     for (int n_tile = 0; n_tile < n_tiles; ++n_tile) {
       const int first_key = n_tile * BLOCK_N;
@@ -103,7 +105,7 @@ struct Attention {
         for (int step = 0; step < key_steps; ++step) k_inverses[step] = from.quad(first_key + step * 16 + own_quad() * 4);
       };
       if constexpr (is_scaled<P>) load_inverses(k.inverses());
-      const float k_loss = k.losses().template largest_in_lane<BLOCK_N>(first_key);
+      const auto k_losses = k.losses().template lane_share<BLOCK_N>(first_key);
       q.redefine(uintptr_t(packed_k) % 2);
       pipeline.template wait_copies<0>();
       block_barrier();
@@ -116,7 +118,8 @@ struct Attention {
       mma<BLOCK_N>(products, q, k_tile, false);
       Unscale unscale = {{q_inverses[0], q_inverses[1]}, k.inverses()};
       const auto own_query = [&](int row, int quad) { return query(row ? own_rows[1] : own_rows[0], quad); };
-      if (repair_underflow(products, unscale, q_bounds, own_query, k, k_loss, first_key, HEAD_QK)) load_inverses(unscale.columns);
+      if (repair_underflow(products, unscale, q_out_of_range, largest_of(k_losses), q_bound, own_query, k, first_key, HEAD_QK))
+        load_inverses(unscale.columns);
       Vec<float, 4> scores[2][key_steps];
 #pragma unroll
       for (int i = 0; i < 2 * key_steps; ++i) {
@@ -129,7 +132,7 @@ struct Attention {
 
       // O = O * decay + weights(S) V
       FragmentA<P, key_steps> weights;
-      float inverses[2], decays[2] = {1, 1};
+      float decays[2] = {1, 1};
       if constexpr (W == Weights::scores) {
         convert_rows(scores, weights, weight_ranges, inverses);
       } else {
@@ -154,14 +157,16 @@ struct Attention {
     // ---- Epilogue ----
     const int keys_reached = minimum(n_tiles * BLOCK_N, keys);
     Unscale unscale = {{1, 1}, v.inverses()};
+    const bool weights_out_of_range = W == Weights::scores && is_out_of_range<P>(weight_ranges, inverses);
+    const bool may_be_wrong = is_scaled<P> && __any_sync(~0u, v_has_small | weights_out_of_range);
     unsigned rows_in_doubt = 0;  // a bit for each of the warp's 16, at 4 * (row % 8) + row / 8
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       float total = 0;
       if constexpr (W != Weights::scores) unscale.rows[row] = normaliser(total = over_row(softmax[row].total, Sum()));
       const bool exists = first_row + row * 8 < rows;
-      const bool in_doubt = is_output_in_doubt(acc, row, weight_ranges[row], total, v, v_has_small, keys_reached);
-      if constexpr (is_scaled<P>) rows_in_doubt |= __ballot_sync(~0u, exists && in_doubt && own_quad() == row);
+      const bool in_doubt = may_be_wrong && is_output_in_doubt(acc, row, weight_ranges[row], inverses[row], total, v, keys_reached);
+      if (may_be_wrong) rows_in_doubt |= __ballot_sync(~0u, exists && in_doubt && own_quad() == row);
       if (exists && !in_doubt)
         finish_row<WIDTH>(acc, row, unscale, 0, columns, [&](int column, auto results) { epilogue(group, own_rows[row], column, results); });
     }
@@ -232,12 +237,10 @@ struct Attention {
     if constexpr (FIRST + width < HEAD_V) accumulate_scaled<FIRST + width>(acc, weights, v_tile, inverses, decays);
   }
 
-  // Whether underflow in the weights or in V may have spoilt a row: steps 1 and 2 of underflow.cuh.
-  __device__ __forceinline__ static bool is_output_in_doubt(Accumulator<HEAD_V>& acc, int row, const Range& weights, float total,
-                                                            const Packed<P>& v, bool v_has_small, int keys) {
-    if constexpr (!is_scaled<P>) return false;
-    const RowBound bound = W == Weights::scores ? RowBound::of<P>(weights) : RowBound();
-    if (!__any_sync(~0u, v_has_small || bound.loss > 0)) return false;
+  // Whether underflow in the weights or in V may have spoilt a row: step 2 of underflow.cuh.
+  __device__ __forceinline__ static bool is_output_in_doubt(Accumulator<HEAD_V>& acc, int row, const Range& weights, float inverse,
+                                                            float total, const Packed<P>& v, int keys) {
+    const RowBound bound = W == Weights::scores ? RowBound::of<P>(weights, inverse) : RowBound();
     bool in_doubt = false;
 #pragma unroll
     for (int step = 0; step < HEAD_V / 16; ++step) {

@@ -119,7 +119,7 @@ struct DirectConv {
       load_b(iteration + STAGES - 1);
     };
     for (int iteration = 0; iteration < STAGES - 1; ++iteration) load_b(iteration);
-    const float b_loss = b.losses().template largest_in_lane<BLOCK_N>(first_filter);
+    const float b_loss = largest_of(b.losses().template lane_share<BLOCK_N>(first_filter));
     if (is_scaled<P>) block_barrier();  // for the summary
 
     // ---- Main loop ----
@@ -134,7 +134,7 @@ struct DirectConv {
       if (is_scaled<P>) adopt_scale(scale, acc);
       store_halo(values, is_scaled<P> ? scale.factor() : 1, halo() + first_pixel * 4 + quad);
       if (k_tile + 1 < k_tiles) load_halo(k_tile + 1);
-      else if (is_scaled<P> && range.has_below(scale.limit() * underflow_threshold<P>)) atomicOr(&summary()->underflows, 1u);
+      else if (is_out_of_range<P>(range, scale.limit())) atomicOr(&summary()->is_out_of_range, 1u);
       block_barrier();
 #pragma unroll 1
       for (int stage = 0; stage < stages_per_tile; ++stage) {
@@ -168,9 +168,11 @@ struct DirectConv {
         const int pixel = in_image(own_pixel(row) + shift(i / quads % Taps::volume));
         return prologue(group, first_row, pixel, i / quads / Taps::volume * quads + i % quads);
       };
-      const RowBound bound = RowBound::of(summary()->largest ? scale.limit() : 0, summary()->underflows, scale);
-      const RowBound bounds[2] = {exists[0] ? bound : RowBound(), exists[1] ? bound : RowBound()};
-      repair_underflow(acc, unscale, bounds, a, b, b_loss, first_filter, k);
+      const auto bound_of = [&](int row) {
+        const float largest = summary()->largest ? scale.limit() : 0;
+        return exists[row] ? RowBound::of(largest, scale.limit(), summary()->is_out_of_range) : RowBound();
+      };
+      repair_underflow(acc, unscale, summary()->is_out_of_range, b_loss, bound_of, a, b, first_filter, k);
     }
     if constexpr (Pool::volume > 1) pool(acc);
 #pragma unroll
@@ -187,7 +189,7 @@ struct DirectConv {
   using Values = Vec<float, 4>[own_pixels * k_steps];
   struct Summary {       // of the pixels that the whole block has seen
     unsigned largest;    // the bits of the float that set the scale
-    unsigned underflows;
+    unsigned is_out_of_range;
   };
 
   __device__ static Cell* halo() { return reinterpret_cast<Cell*>(shared_memory() + halo_start / 16); }

@@ -23,15 +23,15 @@ __device__ __forceinline__ void load_rows(Vec<float, 4> (&values)[2][K_STEPS], P
         prologue(group, minimum(first_row + i / K_STEPS * 8, m - 1), k_tile, i % K_STEPS * 4 + own_quad());
 }
 
-// Repairs a thread's share of a tile, and hands it to the epilogue.
-template <int WIDTH, int BLOCK_K, MmaPrecision P, int BLOCK_N, class Prologue, class Epilogue>
-__device__ __forceinline__ void finish_tile(Accumulator<BLOCK_N>& acc, Unscale unscale, const RowBound (&bounds)[2],
-                                            const Packed<P>& b, float b_loss, GemmShape shape, unsigned group,
+// Repairs a thread's share of a tile, as repair_underflow says, and hands it to the epilogue.
+template <int WIDTH, int BLOCK_K, MmaPrecision P, int BLOCK_N, class Bounds, class Prologue, class Epilogue>
+__device__ __forceinline__ void finish_tile(Accumulator<BLOCK_N>& acc, Unscale unscale, bool a_out_of_range, float b_loss,
+                                            Bounds bound_of, const Packed<P>& b, GemmShape shape, unsigned group,
                                             int64_t first_row, int first_column, Prologue prologue, Epilogue epilogue) {
   const auto a = [&](int row, int quad) {
     return prologue(group, minimum(first_row + row * 8, shape.m - 1), quad / (BLOCK_K / 4), quad % (BLOCK_K / 4));
   };
-  repair_underflow(acc, unscale, bounds, a, b, b_loss, first_column, shape.k);
+  repair_underflow(acc, unscale, a_out_of_range, b_loss, bound_of, a, b, first_column, shape.k);
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
     if (first_row + row * 8 >= shape.m) break;
@@ -91,7 +91,7 @@ struct Gemm {
       load_b(k_tile + STAGES - 1);
     };
     for (int k_tile = 0; k_tile < STAGES - 1; ++k_tile) load_b(k_tile);
-    const float b_loss = b.losses().template largest_in_lane<BLOCK_N>(first_column);
+    const float b_loss = largest_of(b.losses().template lane_share<BLOCK_N>(first_column));
     Vec<float, 4> next_a[2][k_steps];
     load_rows(next_a, prologue, group, first_row, shape.m, 0);
 
@@ -102,10 +102,10 @@ struct Gemm {
     Accumulator<BLOCK_N> acc = {}, partial = {};
     Range ranges[2];
     Scale scales[2];
+    float inverses[2] = {1, 1};
 #pragma unroll 1
     for (int k_tile = 0; k_tile < k_tiles; ++k_tile) {
       FragmentA<P, k_steps> a;
-      float inverses[2];
       if constexpr (keeps_scale) convert_under_kept_scale(next_a, a, ranges, scales, acc);
       else convert_rows(next_a, a, ranges, inverses);
       if (k_tile + 1 < k_tiles) load_rows(next_a, prologue, group, first_row, shape.m, k_tile + 1);
@@ -119,11 +119,11 @@ struct Gemm {
     }
 
     // ---- Epilogue ----
-    constexpr int free_bits = keeps_scale ? Scale::headroom : 0;
-    const RowBound bounds[2] = {RowBound::of<P>(ranges[0], free_bits), RowBound::of<P>(ranges[1], free_bits)};
-    Unscale unscale = {{1, 1}, b.inverses()};
-    if constexpr (keeps_scale) unscale.rows[0] = scales[0].inverse_for_a(), unscale.rows[1] = scales[1].inverse_for_a();
-    finish_tile<WIDTH, BLOCK_K>(acc, unscale, bounds, b, b_loss, shape, group, first_row, first_column, prologue, epilogue);
+    if constexpr (keeps_scale) inverses[0] = scales[0].inverse_for_a(), inverses[1] = scales[1].inverse_for_a();
+    const Unscale unscale = {{promotes ? 1 : inverses[0], promotes ? 1 : inverses[1]}, b.inverses()};
+    const auto bound_of = [&](int row) { return RowBound::of<P>(ranges[row], inverses[row]); };
+    finish_tile<WIDTH, BLOCK_K>(acc, unscale, is_out_of_range<P>(ranges, inverses), b_loss, bound_of, b, shape, group,
+                                first_row, first_column, prologue, epilogue);
   }
 
  private:
@@ -163,7 +163,7 @@ struct SmallKGemm {
   using Stages = Pipeline<2, lines * BLOCK_N, threads>;
   static constexpr int shared_bytes = Stages::bytes;
   // A as float32 is dead before the accumulator is needed.
-  static constexpr int registers = maximum(BLOCK_N / 2 + 16, BLOCK_K / 2) + BLOCK_K / 4 * parts<P> + 40;
+  static constexpr int registers = maximum(BLOCK_N / 2 + 16, BLOCK_K / 2) + BLOCK_K / 4 * parts<P> + (BLOCK_K > 96 ? 32 : 40);
   static constexpr int blocks_per_sm = 65536 / threads / registers;
 
   static unsigned blocks(int64_t groups, int64_t m, int64_t) { return blocks_for(groups * ceil_div(m, BLOCK_M), 1); }
@@ -174,11 +174,10 @@ struct SmallKGemm {
     // ---- Loads ----
     const unsigned group = blockIdx.x % unsigned(shape.groups);
     const int64_t first_row = int64_t(blockIdx.x / unsigned(shape.groups)) * BLOCK_M + own_row();
-    const Packed<P> b(packed, group, shape.n, shape.k);
-    float next_loss = b.losses().template largest_in_lane<BLOCK_N>(0);
     Vec<float, 4> values[2][k_steps];
     load_rows(values, prologue, group, first_row, shape.m, 0);
 
+    const Packed<P> b(packed, group, shape.n, shape.k);
     const Stages pipeline;
     const int n_tiles = ceil_div(shape.n, BLOCK_N);
     const auto load_b = [&](int n_tile) {
@@ -189,23 +188,27 @@ struct SmallKGemm {
       pipeline.commit();
     };
     load_b(0);
+    auto losses = b.losses().template lane_share<BLOCK_N>(0);
     FragmentA<P, k_steps> a;
     Range ranges[2];
     Unscale unscale = {{}, b.inverses()};
     convert_rows(values, a, ranges, unscale.rows);
-    const RowBound bounds[2] = {RowBound::of<P>(ranges[0]), RowBound::of<P>(ranges[1])};
+    // The vote makes ptxas finish the ranges here. It would otherwise hold their inputs into the MMA.
+    const bool a_out_of_range = is_scaled<P> && __any_sync(~0u, is_out_of_range<P>(ranges, unscale.rows));
+    const auto bound_of = [&](int row) { return RowBound::of<P>(ranges[row], unscale.rows[row]); };
 
     // ---- An MMA and an epilogue for each tile of N ----
 #pragma unroll 1
     for (int n_tile = 0; n_tile < n_tiles; ++n_tile) {
-      const float b_loss = next_loss;
-      next_loss = b.losses().template largest_in_lane<BLOCK_N>((n_tile + 1) * BLOCK_N);
       pipeline.template wait_copies<0>();
       block_barrier();
       load_b(n_tile + 1);
       Accumulator<BLOCK_N> acc = {};
       mma<BLOCK_N>(acc, a, pipeline.wait_full(n_tile), false);
-      finish_tile<WIDTH, BLOCK_K>(acc, unscale, bounds, b, b_loss, shape, group, first_row, n_tile * BLOCK_N, prologue, epilogue);
+      const float b_loss = largest_of(losses);
+      losses = b.losses().template lane_share<BLOCK_N>((n_tile + 1) * BLOCK_N);
+      finish_tile<WIDTH, BLOCK_K>(acc, unscale, a_out_of_range, b_loss, bound_of, b, shape, group, first_row,
+                                  n_tile * BLOCK_N, prologue, epilogue);
     }
   }
 };

@@ -8,6 +8,14 @@ namespace stitch {
 
 __host__ __device__ constexpr int64_t ceil_div(int64_t count, int tile) { return (count + tile - 1) / tile; }
 
+template <int N>
+__device__ float largest_of(const Vec<float, N>& values) {
+  float largest = values[0];
+#pragma unroll
+  for (int i = 1; i < N; ++i) largest = fmaxf(largest, values[i]);
+  return largest;
+}
+
 // One float for each column of B.
 struct PerColumn {
   float* data;
@@ -19,14 +27,11 @@ struct PerColumn {
     return {{four.x, four.y, four.z, four.w}};
   }
 
-  // The largest of this lane's share of `N` from `first` on, or 0. A warp looks at them all.
+  // This lane's share of `N` from `first` on, in as few loads as possible. A warp has them all.
   template <int N>
-  __device__ float largest_in_lane(int first) const {
-    float largest = 0;
-#pragma unroll
-    for (int i = 0; i < N; i += 32)
-      largest = fmaxf(largest, __ldg(data + minimum(first + minimum(i + int(threadIdx.x % 32), N - 1), int(columns) - 1)));
-    return largest;
+  __device__ auto lane_share(int first) const {
+    constexpr int width = N <= 32 ? 1 : N <= 64 ? 2 : N <= 128 ? 4 : 8;
+    return load<width>(data + minimum(first + minimum(int(threadIdx.x % 32) * width, N - width), int(columns) - width));
   }
 };
 

@@ -26,6 +26,7 @@ struct Scale {
   // range of A.
   __device__ float inverse_for_a() const { return power(exponent - 28); }
   __device__ float inverse_for_b() const { return power(exponent); }
+  __device__ static float limit_of(float inverse_for_a) { return inverse_for_a * 0x1p29f; }
   // What turns sums under this scale into sums under a wider one.
   __device__ float ratio_to(Scale wider) const { return power(127 + exponent - wider.exponent); }
 };

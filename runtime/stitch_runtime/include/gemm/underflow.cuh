@@ -22,22 +22,34 @@ namespace stitch {
 template <MmaPrecision P>
 constexpr float underflow_tolerance = P == MmaPrecision::split ? 0x1p-14f : 0x1p-9f;
 
+// Under a scale with a higher limit, a sum can overflow before it is unscaled. Such rows are recomputed.
+constexpr float max_limit = 0x1p100f;
+
+// Step 1 for the values of A that a thread has converted, under a scale with this limit.
+template <MmaPrecision P>
+__device__ bool is_out_of_range(const Range& range, float limit) {
+  return is_scaled<P> && range.has_below(limit * underflow_threshold<P>) | (limit > max_limit);
+}
+
+template <MmaPrecision P>
+__device__ bool is_out_of_range(const Range (&ranges)[2], const float (&inverses)[2]) {
+  return is_out_of_range<P>(ranges[0], Scale::limit_of(inverses[0])) | is_out_of_range<P>(ranges[1], Scale::limit_of(inverses[1]));
+}
+
 // What underflow can have done to the results of one row of A.
 struct RowBound {
   float largest = 0;  // magnitude in the row
   float loss = 0;     // of each of its values at most. Infinite where its sums may have overflowed.
 
-  __device__ static RowBound of(float largest, bool underflows, Scale scale) {
-    return {largest, largest > 0x1p100f ? INFINITY : underflows ? scale.limit() * underflow_error : 0};
+  __device__ static RowBound of(float largest, float limit, bool is_out_of_range) {
+    return {largest, limit > max_limit ? INFINITY : is_out_of_range ? limit * underflow_error : 0};
   }
 
-  // For a row that four threads share, and that was scaled with so many bits free.
+  // For a row that four threads share, whose last scale `inverse` undoes.
   template <MmaPrecision P>
-  __device__ static RowBound of(const Range& range, int free_bits = 0) {
-    if constexpr (!is_scaled<P>) return {};
-    const float largest = over_row(range.largest(), MaxNumber());
-    const Scale scale = Scale::of(largest, free_bits);
-    return of(largest, any_in_row(range.has_below(scale.limit() * underflow_threshold<P>)), scale);
+  __device__ static RowBound of(const Range& range, float inverse) {
+    const float limit = Scale::limit_of(inverse);
+    return of(over_row(range.largest(), MaxNumber()), limit, any_in_row(is_out_of_range<P>(range, limit)));
   }
 
   // A result is right from this magnitude on. Both are over the column's inverse, as B is below 2.
@@ -70,7 +82,9 @@ __device__ __forceinline__ float recomputed(float result, float safe_from, Row a
   float sum = 0, magnitudes = 0;
 #pragma unroll 1
   for (int quad = 0; quad < ceil_div(k, 4); ++quad) {
-    const Vec<float, 4> left = a(quad), right = b.exact(column, quad);
+    const Vec<float, 4> left = a(quad);
+    if (left[0] == 0 && left[1] == 0 && left[2] == 0 && left[3] == 0 && safe_from < INFINITY) continue;  // as in padding
+    const Vec<float, 4> right = b.exact(column, quad);
 #pragma unroll
     for (int i = 0; i < 4; ++i) sum = fmaf(left[i], right[i], sum), magnitudes = fmaf(fabsf(left[i]), fabsf(right[i]), magnitudes);
     if (magnitudes > safe_from) return result;
@@ -79,14 +93,17 @@ __device__ __forceinline__ float recomputed(float result, float safe_from, Row a
 }
 
 // Makes a warp's tile of results right, and says whether that changed `acc` and `unscale`.
-// `column_loss` is b.losses().largest_in_lane<BLOCK_N>(first), which the caller loads early so that no
-// one waits for it here. a(row, quad) gives four values of one of this thread's two rows.
-template <MmaPrecision P, int BLOCK_N, class Rows>
-__device__ __forceinline__ bool repair_underflow(Accumulator<BLOCK_N>& acc, Unscale& unscale, const RowBound (&bounds)[2], Rows a,
-                                                 const Packed<P>& b, float column_loss, int first, int64_t k) {
+//   a_out_of_range  whether that holds for this thread's values of A
+//   column_loss     the largest of b.losses().lane_share<BLOCK_N>(first), which the caller loads early
+//   bound_of(row)   the RowBound of one of this thread's two rows. The whole warp calls it.
+//   a(row, quad)    four values of such a row
+template <MmaPrecision P, int BLOCK_N, class Bounds, class Rows>
+__device__ __forceinline__ bool repair_underflow(Accumulator<BLOCK_N>& acc, Unscale& unscale, bool a_out_of_range, float column_loss,
+                                                 Bounds bound_of, Rows a, const Packed<P>& b, int first, int64_t k) {
   if constexpr (is_scaled<P>) {
-    if (__builtin_expect(!__any_sync(~0u, column_loss + bounds[0].loss + bounds[1].loss > 0), true)) return false;
-    column_loss = ThreadGroup<32>::reduce(column_loss, MaxNumber());
+    if (__builtin_expect(!__any_sync(~0u, a_out_of_range | (column_loss > 0)), true)) return false;
+    const RowBound bounds[2] = {bound_of(0), bound_of(1)};
+    column_loss = ThreadGroup<32>::reduce(fmaxf(column_loss, 0), MaxNumber());
     const int width = b.columns % BLOCK_N == 0 ? BLOCK_N : b.tile_width(first, BLOCK_N);
     if (!__any_sync(~0u, has_small_result<P>(acc, unscale.rows, bounds, column_loss, width, k))) return false;
 
