@@ -161,10 +161,8 @@ def test_ordinary_tails_are_not_recomputed(tmp_path, device, strict):
     x, image = torch.randn(1, 128, 64), torch.randn(1, 32, 8, 8)
     x[:, -9:] = 0
     generated = stitch(tmp_path, module, x, image, options={**ALWAYS, "tf32_convolutions": True})
-    edit(next(tmp_path.glob("*/gemm/underflow.cuh")), "return sum;", "return NAN;")
-    edit(
-        next(tmp_path.glob("*/attention/attention.cuh")), "return results;", "return splat<4>(NAN);"
-    )
+    edit(next(tmp_path.glob("*/gemm/underflow.cuh")), "= exact[i];", "= NAN;")
+    edit(next(tmp_path.glob("*/attention/attention.cuh")), "return results;", "return {{NAN}};")
     _, drop_in = generated.instances(device)
     assert not any(y.isnan().any() for y in drop_in(x.to(device), image.to(device)))
     x[0, 100, 0] = image[0, 0, 0, 0] = 1e20

@@ -21,7 +21,6 @@ enum class Weights {
 template <MmaPrecision P, Weights W, int HEAD_QK, int HEAD_V>
 struct Attention {
   static_assert(HEAD_QK % 16 == 0 && HEAD_V % 16 == 0, "heads are padded to whole MMAs");
-  static_assert(HEAD_V <= 128, "a warp that recomputes a row has four results in each lane");
 
   static constexpr int BLOCK_M = 64, BLOCK_N = 64, threads = 128, key_steps = BLOCK_N / 16;
   static constexpr int k_lines = HEAD_QK / 8 * parts<P>, v_lines = BLOCK_N / 8 * parts<P>;
@@ -37,7 +36,7 @@ struct Attention {
 
   // prologue(group, row, 0, quad) gives four values of a query. reach(group, row / BLOCK_M) says how
   // many keys those rows may weigh. score(group, row, key / KEY_WIDTH, products) gives KEY_WIDTH
-  // scores. Single threads may call these again, so they must only read.
+  // scores. These may be called again, so they must only read.
   // epilogue(group, row, column / WIDTH, results) takes WIDTH results, each of them once.
   template <int KEY_WIDTH, int WIDTH, class Prologue, class Reach, class Score, class Epilogue>
   __device__ __forceinline__ static void run(int64_t rows, int64_t keys, int columns, const void* packed_k,
@@ -49,16 +48,16 @@ struct Attention {
     const int64_t first_row = int64_t(m_tile) * BLOCK_M + own_row();
     const int64_t own_rows[2] = {minimum(first_row, rows - 1), minimum(first_row + 8, rows - 1)};
     const int n_tiles = ceil_div(reach(group, m_tile), BLOCK_N);
-    const auto query = [&](int64_t row, int quad) { return prologue(group, row, 0, quad); };
+    const auto query = [&](int row, int quad) { return prologue(group, own_rows[row], 0, quad); };
     // Turns four products, from `key` on, into scores. Keys past the last weigh nothing.
-    const auto to_scores = [&](int64_t row, int key, Vec<float, 4>& four) {
+    const auto to_scores = [&](int row, int key, Vec<float, 4>& four) {
 #pragma unroll
       for (int start = 0; start < 4; start += KEY_WIDTH) {
         const bool exists = keys % BLOCK_N == 0 || key + start < keys;
         Vec<float, KEY_WIDTH> some;
 #pragma unroll
         for (int i = 0; i < KEY_WIDTH; ++i) some[i] = four[start + i];
-        some = score(group, row, exists ? unsigned(key + start) / KEY_WIDTH : 0, some);
+        some = score(group, own_rows[row], exists ? unsigned(key + start) / KEY_WIDTH : 0, some);
 #pragma unroll
         for (int i = 0; i < KEY_WIDTH; ++i) four[start + i] = exists ? some[i] : no_weight;
       }
@@ -83,7 +82,7 @@ struct Attention {
     {
       Vec<float, 4> values[2][HEAD_QK / 16];
 #pragma unroll
-      for (int i = 0; i < HEAD_QK / 8; ++i) values[i % 2][i / 2] = query(own_rows[i % 2], i / 2 * 4 + own_quad());
+      for (int i = 0; i < HEAD_QK / 8; ++i) values[i % 2][i / 2] = query(i % 2, i / 2 * 4 + own_quad());
       convert_rows(values, q, q_ranges, q_inverses);
     }
     const bool q_out_of_range = is_out_of_range<P>(q_ranges, q_inverses);
@@ -117,8 +116,7 @@ struct Attention {
       Accumulator<BLOCK_N> products = {};
       mma<BLOCK_N>(products, q, k_tile, false);
       Unscale unscale = {{q_inverses[0], q_inverses[1]}, k.inverses()};
-      const auto own_query = [&](int row, int quad) { return query(row ? own_rows[1] : own_rows[0], quad); };
-      if (repair_underflow(products, unscale, q_out_of_range, largest_of(k_losses), q_bound, own_query, k, first_key, HEAD_QK))
+      if (repair_underflow(products, unscale, q_out_of_range, largest_of(k_losses), q_bound, query, k, first_key, HEAD_QK))
         load_inverses(unscale.columns);
       Vec<float, 4> scores[2][key_steps];
 #pragma unroll
@@ -127,7 +125,7 @@ struct Attention {
 #pragma unroll
         for (int j = 0; j < 4; ++j)
           scores[row][step][j] = is_scaled<P> ? products(row, step, j) * unscale.rows[row] * k_inverses[step][j] : products(row, step, j);
-        to_scores(own_rows[row], first_key + step * 16 + own_quad() * 4, scores[row][step]);
+        to_scores(row, first_key + step * 16 + own_quad() * 4, scores[row][step]);
       }
 
       // O = O * decay + weights(S) V
@@ -139,7 +137,7 @@ struct Attention {
         const Scale scale = Scale::of(1);
 #pragma unroll
         for (int row = 0; row < 2; ++row) {
-          decays[row] = softmax[row].advance(scores[row], [](float largest) { return over_row(largest, MaxNumber()); });
+          decays[row] = softmax[row].advance(scores[row]);
           if constexpr (is_scaled<P>) inverses[row] = scale.inverse_for_a();
 #pragma unroll
           for (int step = 0; step < key_steps; ++step) weights.set(row, step, scores[row][step], is_scaled<P> ? scale.factor() : 1);
@@ -155,54 +153,40 @@ struct Attention {
     }
 
     // ---- Epilogue ----
-    const int keys_reached = minimum(n_tiles * BLOCK_N, keys);
     Unscale unscale = {{1, 1}, v.inverses()};
-    const bool weights_out_of_range = W == Weights::scores && is_out_of_range<P>(weight_ranges, inverses);
-    const bool may_be_wrong = is_scaled<P> && __any_sync(~0u, v_has_small | weights_out_of_range);
-    unsigned rows_in_doubt = 0;  // a bit for each of the warp's 16, at 4 * (row % 8) + row / 8
+    float totals[2] = {1, 1};
+    if constexpr (W != Weights::scores) totals[0] = over_row(softmax[0].total, Sum()), totals[1] = over_row(softmax[1].total, Sum());
+    if constexpr (is_scaled<P>) {
+      const int reached = minimum(n_tiles * BLOCK_N, keys);
+      const auto in_doubt = [&](int row) { return is_output_in_doubt(acc, row, weight_ranges[row], inverses[row], totals[row], v, reached); };
+      const bool weights_out_of_range = W == Weights::scores && is_out_of_range<P>(weight_ranges, inverses);
+      if (__any_sync(~0u, v_has_small | weights_out_of_range) && __any_sync(~0u, in_doubt(0) | in_doubt(1))) {
+        acc = recomputed(reached, query, to_scores, k, v);
+        unscale.columns = v.ones(), totals[0] = totals[0] != 0, totals[1] = totals[1] != 0;
+      }
+    }
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      float total = 0;
-      if constexpr (W != Weights::scores) unscale.rows[row] = normaliser(total = over_row(softmax[row].total, Sum()));
-      const bool exists = first_row + row * 8 < rows;
-      const bool in_doubt = may_be_wrong && is_output_in_doubt(acc, row, weight_ranges[row], inverses[row], total, v, keys_reached);
-      if (may_be_wrong) rows_in_doubt |= __ballot_sync(~0u, exists && in_doubt && own_quad() == row);
-      if (exists && !in_doubt)
+      unscale.rows[row] = W == Weights::safe_softmax && totals[row] == 0 ? 0 : 1 / totals[row];
+      if (first_row + row * 8 < rows)
         finish_row<WIDTH>(acc, row, unscale, 0, columns, [&](int column, auto results) { epilogue(group, own_rows[row], column, results); });
-    }
-
-#pragma unroll 1
-    for (int bit = 0; bit < 32 && rows_in_doubt >> bit; ++bit) {
-      if (!(rows_in_doubt >> bit & 1)) continue;
-      const int64_t row = int64_t(m_tile) * BLOCK_M + threadIdx.x / 32 * 16 + bit / 4 + bit % 4 * 8;
-      const Vec<float, 4> four = recomputed_row(row, keys_reached, query, to_scores, k, v);
-#pragma unroll
-      for (int start = 0; start < 4; start += WIDTH) {
-        Vec<float, WIDTH> results;
-#pragma unroll
-        for (int i = 0; i < WIDTH; ++i) results[i] = four[start + i];
-        const int column = threadIdx.x % 32 * 4 + start;
-        if (column < columns) epilogue(group, row, column / WIDTH, results);
-      }
     }
   }
 
  private:
   static constexpr float no_weight = W == Weights::scores ? 0 : -INFINITY;
 
-  __device__ static float normaliser(float total) { return W == Weights::safe_softmax && total == 0 ? 0 : 1 / total; }
-
   // A thread's share of one row's online softmax.
   struct Softmax {
     float largest = -INFINITY, total = 0;
 
     // Turns scores into exp(score - largest), and gives what earlier ones now count for.
-    template <int COUNT, class OverRow>
-    __device__ float advance(Vec<float, 4> (&scores)[COUNT], OverRow largest_in_row) {
+    template <int COUNT>
+    __device__ float advance(Vec<float, 4> (&scores)[COUNT]) {
       float highest = largest, sum = 0;
 #pragma unroll
       for (int i = 0; i < 4 * COUNT; ++i) highest = fmaxf(highest, scores[i / 4][i % 4]);
-      highest = largest_in_row(highest);
+      highest = over_row(highest, MaxNumber());
       const float base = highest == -INFINITY ? 0 : highest, decay = fast_exp(largest - base);
 #pragma unroll
       for (int i = 0; i < 4 * COUNT; ++i) sum += scores[i / 4][i % 4] = fast_exp(scores[i / 4][i % 4] - base);
@@ -251,7 +235,7 @@ struct Attention {
         else in_doubt |= !is_safe_after_softmax(acc(row, step, i), total, four[i]);
       }
     }
-    return any_in_row(in_doubt);
+    return in_doubt;
   }
 
   // A softmax's tail always underflows, so a bound like a GEMM's would doubt rows all the time. But its
@@ -263,48 +247,45 @@ struct Attention {
     return !(total > 0 && total < 2 * small_count && fabsf(result) < safe_from);
   }
 
-  // One row in float32, by the whole warp. Each lane scores four keys at a time, and gets four results.
+  // The warp's rows again, 16 keys at a time, by MMAs that have float32's range. The scores are not those
+  // of the main loop to the last bit, so this has a softmax of its own.
   template <class Query, class ToScores>
-  __device__ __forceinline__ static Vec<float, 4> recomputed_row(int64_t row, int keys, Query query, ToScores to_scores,
-                                                                 const Packed<P>& k, const Packed<P>& v) {
-    using warp = ThreadGroup<32>;
-    // Adds `a` times four neighbouring columns of `b`.
-    const auto add_products = [](Vec<float, 4>& sums, const Vec<float, 4>& a, const Packed<P>& b, int first, int quad) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const Vec<float, 4> right = b.exact(minimum(first, b.columns - 4) + i, quad);
-#pragma unroll
-        for (int j = 0; j < 4; ++j) sums[i] = fmaf(a[j], right[j], sums[i]);
-      }
-    };
-    Vec<float, 4> results = {};
-    Softmax softmax;
-    float total = 0;
+  __device__ __forceinline__ static Accumulator<HEAD_V> recomputed(int keys, Query query, ToScores to_scores,
+                                                                   const Packed<P>& k, const Packed<P>& v) {
+    Quad blocks[HEAD_V / 8] = {};  // in local memory, which keeps the loops rolled
+    Softmax softmax[2];
 #pragma unroll 1
-    for (int first = 0; first < keys; first += 128) {
-      const int key = first + warp::rank() * 4;
-      Vec<float, 4> weights[1] = {splat<4>(no_weight)};
-      if (key < keys) {
-        weights[0] = {};
+    for (int first_key = 0; first_key < keys; first_key += 16) {
+      Quad products[2] = {}, weights[2];
 #pragma unroll 1
-        for (int quad = 0; quad < HEAD_QK / 4; ++quad) add_products(weights[0], query(row, quad), k, key, quad);
-        to_scores(row, key, weights[0]);
+      for (int quad = own_quad(); quad < HEAD_QK / 4; quad += 4) {
+        const Quad q0 = query(0, quad), q1 = query(1, quad);
+        const Quad keys0 = k.exact(first_key + operand_column(0), quad), keys1 = k.exact(first_key + operand_column(1), quad);
+        mma_3xtf32(products[0], q0, q1, keys0), mma_3xtf32(products[1], q0, q1, keys1);
       }
-      if constexpr (W != Weights::scores) {  // normalised as it goes, since sums of large values may overflow
-        const float earlier = total * softmax.advance(weights, [](float largest) { return warp::reduce(largest, MaxNumber()); });
-        total = warp::reduce(softmax.total, Sum());
-        const float share = total == 0 ? 0 : 1 / total;
+      float decays[2] = {1, 1};
 #pragma unroll
-        for (int i = 0; i < 4; ++i) results[i] *= earlier * share, weights[0][i] *= share;
+      for (int row = 0; row < 2; ++row) {
+        Quad scores[1] = {{{products[0][2 * row], products[0][2 * row + 1], products[1][2 * row], products[1][2 * row + 1]}}};
+        to_scores(row, first_key + own_quad() * 4, scores[0]);
+        float share = 1;
+        if constexpr (W != Weights::scores) {  // normalised as it goes, since sums of large values may overflow
+          const float earlier = over_row(softmax[row].total, Sum()), decay = softmax[row].advance(scores);
+          const float total = over_row(softmax[row].total, Sum());
+          share = total == 0 ? 0 : 1 / total, decays[row] = earlier * decay * share;
+        }
+#pragma unroll
+        for (int i = 0; i < 4; ++i) weights[row][i] = scores[0][i] * share;
       }
 #pragma unroll 1
-      for (int lane = 0; lane < 32 && first + lane * 4 < keys; ++lane) {
-        Vec<float, 4> theirs;
+      for (int block = 0; block < HEAD_V / 8; ++block) {
 #pragma unroll
-        for (int i = 0; i < 4; ++i) theirs[i] = __shfl_sync(~0u, weights[0][i], lane);
-        add_products(results, theirs, v, warp::rank() * 4, first / 4 + lane);
+        for (int i = 0; i < 4; ++i) blocks[block][i] *= decays[i / 2];
+        mma_3xtf32(blocks[block], weights[0], weights[1], v.exact(operand_column(block), first_key / 4 + own_quad()));
       }
     }
+    Accumulator<HEAD_V> results;
+    memcpy(&results, blocks, sizeof results);
     return results;
   }
 };

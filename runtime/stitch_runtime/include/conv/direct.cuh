@@ -61,7 +61,7 @@ struct DirectConv {
   }
 
   // prologue(group, row, pixel, quad) gives four channels from 4 * quad on, for a pixel of the padded
-  // image whose results start at `row`. Single threads may call it again, so it must only read.
+  // image whose results start at `row`. It may be called again, so it must only read.
   // epilogue(group, row, filter / WIDTH, results) takes WIDTH results, each of them once.
   template <int WIDTH, Along LANES, class Prologue, class Epilogue>
   __device__ __forceinline__ static void run(ConvShape shape, const void* packed, Prologue prologue, Epilogue epilogue) {

@@ -61,7 +61,7 @@ struct Gemm {
   }
 
   // prologue(group, row, k_tile, quad) gives four values of A from k_tile * BLOCK_K + 4 * quad on, and
-  // 0 for those past K. Single threads may call it again for the same values, so it must only read.
+  // 0 for those past K. It may be called again for the same values, so it must only read.
   // epilogue(group, row, column / WIDTH, results) takes WIDTH results, each of them once.
   template <int WIDTH, class Prologue, class Epilogue>
   __device__ __forceinline__ static void run(GemmShape shape, const void* packed, Prologue prologue, Epilogue epilogue) {

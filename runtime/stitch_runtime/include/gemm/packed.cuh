@@ -68,17 +68,17 @@ struct Packed {
   }
 
   // A column's values from 4 * quad on, with none lost to underflow.
-  __device__ Vec<float, 4> exact(int64_t column, int64_t quad) const {
-    if (losses().data[column] > 0) return unconverted(column, quad);
+  __device__ Vec<float, 4> exact(int64_t column, int quad) const {
     Vec<float, 4> values = {};
 #pragma unroll
-    for (int i = 0; i < 4 * parts<P>; ++i) {
-      const auto* halves = reinterpret_cast<const float16*>(&converted(column, quad / 4 * 2 + i % 4 / 2, i / 4));
-      values[i % 4] += float(halves[quad % 4 * 2 + i % 2]);
+    for (int i = 0; i < 2 * parts<P>; ++i) {
+      const auto* pairs = reinterpret_cast<const float16*>(&converted(column, quad / 4 * 2 + i % 2, i / 2));
+      const Vec<float, 2> pair = load<2>(pairs + quad % 4 * 2);
+      values[i % 2 * 2] += pair[0], values[i % 2 * 2 + 1] += pair[1];
     }
 #pragma unroll
     for (float& value : values.lanes) value *= inverses().data[column] * 0x1p-14f;
-    return values;
+    return losses().data[column] > 0 ? unconverted(column, quad) : values;
   }
 
   __device__ int tile_width(int64_t first_column, int block_n) const { return minimum(columns - first_column, block_n); }

@@ -1,4 +1,4 @@
-// Recomputes in float32 the results that float16's underflow may have spoilt.
+// Recomputes the results that float16's underflow may have spoilt.
 //
 // A timestamp with a weight of zero sets its row's scale, and the rest of the row underflows although
 // it makes the whole result. But ordinary data underflows too, harmlessly, in the tails of GELU and
@@ -7,12 +7,12 @@
 //
 //   1. A warp in whose rows and columns nothing underflowed is done, after one vote.
 //   2. |result| is at most that sum, so results that are large enough are right.
-//   3. For any other, one thread adds up a * b in float32. It stops early if sum |a * b| grows large
-//      enough after all, as it does at once where the result is small by cancellation.
-//
-// The last takes about as long as a plain loop over K, and only inputs with outliers get to its end.
+//   3. For any other, the warp computes those 8 columns again with TF32 MMAs, which have float32's
+//      range. It stops early if sum |a * b| grows large enough after all, as it does at once where the
+//      result is small by cancellation. Only inputs with outliers get to the end of K.
 #pragma once
 
+#include "../arch/tf32.cuh"
 #include "packed.cuh"
 
 namespace stitch {
@@ -76,20 +76,22 @@ __device__ __forceinline__ bool has_small_result(Accumulator<BLOCK_N>& acc, cons
          !bounds[1].is_safe<P>(smallest[1] * inverses[1], k, column_loss);
 }
 
-// Step 3 for one result. a(quad) gives the row's four values from 4 * quad on.
-template <MmaPrecision P, class Row>
-__device__ __forceinline__ float recomputed(float result, float safe_from, Row a, const Packed<P>& b, int column, int64_t k) {
-  float sum = 0, magnitudes = 0;
+// Step 3 for a block of 8 columns, of which this thread brings `column`. A result is right as it is
+// once its sum |a * b| exceeds its `needed`.
+template <MmaPrecision P, class Rows>
+__device__ __forceinline__ void recompute(Quad& results, Quad needed, Rows a, const Packed<P>& b, int column, int64_t k) {
+  Quad exact = {};
 #pragma unroll 1
-  for (int quad = 0; quad < ceil_div(k, 4); ++quad) {
-    const Vec<float, 4> left = a(quad);
-    if (left[0] == 0 && left[1] == 0 && left[2] == 0 && left[3] == 0 && safe_from < INFINITY) continue;  // as in padding
-    const Vec<float, 4> right = b.exact(column, quad);
-#pragma unroll
-    for (int i = 0; i < 4; ++i) sum = fmaf(left[i], right[i], sum), magnitudes = fmaf(fabsf(left[i]), fabsf(right[i]), magnitudes);
-    if (magnitudes > safe_from) return result;
+  for (int quad = own_quad(); quad < ceil_div(k, 16) * 4; quad += 4) {
+    if (__all_sync(~0u, needed[0] < 0 && needed[1] < 0 && needed[2] < 0 && needed[3] < 0)) return;
+    const Quad a0 = a(0, quad), a1 = a(1, quad), right = b.exact(column, quad);
+    mma_3xtf32(exact, a0, a1, right);
+    const auto magnitude = [](float value) { return fabsf(value); };
+    mma_tf32(needed, each(a0, magnitude), each(a1, magnitude), each(right, [](float value) { return -fabsf(value); }));
   }
-  return sum;
+#pragma unroll
+  for (int i = 0; i < 4; ++i)
+    if (!(needed[i] < 0)) results[i] = exact[i];
 }
 
 // Makes a warp's tile of results right, and says whether that changed `acc` and `unscale`.
@@ -109,20 +111,24 @@ __device__ __forceinline__ bool repair_underflow(Accumulator<BLOCK_N>& acc, Unsc
 
     // A copy in local memory keeps this loop rolled, and frees the accumulator's registers for it.
     // All results are unscaled here, since a recomputed one may be out of the scaled range.
-    Accumulator<BLOCK_N> results = acc;
+    Quad blocks[BLOCK_N / 8];
+    memcpy(blocks, &acc, sizeof acc);
 #pragma unroll 1
-    for (int i = 0; i < width / 2; ++i) {
-      const int row = i % 2, step = i / 8, j = i / 2 % 4, column = first + step * 16 + own_quad() * 4 + j;
-      const RowBound bound = row ? bounds[1] : bounds[0];
-      const float inverse = b.inverses().data[column], loss = b.losses().data[column];
-      const float scaled = results(row, step, j) * (row ? unscale.rows[1] : unscale.rows[0]);
-      float result = scaled * inverse;
-      if (!bound.is_safe<P>(scaled, k, loss))
-        result = recomputed(result, bound.safe_from<P>(k, loss) * inverse, [&](int quad) { return a(row, quad); }, b, column, k);
-      results(row, step, j) = result;
+    for (int block = 0; block < width / 8; ++block) {
+      const int column = first + result_column(block);
+      const Vec<float, 2> inverses = load<2>(b.inverses().data + column), losses = load<2>(b.losses().data + column);
+      Quad needed;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const RowBound bound = bounds[i / 2];
+        const float scaled = blocks[block][i] * unscale.rows[i / 2];
+        blocks[block][i] = scaled * inverses[i % 2];
+        needed[i] = bound.is_safe<P>(scaled, k, losses[i % 2]) ? -INFINITY : bound.safe_from<P>(k, losses[i % 2]) * inverses[i % 2];
+      }
+      recompute(blocks[block], needed, a, b, first + operand_column(block), k);
     }
-    __syncwarp();
-    acc = results, unscale = {{1, 1}, b.ones()};
+    memcpy(&acc, blocks, sizeof acc);
+    unscale = {{1, 1}, b.ones()};
   }
   return is_scaled<P>;
 }
