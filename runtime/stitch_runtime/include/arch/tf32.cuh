@@ -11,7 +11,9 @@ namespace stitch {
 using Quad = Vec<float, 4>;
 
 // The column of B that this thread brings, and the first of the two whose results it gets.
-__device__ inline int operand_column(int block) { return block / 2 * 16 + threadIdx.x % 32 / 8 * 4 + block % 2 * 2 + threadIdx.x / 4 % 2; }
+__device__ inline int operand_column(int block) {
+  return block / 2 * 16 + threadIdx.x % 32 / 8 * 4 + block % 2 * 2 + threadIdx.x / 4 % 2;
+}
 __device__ inline int result_column(int block) { return block / 2 * 16 + own_quad() * 4 + block % 2 * 2; }
 
 __device__ inline float cut_to_tf32(float value) { return __uint_as_float(__float_as_uint(value) & 0xffffe000); }
@@ -27,7 +29,8 @@ __device__ __forceinline__ void mma_tf32(Quad& acc, const Quad& a0, const Quad& 
   const auto bits = [](float value) { return __float_as_uint(value); };
 #pragma unroll
   for (int i = 0; i < 4; i += 2)
-    asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+    asm volatile("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32"
+                 "{%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
                  : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])
                  : "r"(bits(a0[i])), "r"(bits(a1[i])), "r"(bits(a0[i + 1])), "r"(bits(a1[i + 1])),
                    "r"(bits(b[i])), "r"(bits(b[i + 1])));

@@ -44,7 +44,8 @@ struct Attention {
                                              Epilogue epilogue) {
     // ---- This block's tile ----
     // Last rows first: under a causal mask they have the most to do.
-    const unsigned m_tiles = ceil_div(rows, BLOCK_M), group = blockIdx.x / m_tiles, m_tile = m_tiles - 1 - blockIdx.x % m_tiles;
+    const unsigned m_tiles = ceil_div(rows, BLOCK_M), group = blockIdx.x / m_tiles;
+    const unsigned m_tile = m_tiles - 1 - blockIdx.x % m_tiles;
     const int64_t first_row = int64_t(m_tile) * BLOCK_M + own_row();
     const int64_t own_rows[2] = {minimum(first_row, rows - 1), minimum(first_row + 8, rows - 1)};
     const int n_tiles = ceil_div(reach(group, m_tile), BLOCK_N);
@@ -101,7 +102,8 @@ struct Attention {
       Vec<float, 4> k_inverses[key_steps];  // loaded now, so that they arrive during the MMA
       const auto load_inverses = [&](PerColumn from) {
 #pragma unroll
-        for (int step = 0; step < key_steps; ++step) k_inverses[step] = from.quad(first_key + step * 16 + own_quad() * 4);
+        for (int step = 0; step < key_steps; ++step)
+          k_inverses[step] = from.quad(first_key + step * 16 + own_quad() * 4);
       };
       if constexpr (is_scaled<P>) load_inverses(k.inverses());
       const auto k_losses = k.losses().template lane_share<BLOCK_N>(first_key);
@@ -116,7 +118,8 @@ struct Attention {
       Accumulator<BLOCK_N> products = {};
       mma<BLOCK_N>(products, q, k_tile, false);
       Unscale unscale = {{q_inverses[0], q_inverses[1]}, k.inverses()};
-      if (repair_underflow(products, unscale, q_out_of_range, largest_of(k_losses), q_bound, query, k, first_key, HEAD_QK))
+      const float k_loss = largest_of(k_losses);
+      if (repair_underflow(products, unscale, q_out_of_range, k_loss, q_bound, query, k, first_key, HEAD_QK))
         load_inverses(unscale.columns);
       Vec<float, 4> scores[2][key_steps];
 #pragma unroll
@@ -124,7 +127,8 @@ struct Attention {
         const int row = i % 2, step = i / 2;
 #pragma unroll
         for (int j = 0; j < 4; ++j)
-          scores[row][step][j] = is_scaled<P> ? products(row, step, j) * unscale.rows[row] * k_inverses[step][j] : products(row, step, j);
+          scores[row][step][j] =
+              is_scaled<P> ? products(row, step, j) * unscale.rows[row] * k_inverses[step][j] : products(row, step, j);
         to_scores(row, first_key + step * 16 + own_quad() * 4, scores[row][step]);
       }
 
@@ -140,7 +144,8 @@ struct Attention {
           decays[row] = softmax[row].advance(scores[row]);
           if constexpr (is_scaled<P>) inverses[row] = scale.inverse_for_a();
 #pragma unroll
-          for (int step = 0; step < key_steps; ++step) weights.set(row, step, scores[row][step], is_scaled<P> ? scale.factor() : 1);
+          for (int step = 0; step < key_steps; ++step)
+            weights.set(row, step, scores[row][step], is_scaled<P> ? scale.factor() : 1);
         }
       }
       if constexpr (is_scaled<P>) {
@@ -155,10 +160,13 @@ struct Attention {
     // ---- Epilogue ----
     Unscale unscale = {{1, 1}, v.inverses()};
     float totals[2] = {1, 1};
-    if constexpr (W != Weights::scores) totals[0] = over_row(softmax[0].total, Sum()), totals[1] = over_row(softmax[1].total, Sum());
+    if constexpr (W != Weights::scores)
+      totals[0] = over_row(softmax[0].total, Sum()), totals[1] = over_row(softmax[1].total, Sum());
     if constexpr (is_scaled<P>) {
       const int reached = minimum(n_tiles * BLOCK_N, keys);
-      const auto in_doubt = [&](int row) { return is_output_in_doubt(acc, row, weight_ranges[row], inverses[row], totals[row], v, reached); };
+      const auto in_doubt = [&](int row) {
+        return is_output_in_doubt(acc, row, weight_ranges[row], inverses[row], totals[row], v, reached);
+      };
       const bool weights_out_of_range = W == Weights::scores && is_out_of_range<P>(weight_ranges, inverses);
       if (__any_sync(~0u, v_has_small | weights_out_of_range) && __any_sync(~0u, in_doubt(0) | in_doubt(1))) {
         acc = recomputed(reached, query, to_scores, k, v);
@@ -169,7 +177,9 @@ struct Attention {
     for (int row = 0; row < 2; ++row) {
       unscale.rows[row] = W == Weights::safe_softmax && totals[row] == 0 ? 0 : 1 / totals[row];
       if (first_row + row * 8 < rows)
-        finish_row<WIDTH>(acc, row, unscale, 0, columns, [&](int column, auto results) { epilogue(group, own_rows[row], column, results); });
+        finish_row<WIDTH>(acc, row, unscale, 0, columns, [&](int column, auto results) {
+          epilogue(group, own_rows[row], column, results);
+        });
     }
   }
 
@@ -222,13 +232,14 @@ struct Attention {
   }
 
   // Whether underflow in the weights or in V may have spoilt a row: step 2 of underflow.cuh.
-  __device__ __forceinline__ static bool is_output_in_doubt(Accumulator<HEAD_V>& acc, int row, const Range& weights, float inverse,
-                                                            float total, const Packed<P>& v, int keys) {
+  __device__ __forceinline__ static bool is_output_in_doubt(Accumulator<HEAD_V>& acc, int row, const Range& weights,
+                                                            float inverse, float total, const Packed<P>& v, int keys) {
     const RowBound bound = W == Weights::scores ? RowBound::of<P>(weights, inverse) : RowBound();
     bool in_doubt = false;
 #pragma unroll
     for (int step = 0; step < HEAD_V / 16; ++step) {
-      const Vec<float, 4> four = (W == Weights::scores ? v.losses() : v.small_counts()).quad(step * 16 + own_quad() * 4);
+      const Vec<float, 4> four =
+          (W == Weights::scores ? v.losses() : v.small_counts()).quad(step * 16 + own_quad() * 4);
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         if constexpr (W == Weights::scores) in_doubt |= !bound.is_safe<P>(acc(row, step, i), keys, four[i]);
@@ -260,13 +271,15 @@ struct Attention {
 #pragma unroll 1
       for (int quad = own_quad(); quad < HEAD_QK / 4; quad += 4) {
         const Quad q0 = query(0, quad), q1 = query(1, quad);
-        const Quad keys0 = k.exact(first_key + operand_column(0), quad), keys1 = k.exact(first_key + operand_column(1), quad);
+        const Quad keys0 = k.exact(first_key + operand_column(0), quad);
+        const Quad keys1 = k.exact(first_key + operand_column(1), quad);
         mma_3xtf32(products[0], q0, q1, keys0), mma_3xtf32(products[1], q0, q1, keys1);
       }
       float decays[2] = {1, 1};
 #pragma unroll
       for (int row = 0; row < 2; ++row) {
-        Quad scores[1] = {{{products[0][2 * row], products[0][2 * row + 1], products[1][2 * row], products[1][2 * row + 1]}}};
+        Quad scores[1] =
+            {{{products[0][2 * row], products[0][2 * row + 1], products[1][2 * row], products[1][2 * row + 1]}}};
         to_scores(row, first_key + own_quad() * 4, scores[0]);
         float share = 1;
         if constexpr (W != Weights::scores) {  // normalised as it goes, since sums of large values may overflow

@@ -64,7 +64,8 @@ struct DirectConv {
   // image whose results start at `row`. It may be called again, so it must only read.
   // epilogue(group, row, filter / WIDTH, results) takes WIDTH results, each of them once.
   template <int WIDTH, Along LANES, class Prologue, class Epilogue>
-  __device__ __forceinline__ static void run(ConvShape shape, const void* packed, Prologue prologue, Epilogue epilogue) {
+  __device__ __forceinline__ static void run(ConvShape shape, const void* packed, Prologue prologue,
+                                             Epilogue epilogue) {
     // ---- This block's tile ----
     unsigned block = blockIdx.x;
     const auto digit = [&](unsigned base) {
@@ -74,7 +75,8 @@ struct DirectConv {
     const int first_filter = digit(ceil_div(shape.filters, BLOCK_N)) * BLOCK_N, group = digit(shape.groups);
     int corner[3];
 #pragma unroll
-    for (int axis = 2; axis >= 0; --axis) corner[axis] = digit(ceil_div(shape.sizes[axis], Tile::size(axis))) * Tile::size(axis);
+    for (int axis = 2; axis >= 0; --axis)
+      corner[axis] = digit(ceil_div(shape.sizes[axis], Tile::size(axis))) * Tile::size(axis);
     const int64_t first_row = block * shape.sizes[0] * shape.sizes[1] * shape.sizes[2];
     const int k_tiles = shape.channels / BLOCK_K;
     const auto in_image = [&](int halo_pixel) {  // past the padding, it repeats the edge
@@ -267,7 +269,8 @@ struct DirectConv {
       float& largest = acc(0, i / 4, i % 4);
       largest = maximum(largest, acc(1, i / 4, i % 4));
 #pragma unroll
-      for (int apart = 4; apart < 4 * pool_threads; apart *= 2) largest = maximum(largest, __shfl_xor_sync(~0u, largest, apart));
+      for (int apart = 4; apart < 4 * pool_threads; apart *= 2)
+        largest = maximum(largest, __shfl_xor_sync(~0u, largest, apart));
     }
   }
 };

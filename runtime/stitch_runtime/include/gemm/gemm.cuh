@@ -25,9 +25,10 @@ __device__ __forceinline__ void load_rows(Vec<float, 4> (&values)[2][K_STEPS], P
 
 // Repairs a thread's share of a tile, as repair_underflow says, and hands it to the epilogue.
 template <int WIDTH, int BLOCK_K, MmaPrecision P, int BLOCK_N, class Bounds, class Prologue, class Epilogue>
-__device__ __forceinline__ void finish_tile(Accumulator<BLOCK_N>& acc, Unscale unscale, bool a_out_of_range, float b_loss,
-                                            Bounds bound_of, const Packed<P>& b, GemmShape shape, unsigned group,
-                                            int64_t first_row, int first_column, Prologue prologue, Epilogue epilogue) {
+__device__ __forceinline__ void finish_tile(Accumulator<BLOCK_N>& acc, Unscale unscale, bool a_out_of_range,
+                                            float b_loss, Bounds bound_of, const Packed<P>& b, GemmShape shape,
+                                            unsigned group, int64_t first_row, int first_column, Prologue prologue,
+                                            Epilogue epilogue) {
   const auto a = [&](int row, int quad) {
     return prologue(group, minimum(first_row + row * 8, shape.m - 1), quad / (BLOCK_K / 4), quad % (BLOCK_K / 4));
   };
@@ -64,7 +65,8 @@ struct Gemm {
   // 0 for those past K. It may be called again for the same values, so it must only read.
   // epilogue(group, row, column / WIDTH, results) takes WIDTH results, each of them once.
   template <int WIDTH, class Prologue, class Epilogue>
-  __device__ __forceinline__ static void run(GemmShape shape, const void* packed, Prologue prologue, Epilogue epilogue) {
+  __device__ __forceinline__ static void run(GemmShape shape, const void* packed, Prologue prologue,
+                                             Epilogue epilogue) {
     // ---- This block's tile ----
     // Blocks that run together take a band of rows, so that they share both operands in L2.
     constexpr unsigned band = 1024 / BLOCK_M;
@@ -163,14 +165,16 @@ struct SmallKGemm {
   using Stages = Pipeline<2, lines * BLOCK_N, threads>;
   static constexpr int shared_bytes = Stages::bytes;
   // A as float32 is dead before the accumulator is needed.
-  static constexpr int registers = maximum(BLOCK_N / 2 + 16, BLOCK_K / 2) + BLOCK_K / 4 * parts<P> + (BLOCK_K > 96 ? 32 : 40);
+  static constexpr int registers =
+      maximum(BLOCK_N / 2 + 16, BLOCK_K / 2) + BLOCK_K / 4 * parts<P> + (BLOCK_K > 96 ? 32 : 40);
   static constexpr int blocks_per_sm = 65536 / threads / registers;
 
   static unsigned blocks(int64_t groups, int64_t m, int64_t) { return blocks_for(groups * ceil_div(m, BLOCK_M), 1); }
 
   // As Gemm::run.
   template <int WIDTH, class Prologue, class Epilogue>
-  __device__ __forceinline__ static void run(GemmShape shape, const void* packed, Prologue prologue, Epilogue epilogue) {
+  __device__ __forceinline__ static void run(GemmShape shape, const void* packed, Prologue prologue,
+                                             Epilogue epilogue) {
     // ---- Loads ----
     const unsigned group = blockIdx.x % unsigned(shape.groups);
     const int64_t first_row = int64_t(blockIdx.x / unsigned(shape.groups)) * BLOCK_M + own_row();

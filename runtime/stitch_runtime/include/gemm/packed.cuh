@@ -81,7 +81,9 @@ struct Packed {
     return losses().data[column] > 0 ? unconverted(column, quad) : values;
   }
 
-  __device__ int tile_width(int64_t first_column, int block_n) const { return minimum(columns - first_column, block_n); }
+  __device__ int tile_width(int64_t first_column, int block_n) const {
+    return minimum(columns - first_column, block_n);
+  }
 
   // Starts to copy a tile. Past the end of K it repeats the last slab, where A has zeros.
   template <int BLOCK_N, int BLOCK_K, class Stages>
@@ -139,10 +141,12 @@ __device__ void pack(int64_t groups, int64_t n, int64_t k, void* out, Prologue p
       uint32_t words[2][4];
 #pragma unroll
       for (int quad = 0; quad < 4; ++quad)
-        convert_pair<P>(values[quad][2 * half] * factor, values[quad][2 * half + 1] * factor, words[0][quad], words[1][quad]);
+        convert_pair<P>(values[quad][2 * half] * factor, values[quad][2 * half + 1] * factor,
+                        words[0][quad], words[1][quad]);
 #pragma unroll
       for (int part = 0; part < parts<P> && !is_spare; ++part)
-        packed.converted(column, 2 * step + half, part) = make_uint4(words[part][0], words[part][1], words[part][2], words[part][3]);
+        packed.converted(column, 2 * step + half, part) =
+            make_uint4(words[part][0], words[part][1], words[part][2], words[part][3]);
     }
     float smallest = INFINITY;
 #pragma unroll

@@ -33,7 +33,8 @@ __device__ bool is_out_of_range(const Range& range, float limit) {
 
 template <MmaPrecision P>
 __device__ bool is_out_of_range(const Range (&ranges)[2], const float (&inverses)[2]) {
-  return is_out_of_range<P>(ranges[0], Scale::limit_of(inverses[0])) | is_out_of_range<P>(ranges[1], Scale::limit_of(inverses[1]));
+  return is_out_of_range<P>(ranges[0], Scale::limit_of(inverses[0])) |
+         is_out_of_range<P>(ranges[1], Scale::limit_of(inverses[1]));
 }
 
 // What underflow can have done to the results of one row of A.
@@ -66,8 +67,8 @@ struct RowBound {
 
 // Step 2 for all of a thread's results in the first `width` columns of its tile.
 template <MmaPrecision P, int BLOCK_N>
-__device__ __forceinline__ bool has_small_result(Accumulator<BLOCK_N>& acc, const float (&inverses)[2], const RowBound (&bounds)[2],
-                                                 float column_loss, int width, int64_t k) {
+__device__ __forceinline__ bool has_small_result(Accumulator<BLOCK_N>& acc, const float (&inverses)[2],
+                                                 const RowBound (&bounds)[2], float column_loss, int width, int64_t k) {
   float smallest[2] = {INFINITY, INFINITY};
 #pragma unroll
   for (int i = 0; i < BLOCK_N / 2; ++i)
@@ -79,7 +80,8 @@ __device__ __forceinline__ bool has_small_result(Accumulator<BLOCK_N>& acc, cons
 // Step 3 for a block of 8 columns, of which this thread brings `column`. A result is right as it is
 // once its sum |a * b| exceeds its `needed`.
 template <MmaPrecision P, class Rows>
-__device__ __forceinline__ void recompute(Quad& results, Quad needed, Rows a, const Packed<P>& b, int column, int64_t k) {
+__device__ __forceinline__ void recompute(Quad& results, Quad needed, Rows a, const Packed<P>& b, int column,
+                                          int64_t k) {
   Quad exact = {};
 #pragma unroll 1
   for (int quad = own_quad(); quad < ceil_div(k, 16) * 4; quad += 4) {
@@ -95,13 +97,14 @@ __device__ __forceinline__ void recompute(Quad& results, Quad needed, Rows a, co
 }
 
 // Makes a warp's tile of results right, and says whether that changed `acc` and `unscale`.
-//   a_out_of_range  whether that holds for this thread's values of A
+//   a_out_of_range  whether is_out_of_range holds for this thread's values of A
 //   column_loss     the largest of b.losses().lane_share<BLOCK_N>(first), which the caller loads early
 //   bound_of(row)   the RowBound of one of this thread's two rows. The whole warp calls it.
 //   a(row, quad)    four values of such a row
 template <MmaPrecision P, int BLOCK_N, class Bounds, class Rows>
-__device__ __forceinline__ bool repair_underflow(Accumulator<BLOCK_N>& acc, Unscale& unscale, bool a_out_of_range, float column_loss,
-                                                 Bounds bound_of, Rows a, const Packed<P>& b, int first, int64_t k) {
+__device__ __forceinline__ bool repair_underflow(Accumulator<BLOCK_N>& acc, Unscale& unscale, bool a_out_of_range,
+                                                 float column_loss, Bounds bound_of, Rows a, const Packed<P>& b,
+                                                 int first, int64_t k) {
   if constexpr (is_scaled<P>) {
     if (__builtin_expect(!__any_sync(~0u, a_out_of_range | (column_loss > 0)), true)) return false;
     const RowBound bounds[2] = {bound_of(0), bound_of(1)};
@@ -123,7 +126,8 @@ __device__ __forceinline__ bool repair_underflow(Accumulator<BLOCK_N>& acc, Unsc
         const RowBound bound = bounds[i / 2];
         const float scaled = blocks[block][i] * unscale.rows[i / 2];
         blocks[block][i] = scaled * inverses[i % 2];
-        needed[i] = bound.is_safe<P>(scaled, k, losses[i % 2]) ? -INFINITY : bound.safe_from<P>(k, losses[i % 2]) * inverses[i % 2];
+        const bool is_safe = bound.is_safe<P>(scaled, k, losses[i % 2]);
+        needed[i] = is_safe ? -INFINITY : bound.safe_from<P>(k, losses[i % 2]) * inverses[i % 2];
       }
       recompute(blocks[block], needed, a, b, first + operand_column(block), k);
     }

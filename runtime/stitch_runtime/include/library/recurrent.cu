@@ -42,8 +42,9 @@ Runner step_by_step(Session& session, const Sequence& sizes) {
   const auto operands = [](const Sequence& s, int direction, int64_t iteration) {
     const int64_t width = gates(C) * s.hidden;
     const View state =
-        iteration ? matrix(s.batch, s.hidden, s.directions * s.hidden, s.out + s.position(iteration - 1, 0, direction) * s.hidden)
-             : matrix(s.batch, s.hidden, s.hidden, s.first_h + direction * s.batch * s.hidden);
+        iteration ? matrix(s.batch, s.hidden, s.directions * s.hidden,
+                           s.out + s.position(iteration - 1, 0, direction) * s.hidden)
+                  : matrix(s.batch, s.hidden, s.hidden, s.first_h + direction * s.batch * s.hidden);
     return std::vector<View>{state, matrix(width, s.hidden, s.hidden, s.weight + direction * width * s.hidden),
                              {}, {}, matrix(s.batch, width, width, s.work)};
   };

@@ -40,7 +40,8 @@ __global__ void __launch_bounds__(block_size, 1) resident_kernel(Sequence s, int
   }
   const int64_t first_state = (direction * s.batch + first_row) * hidden, state = first_state + rank * hidden + unit;
   for (int i = threadIdx.x; i < rows * HIDDEN; i += block_size)
-    states[0][i / HIDDEN][i % HIDDEN] = i % HIDDEN < hidden ? s.first_h[first_state + i / HIDDEN * hidden + i % HIDDEN] : 0;
+    states[0][i / HIDDEN][i % HIDDEN] =
+        i % HIDDEN < hidden ? s.first_h[first_state + i / HIDDEN * hidden + i % HIDDEN] : 0;
   float h = keeps ? s.first_h[state] : 0, c = keeps && C == Cell::lstm ? s.first_c[state] : 0;
   if (threadIdx.x < 2) asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(address(full_barriers + threadIdx.x)));
   asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
@@ -71,7 +72,8 @@ __global__ void __launch_bounds__(block_size, 1) resident_kernel(Sequence s, int
       asm volatile("{.reg .pred done; again: mbarrier.try_wait.parity.shared.b64 done, [%0], %1; @!done bra again;}"
                    ::"r"(address(full_barriers + now)), "r"((iteration - 1) / 2 % 2) : "memory");
     if (threadIdx.x == 0 && goes_on)
-      asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(address(full_barriers + 1 - now)), "r"(rows * HIDDEN * 4) : "memory");
+      asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"
+                   ::"r"(address(full_barriers + 1 - now)), "r"(rows * HIDDEN * 4) : "memory");
 
     for (int r = 0; r < rows; ++r) {
       float acc[GATES] = {};
