@@ -23,7 +23,8 @@ class TmaAttention {
 
   static_assert(W != Weights::scores, "the weights are a softmax");
   static_assert(QK_DIM % 16 == 0 && V_DIM % 16 == 0 && QK_DIM <= 128 && V_DIM <= 128, "heads are padded to whole MMAs");
-  static_assert(BLOCK_M == 128 || (BLOCK_M == 192 && V_DIM <= 64), "two math warpgroups, or three if their registers fit");
+  static_assert(BLOCK_M == 128 || (V_DIM <= 64 && (BLOCK_M == 192 || (BLOCK_M == 256 && BLOCK_N == 64))),
+                "two math warpgroups, or up to four if their registers fit");
   static_assert(BLOCK_N == 64 || BLOCK_N == 128, "one wgmma spans a tile of keys");
 
  public:

@@ -41,8 +41,8 @@ class AttentionPipeline {
   }
 
   // The load warpgroup hands most of its registers to the math warpgroups.
-  __device__ static void become_loader() { sm90::release_registers<BLOCK_M == 192 ? 32 : 40>(); }
-  __device__ static void become_math() { sm90::claim_registers<BLOCK_M == 192 ? 160 : 232>(); }
+  __device__ static void become_loader() { sm90::release_registers<BLOCK_M == 128 ? 40 : 32>(); }
+  __device__ static void become_math() { sm90::claim_registers<BLOCK_M == 128 ? 232 : BLOCK_M == 192 ? 160 : 112>(); }
 
   __device__ __forceinline__ void load(int group, int first_row, int key_tiles) {
     const auto load_tile = [](auto& ring, const Heads<T>& from, const Vec<int, 4>& at, int row, int rows, int boxes) {
