@@ -126,6 +126,18 @@ def test_huge_scores_and_a_cap(check):
     assert len(attentions(made.plan)) == 2
 
 
+@pytest.mark.parametrize(("rows", "tile"), [(197, (256, 64)), (370, (192, 128))])
+def test_tiles_of_more_than_two_warpgroups(tmp_path, device, strict, rows, tile):
+    def forward(m, x):
+        return F.scaled_dot_product_attention(*x.unflatten(-1, (3, 2, 16)).permute(2, 0, 3, 1, 4))
+
+    x = torch.randn(2, rows, 96).to(BF16)
+    made = stitch(tmp_path, Function(forward), x, options={"hopper_sms": 4})
+    assert [attention.tile for attention in attentions(made.plan)] == [tile]
+    original, drop_in = made.instances(device)
+    assert_matches(drop_in(x.to(device)), original(x.to(device)))
+
+
 def test_a_length_that_is_set_at_run_time(tmp_path, device, strict):
     def forward(m, x):
         q, k, v = (heads(layer(x), 2) for layer in (m.q, m.k, m.v))

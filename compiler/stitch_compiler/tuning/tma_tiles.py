@@ -88,11 +88,14 @@ def elementwise_time(moved_bytes: int) -> float:
 def attention_tile(
     groups: int, rows: int, keys: int, head: int, sms: int, *, skips_tiles: bool
 ) -> Tile:
-    """Three warpgroups hide each other's softmax better than two, if their registers fit."""
+    """More warpgroups hide each other's softmax better than two, if their registers fit."""
 
     def time(block_m: int) -> float:
         waves = math.ceil(groups * math.ceil(rows / block_m) / sms)
         return waves * block_m * (0.85 if block_m == 192 else 1)
 
-    block_m = min((128, 192), key=time) if head <= 64 and not skips_tiles else 128
+    has_room = head <= 64 and not skips_tiles
+    if has_room and 192 < rows <= 256 and keys <= 256 and groups >= sms:
+        return 256, 64  # one tile for each head: 20% faster with 197 tokens, and 4% slower with 256
+    block_m = min((128, 192), key=time) if has_room else 128
     return block_m, 64 if keys <= 64 else 128

@@ -4,8 +4,8 @@
 //   load warpgroup    TMA copies a tile of queries, and then its keys and values tile by tile
 //   math warpgroups   64 queries each; the softmax of one tile runs under the output GEMM of the tile before
 //
-// On an H200 it reaches 640 TFLOP/s with causal heads of 128 (cuDNN: 535), and 460 with 1,500 keys and heads of 64
-// (cuDNN: 330). Each tile of queries also costs about 2 us, which is most of the time with 256 keys or fewer.
+// On an H200 it reaches 600 to 640 TFLOP/s with causal heads of 128 (cuDNN: 535), and 465 with 1,500 keys and
+// heads of 64 (cuDNN: 330). Each tile of queries also costs about 2 us, which is half the time with 256 keys.
 #pragma once
 
 #include "../gemm/activations.cuh"
