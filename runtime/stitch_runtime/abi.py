@@ -51,11 +51,6 @@ class Description:
         """The tensors of these roles that own their memory, in slot order."""
         return [t for i, t in enumerate(self.tensors) if t.role in roles and t.base == i]
 
-    def weights_read_by(self, steps: Sequence[StepInfo]) -> set[int]:
-        """Their slots."""
-        read = (self.tensors[index] for step in steps for index in step.reads)
-        return {tensor.slot for tensor in read if tensor.role == "weight"}
-
 
 @cache
 def _open(path: Path) -> ctypes.CDLL:

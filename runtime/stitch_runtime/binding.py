@@ -45,12 +45,12 @@ class _Prepared:
     """The weights that the engine was given."""
 
     epoch: int
-    in_place: Addresses
-    """Of those that the steps read where they lie, which therefore cannot go stale."""
-    copied: Addresses
+    addresses: Addresses
     watch: Watch | None
-    indices: Watch | None
-    """Of the integers among them, for a program that may trap."""
+    """Of those that were copied. One that the steps read where it lies cannot go stale."""
+    index_addresses: Addresses
+    index_watch: Watch | None
+    """The same for the weights that lead up to the last index."""
 
 
 class Binding:
@@ -93,7 +93,7 @@ class Binding:
     def release_if_moved(self) -> None:
         with self._lock:
             held = self._prepared
-            if held is None or held.in_place.have_moved() or held.copied.have_moved():
+            if held is None or held.addresses.have_moved():
                 self._engine, self._prepared, self._state, self._usual = None, None, {}, None
                 self._verdicts.clear()
 
@@ -108,8 +108,6 @@ class Binding:
         with self._lock:
             form, usual, early = None if kwargs or observer else _form(args), self._usual, None
             held = self._prepared
-            if held and held.in_place.have_moved():
-                held = self._prepared = None
             if form and usual and usual.form == form:
                 call = Call(args, kwargs, dict(zip(usual.names, args, strict=True)), usual.sizes)
                 if usual.repeat and self._may_launch_early(module, call):
@@ -153,9 +151,12 @@ class Binding:
         has_effects = record.updates or record.fallbacks or record.aliasing
         if not (engine and held) or has_effects or torch.is_grad_enabled() or engine.capturing():
             return False
+        if not held.addresses.storages.is_same():  # sharding frees them
+            return False
         return not self.generated.may_trap or (
             self._verdicts.index_alike(module, call, (engine.device, engine.flags, settings()))
-            and (held.indices is None or held.indices.is_current())
+            and not held.index_addresses.have_moved()
+            and (held.index_watch is None or held.index_watch.is_current())
         )
 
     def _run(self, module: torch.nn.Module, call: Call, observer: Observer | None) -> Frame:
@@ -205,7 +206,7 @@ class Binding:
         self._verdicts.check(module, call, (device, flags, settings()))
         engine, held = self._engine, self._prepared
         if engine and held and engine.flags == flags and engine.device == device:
-            is_moved = held.epoch != self._verdicts.epoch or held.copied.have_moved()
+            is_moved = held.epoch != self._verdicts.epoch or held.addresses.have_moved()
             if not is_moved and (held.watch is None or held.watch.is_current()):
                 return engine
         return self._bind(module, device, flags)
@@ -238,15 +239,17 @@ class Binding:
         return engine
 
     def _prepare(self, engine: Engine, weights: list[torch.Tensor], epoch: int) -> None:
-        in_place, copied = engine.prepare(weights)
+        copied = engine.prepare(weights)
         if engine.capturing():  # preparation was recorded, and has not run
             return
-        watched = [] if self.is_frozen else copied
-        indices = [t for t in watched if self.generated.may_trap and not t.is_floating_point()]
-        watch, index_watch = (Watch(tensors) if tensors else None for tensors in (watched, indices))
-        self._prepared = _Prepared(
-            epoch, Addresses(in_place), Addresses(copied), watch, index_watch
+        names = (info.name.lstrip(".") for info in engine.example.declared("weight"))
+        indexed = {slot for slot, name in enumerate(names) if name in self.generated.indexed}
+        watch, index_watch = (
+            Watch([weights[slot] for slot in slots]) if slots and not self.is_frozen else None
+            for slots in (copied, copied & indexed)
         )
+        index_addresses = Addresses([weights[slot] for slot in indexed])
+        self._prepared = _Prepared(epoch, Addresses(weights), watch, index_addresses, index_watch)
 
     def was_written(self) -> bool:
         held = self._prepared

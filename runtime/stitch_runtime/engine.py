@@ -134,8 +134,8 @@ class Engine:
     def capturing(self) -> bool:
         return self._on_gpu and torch._C._cuda_isCurrentStreamCapturing()
 
-    def prepare(self, weights: list[torch.Tensor]) -> tuple[list[torch.Tensor], list[torch.Tensor]]:
-        """Returns the weights that the steps read where they lie, and those that were copied."""
+    def prepare(self, weights: list[torch.Tensor]) -> set[int]:
+        """Returns the slots of the weights that were copied, as they are or in another form."""
         # Other streams may be reading the old values, and will read the new ones.
         wait = self._on_gpu and not self.capturing()
         if wait:
@@ -149,9 +149,8 @@ class Engine:
         self._context.prepare(addresses, self._prepared.data_ptr(), self._stream())
         if wait:
             torch.cuda.synchronize(self.device)
-        in_place = program.weights_read_by(program.steps) - self._copies.keys()
-        copied = program.weights_read_by(program.preparations) | self._copies.keys()
-        return [weights[slot] for slot in in_place], [weights[slot] for slot in copied]
+        read = (program.tensors[index] for step in program.preparations for index in step.reads)
+        return {info.slot for info in read if info.role == "weight"} | self._copies.keys()
 
     def _hold(self, weight: torch.Tensor, info: abi.TensorInfo) -> torch.Tensor:
         """The weight itself, or a copy at an address that a graph of the caller's can rely on.

@@ -69,6 +69,8 @@ class GeneratedClass:
         self.arguments = Arguments(record, original.forward)
         self.namespace = paths.namespace(original)
         self.lock = threading.RLock()
+        self.indexed: set[str] = set()
+        """The paths of the tensors that `forward` had used by its last index."""
         self.may_trap = True
         """Whether some input could end the CUDA context, as an index out of range does."""
         self._libraries: dict[str, Path] = {}
@@ -124,6 +126,7 @@ class GeneratedClass:
             self._compare(module, seen, expected)
         except NotCompiledError as refusal:
             return Verdict(seen.guards, seen.index_guards, str(refusal), seen.reads_layout)
+        self.indexed.update(seen.indexed, *(tied for tied in record.ties if seen.indexed & {*tied}))
         return Verdict(seen.guards, seen.index_guards, None, seen.reads_layout)
 
     def _compare(self, module: torch.nn.Module, seen: Trace, expected: Traced) -> None:

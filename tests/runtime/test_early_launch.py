@@ -38,6 +38,19 @@ def test_after_a_change_of_python(module, device, name):
     assert Function.forward(module, tokens).isfinite().all()  # on a GPU, a trap would show here
 
 
+@pytest.mark.parametrize("name", ["embed.weight", "shift"])
+def test_after_new_data(module, device, name):
+    """As `resize_token_embeddings` gives a table."""
+    tokens = torch.full((3, 4), 11, device=device)
+    if name == "shift":
+        module.inner.shift.data = module.inner.shift - 1
+        assert_matches(module(tokens), Function.forward(module, tokens), 1e-4)
+    else:
+        module.inner.embed.weight.data = torch.ones(12, 4, device=device)
+        with pytest.raises(StitchError, match=r"embed\.weight is torch\.float32 \[12, 4\]"):
+            module(tokens)
+
+
 def test_after_a_write_to_a_prepared_index(module, device):
     module.inner.shift.data.sub_(1)
     tokens = torch.full((3, 4), 11, device=device)

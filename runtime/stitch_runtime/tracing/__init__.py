@@ -36,6 +36,8 @@ class Trace:
     """They hold for as long as a new trace would end as this one did."""
     index_guards: Guards
     """Those of them that can have decided what was indexed by a tensor, and by what."""
+    indexed: set[str]
+    """The paths of the module's tensors that had been used by then."""
     error: Exception | None
     fingerprint: Fingerprint
     branches_on_sizes: bool
@@ -141,6 +143,7 @@ class _Tracer:
         return Trace(
             Guards(module, reads.own, [*reads.places, *tensors], reads.objects, self._lone()),
             Guards(module, reads.own, *reads.before_indexing(tensors)),
+            set(recording.held[: recording.held_by_last_index]),
             reads.refusal or error or effects.error,
             fingerprint,
             bool(recording.branches.tests),

@@ -88,6 +88,9 @@ class Recording:
         """What counts even if no result depends on it."""
         self.literals: dict[int, torch.Tensor] = {}
         """Tensors from outside the module, such as globals, whose values are constants."""
+        self.held: list[str] = []
+        """The paths of the module's tensors, in the order of their first use."""
+        self.held_by_last_index = 0
         self._names = names
         self._nodes: dict[int, tuple[torch.Tensor, Node]] = {}
         self._sources: list[Node] = []
@@ -109,6 +112,7 @@ class Recording:
         if known := self._nodes.get(id(tensor)):
             return known[1]
         if name := self._names.get(id(tensor)):
+            self.held.append(name)
             return self.source(tensor, f"self.{name}")
         self.literals[id(tensor)] = tensor
         return self.source(tensor, content_hash(tensor))

@@ -92,6 +92,7 @@ class Operators(TorchDispatchMode):
         given = dict(zip((a.name for a in op._schema.arguments), args, strict=False)) | kwargs
         if any(tensor.dtype in _INDICES for tensor in trees.tensors_in(given)):
             self._on_indexing()
+            self.recording.held_by_last_index = len(self.recording.held)
         if name in _RECURRENT and "input" in given:
             result = _recurrent_results(given)
         elif op.has_kernel_for_dispatch_key(DispatchKey.CompositeImplicitAutograd):

@@ -35,7 +35,13 @@ class Addresses:
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
         self._tensors = tensors
         with unprofiled():
-            self._seen, self._glance = self._read(), Glance(tensors)
+            self._seen = self._read()
+            self._look()
+
+    def _look(self) -> None:
+        self._glance = Glance(self._tensors)
+        self.storages = Glance(self._tensors, only_storages=True)
+        """Quicker still. While it is the same, the memory is there, if no longer the tensors'."""
 
     def _read(self) -> list[object]:
         return [(address(t), t.shape, t.stride(), t.dtype) for t in self._tensors]
@@ -45,7 +51,7 @@ class Addresses:
             return False
         if self._read() != self._seen:
             return True
-        self._glance = Glance(self._tensors)
+        self._look()
         return False
 
 
