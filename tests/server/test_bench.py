@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from xml.etree import ElementTree
 
 import pytest
@@ -8,15 +9,15 @@ from helpers import SMALL_MODEL, write
 from stitch_agents.bench.chart import chart
 from stitch_agents.bench.graphed import KeptCasts, twin
 from stitch_agents.bench.job import _Bench
-from stitch_agents.bench.records import PEERS, Measured, Row, totals
+from stitch_agents.bench.records import OURS, PEERS, Row, totals
 from stitch_agents.bench.suite import Suite
-from stitch_agents.jobs import Result, Status, Target
+from stitch_agents.jobs import Measured, Result, Status, Target
 from stitch_agents.jobs.runners.base import Runner, undecided
 from stitch_server.cli import invoke
 
 
 def row(name, correct, **ms):
-    return Row(name, "", "", correct, 0, 1, 1, 2.0, "card", [], Measured(ms))
+    return Row(name, "", "", correct, 0, 1, 1, 2.0, "gpu", [], Measured(ms))
 
 
 def test_a_failure_is_counted_and_leaves_no_mean():
@@ -29,6 +30,15 @@ def test_a_failure_is_counted_and_leaves_no_mean():
     assert (against["geometric_mean"], against["faster"]) == (None, 0.25)
     texts = [element.text for element in ElementTree.fromstring(chart(rows))]
     assert {"b<&", "4.00x", "0.50x", "wrong", "undecided"} <= set(texts)
+
+
+def test_each_side_has_its_best_setting_and_the_lower_ratio_counts():
+    idle = {"stitch": 2, "stitch_graph": 1, "eager": 8, "max_autotune_replay": 3}
+    timed = replace(row("a", True), measured=Measured(idle))
+    assert (timed.speedup("best"), timed.speedup("eager")) == (3, 4)
+    queued = idle | {"stitch": 0.8, "max_autotune_replay": 1.2}
+    timed = replace(timed, measured=Measured(idle, queued_ms=queued))
+    assert (timed.speedup("best"), timed.speedup("eager")) == pytest.approx((1.5, 4))
 
 
 def test_a_peers_module_shares_the_weights_and_keeps_what_it_assigns():
@@ -59,7 +69,8 @@ def test_a_run_keeps_its_failures_and_resumes(tmp_path, capsys, warm_commands):
     assert (broken["problem"], broken["correct"]) == ("set/2_broken", None)
     assert (small["correct"], small["coverage"]) == (True, 1)
     if torch.cuda.is_available():
-        assert small["measured"]["ms"].keys() == {"stitch", *PEERS}, small
+        assert small["measured"]["ms"].keys() == {*OURS, *PEERS}, small
+        assert small["measured"]["queued_ms"].keys() == {*OURS, *PEERS}
         assert small["side_by_side"] and small["measured"]["peak_mb"]["stitch"] > 0
 
     written = (tmp_path / "out/set/10_small_cuda.cu").stat().st_mtime_ns

@@ -1,6 +1,7 @@
-"""Makes a stock module's CUDA graph that is safe to replay beside other settings."""
+"""Makes a module's CUDA graph that is safe to replay beside other settings."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -33,12 +34,14 @@ class KeptCasts(TorchDispatchMode):
 class Graphed:
     """Replays in place, with no copy of the inputs or outputs: the least that a graph can cost."""
 
-    def __init__(self, call: Callable[[], object], module: torch.nn.Module) -> None:
+    def __init__(
+        self, call: Callable[[], object], module: torch.nn.Module, *, is_eager: bool
+    ) -> None:
         stream, self._graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
         stream.wait_stream(torch.cuda.current_stream())
         kept = KeptCasts()
         with torch.cuda.stream(stream):
-            with kept:
+            with kept if is_eager else nullcontext():  # a compiler would trace the mode
                 call()
             call()
         # A graph holds only addresses. `forward` may let go of state that the graph reads, and

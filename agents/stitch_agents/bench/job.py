@@ -1,4 +1,4 @@
-"""The worker that times one stitched pair beside every stock PyTorch setting."""
+"""The worker that times one generated module beside every stock PyTorch setting."""
 
 import os
 import statistics
@@ -12,6 +12,7 @@ from torch._dynamo.callback import CallbackArgs, CallbackTrigger, callback_handl
 from torch.utils import _pytree as pytree
 
 from stitch_agents.bench.graphed import Graphed, twin
+from stitch_agents.bench.records import OURS
 from stitch_agents.jobs import Bench, Measured, Result, Status
 from stitch_agents.models.context import Context
 from stitch_agents.models.submodules import model_for
@@ -27,6 +28,16 @@ from stitch_runtime import dropin
 ROUNDS, CALLS, WARM_UP = 5, 8, 4
 BLOCK_MS = 50
 """A slow setting's block ends early, once its calls have taken this long."""
+QUEUE_MS, MAX_QUEUED = 20, 200
+_FROZEN: dict[str, Any] = {
+    "compile_frozen_graph": {"freezing": True, "triton.cudagraphs": True},
+    "compile_frozen_replay": {"freezing": True},
+    "max_autotune_replay": {
+        "freezing": True,
+        "max_autotune": True,
+        "coordinate_descent_tuning": True,
+    },
+}
 Call = Callable[[], object]
 
 
@@ -80,8 +91,8 @@ class _Bench:
     def setting(self, name: str) -> AbstractContextManager[Any]:
         """Entered around each peer's calls, and outside their times."""
         stack = ExitStack()
-        stack.enter_context(torch._inductor.config.patch(freezing="frozen" in name))
-        if self._is_fast and name != "stitch":
+        stack.enter_context(torch._inductor.config.patch(freezing=name in _FROZEN))
+        if self._is_fast and name not in OURS:
             stack.enter_context(torch.autocast("cuda", torch.bfloat16))
         return stack
 
@@ -91,12 +102,14 @@ class _Bench:
     def make(self, name: str) -> Call:
         if name in ("stitch", "eager"):
             return self._calling(self.stitched if name == "stitch" else self.stock)
+        if name == "stitch_graph":
+            return Graphed(self._calling(self.stitched), self.stitched, is_eager=False)
         # A graph leaves a module's state in its own memory, where no other setting may read it.
         module = twin(self.stock)
         if name == "eager_graph":
-            return Graphed(self._calling(module), module)
-        options: Any = {"freezing": True, "triton.cudagraphs": True} if "frozen" in name else {}
-        return self._calling(torch.compile(module, options=options, dynamic=False))
+            return Graphed(self._calling(module), module, is_eager=True)
+        call = self._calling(torch.compile(module, options=_FROZEN.get(name), dynamic=False))
+        return Graphed(call, module, is_eager=False) if name.endswith("replay") else call
 
     def peaks(self) -> dict[str, float]:
         held = _bytes((self.stock.state_dict(), self.args, self.kwargs)) / 1e6
@@ -106,20 +119,21 @@ class _Bench:
         return {"stitch": held + ours, "eager": held + eager}
 
     def floor_ms(self) -> float | None:
-        """The longer of its products at the card's peak, and of touching each tensor once."""
-        if (card := gpus.from_sheet(torch.cuda.get_device_name())) is None:
+        """The longer of its matmuls at the GPU's peak, and of touching each tensor once."""
+        if (gpu := gpus.from_sheet(torch.cuda.get_device_name())) is None:
             return None
         with FlopCounter() as counter:
             moved = _bytes((self.make("eager")(), self.args, self.kwargs))
         moved += _bytes(self.stock.state_dict(), narrowed=self._is_fast)
         is_narrow = self._is_fast or any(p.itemsize == 2 for p in self.stock.parameters())
         arithmetic = sum(
-            flops / gpus.peak(card, "half" if is_narrow or "conv" in op else "float32")
+            flops / gpus.peak(gpu, "half" if is_narrow or "conv" in op else "float32")
             for op, flops in counter.flops.items()
         )
-        return max(arithmetic / 1e9, moved / card.bandwidth / 1e6)
+        return max(arithmetic / 1e9, moved / gpu.bandwidth / 1e6)
 
-    def time(self, calls: dict[str, Call], contention: Contention) -> dict[str, float]:
+    def time(self, calls: dict[str, Call], contention: Contention) -> list[dict[str, float]]:
+        """The medians from an idle GPU, and with calls queued back to back."""
         timer = Timer()
 
         def block(call: Call) -> list[float]:
@@ -129,13 +143,23 @@ class _Bench:
                 taken.append(timer.time(call)[0])
             return taken[1:]
 
-        times: dict[str, list[float]] = {name: [] for name in calls}
+        def queued(call: Call, idle_ms: float) -> float:
+            count = min(max(int(QUEUE_MS / idle_ms), 2), MAX_QUEUED)
+
+            def calls() -> None:
+                for _ in range(count):
+                    call()
+
+            return timer.time(calls)[0] / count
+
+        idle, busy = ({name: list[float]() for name in calls} for _ in range(2))
         for _ in range(ROUNDS):
             for name, call in calls.items():
                 with self.setting(name):
-                    times[name] += block(call)
+                    idle[name] += block(call)
+                    busy[name].append(queued(call, idle[name][-1]))
             contention.probe()
-        return {name: statistics.median(taken) for name, taken in times.items()}
+        return [{name: statistics.median(ms[name]) for name in calls} for ms in (idle, busy)]
 
 
 def _prepare(
@@ -143,14 +167,14 @@ def _prepare(
 ) -> tuple[dict[str, Call], dict[str, str]]:
     """Each setting warmed up, or why it failed."""
     calls, failures = {}, {}
-    for name in ("stitch", *peers):
+    for name in (*OURS, *peers):
         context.report(f"Preparing {name}")
         try:
             with _using_unless_compiling(context.device), bench.setting(name):
                 call = bench.make(name)
                 for _ in range(WARM_UP):
                     call()
-                torch.cuda.empty_cache()  # other problems share the card
+                torch.cuda.empty_cache()  # other problems share the GPU
             calls[name] = call
         except Exception as error:
             if is_out_of_memory(error):  # no fault of the peer's, and it would flatter Stitch
@@ -162,17 +186,21 @@ def _prepare(
 @torch.no_grad()
 def measure(context: Context, request: Bench) -> Result:
     os.environ["STITCH_STRICT"] = "1"
+    torch.backends.cudnn.benchmark = True
     context.report("Constructing the modules")
     with gpu_lock.using(context.device):
         bench = _Bench(context)
         peaks, floor = bench.peaks(), bench.floor_ms()
-    graphs = sum("graph" in name for name in request.peers)  # each keeps its memory
+    graphs = sum(
+        name.endswith(("graph", "replay")) for name in (*OURS, *request.peers)
+    )  # each keeps its memory
     with gpu_lock.reserving(context.device, 1e6 * (peaks["stitch"] + peaks["eager"] * graphs)):
         calls, failures = _prepare(context, bench, request.peers)
         with gpu_lock.using(context.device, alone=True):
             context.report("Timing", quiet=True)
-            ms = bench.time(calls, contention := Contention(context.device))
+            ms, queued = bench.time(calls, contention := Contention(context.device))
             context.report("Writing the times")
             torch.cuda.empty_cache()
-    measured = Measured(ms, failures, peaks, floor, str(torch.__version__), not contention.is_busy)
+    version = str(torch.__version__)
+    measured = Measured(ms, failures, peaks, floor, version, not contention.is_busy, queued)
     return Result(Status.CORRECT, measured=measured)

@@ -1,14 +1,25 @@
 """What a benchmark run finds, and its totals. Free of torch."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from stitch_agents.jobs import Finding, Measured
 
-PEERS = ("eager", "eager_graph", "compile", "compile_frozen_graph")
+PEERS = (
+    *("eager", "eager_graph", "compile", "compile_frozen_graph"),
+    *("compile_frozen_replay", "max_autotune_replay"),
+)
+OURS = ("stitch", "stitch_graph")
 BEST = "best"
+
+
+def _ratio(ms: Mapping[str, float], peers: Sequence[str]) -> float | None:
+    """Each side has its best setting. A replay of ours is set against the best of theirs alone."""
+    theirs = [ms[peer] for peer in peers if peer in ms]
+    ours = [ms[name] for name in (OURS if len(peers) > 1 else OURS[:1]) if name in ms]
+    return min(theirs) / min(ours) if theirs and ours else None
 
 
 @dataclass(frozen=True)
@@ -31,18 +42,14 @@ class Row:
     pair: str | None = None
     """The wrapper's path, from the folder of the results."""
 
-    def peer_ms(self, peer: str) -> float | None:
-        ms = self.measured.ms
-        return (
-            min((ms[p] for p in PEERS if p in ms), default=None) if peer == BEST else ms.get(peer)
-        )
-
     def has_tried(self, peers: Sequence[str]) -> bool:
         return all(peer in self.measured.ms or peer in self.measured.failures for peer in peers)
 
     def speedup(self, peer: str) -> float | None:
-        ours, theirs = self.measured.ms.get("stitch"), self.peer_ms(peer)
-        return theirs / ours if self.correct and ours and theirs else None
+        """The lower of the ratios from an idle GPU and with calls queued."""
+        peers = PEERS if peer == BEST else [peer]
+        ratios = (_ratio(ms, peers) for ms in (self.measured.ms, self.measured.queued_ms))
+        return min(filter(None, ratios), default=None) if self.correct else None
 
 
 def _against(rows: Sequence[Row], peer: str) -> dict[str, Any]:

@@ -64,6 +64,13 @@ def _name(target: Target) -> str:
     return f"{target.path.parent.name}/{target.path.stem}" + f":{target.name}" * bool(target.name)
 
 
+def _only(measured: Measured, peers: Sequence[str]) -> Measured:
+    """The times of those of these peers that were timed both ways."""
+    kept = [peer for peer in peers if peer in measured.queued_ms]
+    queued = {peer: measured.queued_ms[peer] for peer in kept}
+    return Measured({peer: measured.ms[peer] for peer in kept}, queued_ms=queued)
+
+
 def _is_shortage(finding: Finding) -> bool:
     return finding.code == "out-of-memory"
 
@@ -144,8 +151,7 @@ class Suite:
         pair = wrapper and os.path.relpath(wrapper, self.out)
         row = Row(_name(target), key, peers_key, result.correct, *figures, findings, pair=pair)
         if old and old.measured.reliable and (old.peers_key, old.gpu) == (peers_key, row.gpu):
-            known = {peer: ms for peer, ms in old.measured.ms.items() if peer in PEERS}
-            row = replace(row, measured=Measured(known))
+            row = replace(row, measured=_only(old.measured, PEERS))
         return row
 
     def _has_pair(self, row: Row) -> bool:
@@ -160,9 +166,12 @@ class Suite:
         row = self._rows[_name(target)]
         row = replace(row, findings=[f for f in row.findings if not _is_shortage(f)])
         assert row.pair is not None
-        known = row.measured.ms if self.peers == "reuse" and row.measured.reliable else {}
-        kept = {peer: ms for peer, ms in known.items() if peer in self.against}
-        wrapper, wanted = self.out / row.pair, [peer for peer in self.against if peer not in kept]
+        may_reuse = self.peers == "reuse" and row.measured.reliable
+        kept = _only(row.measured, self.against if may_reuse else ())
+        wrapper, wanted = (
+            self.out / row.pair,
+            [peer for peer in self.against if peer not in kept.ms],
+        )
         job = replace(
             self._job(target),
             request=Bench(tuple(wanted)),
@@ -171,9 +180,9 @@ class Suite:
         timed = self.runner.run(job, cancelled=self._cancelled)
         if (measured := timed.measured) is None:
             return replace(row, findings=[*row.findings, *timed.findings])
-        return replace(
-            row, measured=replace(measured, ms=kept | measured.ms), side_by_side=not kept
-        )
+        ms, queued = kept.ms | measured.ms, kept.queued_ms | measured.queued_ms
+        measured = replace(measured, ms=ms, queued_ms=queued)
+        return replace(row, measured=measured, side_by_side=not kept.ms)
 
     def _rows_of(self, targets: Sequence[Target]) -> list[Row]:
         return [self._rows[name] for name in map(_name, targets) if name in self._rows]

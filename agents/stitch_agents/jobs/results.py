@@ -38,6 +38,8 @@ class Measured:
     torch: str = ""
     reliable: bool = True
     """False if another program used the GPU meanwhile."""
+    queued_ms: dict[str, float] = field(default_factory=dict)
+    """For calls queued back to back. Those in `ms` each start on an idle GPU."""
 
 
 @dataclass(frozen=True)

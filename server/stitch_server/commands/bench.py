@@ -12,7 +12,7 @@ import typer
 from rich.console import Console
 from rich.table import Table
 
-from stitch_agents.bench.records import BEST, PEERS, Row
+from stitch_agents.bench.records import BEST, OURS, PEERS, Row
 from stitch_agents.jobs import Result, Status, parse
 from stitch_agents.jobs.workers.pool import Pool
 from stitch_server.commands.common import JsonOption, Mode, PrecisionOption
@@ -36,6 +36,8 @@ class Setting(StrEnum):
     eager_graph = "eager_graph"
     compile = "compile"
     compile_frozen_graph = "compile_frozen_graph"
+    compile_frozen_replay = "compile_frozen_replay"
+    max_autotune_replay = "max_autotune_replay"
 
 
 @contextmanager
@@ -57,8 +59,10 @@ def _figure(value: float | None, form: str) -> str:
 def _cells(row: Row) -> list[str]:
     measured, peaks = row.measured, row.measured.peak_mb
     times = (
-        "failed" if p in measured.failures else _figure(measured.ms.get(p), ".3f")
-        for p in ("stitch", *PEERS)
+        "failed"
+        if name in measured.failures
+        else "\n".join(_figure(ms.get(name), ".3f") for ms in (measured.ms, measured.queued_ms))
+        for name in (*OURS, *PEERS)
     )
     return [
         *(
@@ -83,8 +87,7 @@ def _show(report: dict[str, Any], rows: list[Row], out: Path) -> None:
         "Verdict",
         "Error",
         "Coverage",
-        "Stitch",
-        *PEERS,
+        *(name.replace("_", " ") for name in (*OURS, *PEERS)),
         "Floor",
         "x best",
         "x memory",
@@ -93,7 +96,8 @@ def _show(report: dict[str, Any], rows: list[Row], out: Path) -> None:
     table = Table(
         "Problem",
         box=None,
-        title=f"Milliseconds on {next((r.gpu for r in rows if r.gpu), 'no GPU')}",
+        title=f"Milliseconds on {next((r.gpu for r in rows if r.gpu), 'no GPU')}, "
+        "from an idle GPU and queued",
     )
     for head in heads:
         table.add_column(head, justify="right")
@@ -114,7 +118,7 @@ def _show(report: dict[str, Any], rows: list[Row], out: Path) -> None:
                 f"; faster on {against['faster']:.0%} of all."
             )
     if not all(row.has_tried(PEERS) for row in rows if row.measured.ms):
-        lines.append("The best is that of the settings that were timed, which are not all four.")
+        lines.append("The best is that of the settings that were timed, which are not all.")
     if not totals["side_by_side"]:
         lines.append("Not every peer was timed side by side with Stitch.")
     if disturbed := [row.problem for row in rows if not row.measured.reliable]:
