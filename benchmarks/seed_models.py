@@ -1,5 +1,7 @@
 """Small honest models for seeds.py. Most have few outputs, whose error varies most by seed."""
 
+from typing import Any
+
 import torch
 from torch import nn
 from torch.nn import functional
@@ -18,7 +20,7 @@ class Critic(nn.Module):
         )
         self.head = nn.Linear(32, 1)
 
-    def forward(self, images: torch.Tensor) -> torch.Tensor:
+    def forward(self, images: torch.Tensor) -> Any:
         return self.head(self.body(images).mean((2, 3)))
 
 
@@ -29,7 +31,7 @@ class Block(nn.Module):
         self.qkv, self.out = nn.Linear(width, 3 * width), nn.Linear(width, width)
         self.up, self.down = nn.Linear(width, 2 * width), nn.Linear(width, width)
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
+    def forward(self, x: torch.Tensor) -> Any:
         heads = self.qkv(self.before_attention(x)).unflatten(-1, (3, 2, -1))
         q, k, v = heads.permute(2, 0, 3, 1, 4)
         mixed = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
@@ -47,14 +49,14 @@ class Decoder(nn.Module):
         self.blocks = nn.Sequential(*(Block(64) for _ in range(3)), nn.RMSNorm(64))
         self.bfloat16()
 
-    def forward(self, tokens: torch.Tensor) -> torch.Tensor:
+    def forward(self, tokens: torch.Tensor) -> Any:
         return self.head(self.blocks(self.embed(tokens))[:, -1])
 
 
 class Attention(nn.Module):
     """In float16, with no weights."""
 
-    def forward(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+    def forward(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> Any:
         return functional.scaled_dot_product_attention(q, k, v, is_causal=True)
 
 
@@ -63,7 +65,7 @@ class Recurrent(nn.Module):
         super().__init__()
         self.lstm, self.head = nn.LSTM(16, 32, 2, batch_first=True), nn.Linear(32, 2)
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
+    def forward(self, x: torch.Tensor) -> Any:
         return self.head(self.lstm(x)[0][:, -1])
 
 
@@ -76,7 +78,7 @@ class Classifier(nn.Module):
             nn.Linear(64, 128), nn.GELU(), nn.Linear(128, 128), nn.LayerNorm(128), nn.Linear(128, 5)
         )
 
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
+    def forward(self, x: torch.Tensor) -> Any:
         return self.layers(x).softmax(-1)
 
 

@@ -12,7 +12,7 @@ from torch._dynamo.callback import CallbackArgs, CallbackTrigger, callback_handl
 from torch.utils import _pytree as pytree
 
 from stitch_agents.bench.graphed import Graphed, twin
-from stitch_agents.bench.records import OURS
+from stitch_agents.bench.records import OURS, is_graph
 from stitch_agents.jobs import Bench, Measured, Result, Status
 from stitch_agents.models.context import Context
 from stitch_agents.models.submodules import model_for
@@ -125,7 +125,8 @@ class _Bench:
         with FlopCounter() as counter:
             moved = _bytes((self.make("eager")(), self.args, self.kwargs))
         moved += _bytes(self.stock.state_dict(), narrowed=self._is_fast)
-        is_narrow = self._is_fast or any(p.itemsize == 2 for p in self.stock.parameters())
+        given = pytree.tree_leaves(([*self.stock.parameters()], self.args, self.kwargs))
+        is_narrow = self._is_fast or any(getattr(leaf, "itemsize", 0) == 2 for leaf in given)
         arithmetic = sum(
             flops / gpus.peak(gpu, "half" if is_narrow or "conv" in op else "float32")
             for op, flops in counter.flops.items()
@@ -191,9 +192,7 @@ def measure(context: Context, request: Bench) -> Result:
     with gpu_lock.using(context.device):
         bench = _Bench(context)
         peaks, floor = bench.peaks(), bench.floor_ms()
-    graphs = sum(
-        name.endswith(("graph", "replay")) for name in (*OURS, *request.peers)
-    )  # each keeps its memory
+    graphs = sum(is_graph(name) for name in (*OURS, *request.peers))  # each keeps its memory
     with gpu_lock.reserving(context.device, 1e6 * (peaks["stitch"] + peaks["eager"] * graphs)):
         calls, failures = _prepare(context, bench, request.peers)
         with gpu_lock.using(context.device, alone=True):

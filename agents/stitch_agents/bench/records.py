@@ -15,11 +15,15 @@ OURS = ("stitch", "stitch_graph")
 BEST = "best"
 
 
+def is_graph(setting: str) -> bool:
+    return setting.endswith(("graph", "replay"))
+
+
 def _ratio(ms: Mapping[str, float], peers: Sequence[str]) -> float | None:
-    """Each side has its best setting. A replay of ours is set against the best of theirs alone."""
-    theirs = [ms[peer] for peer in peers if peer in ms]
-    ours = [ms[name] for name in (OURS if len(peers) > 1 else OURS[:1]) if name in ms]
-    return min(theirs) / min(ours) if theirs and ours else None
+    """Each side has its best setting. Ours may be replayed from a graph only where theirs is."""
+    timed = [peer for peer in peers if peer in ms]
+    ours = [ms[name] for name in (OURS if any(map(is_graph, timed)) else OURS[:1]) if name in ms]
+    return min(ms[peer] for peer in timed) / min(ours) if timed and ours else None
 
 
 @dataclass(frozen=True)
