@@ -1,5 +1,6 @@
 """Stands in for functions that compute what can be compiled, in a way that cannot be traced."""
 
+import operator
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -8,6 +9,7 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch import _meta_registrations
 from torch._subclasses.fake_tensor import is_fake
 from torch.nn import functional
 from torch.nn.modules import transformer
@@ -129,6 +131,8 @@ def tracing(root: torch.nn.Module) -> Iterator[None]:
         stack.enter_context(mock.patch.object(functional, "embedding_bag", _bags))
         stack.enter_context(mock.patch.object(functional, "adaptive_avg_pool1d", _average_as_image))
         stack.enter_context(mock.patch.object(torch, "max_pool1d", _pool_as_image))
+        # torch 2.11 asks whether a pool's stride divides the size, and so fixes that remainder.
+        stack.enter_context(mock.patch.object(_meta_registrations, "div_rtn", operator.floordiv))
         stack.enter_context(mock.patch.object(torch.Tensor, "data", property(_data, _DATA.__set__)))
         # A compiled kernel would read a fake tensor's memory.
         stack.enter_context(torch.compiler.set_stance("force_eager"))
