@@ -55,6 +55,7 @@ class Editor:
     def __init__(self):
         self.client = client = pytest_lsp.make_test_lsp_client()
         self.buffers, self.pairs, self.questions, self.agrees = {}, [], [], True
+        self.refreshes = 0
         # lsprotocol's own hook takes every code action that has a command for a bare command.
         converter = client.protocol._converter
         converter.register_structure_hook(
@@ -63,6 +64,10 @@ class Editor:
                 data, types.CodeAction if "kind" in data else types.Command
             ),
         )
+
+        @client.feature(types.WORKSPACE_CODE_LENS_REFRESH)
+        def refresh(_):
+            self.refreshes += 1
 
         @client.feature("stitch/status")
         def status(params):
@@ -204,7 +209,9 @@ async def editing(root: Path, encoding="utf-16", environment=None, is_basic=Fals
     )
     if not is_basic:
         kinds = types.ClientCodeActionKindOptions(value_set=["quickfix", "refactor.rewrite"])
-        capabilities.workspace = types.WorkspaceClientCapabilities(apply_edit=True)
+        capabilities.workspace = types.WorkspaceClientCapabilities(
+            apply_edit=True, code_lens=types.CodeLensWorkspaceClientCapabilities(True)
+        )
         capabilities.text_document = types.TextDocumentClientCapabilities(
             hover=types.HoverClientCapabilities(content_format=[types.MarkupKind.Markdown]),
             code_action=types.CodeActionClientCapabilities(

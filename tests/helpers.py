@@ -3,7 +3,11 @@
 import copy
 import inspect
 import math
+import os
 import re
+import shutil
+import subprocess
+import sys
 import textwrap
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -167,6 +171,22 @@ class {name}(nn.Module):
 def get_inputs():
     return [{inputs}]
 """
+
+
+def printed(script, **variables):
+    """The numbers that a script prints."""
+    done = subprocess.run(
+        [sys.executable, script], env=os.environ | variables, stdout=subprocess.PIPE, check=True
+    )
+    return [*map(float, done.stdout.split())]
+
+
+def write_package(folder):
+    """A project as users have them, with no example inputs. Returns its layers and its script."""
+    return [
+        Path(shutil.copytree(ROOT / "tests/package", folder, dirs_exist_ok=True), name)
+        for name in ("net/layers.py", "predict.py")
+    ]
 
 
 SMALL_MODEL = """

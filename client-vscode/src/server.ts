@@ -37,7 +37,10 @@ async function ask({ message, detail, choices }: Question): Promise<string | nul
 }
 
 async function save({ uris }: { uris: string[] }): Promise<null> {
-  await Promise.all(uris.map((uri) => vscode.workspace.save(vscode.Uri.parse(uri))));
+  // By document, since a file that was just edited may have no editor yet.
+  for (const uri of uris) {
+    await (await vscode.workspace.openTextDocument(vscode.Uri.parse(uri))).save();
+  }
   return null;
 }
 

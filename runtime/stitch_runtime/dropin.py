@@ -53,6 +53,7 @@ def _subclass(original: Any, generated: GeneratedClass) -> type:
                 return binding.call(self, args, kwargs)
             except NotCompiledError as miss:
                 _fall_back(binding, str(miss))
+                generated.last_run.note(str(miss))
             return original.forward(self, *args, **kwargs)
 
         def _apply(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -84,6 +85,8 @@ def binding_of(module: Any) -> Binding:
     binding = vars(module).get("_stitch")
     if not isinstance(binding, Binding) or binding.owner != id(module):
         binding = vars(module)["_stitch"] = Binding(module._stitch_class, module)
+        if not strict():  # as the Verifier's runs are
+            binding.generated.last_run.begin()
     return binding
 
 
@@ -115,6 +118,7 @@ def matching(model: torch.nn.Module, pattern: str) -> dict[str, torch.nn.Module]
 def swap(model: torch.nn.Module, generated: Any) -> list[str]:
     """Make the submodules that a generated class was compiled for instances of it, in place.
 
+    The model itself is one, with the path "", if it is of that class.
     They keep their parameters, and share one workspace. Returns their paths. One that was built
     with other settings stays as it is, with a warning.
     """
@@ -123,9 +127,8 @@ def swap(model: torch.nn.Module, generated: Any) -> list[str]:
     shared: GeneratedClass = generated._stitch_class
     original, part_of = shared.original, shared.record.part_of
     pattern = part_of[-1] if part_of else original.__name__
-    parts = {
-        path: p for path, p in matching(model, pattern).items() if type(p) in (original, generated)
-    }
+    found = {"": model} | matching(model, pattern)
+    parts = {path: part for path, part in found.items() if type(part) in (original, generated)}
     if not parts:
         raise StitchError(f"{type(model).__name__} has no {original.__name__} at {pattern}.")
     refusals = {path: shared.misfit(part) for path, part in parts.items()}

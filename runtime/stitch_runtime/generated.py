@@ -14,6 +14,7 @@ from stitch_runtime import build, format_1, paths, trees
 from stitch_runtime.arguments import Arguments
 from stitch_runtime.engine import Workspaces
 from stitch_runtime.errors import NotCompiledError
+from stitch_runtime.last_run import LastRun
 from stitch_runtime.record import STAMP, Record, Traced
 from stitch_runtime.tracing import Trace, trace
 from stitch_runtime.tracing.guards import Guards
@@ -68,6 +69,7 @@ class GeneratedClass:
         self.cuda = wrapper.parent / record.cuda
         self.arguments = Arguments(record, original.forward)
         self.namespace = paths.namespace(original)
+        self.last_run = LastRun(self.cuda)
         self.lock = threading.RLock()
         self.indexed: set[str] = set()
         """The paths of the tensors that `forward` had used by its last index."""

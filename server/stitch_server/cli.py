@@ -7,14 +7,17 @@ import sys
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from enum import StrEnum
+from functools import partial
 from importlib import metadata
 from typing import Annotated
 
 import typer
 
-from stitch_agents.jobs import Finding, JobError, Result, Run, Serving, Status, Verify
+from stitch_agents.jobs import Finding, Job, JobError, Result, Run, Serving, Status, Verify
+from stitch_agents.jobs.settings import read_settings
 from stitch_server import commands, terminal
 from stitch_server.commands.common import (
+    CommandWithProgram,
     InputsOption,
     JsonOption,
     OutOption,
@@ -67,8 +70,25 @@ def _root(
     """Rewrite a PyTorch module as verified CUDA."""
 
 
-@app.command()
+def _record(job: Job, program: Sequence[str], quiet: bool) -> tuple[Job, list[Finding]]:
+    """The job on the calls that the program makes."""
+    from stitch_agents.profiling.programs import run_in_terminal
+    from stitch_agents.recording.running import keep, record
+
+    recording, status = record(job.target, program, partial(run_in_terminal, quiet=quiet))
+    notes, given = keep(job.target, recording, status), job.serving
+    serving = replace(
+        given,
+        training=given.training or recording.training,
+        autocast=given.autocast or recording.autocast,
+    )
+    settings = replace(job.settings, inputs=read_settings(job.target).inputs)
+    return replace(job, settings=settings, serving=serving), notes
+
+
+@app.command(cls=CommandWithProgram)
 def run(
+    context: typer.Context,
     target: TargetArgument,
     out: OutOption = None,
     precision: PrecisionOption = None,
@@ -97,13 +117,22 @@ def run(
     seed: SeedOption = None,
     as_json: JsonOption = False,
 ) -> int:
-    """Write NAME_cuda.cu and NAME_cuda.py for a module, then verify and time them."""
+    """Write NAME_cuda.cu and NAME_cuda.py for a module, then verify and time them.
+
+    To take its inputs from a real run: stitch run FILE:Class -- python SCRIPT ARGS
+    """
     request = Run(force, kernelbench, requires_axes=bool(dynamic))
     job = make_job(request, target, inputs, out, precision)
     job = replace(job, seed=seed, serving=_serving(submodule, training or kernelbench, autocast))
     if dynamic:
         job = replace(job, settings=replace(job.settings, dynamic=dynamic))
-    return finish(do(job), as_json)
+    notes: list[Finding] = []
+    if (program := context.meta.get("program")) is not None:
+        if inputs or not (program and job.target.name):
+            message = "To record, name FILE:Class, a command after `--`, and no --inputs."
+            raise JobError.of(Status.BAD_INPUT, "usage", message)
+        job, notes = _record(job, program, quiet=as_json)
+    return finish(do(job).noting(*notes), as_json)
 
 
 @app.command()

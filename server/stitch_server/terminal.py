@@ -11,7 +11,8 @@ from rich.text import Text
 
 from stitch_agents.jobs import Finding, Result, Status
 from stitch_agents.jobs.workers.pool import Progress
-from stitch_server import wording
+from stitch_runtime.record import read_record
+from stitch_server import usage, wording
 from stitch_server.doctor import Check
 
 _COLOURS = {"error": "bold red", "warning": "yellow", "info": "cyan"}
@@ -59,8 +60,12 @@ def show_result(result: Result) -> None:
     if result.status == Status.BAD_INPUT:
         return
     colour = {True: "bold green", False: "bold red", None: "bold yellow"}[result.correct]
+    wrapper = Path((result.files or {}).get("module", ""))
+    record = read_record(wrapper) if wrapper.name else None
     rows: list[tuple[str, Sequence[str | None], str]] = [
         ("Wrote", [short(path) for path in (result.files or {}).values()], ""),
+        ("Takes", [usage.shapes(record)] if record else [], ""),
+        ("Use", usage.lines(wrapper, Path.cwd()) if record else [], ""),
         ("Plan", result.plan, ""),
         (
             "Coverage",

@@ -45,6 +45,8 @@ async def test_the_life_of_a_pair(tmp_path):
         state, *offers = (await editor.lenses(cuda))[1]
         assert state.startswith(PASSED) and offers == ["Stitch again", "Verify", "Profile"]
         assert editor.jobs == ["Stitch to CUDA"]
+        said = "x: float32[batch, 16]. To use it: from model_cuda import swap; swap(model)"
+        assert editor.client.messages[-1].message.endswith(said)
         step = line_with(cuda, 'step("norm"')
         assert await editor.definitions(source, work) == [(cuda.as_uri(), step)]
         for line in (step, line_with(cuda, "__global__ void layer_norm")):

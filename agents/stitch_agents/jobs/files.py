@@ -47,6 +47,19 @@ def keep_copy(path: Path) -> Path:
     return copy
 
 
+def package_root(path: Path) -> Path:
+    """The folder above the outermost package that a file is in, or else the file's own."""
+    return next((f for f in path.parents if not (f / "__init__.py").is_file()), path.parent)
+
+
+def module_name(path: Path, folder: Path | None = None) -> str:
+    """What imports a file. Outside any package, that depends on the importing program's folder."""
+    root = package_root(path)
+    if root == path.parent and folder and path.is_relative_to(folder):
+        root = folder if all(map(str.isidentifier, path.parent.relative_to(folder).parts)) else root
+    return ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__")
+
+
 def project_files(root: Path, wanted: Callable[[str], bool]) -> Iterator[Path]:
     """The files with wanted names, nearest first, outside hidden folders and environments."""
     folders, left = deque([root]), MAX_ENTRIES

@@ -157,11 +157,17 @@ def _parse(path: Path, table: _StitchTable, target: Target) -> Settings:
     )
 
 
+def recorded_inputs(target: Target) -> Path:
+    """Where the inputs function that was recorded from a real run is kept."""
+    return target.path.with_name(f"{target.path.stem}_{target.name}_inputs.py")
+
+
 def _own_inputs(target: Target) -> Target | None:
     name = f"{INPUTS_PREFIX}{target.name}"
-    with suppress(OSError):
-        if re.search(rb"(?m)^def +%b *\(" % re.escape(name).encode(), target.path.read_bytes()):
-            return Target(target.file, name)
+    for path in (recorded_inputs(target), target.path):
+        with suppress(OSError):
+            if re.search(rb"(?m)^def +%b *\(" % re.escape(name).encode(), path.read_bytes()):
+                return Target(str(path), name)
     return None
 
 

@@ -167,7 +167,8 @@ class ModelUnderTest:
             message = (
                 f"{self.name} has no example inputs. Add get_inputs(), which returns a list of "
                 "arguments, and get_init_inputs() for the constructor's. Or pass --inputs "
-                "FILE:FUNCTION, a function that returns (module, args)."
+                "FILE:FUNCTION, a function that returns (module, args), or end the command with "
+                "`-- python SCRIPT` to record a real run."
             )
             raise JobError.of(Status.BAD_INPUT, "no-inputs", message, target.file, self.line)
 

@@ -23,37 +23,43 @@ from stitch_profiles.marks import Site
 from stitch_profiles.records import Profile, ProfileError, Work
 from stitch_profiles.sources import Workspace
 
+INTERRUPTED = (-signal.SIGINT, 128 + signal.SIGINT)
 
-def _install_startup(folder: Path) -> None:
-    """What makes any Python mark its lines, even one that has no Stitch installed."""
+
+def install_startup(folder: Path) -> str:
+    """A PYTHONPATH that makes any Python mark its lines, even one that has no Stitch installed."""
     package = Path(stitch_profiles.__file__).parent
     folder.mkdir()
     (folder / package.name).symlink_to(package)
     shutil.copy(package / "startup" / "sitecustomize.py", folder)
+    return os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
+
+
+def run_in_terminal(command: Sequence[str], quiet: bool) -> int:
+    """Ctrl+C ends the program, and what it did until then still counts."""
+    before = signal.signal(signal.SIGINT, lambda *_: None)
+    try:
+        sys.stdout.flush()
+        return subprocess.run(command, stdout=2 if quiet else None).returncode
+    finally:
+        signal.signal(signal.SIGINT, before)
 
 
 class _Program:
-    def __init__(self, command: Sequence[str], startup: Path, quiet: bool) -> None:
-        self._command, self._startup, self._quiet = command, startup, quiet
+    def __init__(self, command: Sequence[str], path: str, quiet: bool) -> None:
+        self._command, self._path, self._quiet = command, path, quiet
         self.status = 0
         """Of its first run."""
 
     def __call__(self, under: Sequence[str], request: dict[str, Any]) -> str:
-        path = os.pathsep.join(filter(None, [str(self._startup), os.environ.get("PYTHONPATH")]))
-        settings = [f"PYTHONPATH={path}", f"{marks.VARIABLE}={json.dumps(request)}"]
+        settings = [f"PYTHONPATH={self._path}", f"{marks.VARIABLE}={json.dumps(request)}"]
         command = [*under, "env", *settings, *self._command]
         if request["tool"] == "ncu":  # the user has seen its output once already
             log = Path(request["scratch"], "ncu.log")
             with log.open("wb") as file:
                 subprocess.run(command, stdin=subprocess.DEVNULL, stdout=file, stderr=file)
             return log.read_text(errors="replace")
-        # Ctrl+C ends the program, and what it did until then is still reported.
-        before = signal.signal(signal.SIGINT, lambda *_: None)
-        try:
-            sys.stdout.flush()
-            self.status = subprocess.run(command, stdout=2 if self._quiet else None).returncode
-        finally:
-            signal.signal(signal.SIGINT, before)
+        self.status = run_in_terminal(command, self._quiet)
         return ""
 
 
@@ -81,14 +87,13 @@ def profile_program(
     folders = [*(script.resolve().parent for script in scripts[:1]), Path.cwd()]
     with tempfile.TemporaryDirectory(prefix="stitch-") as name:
         scratch = Path(name)
-        _install_startup(scratch / "startup")
-        launch = _Program(command, scratch / "startup", quiet)
+        launch = _Program(command, install_startup(scratch / "startup"), quiet)
         session = Session(launch, folders, scratch, options, report, [], may_repeat=False)
         try:
             result = result_of(session.profile() if on_gpu else _estimate(launch, folders, scratch))
         except ProfileError as error:
             result = Result(Status.UNDECIDED, (Finding("no-profile", "warning", str(error)),))
-    if launch.status in (0, -signal.SIGINT, 128 + signal.SIGINT):
+    if launch.status in (0, *INTERRUPTED):
         return result
     failure = Finding("program-failed", "error", f"The program exited with status {launch.status}.")
     return replace(result, status=Status.BAD_INPUT, findings=(failure, *result.findings))

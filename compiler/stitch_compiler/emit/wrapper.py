@@ -132,7 +132,6 @@ def wrapper_text(unhashed: Record, cuda_text: str) -> str:
             "wrapper.py.jinja",
             name=of.original[1],
             record=lines,
-            is_part=bool(of.part_of),
             training=of.served.get("training", False),
         )
 

@@ -4,9 +4,10 @@ import json
 from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from stitch_agents.jobs import Job, JobError, Request, Result, Status, Target
 from stitch_agents.jobs.settings import read_settings
@@ -17,6 +18,16 @@ from stitch_server import terminal
 class Mode(StrEnum):
     match = "match"
     fast = "fast"
+
+
+class CommandWithProgram(TyperCommand):
+    """Keeps what follows `--` apart, where the parser would take it for a target."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if "--" in args:
+            split = args.index("--")
+            args, ctx.meta["program"] = args[:split], args[split + 1 :]
+        return super().parse_args(ctx, args)
 
 
 TargetArgument = Annotated[

@@ -7,10 +7,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
-from typer.core import TyperCommand
 
 from stitch_agents.jobs import Finding, JobError, Profiling, Result, Status, Target
 from stitch_agents.jobs.requests import RAW_CAPTURE
@@ -18,22 +17,19 @@ from stitch_agents.profiling.findings import result_of
 from stitch_profiles.records import ProfileError
 from stitch_runtime.support import write_atomically
 from stitch_server import hotspots
-from stitch_server.commands.common import InputsOption, JsonOption, OutOption, do, make_job
+from stitch_server.commands.common import (
+    CommandWithProgram,
+    InputsOption,
+    JsonOption,
+    OutOption,
+    do,
+    make_job,
+)
 
 
 class Tool(StrEnum):
     nsys = "nsys"
     cupti = "cupti"
-
-
-class _Command(TyperCommand):
-    """Keeps what follows `--` apart, where the parser would take it for a target."""
-
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        if "--" in args:
-            split = args.index("--")
-            args, ctx.meta["program"] = args[:split], args[split + 1 :]
-        return super().parse_args(ctx, args)
 
 
 def _usage(message: str) -> JobError:
@@ -145,4 +141,4 @@ def profile(
 
 
 def register(app: typer.Typer) -> None:
-    app.command(cls=_Command)(profile)
+    app.command(cls=CommandWithProgram)(profile)

@@ -18,6 +18,7 @@ from pygls.protocol.language_server import lsp_method
 
 from stitch_agents.jobs import Target
 from stitch_agents.jobs.workers.pool import Pool
+from stitch_runtime import last_run
 from stitch_server.lsp import commands, transport
 from stitch_server.lsp.documents import path_of
 from stitch_server.lsp.preferences import read_preferences
@@ -61,7 +62,20 @@ class StitchServer(LanguageServer):
 
     @cached_property
     def _watcher(self) -> Watcher:
-        return Watcher(self.commands.checks.changed_on_disk)
+        return Watcher(self._changed_on_disk)
+
+    @cached_property
+    def _fallbacks(self) -> Path:
+        """Where the user's own programs note that a generated module fell back."""
+        with suppress(OSError):
+            last_run.folder().mkdir(parents=True, exist_ok=True)
+        return last_run.folder()
+
+    def _changed_on_disk(self, path: Path) -> None:
+        if path.parent == self._fallbacks:
+            self.display.show()
+        else:
+            self.commands.checks.changed_on_disk(path)
 
     def show(self) -> None:
         session = self.session
@@ -69,7 +83,7 @@ class StitchServer(LanguageServer):
             *(unit.files for unit in session.index.pairs),
             *(report.files for report in session.board.reports),
         )
-        self._watcher.watch({path.parent for path in files})
+        self._watcher.watch({self._fallbacks, *(path.parent for path in files)})
         self.display.show()
 
     def report_server_error(self, error: Exception, source: object) -> None:

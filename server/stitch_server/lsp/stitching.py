@@ -3,10 +3,13 @@
 import re
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from lsprotocol import types
 
-from stitch_agents.jobs import Finding, JobError, Result, Run, Status
+from stitch_agents.jobs import Finding, JobError, Result, Run, Serving, Status
+from stitch_agents.jobs.settings import recorded_inputs
+from stitch_agents.recording.records import Recording
 from stitch_runtime import cache
 from stitch_runtime.errors import StitchError
 from stitch_runtime.support import write_atomically
@@ -16,12 +19,13 @@ from stitch_server.lsp.board import Report, snapshot
 from stitch_server.lsp.documents import saved_text
 from stitch_server.lsp.jobs import example_owner
 from stitch_server.lsp.runner import Runner
+from stitch_server.lsp.scripts import record_from, say_how_to_use, scripts_using
 from stitch_server.lsp.session import Session
 from stitch_server.lsp.syntax.example_inputs import draft
 from stitch_server.lsp.units import Unit
 
 TITLE = "Stitch to CUDA"
-ADD_INPUTS, REPLACE = "Add it and stitch", "Replace, and keep a copy"
+ADD_INPUTS, GUESS, REPLACE = "Add it and stitch", "Guess", "Replace, and keep a copy"
 MAX_DIFF_LINES = 8
 _UNREACHED = ("no-module", "no-inputs")
 """A parent may name a class, and yet never construct or call it."""
@@ -95,28 +99,39 @@ class Stitcher:
     def __init__(self, session: Session, runner: Runner) -> None:
         self._session, self._runner = session, runner
 
-    async def _add_inputs(self, activity: Activity) -> bool:
+    async def _add_inputs(self, activity: Activity) -> Recording | bool:
         """False if the user declines. Raises `JobError` while what was added is unsaved."""
-        path = activity.unit.target.path
-        before = saved_text(path)
-        if not await offer_inputs(self._session, activity):
+        session, unit = self._session, activity.unit
+        if scripts := await scripts_using(session, unit):
+            question = f"{unit.name} has no example inputs. Record them from a real run?"
+            detail = (
+                f"{recorded_inputs(unit.target).name} will hold its constructor's arguments and "
+                "its calls' shapes, and no weights or data."
+            )
+            if (choice := await session.ask(activity, question, detail, [*scripts, GUESS])) is None:
+                return False
+            if choice in scripts:
+                return await record_from(session, activity, scripts[choice])
+        before = saved_text(path := unit.target.path)
+        if not await offer_inputs(session, activity):
             return False
-        await self._session.client.save([path])
+        await session.client.save([path])
         if saved_text(path) == before:
-            self._session.unseen.add(path)
+            session.unseen.add(path)
             message = f"The example inputs are in {path.name}, unsaved."
             raise JobError.of(Status.BAD_INPUT, "unsaved", message, path)
         return True
 
-    async def _write(self, activity: Activity) -> Result:
+    async def _write(self, activity: Activity, inputs: Recording | bool) -> Result:
         session, record = self._session, activity.unit.record
-        precision = record.precision if record else session.preferences.precision
+        fields: dict[str, Any] = {}
+        fields["precision"] = record.precision if record else session.preferences.precision
+        if isinstance(inputs, Recording):
+            fields["serving"] = Serving(inputs.training, inputs.autocast)
 
         async def attempt(*, force: bool) -> Result:
             seen = {str(path): was for path, was in activity.files.items()}
-            return await self._runner.execute(
-                activity, TITLE, Run(force), precision=precision, seen=seen
-            )
+            return await self._runner.execute(activity, TITLE, Run(force), seen=seen, **fields)
 
         await self._runner.prepare(activity, "stitching")
         # The job itself brings back any support file that is missing.
@@ -149,18 +164,19 @@ class Stitcher:
         """What the user can mend in the original is taken up again when they save."""
         session, key = self._session, activity.unit.key
         session.unfinished.pop(key, None)
-        has_inputs = True
+        inputs: Recording | bool = True
+        is_first = activity.unit.record is None
         try:
             unit = activity.unit = await session.index.describe(activity.unit)
             await require_saved(session, unit)
             owner = example_owner(unit, session.roots())
-            has_inputs = owner is not None or await self._add_inputs(activity)
-            result = await self._write(activity)
+            inputs = owner is not None or await self._add_inputs(activity)
+            result = await self._write(activity, inputs)
             is_unreached = owner not in (None, unit.target) and _cause(result) in _UNREACHED
             if is_unreached and unit.record is None:
                 activity.files = {}  # the save that follows is the action's own
-                if has_inputs := await self._add_inputs(activity):
-                    result = await self._write(activity)
+                if inputs := await self._add_inputs(activity):
+                    result = await self._write(activity, inputs)
         except JobError as error:
             result = Result(error.status, error.findings)
             activity.files = snapshot(activity.unit.files)
@@ -169,8 +185,12 @@ class Stitcher:
             return result
         if _cause(result) != "unsaved":
             await self._post(activity, result)
-        if has_inputs and _cause(result) in _MENDABLE and not result.files:
+        if inputs and _cause(result) in _MENDABLE and not result.files:
             session.unfinished[key] = activity.unit
-        if not (activity.is_automatic and key in session.unfinished):
+        if is_first and result.correct and activity.unit.record:
+            verdict = f"{activity.unit.name}: {wording.brief(result)}."
+            recording = inputs if isinstance(inputs, Recording) else None
+            await say_how_to_use(session, activity, verdict, recording)
+        elif not (activity.is_automatic and key in session.unfinished):
             announce(session, activity.unit, result)
         return result

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from stitch_agents.jobs import DeclaredPair, Finding, JobError, Target
 from stitch_agents.jobs.settings import declared_pairs, read_settings
+from stitch_runtime import last_run
 from stitch_runtime.build import read_sources
 from stitch_runtime.errors import StitchError
 from stitch_runtime.record import Record, read_record, source_hash
@@ -52,6 +53,12 @@ class Unit:
             (self.wrapper.parent / self.record.cuda).resolve()
             if self.wrapper and self.record
             else None
+        )
+
+    def fallback_cause(self) -> str | None:
+        """Why the user's own program last ran the original in its place, if it did."""
+        return (
+            last_run.fallback_cause(self.cuda, self.wrapper) if self.cuda and self.wrapper else None
         )
 
     @property

@@ -33,3 +33,8 @@ RECORD = {
 
 class Model(stitch_runtime.load(__file__, RECORD)):
     """The same constructor, `forward` signature and `state_dict` as the original."""
+
+
+def swap(model):
+    """Make every Model in `model` that this was compiled for run it. Returns their names."""
+    return stitch_runtime.swap(model, Model)

@@ -5,12 +5,14 @@ import operator
 import re
 import textwrap
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+from stitch_agents.jobs.files import module_name
 from stitch_server.lsp.syntax.project import Located, Project
 
 _GUESSES: tuple[tuple[str, object], ...] = (
@@ -115,35 +117,54 @@ class Scope:
                     self.parts[f"line {node.lineno}"] = value
 
 
-def _settings_object(project: Project, located: Located, parameter: ast.arg) -> tuple[str, Any]:
-    """An argument whose attributes are read, such as `config`."""
+def _having(project: Project, path: Path, names: Sequence[str]) -> Located | str:
+    """The class, in this file or beside it, that has a field for each name. Or else ""."""
+    for file in (path, *sorted(path.parent.glob("*.py"))) if names else ():
+        for found in project.outline(file).classes.values():
+            if {*names} <= {*re.findall(r"(?m)^ {1,4}(\w+) *:", found.body)}:
+                return file, found
+    return ""
+
+
+def _settings_object(
+    project: Project, located: Located, parameter: ast.arg, imports: list[str]
+) -> tuple[str, Any]:
+    """An argument whose attributes are read, such as `config`. Adds the imports that it needs."""
     path, kind = located[0], parameter.annotation and ast.unparse(parameter.annotation).strip("'")
-    declared = project.resolve(path, kind) if kind else ""
+    code = "\n".join(found.body for found in project.outline(path).classes.values())
+    names = re.findall(rf"\b{parameter.arg}\.(\w+)\b(?!\()", code)
+    declared = project.resolve(path, kind) if kind else _having(project, path, names)
     if not isinstance(declared, str):
+        if not kind and project.resolve(path, kind := declared[1].name) != declared:
+            imports.append(f"from {module_name(declared[0])} import {kind}")
         fields = re.findall(r"(?m)^ {1,4}(\w+) *:[^=\n]+(?:= *([\w.-]+)?.*)?$", declared[1].body)
         values = {name: int(given) if given.isdigit() else guess(name) for name, given in fields}
         needed = re.findall(r"(?m)^ {1,4}(\w+) *:[^=\n]+$", declared[1].body)
         spelled = ", ".join(f"{name}={values[name]!r}" for name in needed)
         return f"{kind}({spelled})", SimpleNamespace(**values)
-    code = "\n".join(found.body for found in project.outline(path).classes.values())
-    names = re.findall(rf"\b{parameter.arg}\.(\w+)\b(?!\()", code)
+    imports.append("from types import SimpleNamespace")
     values = {name: guess(name) for name in names}
     spelled = ", ".join(f"{name}={value!r}" for name, value in values.items())
     return f"SimpleNamespace({spelled})", SimpleNamespace(**values)
 
 
-def arguments(project: Project, located: Located, *, is_main: bool) -> tuple[dict[str, str], Scope]:
-    """Code for each argument that the constructor needs, and the scope that those give."""
+def arguments(
+    project: Project, located: Located, *, is_main: bool
+) -> tuple[dict[str, str], list[str], Scope]:
+    """Code for each argument that the constructor needs, its imports, and the scope they give."""
+    imports: list[str] = []
     constructor, spelled, scope = method(project, located, "__init__"), {}, Scope()
     for parameter, default in parameters(constructor):
         name = parameter.arg
         if default is not None:
             continue
         if re.search(rf"\b{name}\.\w+\b(?!\()", located[1].body) or name in ("config", "cfg"):
-            spelled[name], scope.values[name] = _settings_object(project, located, parameter)
+            spelled[name], scope.values[name] = _settings_object(
+                project, located, parameter, imports
+            )
         else:
             takes_images = is_main and re.match("(in|input)_?ch", name)
             scope.values[name] = COLOURS if takes_images else guess(name, parameter.annotation)
             spelled[name] = repr(scope.values[name])
     scope.run(constructor)
-    return spelled, scope
+    return spelled, [*dict.fromkeys(imports)], scope

@@ -133,13 +133,12 @@ def _forward_arguments(module: _Module) -> list[str]:
 def draft(project: Project, located: Located, *, is_main: bool) -> Draft:
     """`get_inputs()` for the file's main class, if that can do. Raises `SyntaxError`."""
     path, found = located
-    needed, scope = constructor.arguments(project, located, is_main=is_main)
+    needed, lines, scope = constructor.arguments(project, located, is_main=is_main)
     given = ", ".join(_forward_arguments(_Module(project, located, scope, _is_sequence(located))))
     own, init = project.outline(path), method(project, located, "__init__")
     note = "    # Stitch guessed these sizes. It checks and times the module at them.\n"
     body = note + "    import torch\n\n" * (own.names.get("torch") != "torch")
-    has_namespace = any("SimpleNamespace" in code for code in needed.values())
-    imports = "    from types import SimpleNamespace\n\n" * has_namespace
+    imports = "".join(f"    {line}\n" for line in lines) + "\n" * bool(lines)
 
     if is_main and not (init and needed.keys() & {p.arg for p in init.args.kwonlyargs}):
         text = f"def get_inputs():\n{body}    return [{given}]\n"

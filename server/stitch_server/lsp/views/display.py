@@ -16,6 +16,7 @@ class Display:
         self._server, self._session = server, session
         self._published: dict[Path, tuple[str, list[types.Diagnostic]]] = {}
         self._last: dict[str, object] = {}
+        self._fallbacks: list[str | None] = []
 
     def _send(self, uri: str, found: list[types.Diagnostic]) -> None:
         params = types.PublishDiagnosticsParams(uri=uri, diagnostics=found)
@@ -59,7 +60,9 @@ class Display:
         if self._has_changed("statuses", statuses):
             session.client.show_status(statuses)
         can = session.client.can
-        if self._has_changed("lenses", (statuses, timings)) and can(
+        if not edited:
+            self._fallbacks = [unit.fallback_cause() for unit in session.index.pairs]
+        if self._has_changed("lenses", (statuses, timings, self._fallbacks)) and can(
             "workspace.code_lens.refresh_support"
         ):
             self._server.workspace_code_lens_refresh(None)

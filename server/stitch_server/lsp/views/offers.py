@@ -14,6 +14,7 @@ from stitch_server.lsp.units import Unit
 from stitch_server.lsp.views.states import state_of
 
 AGAIN, OPTIMIZE = "Stitch again", "Optimize this kernel"
+MAX_CAUSE = 120
 KINDS = REWRITE, FIX = types.CodeActionKind.RefactorRewrite, types.CodeActionKind.QuickFix
 
 
@@ -51,8 +52,10 @@ def _row(
     is_stoppable = session.activities.of(unit) or unit.key in session.unfinished
     profile = session.board.profiles.get(unit.key)
     has_report = profile and profile.profile and not profile.is_outdated
+    fallback = unit.fallback_cause()
     choices = (
         (state and state.text, "", state),
+        (fallback and f"last run fell back: {fallback[:MAX_CAUSE]}", "", fallback),
         ("Cancel", commands.CANCEL, is_stoppable),
         (AGAIN if is_pair else TITLE, commands.RUN, not (is_stoppable or unit.declared)),
         ("Verify", commands.VERIFY, is_pair and not is_stoppable),

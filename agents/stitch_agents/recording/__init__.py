@@ -1,0 +1,1 @@
+"""Records how a user's own program builds and calls a module, as an inputs function."""
