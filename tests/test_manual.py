@@ -86,6 +86,22 @@ def test_the_readmes_cuda_is_what_the_compiler_writes():
         assert part.strip() in written
 
 
+def test_the_tutorials_edits_fit_what_the_compiler_writes():
+    written = (ROOT / "tests/compiler/snapshots/gated_mlp_cuda.cu").read_text()
+    removed = re.findall(r"(?m)^-(.*)", "".join(blocks("tutorial.md", "diff")))
+    assert [written.count(line) for line in removed] == [1, 1]
+
+
+def test_the_map_matches_the_tree():
+    page, packages = PAGES["architecture.md"].read_text(), [*ROOT.glob("*/stitch_*/")]
+    tree = [path for folder in (*packages, ROOT / "tests") for path in folder.rglob("*")]
+    paths = [f"{path}{'/' * path.is_dir()}" for path in (*tree, *packages, *ROOT.iterdir())]
+    named = re.findall(r"`([\w/-]+(?:/|\.py))`", page)
+    assert [name for name in named if not any(p.endswith(f"/{name}") for p in paths)] == []
+    inner = (path.parent.name for package in packages for path in package.glob("*/__init__.py"))
+    assert [name for name in inner if f"{name}/`" not in page] == []
+
+
 def test_the_tables_of_speed_are_those_of_the_results_file():
     page = PAGES["performance.md"].read_text()
     tables = import_file(ROOT / "benchmarks/tables.py")
@@ -124,6 +140,7 @@ def reader(moved, monkeypatch, warm_commands):
     write(folder / "nets/encoder.py", NETWORK)
     maker = next(text for text in blocks("projects.md", "python") if "make_encoder" in text)
     write(folder / "examples.py", f"import torch\nfrom nets.encoder import Encoder\n{maker}")
+    shutil.copy(ROOT / "examples/gated_mlp.py", folder)
     write(folder / "mine.py", SMALL_MODEL)
     write(folder / "generate.py", "import torch\nprint(torch.ones(64, 64) @ torch.ones(64))")
     write(folder / "docs/gpu/banks.md", "# Bank conflicts\nPad each row by one.")
