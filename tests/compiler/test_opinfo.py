@@ -96,13 +96,17 @@ def chosen(family):
         infos = [info for info in op_db if info.name == name and dtype in info.dtypes]
         assert infos, name
         for info in infos:
+            # The database's attention seeds PyTorch for its dropout, which a forward may not do.
+            op = (
+                torch.nn.functional.scaled_dot_product_attention if "attention" in name else info.op
+            )
             samples = list(info.sample_inputs("cpu", dtype))
             spread = samples[:: -(len(samples) // (2 * SAMPLES) or 1)]
             ordinary = [sample for sample in spread if is_ordinary(info, sample)]
             for number, sample in enumerate(ordinary[:: -(-len(ordinary) // SAMPLES) or 1]):
                 parts = ((sample.input, *sample.args), sample.kwargs)
                 slots = pytree.tree_map_only(torch.Tensor, lambda t: Slot(tensors, t), parts)
-                calls[f"{name} {info.variant_test_name} {number}"] = (info.op, slots)
+                calls[f"{name} {info.variant_test_name} {number}"] = (op, slots)
     return calls, tensors
 
 
@@ -111,10 +115,10 @@ def chosen(family):
 def test_samples(tmp_path, strict, family):
     calls, tensors = chosen(family)
     module, batch = Calls(calls), torch.zeros(1009)
-    pair = stitch(tmp_path, module, batch, tensors)
+    made = stitch(tmp_path, module, batch, tensors)
     left = [
-        (s.node.call["operator"], s.node.reason) for s in pair.plan.steps if s.kind == "fallback"
+        (s.node.call["operator"], s.node.reason) for s in made.plan.steps if s.kind == "fallback"
     ]
-    original, drop_in = pair.instances()
+    original, drop_in = made.instances()
     assert_matches(drop_in(batch, tensors), original(batch, tensors), 1e-4)
     assert not left, set(left)

@@ -1,4 +1,8 @@
-"""The original module on the device, and its float64 twin."""
+"""The original module on the device, and its float64 twin.
+
+It shares a process with the judge. It defines the right answer, so it has nothing to gain there,
+and its float64 results, which can be many gigabytes, need not cross a socket.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
