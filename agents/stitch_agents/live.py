@@ -1,4 +1,4 @@
-"""Stitches a module that is already in memory, through the same job as `stitch run`."""
+"""Stitches a module that is already in memory: from an example, or from its own calls."""
 
 import inspect
 import itertools
@@ -16,6 +16,10 @@ import torch
 from stitch_agents.coder.compiler import wrapper_name
 from stitch_agents.jobs import Job, Precision, Run, Serving, Settings, Target
 from stitch_agents.jobs.workers.pool import Pool
+from stitch_agents.serving.backend import COMPILED
+from stitch_agents.serving.calls import serve, stop_serving, summary_of
+from stitch_agents.serving.programs import Options
+from stitch_agents.serving.summary import Summary
 from stitch_compiler.frontends.origins import is_library_file
 from stitch_runtime.errors import NotCompiledError, StitchError
 from stitch_runtime.generated import GeneratedClass
@@ -47,7 +51,8 @@ def _home(kind: type, out: Path) -> Path:
     except (TypeError, OSError):
         file = ""
     if not Path(file).is_file() or "." in kind.__qualname__:
-        raise StitchError(f"{kind.__qualname__} must be defined at the top level of a file.")
+        raise StitchError(f"{kind.__qualname__} must be defined at the top level of a file. "
+            "stitch(module), with no example, takes any class.")
     if not is_library_file(file):
         return Path(file).resolve()
     out.mkdir(parents=True, exist_ok=True)
@@ -99,24 +104,52 @@ def _check_same(generated: GeneratedClass, module: torch.nn.Module, args: Any, k
 
 def stitch(
     module: M,
-    args: Sequence[Any] = (),
+    args: Sequence[Any] | None = None,
     kwargs: Mapping[str, Any] | None = None,
     *,
-    out: str | os.PathLike[str],
+    out: str | os.PathLike[str] | None = None,
     precision: Precision = "match",
     dynamic: Sequence[str] = (),
 ) -> M:
-    """Generate and verify a program for `module` in the folder `out`, and make `module` run it.
+    """Make `module` run verified CUDA programs, whose files go to the folder `out`.
 
-    It is stitched for its present mode and the present autocast state. Unless the verdict is
-    correct, this raises `StitchError` with the findings, and leaves the module as it was.
+    Without an example, each new signature is compiled and verified when it is first called.
+
+    With one, the module is stitched now, for its present mode and autocast state. Unless the
+    verdict is correct, this raises `StitchError` with the findings, and leaves it as it was.
     """
     if os.environ.get(_INSIDE):
         raise StitchError(
             'Call stitch() under `if __name__ == "__main__":`, as its file is imported.'
         )
-    arguments = (args,) if isinstance(args, torch.Tensor) else tuple(args)
-    keywords = dict(kwargs or {})
+    if args is None and kwargs is None:
+        serve(_uncompiled(module), Options.of(out, precision))
+    elif out is None:
+        raise StitchError("With an example, stitch() needs a folder as out=. Or give neither.")
+    else:
+        arguments = (args,) if isinstance(args, torch.Tensor) else tuple(args or ())
+        _stitch_now(_uncompiled(module), arguments, dict(kwargs or {}), out, precision, dynamic)
+    return module
+
+
+def summary(module: torch.nn.Module | None = None) -> Summary:
+    """What ran in CUDA since `stitch(module)`. Without one, of `torch.compile`'s backend."""
+    return COMPILED if module is None else summary_of(_uncompiled(module))
+
+
+def _uncompiled(module: torch.nn.Module) -> torch.nn.Module:
+    is_compiled = isinstance(module, torch._dynamo.OptimizedModule)
+    return module.get_submodule("_orig_mod") if is_compiled else module
+
+
+def _stitch_now(
+    module: torch.nn.Module,
+    arguments: tuple[Any, ...],
+    keywords: dict[str, Any],
+    out: str | os.PathLike[str],
+    precision: Precision,
+    dynamic: Sequence[str],
+) -> None:
     with _as_original(module) as kind:
         wrapper = _run_job(module, arguments, keywords, Path(out).resolve(), precision, dynamic)
         forget(wrapper)  # it may be that of an earlier call
@@ -126,7 +159,7 @@ def stitch(
     stitched._stitch_class.library(torch.device("cuda" if torch.cuda.is_available() else "cpu"))
     vars(module).pop("_stitch", None)
     module.__class__ = stitched
-    return module
+    stop_serving(module)
 
 
 def _run_job(

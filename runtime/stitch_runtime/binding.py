@@ -22,12 +22,17 @@ from stitch_runtime.verdicts import Verdicts
 from stitch_runtime.weights import Addresses, Watch, replays
 from stitch_runtime.weights.flags import copy_all
 
-_GRADIENTS = "gradients are wanted: call it under torch.no_grad() or torch.inference_mode()"
+GRADIENTS = "gradients are wanted: call it under torch.no_grad() or torch.inference_mode()"
 _requires_grad = attrgetter("requires_grad")
 
 
 def strict() -> bool:
     return os.environ.get("STITCH_STRICT") == "1"
+
+
+def check_device(device: torch.device) -> None:
+    if device.type != "cuda" and not (device.type == "cpu" and strict()):
+        raise NotCompiledError(f"the inputs are on {device}, not on a GPU")
 
 
 @dataclass
@@ -191,13 +196,12 @@ class Binding:
         if len(devices) != 1:
             raise NotCompiledError("the inputs are not on one device")
         (device,) = devices
-        if device.type != "cuda" and not (device.type == "cpu" and strict()):
-            raise NotCompiledError(f"the inputs are on {device}, not on a GPU")
+        check_device(device)
         check_autocast(self.generated.record, device)
         if torch.is_grad_enabled():
             weights = self._engine.given if self._engine and self._prepared else module.parameters()
             if any(map(_requires_grad, (*inputs.values(), *weights))):
-                raise NotCompiledError(_GRADIENTS)
+                raise NotCompiledError(GRADIENTS)
         return device
 
     def _ready(self, module: torch.nn.Module, call: Call, device: torch.device) -> Engine:
@@ -234,7 +238,7 @@ class Binding:
         state = (info for info in engine.example.declared("input") if info.name in record.state)
         self._state = {info.name: read(info) for info in state}
         if torch.is_grad_enabled() and any(map(_requires_grad, weights)):
-            raise NotCompiledError(_GRADIENTS)
+            raise NotCompiledError(GRADIENTS)
         self._prepare(engine, weights, self._verdicts.epoch)
         return engine
 

@@ -40,21 +40,42 @@ def load(wrapper: str | os.PathLike[str], record: dict[str, Any]) -> Any:
     return _subclass(original, GeneratedClass(path, parsed, original))
 
 
+def _allows_graph_breaks() -> bool:
+    tracer = torch._dynamo.symbolic_convert.InstructionTranslator.current_tx()
+    return not (tracer.one_graph or tracer.export or tracer.error_on_graph_break)
+
+
+# As `torch.compiler.assume_constant_result`, which would take a second to import Dynamo.
+vars(_allows_graph_breaks)["_dynamo_marked_constant"] = True
+
+
+def may_leave_graph() -> bool:
+    """False under export and `fullgraph=True`, whose graph must hold the whole call."""
+    if not torch.compiler.is_compiling():
+        return True
+    return torch.compiler.is_dynamo_compiling() and _allows_graph_breaks()
+
+
 def _subclass(original: Any, generated: GeneratedClass) -> type:
+    def run(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        binding = binding_of(module)
+        try:
+            return binding.call(module, args, kwargs)
+        except NotCompiledError as miss:
+            fall_back(generated.record.original[1], binding.fallbacks, str(miss))
+            generated.last_run.note(str(miss))
+        return original.forward(module, *args, **kwargs)
+
+    between_graphs = torch._disable_dynamo(run)
+
     class Stitched(original):  # type: ignore[misc]
         _stitch_class = generated
 
         @functools.wraps(original.forward)
         def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if (torch.compiler.is_compiling() and not strict()) or is_tracing():
+            if is_tracing() or not (may_leave_graph() or strict()):
                 return original.forward(self, *args, **kwargs)
-            binding = binding_of(self)
-            try:
-                return binding.call(self, args, kwargs)
-            except NotCompiledError as miss:
-                _fall_back(binding, str(miss))
-                generated.last_run.note(str(miss))
-            return original.forward(self, *args, **kwargs)
+            return (between_graphs if torch.compiler.is_compiling() else run)(self, args, kwargs)
 
         def _apply(self: Any, *args: Any, **kwargs: Any) -> Any:
             result = super()._apply(*args, **kwargs)
@@ -68,17 +89,17 @@ def _subclass(original: Any, generated: GeneratedClass) -> type:
     return Stitched
 
 
-def _fall_back(binding: Binding, cause: str) -> None:
-    name = binding.generated.record.original[1]
+def fall_back(name: str, counts: Counter[str], cause: str) -> None:
+    """Count a call that is about to run in PyTorch, and warn of a new cause."""
     if strict():
         message = f"{name} cannot run its CUDA program, because {cause}. STITCH_STRICT is set."
         raise NotCompiledError(message) from None
-    if cause not in binding.fallbacks and len(binding.fallbacks) >= MAX_CAUSES:
+    if cause not in counts and len(counts) >= MAX_CAUSES:
         cause = "of other causes"
-    if cause not in binding.fallbacks:
+    if cause not in counts:
         message = f"{name} is running in PyTorch, not as its CUDA program, because {cause}."
-        warnings.warn(message, FallbackWarning, stacklevel=5)
-    binding.fallbacks[cause] += 1
+        warnings.warn(message, FallbackWarning, stacklevel=6)
+    counts[cause] += 1
 
 
 def binding_of(module: Any) -> Binding:

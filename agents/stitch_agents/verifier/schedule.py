@@ -191,7 +191,8 @@ class Schedule:
         change = (telling or EXAMPLE).change
         self._other_batches(change)
         for trial in self.inputs.other_sizes(change):
-            self._try(trial)
+            if not (trial.sizes and self.context.job.keeps_lengths):
+                self._try(trial)
 
     def _ignored_columns(self) -> None:
         """Leaves the weights of those columns at zero."""

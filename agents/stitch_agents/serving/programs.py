@@ -1,0 +1,142 @@
+"""Finds the verified program for a graph, or has a worker make it."""
+
+import atexit
+import os
+import tempfile
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any, get_args
+
+import torch
+from filelock import FileLock
+
+from stitch_agents.coder.compiler import wrapper_name
+from stitch_agents.jobs import Job, Precision, Run, Serving, Settings, Target, Verify
+from stitch_agents.jobs.versions import code_version
+from stitch_agents.jobs.workers.pool import Pool
+from stitch_compiler.frontends.dynamo import Standalone
+from stitch_runtime import build, support
+from stitch_runtime import cache as disk
+from stitch_runtime.errors import NotCompiledError, StitchError
+from stitch_runtime.generated import target_of
+from stitch_runtime.importing import forget, import_file
+from stitch_runtime.requirements import autocast_state
+
+_EXAMPLES = """\
+import torch
+
+from {module} import Model
+
+
+def examples():
+    weights, calls = torch.load({saved!r}, "cpu", mmap=True)
+    model = Model(weights)
+    return [(model, call) for call in calls]
+"""
+_failures: dict[str, str] = {}
+"""Why a program did not pass, by its verdict's key. Another process tries again."""
+
+
+@dataclass(frozen=True)
+class Options:
+    out: Path | None
+    precision: Precision
+
+    @staticmethod
+    def of(out: str | os.PathLike[str] | None = None, precision: Precision = "match") -> "Options":
+        if precision not in get_args(Precision):
+            raise StitchError(f"precision is {precision!r}, and must be 'match' or 'fast'.")
+        return Options(None if out is None else Path(out).resolve(), precision)
+
+
+@cache
+def _pool(process: int) -> Pool:
+    """It stays warm, since one signature is soon followed by the next."""
+    pool = Pool()
+    atexit.register(lambda: pool.close() if os.getpid() == process else None)
+    return pool
+
+
+def _version() -> str:
+    ours = code_version("stitch_agents", "stitch_compiler", "stitch_runtime")
+    return disk.digest(ours, torch.__version__)
+
+
+def _repeated(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
+    for axis, (old, new) in enumerate(zip(tensor.shape, shape, strict=True)):
+        if old != new:
+            tensor = tensor.index_select(axis, torch.arange(new, device=tensor.device) % old)
+    return tensor
+
+
+class Program:
+    """A graph's source and its generated module, in the cache or in the user's folder."""
+
+    def __init__(self, graph: Standalone, options: Options) -> None:
+        self._graph, self._precision = graph, options.precision
+        autocast = autocast_state(graph.device.type)
+        self._serving = Serving(autocast=autocast[1] if autocast else None)
+        key = disk.digest(graph.source, options.precision, str(autocast), graph.forms)
+        self._folder = options.out or disk.folder("programs") / _version()
+        self._source = self._folder / f"graph_{key[:16]}.py"
+        self._wrapper = self._folder / wrapper_name(self._source, "Model")
+
+    def _texts(self) -> list[bytes]:
+        """Of the generated module's files, if it has been written."""
+        cuda = self._wrapper.with_suffix(".cu")
+        if not (self._wrapper.exists() and cuda.exists()):
+            return []
+        return [self._wrapper.read_bytes(), *build.read_sources(cuda).values()]
+
+    def _verdict_key(self) -> str:
+        """Whoever edits any file of the program has it verified again."""
+        texts = self._texts()
+        return disk.digest(_version(), target_of(self._graph.device), self._source.name, *texts)
+
+    def load(self, weights: Mapping[str, torch.Tensor], call: Sequence[torch.Tensor]) -> Any:
+        """The generated class. If it has yet to be verified, that is done on these tensors."""
+        try:
+            with FileLock(disk.folder("locks") / self._source.stem):
+                support.write_atomically({self._source: self._graph.source.encode()})
+                if not (disk.folder("verdicts") / (key := self._verdict_key())).exists():
+                    if failure := _failures.get(key) or self._verify(weights, call):
+                        _failures[key] = failure
+                        raise NotCompiledError(failure)
+                    (disk.folder("verdicts") / self._verdict_key()).touch()
+                forget(self._wrapper)
+                generated = import_file(self._wrapper).Model
+                generated._stitch_class.library(self._graph.device)  # from the text that passed
+        except NotCompiledError:
+            raise
+        except (OSError, StitchError) as error:
+            raise NotCompiledError(f"its program cannot be stored or built ({error})") from error
+        return generated
+
+    def _verify(
+        self, weights: Mapping[str, torch.Tensor], call: Sequence[torch.Tensor]
+    ) -> str | None:
+        """Why it did not pass, if it did not. The user's values leave with the scratch folder."""
+        calls = [[tensor.detach().clone() for tensor in call]]
+        if shapes := self._graph.longer_shapes:
+            calls.append([*map(_repeated, calls[0], shapes)])
+        with tempfile.TemporaryDirectory(prefix="stitch-") as scratch:
+            saved, inputs = Path(scratch, "examples.pt"), Path(scratch, "stitch_examples.py")
+            torch.save((dict(weights), calls), saved)
+            inputs.write_text(_EXAMPLES.format(module=self._source.stem, saved=str(saved)))
+            job = Job(
+                Verify() if self._texts() else Run(survey=False, timed=False),
+                Target(str(self._source), "Model"),
+                str(self._folder),
+                Settings(Target(str(inputs), "examples"), dynamic=self._graph.open_axes),
+                precision=self._precision,
+                serving=self._serving,
+                keeps_lengths=True,
+            )
+            result = _pool(os.getpid()).start(job).wait()
+        if result.correct:
+            return None
+        first = result.findings[0]
+        place = f"{first.file}:{first.line}: " if first.file and first.line else ""
+        return f"its program did not pass ({place}{first.message.removesuffix('.')})"

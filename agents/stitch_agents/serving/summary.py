@@ -1,0 +1,82 @@
+"""Counts the calls that ran as CUDA programs, and why the others did not."""
+
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from stitch_runtime.dropin import fall_back
+
+
+@dataclass
+class Call:
+    """One in progress."""
+
+    graphs: int = 0
+    """How many have run."""
+    causes: list[str] = field(default_factory=list)
+    has_compiled: bool = False
+
+
+class _Thread(threading.local):
+    is_serving = False
+    """A flag of its own, since Dynamo guards on it."""
+    call: Call | None = None
+
+
+thread = _Thread()
+
+
+@dataclass
+class Summary:
+    """Times are those that the calling thread spent in the calls."""
+
+    name: str
+    calls: int = 0
+    cuda_calls: int = 0
+    """Those that ran wholly as CUDA programs."""
+    seconds: float = 0
+    """Of the calls that compiled nothing."""
+    cuda_seconds: float = 0
+    compiling_seconds: float = 0
+    causes: Counter[str] = field(default_factory=Counter)
+    """How many of the other calls ran in PyTorch, wholly or in part, for each cause."""
+    operators: Counter[str] = field(default_factory=Counter)
+    """How often a program handed each operator to PyTorch, between its CUDA segments."""
+
+    def __str__(self) -> str:
+        share = f", and {self.cuda_seconds / self.seconds:.0%} of their time" if self.seconds else ""
+        lines = [f"{self.name}: {self.cuda_calls} of {self.calls} calls ran in CUDA{share}."]
+        lines += [f"Calls that traced or compiled took {self.compiling_seconds:.1f} s more."]
+        lines += [f"{n} ran in PyTorch, because {cause}." for cause, n in self.causes.most_common()]
+        lines += [f"{name} ran in PyTorch {n} times." for name, n in self.operators.most_common()]
+        return "\n".join(lines)
+
+    def miss(self, call: Call, cause: str) -> None:
+        """Warns of each cause once. Raises if STITCH_STRICT is set."""
+        if cause not in call.causes:
+            fall_back(self.name, self.causes, cause)
+            call.causes.append(cause)
+
+    @contextmanager
+    def counting(self) -> Iterator[Call]:
+        """A call within another counts as part of it, and one that raises does not count."""
+        if thread.call:
+            yield thread.call
+            return
+        start = time.perf_counter()
+        call = thread.call = Call()
+        try:
+            yield call
+        finally:
+            thread.call = None
+        seconds, is_cuda = time.perf_counter() - start, not call.causes
+        self.calls += 1
+        self.cuda_calls += is_cuda
+        if call.has_compiled:
+            self.compiling_seconds += seconds
+        else:
+            self.seconds += seconds
+            self.cuda_seconds += seconds * is_cuda

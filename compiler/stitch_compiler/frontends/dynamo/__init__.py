@@ -1,0 +1,134 @@
+"""Makes a graph of Dynamo's independent of the Python that it was traced from.
+
+The graph is written out as the source of a module, which takes its weights in its constructor.
+That file needs only torch, holds no values, and is stitched like any other.
+"""
+
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from stitch_compiler.errors import CaptureError
+from stitch_compiler.frontends.dynamo.sizes import Sizes
+from stitch_compiler.frontends.dynamo.source import source_of
+from stitch_compiler.frontends.dynamo.views import split_views, tensors_of, value_of
+
+_TABLE = re.compile(r"_(?:modules|parameters|buffers)_")
+_NO_ARITHMETIC = (torch._C._log_api_usage_once, torch._C._set_grad_enabled)
+
+
+@dataclass(frozen=True)
+class Standalone:
+    """Inputs are given by their positions among those of Dynamo's graph."""
+
+    source: str
+    forms: str
+    """What else a program depends on: the type of each tensor, and the shape of each weight."""
+    device: torch.device
+    arguments: dict[str, int]
+    weights: dict[str, int]
+    """By their paths in the module."""
+    open_axes: list[str]
+    """As `ARGUMENT:AXIS`."""
+    longer_shapes: list[list[int]] | None
+    """Of the arguments in another call that the graph holds for."""
+    finish: Callable[..., Any]
+    """Gives the graph's results from its inputs, followed by the module's results."""
+
+    def call(self, inputs: Sequence[Any]) -> list[torch.Tensor]:
+        """The module's arguments. An integer travels as the length of a tensor with no elements."""
+        given = (inputs[position] for position in self.arguments.values())
+        return [
+            torch.empty(value, 0, dtype=torch.bool, device=self.device)
+            if isinstance(value, int)
+            else value.to(self.device)
+            for value in given
+        ]
+
+
+def _check_supported(graph: fx.Graph) -> None:
+    for node in graph.nodes:
+        value, is_input = value_of(node), node.op == "placeholder"
+        if node.op in ("get_attr", "call_module"):
+            raise CaptureError(f"its graph holds the subgraph or constant {node.target}")
+        if is_input and not isinstance(value, torch.Tensor | torch.SymInt):
+            raise CaptureError(f"its graph takes the object {node.target}")
+        if not is_input and any(tensor.grad_fn for tensor in tensors_of(node)):
+            raise CaptureError("gradients are wanted: call it under torch.no_grad()")
+    switches = [node.args[0] for node in graph.nodes if node.target is torch._C._set_grad_enabled]
+    if switches and switches[-1] != torch.is_grad_enabled():
+        raise CaptureError("it turns gradients on or off for its caller")
+
+
+def _is_written(node: fx.Node) -> bool:
+    return any(tensor.is_inference() or tensor._version for tensor in tensors_of(node))
+
+
+def _one_device(graph: fx.Graph) -> torch.device:
+    """Work on the CPU that only leads to a GPU's, as a counter's does, is moved to the GPU."""
+    devices = {tensor.device for node in graph.nodes for tensor in tensors_of(node)}
+    device = max(devices, key=lambda each: each.type != "cpu", default=torch.device("cpu"))
+    seen = [*filter(_is_written, graph.find_nodes(op="placeholder"))]
+    seen += graph.output_node().all_input_nodes
+    if devices - {device, torch.device("cpu")} or any(
+        tensor.device != device for node in seen for tensor in tensors_of(node)
+    ):
+        raise CaptureError("its results are not on one device")
+    for node in graph.nodes:
+        is_move = any(t.device != device for n in node.all_input_nodes[:1] for t in tensors_of(n))
+        if is_move and node.target in ("to", "cuda", "type_as"):  # which stays a copy
+            node.target, node.args = "to", node.args[:1]
+            node.kwargs = {"dtype": value_of(node).dtype, "copy": True}
+    return device
+
+
+def _weight_paths(inputs: Sequence[fx.Node], device: torch.device) -> dict[fx.Node, str]:
+    """Dynamo names an input after the way to it. A wrong guess of its role only costs time."""
+    paths: dict[fx.Node, str] = {}
+    for node in inputs:
+        value, name = value_of(node), str(node.target).removesuffix("_")
+        is_held = isinstance(value, torch.nn.Parameter) or "_buffers_" in name
+        if is_held and value.device == device and all(type(n) is int for n in value.shape):
+            parts = _TABLE.split(name)[1:]
+            path = ".".join(parts)
+            is_taken = any(
+                f"{path}.".startswith(f"{other}.") or other.startswith(f"{path}.")
+                for other in paths.values()
+            )
+            is_usable = all(part and not hasattr(torch.nn.Module, part) for part in parts)
+            paths[node] = path if parts and is_usable and not is_taken else node.name
+    return paths
+
+
+def standalone(traced: fx.GraphModule) -> Standalone | None:
+    """None if it computes nothing. Call it from a backend, since it adds to Dynamo's guards."""
+    _check_supported(traced.graph)
+    graph = fx.Graph()
+    graph.output(graph.graph_copy(traced.graph, {}))
+    for node in reversed(graph.nodes):
+        is_size = node.op != "placeholder" and isinstance(value_of(node), int | torch.SymInt)
+        if not node.users and (is_size or node.target in _NO_ARITHMETIC):
+            graph.erase_node(node)
+    inputs = graph.find_nodes(op="placeholder")
+    finish = split_views(graph)
+    if not (any(map(tensors_of, graph.output_node().all_input_nodes)) or any(map(_is_written, inputs))):
+        return None
+    device = _one_device(graph)
+    weights = _weight_paths(inputs, device)
+    sizes = Sizes([node for node in inputs if node not in weights])
+    if not (sizes.arguments or weights):
+        raise CaptureError("its graph takes no tensor")
+    return Standalone(
+        source_of(graph, weights, sizes),
+        repr([(t.dtype, n in weights and [*t.shape]) for n in inputs for t in tensors_of(n)]),
+        device,
+        {name: inputs.index(node) for node, name in sizes.arguments.items()},
+        {path: inputs.index(node) for node, path in weights.items()},
+        sizes.open_axes(),
+        sizes.longer_shapes(),
+        finish,
+    )

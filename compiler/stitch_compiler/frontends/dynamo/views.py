@@ -1,0 +1,56 @@
+"""Keeps the results that share memory as they do in eager PyTorch. A program's never do."""
+
+from collections import Counter
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import fx
+
+from stitch_runtime import trees
+from stitch_runtime.aliasing import memory
+
+
+def value_of(node: fx.Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def tensors_of(node: fx.Node) -> list[torch.Tensor]:
+    return list(trees.tensors_in(value_of(node)))
+
+
+def _storages(node: fx.Node) -> set[int]:
+    return set(map(memory, tensors_of(node)))
+
+
+def split_views(graph: fx.Graph) -> Callable[..., Any]:
+    """Have the graph return what such results are views of.
+
+    The function that is returned takes its inputs and those results, and makes the views again.
+    """
+    inputs, output = graph.find_nodes(op="placeholder"), graph.output_node()
+    holders = Counter(s for node in {*inputs, *output.all_input_nodes} for s in _storages(node))
+    views, results = fx.Graph(), list[fx.Node]()
+    given = {node: views.placeholder(f"input_{n}") for n, node in enumerate(inputs)}
+    start = views.create_node("call_function", tuple)
+
+    @cache
+    def made(node: fx.Node) -> fx.Node:
+        if node in given:
+            return given[node]
+        shared = {storage for storage in _storages(node) if holders[storage] > 1}
+        bases = [other for other in node.all_input_nodes if shared & _storages(other)]
+        for base in bases:
+            if value_of(base) is value_of(node):  # the operator worked in place, or did nothing
+                return made(base)
+        if bases:
+            return views.node_copy(node, made)
+        results.append(node)
+        with views.inserting_before(start):
+            return views.placeholder(f"result_{len(results)}")
+
+    views.output(fx.map_arg(output.args[0], made))
+    views.erase_node(start)
+    output.args = (tuple(results),)
+    return fx.GraphModule(torch.nn.Module(), views).forward
