@@ -61,6 +61,12 @@ def warm_commands(pool, monkeypatch):
         monkeypatch.setattr(f"stitch_{command}.Pool", lambda: nullcontext(pool))
 
 
+@pytest.fixture
+def served(pool, strict, monkeypatch):
+    """`stitch(model)` uses the warm pool, and a call that it cannot serve raises."""
+    monkeypatch.setattr("stitch_agents.serving.store._pool", lambda _: pool)
+
+
 @pytest.fixture(scope="session")
 def small_project(pool, tmp_path_factory):
     """A folder with `SMALL_MODEL` and its verified pair, which no test may change."""

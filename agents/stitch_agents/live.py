@@ -18,7 +18,7 @@ from stitch_agents.jobs import Job, Precision, Run, Serving, Settings, Target
 from stitch_agents.jobs.workers.pool import Pool
 from stitch_agents.serving.backend import COMPILED
 from stitch_agents.serving.calls import serve, stop_serving, summary_of
-from stitch_agents.serving.programs import Options
+from stitch_agents.serving.store import Options
 from stitch_agents.serving.summary import Summary
 from stitch_compiler.frontends.origins import is_library_file
 from stitch_runtime.errors import NotCompiledError, StitchError
@@ -51,8 +51,10 @@ def _home(kind: type, out: Path) -> Path:
     except (TypeError, OSError):
         file = ""
     if not Path(file).is_file() or "." in kind.__qualname__:
-        raise StitchError(f"{kind.__qualname__} must be defined at the top level of a file. "
-            "stitch(module), with no example, takes any class.")
+        raise StitchError(
+            f"{kind.__qualname__} must be defined at the top level of a file. "
+            "stitch(module), with no example, takes any class."
+        )
     if not is_library_file(file):
         return Path(file).resolve()
     out.mkdir(parents=True, exist_ok=True)
@@ -123,7 +125,9 @@ def stitch(
             'Call stitch() under `if __name__ == "__main__":`, as its file is imported.'
         )
     if args is None and kwargs is None:
-        serve(_uncompiled(module), Options.of(out, precision))
+        serve(inner := _uncompiled(module), Options.of(out, precision))
+        if inner is not module:  # its compiler would go straight to the original's `forward`
+            module.forward = inner.__call__
     elif out is None:
         raise StitchError("With an example, stitch() needs a folder as out=. Or give neither.")
     else:

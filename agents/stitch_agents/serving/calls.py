@@ -11,7 +11,7 @@ from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
 from torch.fx.experimental import _config as shapes_config
 
 from stitch_agents.serving.backend import Backend
-from stitch_agents.serving.programs import Options
+from stitch_agents.serving.store import Options
 from stitch_agents.serving.summary import Call, Summary, thread
 from stitch_runtime.binding import GRADIENTS, check_device
 from stitch_runtime.dropin import may_leave_graph
@@ -111,7 +111,7 @@ class Served:
 
 def serve(model: torch.nn.Module, options: Options) -> None:
     """A part is served where it is called from outside, as `generate()` calls an encoder."""
-    backend = Backend(options, Summary(type(model).__name__))
+    backend = Backend(options, Summary(type(model).__name__), integers={})
     for part in model.modules():
         if part is model or part._modules:
             part._compiled_call_impl = Served(part, backend)

@@ -17,6 +17,8 @@ class Call:
     graphs: int = 0
     """How many have run."""
     causes: list[str] = field(default_factory=list)
+    operators: list[str] = field(default_factory=list)
+    """Those that its programs handed to PyTorch."""
     has_compiled: bool = False
 
 
@@ -36,7 +38,7 @@ class Summary:
     name: str
     calls: int = 0
     cuda_calls: int = 0
-    """Those that ran wholly as CUDA programs."""
+    """Those that ran as CUDA programs, but for the `operators`."""
     seconds: float = 0
     """Of the calls that compiled nothing."""
     cuda_seconds: float = 0
@@ -47,7 +49,9 @@ class Summary:
     """How often a program handed each operator to PyTorch, between its CUDA segments."""
 
     def __str__(self) -> str:
-        share = f", and {self.cuda_seconds / self.seconds:.0%} of their time" if self.seconds else ""
+        share = (
+            f", and {self.cuda_seconds / self.seconds:.0%} of their time" if self.seconds else ""
+        )
         lines = [f"{self.name}: {self.cuda_calls} of {self.calls} calls ran in CUDA{share}."]
         lines += [f"Calls that traced or compiled took {self.compiling_seconds:.1f} s more."]
         lines += [f"{n} ran in PyTorch, because {cause}." for cause, n in self.causes.most_common()]
@@ -70,10 +74,14 @@ class Summary:
         call = thread.call = Call()
         try:
             yield call
+        except BaseException:
+            self.causes -= Counter(call.causes)
+            raise
         finally:
             thread.call = None
         seconds, is_cuda = time.perf_counter() - start, not call.causes
         self.calls += 1
+        self.operators.update(call.operators)
         self.cuda_calls += is_cuda
         if call.has_compiled:
             self.compiling_seconds += seconds

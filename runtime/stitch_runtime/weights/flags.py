@@ -28,7 +28,7 @@ def set_flag(tensor: torch.Tensor) -> bool:
 
 def _clear_flag(memory: Any) -> None:
     is_dense = type(memory) in _PLAIN and memory.layout is torch.strided
-    if is_dense or type(memory) is torch.UntypedStorage:
+    if (is_dense or type(memory) is torch.UntypedStorage) and memory.device.type != "meta":
         with suppress(RuntimeError):  # it has no memory of its own, as under functorch
             memory.data_ptr()
 

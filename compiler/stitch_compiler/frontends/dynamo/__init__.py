@@ -13,7 +13,7 @@ import torch
 from torch import fx
 
 from stitch_compiler.errors import CaptureError
-from stitch_compiler.frontends.dynamo.sizes import Sizes
+from stitch_compiler.frontends.dynamo.sizes import Sizes, Varies
 from stitch_compiler.frontends.dynamo.source import source_of
 from stitch_compiler.frontends.dynamo.views import split_views, tensors_of, value_of
 
@@ -39,15 +39,15 @@ class Standalone:
     finish: Callable[..., Any]
     """Gives the graph's results from its inputs, followed by the module's results."""
 
-    def call(self, inputs: Sequence[Any]) -> list[torch.Tensor]:
+    def arguments_among(self, inputs: Sequence[Any]) -> tuple[torch.Tensor, ...]:
         """The module's arguments. An integer travels as the length of a tensor with no elements."""
         given = (inputs[position] for position in self.arguments.values())
-        return [
+        return tuple(
             torch.empty(value, 0, dtype=torch.bool, device=self.device)
             if isinstance(value, int)
             else value.to(self.device)
             for value in given
-        ]
+        )
 
 
 def _check_supported(graph: fx.Graph) -> None:
@@ -104,22 +104,33 @@ def _weight_paths(inputs: Sequence[fx.Node], device: torch.device) -> dict[fx.No
     return paths
 
 
-def standalone(traced: fx.GraphModule) -> Standalone | None:
+def _tidy(graph: fx.Graph) -> None:
+    """Drop what computes nothing. Export could not tell whether an idle cast copies."""
+    for node in reversed(graph.nodes):
+        value = value_of(node)
+        is_size = node.op != "placeholder" and isinstance(value, int | torch.SymInt)
+        if node.target == "to" and _is_written(node) and value is value_of(node.all_input_nodes[0]):
+            node.replace_all_uses_with(node.all_input_nodes[0])
+            graph.erase_node(node)
+        elif not node.users and (is_size or node.target in _NO_ARITHMETIC):
+            graph.erase_node(node)
+
+
+def standalone(traced: fx.GraphModule, varies: Varies) -> Standalone | None:
     """None if it computes nothing. Call it from a backend, since it adds to Dynamo's guards."""
     _check_supported(traced.graph)
     graph = fx.Graph()
     graph.output(graph.graph_copy(traced.graph, {}))
-    for node in reversed(graph.nodes):
-        is_size = node.op != "placeholder" and isinstance(value_of(node), int | torch.SymInt)
-        if not node.users and (is_size or node.target in _NO_ARITHMETIC):
-            graph.erase_node(node)
+    _tidy(graph)
     inputs = graph.find_nodes(op="placeholder")
     finish = split_views(graph)
-    if not (any(map(tensors_of, graph.output_node().all_input_nodes)) or any(map(_is_written, inputs))):
+    if not (
+        any(map(tensors_of, graph.output_node().all_input_nodes)) or any(map(_is_written, inputs))
+    ):
         return None
     device = _one_device(graph)
     weights = _weight_paths(inputs, device)
-    sizes = Sizes([node for node in inputs if node not in weights])
+    sizes = Sizes([node for node in inputs if node not in weights], varies)
     if not (sizes.arguments or weights):
         raise CaptureError("its graph takes no tensor")
     return Standalone(

@@ -1,7 +1,7 @@
 """The arguments of a graph of Dynamo's, and the run-time sizes that they carry."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import sympy
@@ -11,6 +11,9 @@ from torch.utils._sympy.printers import PythonPrinter
 
 from stitch_compiler.errors import CaptureError
 from stitch_compiler.frontends.dynamo.views import value_of
+
+Varies = Callable[[str, int], bool]
+"""Whether the integer input of this name, which has this value now, is to be left open."""
 
 _GROWTHS = (9, 16, 32, 1)
 """Tried in turn, since a size may have to stay a multiple of something."""
@@ -29,35 +32,40 @@ def _example(size: Any) -> int:
     return int(size.node.hint if isinstance(size, torch.SymInt) else size)
 
 
-def _share_sizes(values: Sequence[Any]) -> None:
+def _share_sizes(inputs: Sequence[fx.Node], varies: Varies) -> None:
     """Have Dynamo guard that tensors of one shape keep one shape, as the layers of a cache do.
 
     Otherwise each would bring sizes of its own. Each comparison here is such a guard.
     """
     alike: dict[tuple[int, ...], list[Any]] = {}
     lengths: dict[int, Any] = {}
-    for shape in (_shape(value) for value in values if isinstance(value, torch.Tensor)):
-        for size, first in zip(shape, alike.setdefault((*map(_example, shape),), shape), strict=True):
+    for shape in (_shape(value) for value in map(value_of, inputs) if torch.is_tensor(value)):
+        for size, first in zip(
+            shape, alike.setdefault((*map(_example, shape),), shape), strict=True
+        ):
             if _expr(size).is_Symbol and _expr(first).is_Symbol:
                 bool(size == first)
         lengths |= {_example(size): size for size in shape[1:] if _expr(size).is_Symbol}
-    for number in (value for value in values if isinstance(value, torch.SymInt)):
-        if any(_expr(number) == _expr(size) for shape in alike.values() for size in shape):
-            continue
-        if _example(number) < 2:  # which no open size can be
-            int(number)
-        elif number >= 2 and _expr(number).is_Symbol:
-            bool(number == lengths.setdefault(_example(number), number))
+    axes = {symbol for shape in alike.values() for n in shape for symbol in _expr(n).free_symbols}
+    for node in inputs:
+        number = value_of(node)
+        if isinstance(number, torch.SymInt) and _expr(number).free_symbols - axes:
+            example = _example(number)
+            is_open = example in lengths or varies(str(node.target), example)
+            if is_open and number >= 2:  # as every open size is
+                bool(number == lengths.setdefault(example, number))
+            else:
+                int(number)
 
 
 class Sizes:
-    def __init__(self, inputs: Sequence[fx.Node]) -> None:
+    def __init__(self, inputs: Sequence[fx.Node], varies: Varies) -> None:
         """`inputs` are those that are no weights."""
         values = list(map(value_of, inputs))
         open_sizes = [n for value in values for n in _shape(value) if isinstance(n, torch.SymInt)]
         if any(size.node.hint is None for size in open_sizes):
             raise CaptureError("a size depends on a tensor's values")
-        _share_sizes(values)
+        _share_sizes(inputs, varies)
         self.arguments: dict[fx.Node, str] = {}
         """The tensors, and then the integers that are not among their sizes, with their names."""
         self._places: dict[sympy.Expr, tuple[fx.Node, int]] = {}

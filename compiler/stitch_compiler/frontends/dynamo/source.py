@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._library.custom_ops import OPDEFS
 
 from stitch_compiler.errors import CaptureError
 from stitch_compiler.frontends.dynamo.sizes import Sizes
@@ -59,6 +60,14 @@ def _import(name: str, value: Any) -> str:
     return f"from {module} import {attribute} as {name}\n"
 
 
+def _operator_imports(graph: fx.Graph) -> list[str]:
+    """Of the modules that define its custom operators, since a worker starts without them."""
+    names = (getattr(node.target, "overloadpacket", node.target) for node in graph.nodes)
+    found = (OPDEFS.get(getattr(name, "_qualified_op_name", "")) for name in names)
+    modules = {definition._init_fn.__module__ for definition in found if definition}
+    return [f"import {module}\n" for module in sorted(modules)]
+
+
 def source_of(graph: fx.Graph, weights: Mapping[fx.Node, str], sizes: Sizes) -> str:
     body, device = fx.Graph(), _Variable("device")
     for name in (*sizes.arguments.values(), *sizes.names.values()):
@@ -96,7 +105,7 @@ def source_of(graph: fx.Graph, weights: Mapping[fx.Node, str], sizes: Sizes) -> 
     first = next(iter(sizes.arguments.values()), "next(iter(self.state_dict().values()))")
     prologue = "\n".join([*sizes.prologue(), f"device = {first}.device"])
     return _FILE.format(
-        imports="".join(imports),
+        imports="".join([*imports, *_operator_imports(graph)]),
         parameters=", ".join(sizes.arguments.values()),
         body=indent(prologue, " " * 8) + "\n\n" + indent(statements, " " * 4),
     )

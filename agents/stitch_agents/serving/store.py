@@ -13,7 +13,7 @@ import torch
 from filelock import FileLock
 
 from stitch_agents.coder.compiler import wrapper_name
-from stitch_agents.jobs import Job, Precision, Run, Serving, Settings, Target, Verify
+from stitch_agents.jobs import Finding, Job, Precision, Run, Serving, Settings, Target, Verify
 from stitch_agents.jobs.versions import code_version
 from stitch_agents.jobs.workers.pool import Pool
 from stitch_compiler.frontends.dynamo import Standalone
@@ -35,8 +35,12 @@ def examples():
     model = Model(weights)
     return [(model, call) for call in calls]
 """
-_failures: dict[str, str] = {}
+_failures: dict[str, Finding] = {}
 """Why a program did not pass, by its verdict's key. Another process tries again."""
+
+
+class SizesError(NotCompiledError):
+    """A program for just the sizes of this call may yet serve it."""
 
 
 @dataclass(frozen=True)
@@ -71,14 +75,15 @@ def _repeated(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     return tensor
 
 
-class Program:
+class Stored:
     """A graph's source and its generated module, in the cache or in the user's folder."""
 
-    def __init__(self, graph: Standalone, options: Options) -> None:
+    def __init__(self, graph: Standalone, options: Options, shapes: object) -> None:
         self._graph, self._precision = graph, options.precision
+        self._open_axes = [] if shapes else graph.open_axes
         autocast = autocast_state(graph.device.type)
         self._serving = Serving(autocast=autocast[1] if autocast else None)
-        key = disk.digest(graph.source, options.precision, str(autocast), graph.forms)
+        key = disk.digest(graph.source, options.precision, graph.forms, str((autocast, shapes)))
         self._folder = options.out or disk.folder("programs") / _version()
         self._source = self._folder / f"graph_{key[:16]}.py"
         self._wrapper = self._folder / wrapper_name(self._source, "Model")
@@ -103,7 +108,7 @@ class Program:
                 if not (disk.folder("verdicts") / (key := self._verdict_key())).exists():
                     if failure := _failures.get(key) or self._verify(weights, call):
                         _failures[key] = failure
-                        raise NotCompiledError(failure)
+                        raise self._refusal(failure)
                     (disk.folder("verdicts") / self._verdict_key()).touch()
                 forget(self._wrapper)
                 generated = import_file(self._wrapper).Model
@@ -116,10 +121,10 @@ class Program:
 
     def _verify(
         self, weights: Mapping[str, torch.Tensor], call: Sequence[torch.Tensor]
-    ) -> str | None:
+    ) -> Finding | None:
         """Why it did not pass, if it did not. The user's values leave with the scratch folder."""
         calls = [[tensor.detach().clone() for tensor in call]]
-        if shapes := self._graph.longer_shapes:
+        if self._open_axes and (shapes := self._graph.longer_shapes):
             calls.append([*map(_repeated, calls[0], shapes)])
         with tempfile.TemporaryDirectory(prefix="stitch-") as scratch:
             saved, inputs = Path(scratch, "examples.pt"), Path(scratch, "stitch_examples.py")
@@ -129,14 +134,17 @@ class Program:
                 Verify() if self._texts() else Run(survey=False, timed=False),
                 Target(str(self._source), "Model"),
                 str(self._folder),
-                Settings(Target(str(inputs), "examples"), dynamic=self._graph.open_axes),
+                Settings(Target(str(inputs), "examples"), dynamic=self._open_axes),
                 precision=self._precision,
                 serving=self._serving,
                 keeps_lengths=True,
             )
             result = _pool(os.getpid()).start(job).wait()
-        if result.correct:
-            return None
-        first = result.findings[0]
-        place = f"{first.file}:{first.line}: " if first.file and first.line else ""
-        return f"its program did not pass ({place}{first.message.removesuffix('.')})"
+        return None if result.correct else result.findings[0]
+
+    def _refusal(self, failure: Finding) -> NotCompiledError:
+        place = f"{failure.file}:{failure.line}: " if failure.file and failure.line else ""
+        kind = (
+            SizesError if failure.code == "cannot-capture" and self._open_axes else NotCompiledError
+        )
+        return kind(f"its program did not pass ({place}{failure.message.removesuffix('.')})")

@@ -1,0 +1,84 @@
+"""Runs one program of a graph, on whichever weights a call brings."""
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from stitch_agents.serving.store import Options, SizesError, Stored
+from stitch_agents.serving.summary import Call
+from stitch_compiler.frontends.dynamo import Standalone
+from stitch_runtime.dropin import binding_of
+from stitch_runtime.errors import NotCompiledError
+from stitch_runtime.weights import address
+
+
+@dataclass
+class _Instance:
+    """It holds aliases of the weights. So their model can be freed, which drops the instance, and
+    until then no other tensor can come to lie at their addresses."""
+
+    module: torch.nn.Module
+    addresses: list[int]
+    first_weight: weakref.ref[torch.Tensor] | None
+
+
+def _alias(weight: torch.Tensor) -> torch.Tensor:
+    is_parameter = isinstance(weight, torch.nn.Parameter)
+    return torch.nn.Parameter(weight.detach(), False) if is_parameter else weight.detach()
+
+
+class Program:
+    def __init__(self, graph: Standalone, options: Options, shapes: object = None) -> None:
+        """With `shapes`, it is for arguments of just those."""
+        self._graph, self._options, self._shapes = graph, options, shapes
+        self._generated: Any = None
+        self._refusal: tuple[type[NotCompiledError], str] | None = None
+        self._instances: dict[int, _Instance] = {}
+
+    def run(self, inputs: Sequence[Any], arguments: tuple[torch.Tensor, ...], call: Call) -> Any:
+        """Raises `NotCompiledError` before anything has been written."""
+        weights = [inputs[position] for position in self._graph.weights.values()]
+        if self._generated is None and self._refusal is None:
+            call.has_compiled = True
+            try:
+                stored = Stored(self._graph, self._options, self._shapes)
+                self._generated = stored.load(self._aliases(weights), arguments)
+            except NotCompiledError as error:
+                self._refusal = type(error), str(error)
+        if self._refusal:
+            raise self._refusal[0](self._refusal[1])
+        module = self._instance(weights)
+        binding = binding_of(module)
+        try:
+            results = binding.call(module, arguments, {})
+        except NotCompiledError as miss:
+            try:
+                binding.generated.call(arguments, {})
+            except NotCompiledError:
+                raise SizesError(str(miss)) from None
+            raise
+        call.operators += (step["operator"] for step in binding.generated.record.fallbacks.values())
+        return results
+
+    def _aliases(self, weights: list[torch.Tensor]) -> dict[str, torch.Tensor]:
+        return dict(zip(self._graph.weights, map(_alias, weights), strict=True))
+
+    def _instance(self, weights: list[torch.Tensor]) -> torch.nn.Module:
+        """Models of one class, and the layers of a model with graph breaks, share their graphs."""
+        key, instances = id(weights[0]) if weights else 0, self._instances
+        now = list(map(address, weights))
+        if key not in instances:
+            watch = weakref.ref(weights[0], lambda _: instances.pop(key, None)) if weights else None
+            instances[key] = _Instance(self._generated(self._aliases(weights)).eval(), now, watch)
+        instance = instances[key]
+        if instance.addresses != now:
+            changes = zip(self._graph.weights, weights, instance.addresses, now, strict=True)
+            for path, weight, old, new in changes:
+                if old != new:
+                    owner, _, name = path.rpartition(".")
+                    setattr(instance.module.get_submodule(owner), name, _alias(weight))
+            instance.addresses = now
+        return instance.module
