@@ -87,6 +87,7 @@ def test_two_programs_serve_other_batches_and_lengths_sampling_and_beams(served,
 
 def test_a_static_cache_of_any_length_and_a_single_prompt(served, tmp_path):
     eager, model = models("llama", tmp_path)
-    for length in (5, 12):
+    for length in (5, 12, 30):
         assert_same_tokens(eager, model, **prompts(1, length), cache_implementation="static")
-    assert len([*tmp_path.glob("*.cu")]) == 2
+    # The cache's length is an integer in prefill, and is left open once it has changed.
+    assert len([*tmp_path.glob("*.cu")]) == 3

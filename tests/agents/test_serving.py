@@ -91,9 +91,9 @@ def test_an_edit_is_verified_before_it_is_served(tmp_path):
     x = randn(3, 8)
     stitch(layer(), out=tmp_path)(x)
     (cuda,) = tmp_path.glob("*.cu")
-    assert "tanh" in (text := cuda.read_text())
-    cuda.write_text(edited := text.replace("tanhf(", "sinf(").replace("tanh(", "sin("))
-    with pytest.raises(StitchError, match="its program did not pass"):
+    edited = cuda.read_text().replace("tanhf(", "sinf(").replace("tanh(", "sin(")
+    cuda.write_text(edited)
+    with pytest.raises(StitchError, match=r"its program did not pass .*tolerance"):
         stitch(layer(), out=tmp_path)(x)
     assert cuda.read_text() == edited
 
