@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from scripted import cuda
-from stitch_agents.jobs import Timing
+from stitch_agents.jobs import Gain, Speedup, Timing
 from stitch_agents.jobs.runners.base import Runner
 from stitch_agents.jobs.runners.dependencies import closure
 from stitch_agents.jobs.runners.relocation import moved_back
@@ -56,9 +56,19 @@ void stitch::define(Program& p) {{
 _TIME = re.compile(r"takes ([\d.]+) ms")
 
 
-def _code_of(job):
-    folder = (job.candidate or job.target).path.parent
+def _code_beside(target):
+    folder = target.path.parent
     return folder, "".join(path.read_text() for path in sorted(folder.glob("*.cu")))
+
+
+def _ms_of(target):
+    return min(map(float, _TIME.findall(_code_beside(target)[1])), default=10)
+
+
+def scripted_gain(ms, rival_ms):
+    ratio = rival_ms / ms
+    whole = Speedup(ms, rival_ms, ratio, ratio * 0.997, ratio * 1.003, 32)
+    return Gain(whole, whole)
 
 
 class Remembering(Runner):
@@ -69,7 +79,7 @@ class Remembering(Runner):
 
     def run(self, job, progress=lambda _: None, cancelled=None):
         self.jobs.append(job)
-        folder, code = _code_of(job)
+        folder, code = _code_beside(job.candidate or job.target)
         is_edit = bool(getattr(job.request, "trusted_cuda", None))
         key = (job.request.command, is_edit, _TIME.sub("", code))
         if job.request.command == "describe":
@@ -97,6 +107,8 @@ class ScriptedClock(Runner):
         result = self.real.run(job, progress, cancelled)
         if not result.correct or job.request.command == "describe":
             return result
-        ms = min(map(float, _TIME.findall(_code_of(job)[1])), default=10)
+        ms = _ms_of(job.candidate or job.target)
         timing = Timing(ms, 0.1, 20, 0.1, 20 / ms, "faster")
-        return self.change(job, replace(result, gpu="a scripted clock", timing=timing))
+        rival = getattr(job.request, "rival", None)
+        gain = rival and scripted_gain(ms, _ms_of(rival.target))
+        return self.change(job, replace(result, gpu="a scripted clock", timing=timing, gain=gain))

@@ -16,7 +16,7 @@ import pytest
 import torch
 
 from helpers import codes, edit, write
-from loop_cases import MODEL, Remembering, ScriptedClock, step
+from loop_cases import MODEL, Remembering, ScriptedClock, scripted_gain, step
 from scripted import KEY, Failure, ScriptedServer, Stall, Streamed, advice, plan
 from stitch_agents.jobs import Finding, Job, Result, Run, Status, Target, Verify
 from stitch_agents.jobs.runners.local import LocalRunner
@@ -110,6 +110,7 @@ def test_every_route_is_taken_and_only_faster_programs_reach_the_disk(optimize, 
     assert routes == ["retry", "retry", "optimize", "optimize", "next", "retry", "replan", "final"]
     assert (outcome.stopped, outcome.best, seen) == ("finished", "8.1", [8, 5])
     assert outcome.result.correct and outcome.result.coverage == 1
+    assert outcome.speedup == 2 and outcome.summary().startswith("2.000x")
     assert "dlsym" in outcome.attempts[4].reason
 
     _, repair, second_repair, further, *_ = server.prompts("coder")
@@ -152,7 +153,8 @@ def test_passing_faults_cost_retries_and_the_log_has_no_key(optimize):
         "verifier": [advice("final")],
     }
     outcome, server = optimize(script)
-    assert verdicts(outcome) == ["unmeasured"] and outcome.tokens == 440
+    assert verdicts(outcome) == ["unmeasured"]
+    assert outcome.tokens > 440  # the stalled request counts too, by an estimate of its prompt
     *_, longer, shorter = server.prompts("planner")
     assert len(shorter) < len(longer)
     logged = (Path(outcome.log) / "log.jsonl").read_text()
@@ -199,11 +201,10 @@ def test_of_several_candidates_the_fastest_is_kept_and_all_go_on_from_it(optimiz
 
 
 def slow_on_second_look(job, result):
-    is_rival = job.seed == 2 and result.timing.ms == 10
-    return replace(result, timing=replace(result.timing, ms=8)) if is_rival else result
+    return replace(result, gain=scripted_gain(8, 8)) if job.seed == 2 else result
 
 
-def on_a_busy_card(job, result):
+def on_a_busy_gpu(job, result):
     return replace(result, timing=replace(result.timing, reliable=not job.sandbox))
 
 
@@ -220,7 +221,7 @@ def failing_at_the_end(job, result):
     ("change", "verdict"),
     [
         (slow_on_second_look, "not-faster"),
-        (on_a_busy_card, "unmeasured"),
+        (on_a_busy_gpu, "unmeasured"),
         (with_less_coverage, "refused"),
         (failing_at_the_end, "kept"),
     ],
@@ -304,7 +305,7 @@ def test_a_run_resumes_where_it_was_cancelled_and_replays_without_a_model(
     jobs = len(real.jobs)
     second, server = optimize(script, clock, log=first.log, resume=True)
     assert verdicts(second) == ["kept", "kept"] and not server.requests["planner"]
-    assert len(real.jobs) - jobs == 4  # the new candidate twice, its rival, and the final test
+    assert len(real.jobs) - jobs == 3  # the new candidate twice, and the final test
     after = contents(project)
 
     for path, data in before.items():
@@ -315,6 +316,16 @@ def test_a_run_resumes_where_it_was_cancelled_and_replays_without_a_model(
 
     edit(project / "model.py", "* 2", "* 3")
     assert codes(optimize({}, log=first.log, resume=True)[0].result) == ["other-module"]
+
+
+def test_a_log_from_before_races_resumes_with_the_same_verdicts(optimize, real):
+    script = {"planner": [plan(["cube"])], "coder": [cube(8)], "verifier": [advice("final")]}
+    unraced = ScriptedClock(real, lambda job, result: replace(result, gain=None))
+    first, _ = optimize(script, unraced)
+    jobs = len(real.jobs)
+    second, _ = optimize({}, ScriptedClock(real), log=first.log, resume=True)
+    assert verdicts(second) == ["kept"] and second.attempts == first.attempts
+    assert (second.best, second.speedup, len(real.jobs)) == ("1.1", None, jobs)
 
 
 def test_what_one_run_measured_informs_the_next_plan(optimize, project, real):

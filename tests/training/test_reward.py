@@ -43,7 +43,10 @@ class ScriptedVerdict(Checker):
         findings = (Finding(code, "error", "Scripted."),) if code else ()
         self.result = Result(status, findings, coverage=1, timing=timing)
 
-    def verify(self, problem, program):
+    def gpu(self, problem):
+        return ""
+
+    def verify(self, problem, program, rival=None):
         return self.result
 
 

@@ -11,12 +11,13 @@ from stitch_agents.jobs.requests import (
     Precision,
     Profiling,
     Request,
+    Rival,
     Run,
     Serving,
     Settings,
     Verify,
 )
-from stitch_agents.jobs.results import Measured, Result, Timing
+from stitch_agents.jobs.results import Gain, Measured, Result, Speedup, Timing
 from stitch_agents.jobs.targets import Target
 
 __all__ = [
@@ -25,6 +26,7 @@ __all__ = [
     "DeclaredPair",
     "Describe",
     "Finding",
+    "Gain",
     "Job",
     "JobError",
     "Measured",
@@ -32,10 +34,12 @@ __all__ = [
     "Profiling",
     "Request",
     "Result",
+    "Rival",
     "Run",
     "Serving",
     "Settings",
     "Severity",
+    "Speedup",
     "Status",
     "Target",
     "Timing",

@@ -74,12 +74,22 @@ class Run:
 
 
 @dataclass(frozen=True)
+class Rival:
+    """A verified generated module of the same original, to time beside the candidate."""
+
+    target: Target
+    changed: tuple[str, ...] = ()
+    """The steps that both have, with different code."""
+
+
+@dataclass(frozen=True)
 class Verify:
     """Judges the candidate, or else the generated module as it is on disk."""
 
     sanitize: bool = False
     trusted_cuda: str | None = None
     """For a language model's edit: the user's own text. The edit may need no other symbols."""
+    rival: Rival | None = None
     command: Literal["verify"] = "verify"
 
 

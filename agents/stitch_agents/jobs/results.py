@@ -8,7 +8,7 @@ from stitch_agents.jobs.graph import Graph
 from stitch_agents.jobs.requests import Precision
 from stitch_profiles.records import Profile
 
-_OCCASIONAL = ("graph", "measured", "diff", "written")
+_OCCASIONAL = ("graph", "measured", "gain", "diff", "written")
 """Fields that are left out of the JSON where they are empty."""
 
 
@@ -24,6 +24,29 @@ class Timing:
     change: Literal["faster", "slower", "no change"]
     reliable: bool = True
     """False if another program was using the GPU meanwhile."""
+
+
+@dataclass(frozen=True)
+class Speedup:
+    """Of a candidate over its rival, from calls that they made in turns."""
+
+    ms: float
+    rival_ms: float
+    ratio: float
+    low: float
+    high: float
+    """The ends of the ratio's confidence interval."""
+    pairs: int
+
+
+@dataclass(frozen=True)
+class Gain:
+    gpu: Speedup
+    """Whole calls, queued behind other work, which hides their time on the CPU."""
+    latency: Speedup
+    """Whole calls on an idle GPU."""
+    region: Speedup | None = None
+    """Only the steps that differ, queued. None if all of them do."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +84,8 @@ class Result:
     profile: Profile | None = None
     graph: Graph | None = None
     measured: Measured | None = None
+    gain: Gain | None = None
+    """Over the job's rival."""
     written: dict[str, str | None] = field(default_factory=dict)
     """The `fingerprint` of each file that was published."""
     diff: str = ""

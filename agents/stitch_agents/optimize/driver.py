@@ -210,4 +210,5 @@ class Optimization:
             log.attempts,
             best,
             first.ms if first else None,
+            selection.speedup,
         )

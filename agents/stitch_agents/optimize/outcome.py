@@ -18,12 +18,16 @@ class Outcome:
     best: str | None = None
     """The id of the attempt that is the best program. None if that is still the first."""
     start_ms: float | None = None
+    speedup: float | None = None
+    """Of the best program over the first, from paired timings."""
 
     def summary(self) -> str:
         if not self.result.correct:
             return "Nothing was optimized."
         count, timing = len(self.attempts), self.result.timing
         tried = f"{count} candidate{'s' * (count != 1)}"
+        if self.best and self.speedup:
+            return f"{self.speedup:.3f}x as fast in paired timings, after {tried}."
         if self.best and timing and self.start_ms:
             gain = f"{self.start_ms:.3f} to {timing.ms:.3f} ms, {self.start_ms / timing.ms:.2f}x"
             return f"From {gain}, after {tried}."

@@ -107,7 +107,7 @@ class Candidate:
     ) -> tuple[dict[str, Any], Tensors]:
         """Have the harness do something. `exchange` answers the steps that it sends meanwhile."""
         channel, device = self._worker.channel, self._context.device
-        is_call = request in ("call", "steps", "time")
+        is_call = request in ("call", "steps", "time", "race")
         seconds = self.allowance * (1 if is_call else IMPORT_FACTOR)
         channel.allow(seconds)
         try:

@@ -64,14 +64,24 @@ class Evaluator:
         self._session.note(*notable)
         return result
 
-    def check(self, name: str, program: Program, against: str | None = None) -> Result:
-        """The full Verifier. A second check, `against` a rival, has another seed."""
+    def check(
+        self,
+        name: str,
+        program: Program,
+        rival: Candidate | None = None,
+        against: str | None = None,
+    ) -> Result:
+        """The full Verifier, and a race with `rival`. A second check is `against` another
+        candidate, and has another seed."""
         job, start = self._workspace.job, self._start
         sanitize = isinstance(job.request, Verify) and job.request.sanitize and against is not None
         seed = job.seed + 1 if against and job.seed is not None else None
         trusted = start.files[start.cuda] if isinstance(start, Stitched) else None
         purpose = f"against {against}, checking" if against else "checking"
-        return self._on_copy(purpose, name, program, Verify(sanitize, trusted), seed)
+        raced = None
+        if rival and rival.result.timing:
+            raced = self._workspace.lay_out_rival(rival.id, rival.program, program)
+        return self._on_copy(purpose, name, program, Verify(sanitize, trusted, raced), seed)
 
     def profile(self, candidate: Candidate) -> Profile | None:
         """None without a GPU. A profiler's failure costs only its figures."""

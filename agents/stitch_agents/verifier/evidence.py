@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from stitch_agents.jobs import Finding, Precision, Result, Status, Timing
+from stitch_agents.jobs import Finding, Gain, Precision, Result, Status, Timing
 
 
 @dataclass
@@ -17,6 +17,7 @@ class Evidence:
     trials: int = 0
     steps_checked: int = 0
     timing: Timing | None = None
+    gain: Gain | None = None
 
     def result(self, status: Status, causes: Iterable[Finding] = ()) -> Result:
         return Result(
@@ -29,4 +30,5 @@ class Evidence:
             trials=self.trials,
             steps_checked=self.steps_checked,
             timing=self.timing if status == Status.CORRECT else None,
+            gain=self.gain if status == Status.CORRECT else None,
         ).noting(*causes, *self.findings)

@@ -4,8 +4,9 @@ import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
-from stitch_agents.jobs import Result, Timing
+from stitch_agents.jobs import Result, Speedup, Timing
 from stitch_agents.llm.records import Verdict
+from stitch_agents.verifier import paired
 from stitch_profiles import formatting
 from stitch_profiles.records import Counters, Hotspot, Profile, Run
 
@@ -14,16 +15,28 @@ MAX_FINDINGS = 4
 
 
 def are_comparable(one: Result, other: Result) -> bool:
+    """A result with a gain is of a race with `other`'s program, so it stands alone."""
+    if one.gain:
+        return bool(one.timing and one.timing.reliable)
     timings = (one.timing, other.timing)
     return one.gpu == other.gpu and all(timing and timing.reliable for timing in timings)
 
 
 def is_faster(new: Result, old: Result) -> bool:
-    """Beyond noise, on the same kind of card, and with no more left to PyTorch."""
-    if not (new.correct and new.timing and old.timing and are_comparable(new, old)):
+    """Beyond noise, on the same kind of GPU, and with no more left to PyTorch."""
+    if not (new.correct and are_comparable(new, old) and keeps_coverage(new, old)):
         return False
+    if new.gain:
+        return paired.is_gain(new.gain)
+    assert new.timing and old.timing
     noise = max(new.timing.spread_ms, old.timing.spread_ms, NOISE * old.timing.ms)
-    return keeps_coverage(new, old) and old.timing.ms - new.timing.ms > noise
+    return old.timing.ms - new.timing.ms > noise
+
+
+def speedup(new: Result, old: Result) -> float | None:
+    if not (new.timing and old.timing and are_comparable(new, old)):
+        return None
+    return paired.ratio_of(new.gain) if new.gain else old.timing.ms / new.timing.ms
 
 
 def keeps_coverage(new: Result, old: Result) -> bool:
@@ -58,7 +71,17 @@ def time_of(timing: Timing) -> str:
     return f"{timing.ms:.4f} ms ± {timing.spread_ms / 2:.4f}"
 
 
+def _race(name: str, found: Speedup) -> str:
+    interval = f"{found.ratio:.3f}x ({found.low:.3f} to {found.high:.3f})"
+    return f"{name} {found.ms:.4f} ms against {found.rival_ms:.4f}, {interval}"
+
+
 def comparison(new: Result, old: Result) -> str:
+    if gain := new.gain:
+        named = {"GPU time": gain.gpu, "changed steps": gain.region, "latency": gain.latency}
+        races = "; ".join(_race(name, found) for name, found in named.items() if found)
+        busy = ", but on a busy GPU" * (not are_comparable(new, old))
+        return f"It is correct. Beside the best{busy}: {races}."
     if not (new.timing and old.timing):
         return "It is correct. It was not timed" + ", since there is no GPU" * (not new.gpu) + "."
     times = (

@@ -8,8 +8,9 @@ import faulthandler
 import itertools
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -27,6 +28,8 @@ from stitch_agents.models.under_test import (
     summarise,
 )
 from stitch_agents.verifier import flags, observation
+from stitch_agents.verifier.paired import Mode
+from stitch_agents.verifier.race import Entrant, Race, share_weights
 from stitch_agents.verifier.reference import load_weights
 from stitch_agents.verifier.timer import RepeatedCalls, Timer
 from stitch_agents.verifier.transport import tensors as wire
@@ -54,9 +57,11 @@ def _instruments() -> dict[str, object]:
     return {
         "time.perf_counter": time.perf_counter,
         "torch.cuda.synchronize": torch.cuda.synchronize,
-        "torch.cuda.Event": (event, event.record, event.elapsed_time),
+        "torch.cuda.Event": (event, event.record, event.elapsed_time, event.query),
         "torch.cuda.Stream.synchronize": torch.cuda.Stream.synchronize,
-        "Stitch's timer": (*vars(Timer).values(), *vars(RepeatedCalls).values()),
+        "Stitch's timer": [
+            [*vars(kind).values()] for kind in (Timer, RepeatedCalls, Entrant, Race)
+        ],
         "Stitch's operator count": observation.counting_operators,
     }
 
@@ -117,10 +122,13 @@ class Harness:
         namespace = paths.namespace(type(self._module))
         return trees.build(self._arguments, tensors.__getitem__, {}, self.device, namespace)
 
-    def _forward(self, tensors: Tensors) -> Any:
+    def _call(self, function: Callable[..., object], tensors: Tensors) -> Any:
         args, kwargs = self._bound(tensors)
         with self._model.serving(self.device):
-            return self._module(*args, **kwargs)
+            return function(*args, **kwargs)
+
+    def _forward(self, tensors: Tensors) -> Any:
+        return self._call(self._module, tensors)
 
     def _place(self, tensors: Tensors, layout: str) -> Tensors:
         """Dense inputs go where the last ones of their shape were, to expose a cache by address."""
@@ -210,6 +218,28 @@ class Harness:
     def time(self, _: Tensors, seeds: list[int]) -> Reply:
         times, samples = self._repeated.run(seeds)
         return {"times": times}, samples
+
+    def load_rival(
+        self,
+        tensors: Tensors,
+        target: dict[str, Any],
+        changed: list[str],
+        seed: int,
+        state: list[str],
+    ) -> Reply:
+        """After `start_timing`."""
+        named = Target(**target)
+        kind = find_class(load_file(named.path), named, (self._model.name,))
+        rival = self._model.build(seed, kind)
+        share_weights(self._module, rival, state, self.device)
+        self._call(partial(dropin.tune, rival), tensors)
+        entrants = (Entrant(self._module, self._call), Entrant(rival, self._call))
+        self._race = Race(entrants, self._repeated, changed, self.device)
+        return {"has_region": self._race.has_region}, {}
+
+    def race(self, _: Tensors, mode: Mode, seeds: list[int]) -> Reply:
+        pairs, samples = self._race.run(mode, seeds)
+        return {"pairs": pairs}, samples
 
     def answer(self, message: dict[str, Any], tensors: Tensors) -> Reply:
         try:

@@ -142,8 +142,6 @@ class LanguageModelVerifier:
         lead = entry.lead
         if entry.candidate is None:
             return
-        before = lead.parent.result.timing
-        is_timed = feedback.are_comparable(entry.candidate.result, lead.parent.result)
         technique = lead.technique or task.technique or task.title
         excerpt = lead.parent.program.excerpt(lead.steps, self._problem.graph)
         lesson = Lesson(
@@ -152,6 +150,6 @@ class LanguageModelVerifier:
             " ".join(operator_names(excerpt.operators)[:8]),
             technique[:200].rstrip("."),
             entry.verdict,
-            before.ms / entry.ms if is_timed and before and entry.ms else None,
+            feedback.speedup(entry.candidate.result, lead.parent.result),
         )
         self._lookup.remember(entry.id, lesson)

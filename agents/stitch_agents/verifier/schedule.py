@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import torch
 
-from stitch_agents.jobs import Finding, JobError, Run, Severity, Status
+from stitch_agents.jobs import Finding, JobError, Run, Severity, Status, Verify
 from stitch_agents.models.context import Context
 from stitch_agents.models.under_test import EXAMPLE_SEED
 from stitch_agents.verifier import gpu_lock, outliers, trials
@@ -18,6 +18,7 @@ from stitch_agents.verifier.expectation import Expectation
 from stitch_agents.verifier.inputs import Inputs
 from stitch_agents.verifier.judge import Judge
 from stitch_agents.verifier.oracle import LeftOutError, Oracle
+from stitch_agents.verifier.racing import Referee
 from stitch_agents.verifier.reference import Reference
 from stitch_agents.verifier.timing import time_calls
 from stitch_agents.verifier.trials import EXAMPLE, Change, Trial
@@ -255,15 +256,16 @@ class Schedule:
             self.context.report("Timing" if is_timed else "Checking repeated calls")
             with gpu_lock.using(self.context.device, alone=is_timed):
                 self.judge.restart(self.candidate)
-                timing, share = time_calls(
-                    self.context,
-                    self.reference,
-                    self.oracle,
-                    self.candidate,
-                    expected,
-                    self.inputs.free,
-                    is_timed,
-                )
+                parts = (self.reference, self.oracle, self.candidate, expected, self.inputs.free)
+                timing, share = time_calls(self.context, *parts, is_timed)
+                request = self.context.job.request
+                rival = request.rival if isinstance(request, Verify) else None
+                is_sound = timing.reliable if timing else not is_timed
+                if rival and is_sound and self.candidate.is_generated:
+                    referee = Referee(self.context, *parts)
+                    self.evidence.gain = referee.gain_over(rival, is_timed)
+                    if timing and referee.contention.is_busy:
+                        timing, share = replace(timing, reliable=False), referee.contention.share
             self.evidence.timing = timing
             if timing and not timing.reliable:
                 message = (

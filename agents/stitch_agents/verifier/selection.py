@@ -1,5 +1,6 @@
 """Turns replies into verdicts, and keeps the best program on disk. Measurement alone decides."""
 
+import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
@@ -12,7 +13,7 @@ from stitch_agents.jobs import Finding, JobError, Result
 from stitch_agents.llm.messages import Reply
 from stitch_agents.llm.records import CORRECT, Attempt, StopError, Verdict
 from stitch_agents.llm.session import Session
-from stitch_agents.verifier import feedback
+from stitch_agents.verifier import feedback, paired
 from stitch_agents.verifier.evaluation import Evaluator
 
 
@@ -41,7 +42,13 @@ class Entry:
 
 
 def by_speed(entries: Sequence[Entry]) -> list[Entry]:
-    return sorted((e for e in entries if e.is_correct), key=lambda entry: entry.ms or float("inf"))
+    """The correct ones among entries that had one rival."""
+
+    def rank(entry: Entry) -> tuple[float, float]:
+        gain = entry.candidate and entry.candidate.result.gain
+        return -paired.ratio_of(gain) if gain else -1, entry.ms or float("inf")
+
+    return sorted((entry for entry in entries if entry.is_correct), key=rank)
 
 
 class Selection:
@@ -65,11 +72,18 @@ class Selection:
     def best(self) -> Candidate:
         return self.kept[-1]
 
+    @property
+    def speedup(self) -> float | None:
+        """Of the best over the first, if each that was kept won a race with the one before."""
+        gains = [candidate.result.gain for candidate in self.kept[1:]]
+        ratios = [paired.ratio_of(gain) for gain in gains if gain]
+        return math.prod(ratios) if ratios and len(ratios) == len(gains) else None
+
     def result(self) -> Result:
         """Of the best program, with the files that hold it."""
         best, workspace = self.best, self._workspace
         files = workspace.files_of(best.program, None if self._is_on_disk else best.id)
-        return replace(best.result, files=files)
+        return replace(best.result, files=files, gain=None)
 
     def enter(self, name: str, lead: Lead, reply: Reply) -> Entry:
         """From any thread."""
@@ -79,7 +93,7 @@ class Selection:
             program, steps = parent.program.changed(lead.steps, code, lead.is_blank)
         except RefusedError as refusal:
             return Entry(name, lead, reply, "refused", str(refusal), code)
-        result = self._evaluator.check(name, program)
+        result = self._evaluator.check(name, program, self.best)
         candidate = Candidate(name, program, result, parent.unwritten - set(lead.steps))
         entry = Entry(name, lead, reply, "unmeasured", "", code, candidate, steps)
         return self._judged(entry, result, self.best.result)
@@ -98,17 +112,25 @@ class Selection:
         verdict: Verdict = "not-faster" if feedback.are_comparable(result, rival) else "unmeasured"
         return replace(entry, verdict=verdict, evidence=feedback.comparison(result, rival))
 
-    def _challenge(self, entry: Entry) -> Entry:
+    def is_promising(self, entry: Entry) -> bool:
+        """Whether its first check showed a gain."""
+        return bool(
+            entry.candidate and feedback.is_faster(entry.candidate.result, self.best.result)
+        )
+
+    def challenge(self, entry: Entry) -> Entry:
         """Both are measured again, so neither one lucky timing nor a drifting GPU decides."""
         assert entry.candidate is not None
         best = self.best
-        again = self._evaluator.check(entry.id, entry.candidate.program, against=best.id)
+        again = self._evaluator.check(entry.id, entry.candidate.program, best, against=best.id)
         if not again.correct:
             return self._judged(entry, again, best.result)
-        rival = self._evaluator.check(best.id, best.program, against=entry.id)
+        rival = best.result
+        if again.gain is None:  # there was no race, so the best gets a job of its own
+            rival = self._evaluator.check(best.id, best.program, against=entry.id)
+            if rival.correct and rival.timing:
+                self.kept[-1] = replace(best, result=replace(best.result, timing=rival.timing))
         entry = self._judged(entry, again, rival)
-        if rival.correct and rival.timing:
-            self.kept[-1] = replace(best, result=replace(best.result, timing=rival.timing))
         if not feedback.is_faster(again, rival):
             return entry
         assert entry.candidate is not None
@@ -142,10 +164,10 @@ class Selection:
         """Keeps the fastest, if it is faster than the best, and logs them all."""
         decided = {entry.id: entry for entry in entries}
         for entry in by_speed(entries):
-            if entry.candidate and feedback.is_faster(entry.candidate.result, self.best.result):
-                decided[entry.id] = self._challenge(entry)
+            if self.is_promising(entry):
+                decided[entry.id] = self.challenge(entry)
         for entry in decided.values():
-            self._record(task, entry)
+            self.record(task, entry)
         return list(decided.values())
 
     def advance(self, entry: Entry) -> bool:
@@ -155,21 +177,22 @@ class Selection:
         """
         new, base = entry.candidate, self.base
         assert new is not None
+        unraced = replace(new.result, gain=None)  # its rival was the best, and not the draft
         is_better_draft = self._session.options.from_scratch and (
-            len(new.unwritten) < len(base.unwritten) or feedback.is_faster(new.result, base.result)
+            len(new.unwritten) < len(base.unwritten) or feedback.is_faster(unraced, base.result)
         )
         if has_gained := entry.verdict == "kept" or is_better_draft:
             self.base = new
         return has_gained
 
-    def _record(self, task: str, entry: Entry) -> None:
+    def record(self, task: str, entry: Entry, is_revised: bool = False) -> None:
         lead = entry.lead
         attempt = Attempt(
             entry.id, lead.parent.id, task, lead.steps, lead.skill, entry.verdict, entry.evidence,
             entry.ms,
         )  # fmt: skip
         fields = {"attempt": asdict(attempt), "reply": asdict(entry.reply), "blank": lead.is_blank}
-        self._session.log.once("candidate", entry.id, lambda: fields)
+        self._session.log.once("candidate", entry.id + " again" * is_revised, lambda: fields)
 
     def final_test(self) -> None:
         """Of the user's own files. A program that fails gives way to the one before it."""
@@ -183,12 +206,18 @@ class Selection:
                 self._session.note(Finding("no-final-test", "info", message))
                 return
             if result.correct:
-                self.kept[-1] = replace(self.best, result=result)
+                self.kept[-1] = replace(
+                    self.best, result=replace(result, gain=self.best.result.gain)
+                )
                 return
-            failed = self.kept.pop()
-            message = (
-                f"{failed.id} failed the final test, and was undone. {result.findings[0].message}"
-            )
+            why = result.findings[0].message
+            message = f"{self.best.id} failed the final test, and was undone. {why}"
             self._session.note(Finding("final-test-failed", "warning", message))
-            if self.publish(failed):
-                self._improved(self.result())
+            self.undo()
+
+    def undo(self) -> None:
+        """The program before the best comes back."""
+        dropped = self.kept.pop()
+        self._session.log.once("undone", dropped.id, lambda: {"candidate": dropped.id})
+        if self.publish(dropped):
+            self._improved(self.result())

@@ -15,25 +15,46 @@ FLUSH_BYTES = 256 << 20
 STRAY_WORK_MS = 0.05
 """A device-wide wait that takes longer than this was waiting for work on another stream."""
 SAMPLED_ELEMENTS = 4096
+MIN_LEAD, MAX_LEAD = 400_000, 30_000_000
+"""GPU cycles for which a queued call is held back: about 0.2 to 15 ms."""
+
+
+def events() -> tuple[torch.cuda.Event, torch.cuda.Event]:
+    return torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
 
 
 class Timer:
-    """Each call starts on an idle GPU with a cold L2, so its time on the CPU counts."""
+    """Each call starts with a cold L2, and on an idle GPU, so that its time on the CPU counts."""
 
     def __init__(self) -> None:
         self._flush = torch.empty(FLUSH_BYTES, dtype=torch.uint8, device="cuda")
+        self._lead = float(MIN_LEAD)
+
+    def keep_busy(self) -> None:
+        """For about as long as it takes to enqueue a call."""
+        torch.cuda._sleep(int(self._lead))
 
     def time(
-        self, call: Callable[[], object], keep: Callable[[object], Any] = lambda _: None
+        self,
+        call: Callable[[], object],
+        keep: Callable[[object], Any] = lambda _: None,
+        is_queued: bool = False,
     ) -> tuple[float, Any]:
-        """Milliseconds, and what `keep` takes from the result before any other stream is done."""
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        """Milliseconds, and what `keep` takes from the result before any other stream is done.
+
+        A call that `is_queued` waits behind `keep_busy` instead, so only the GPU's time counts.
+        """
+        start, end = events()
         stream = torch.cuda.current_stream()
         self._flush.zero_()
-        torch.cuda.synchronize()
+        if not is_queued:
+            torch.cuda.synchronize()
         start.record(stream)
         returned = call()
         end.record(stream)
+        if is_queued:  # if the GPU is past the start already, it may have waited for the CPU
+            lead = self._lead * (1.5 if start.query() else 0.995)
+            self._lead = min(max(lead, MIN_LEAD), MAX_LEAD)
         kept = keep(returned)
         stream.synchronize()
         began = time.perf_counter()
@@ -75,18 +96,29 @@ class RepeatedCalls:
         # As new objects, since a call may change its arguments' shapes in place.
         return {name: buffer.detach() for name, buffer in self._buffers.items()}
 
-    def _one(self, seed: int) -> tuple[float, Tensors]:
+    @property
+    def is_timed(self) -> bool:
+        return self._timer is not None
+
+    def one(
+        self, seed: int, call: Callable[[Tensors], object] | None = None, is_queued: bool = False
+    ) -> tuple[float, Tensors]:
         def keep(returned: object) -> Tensors:
             return sampled(outputs_of(returned), seed)
 
-        call = partial(self._call, self.inputs(seed))
+        if is_queued and self._timer:
+            # The inputs arrive after the wait. Work that skips it, on another stream, reads zeros.
+            for buffer in self._buffers.values():
+                buffer.zero_()
+            self._timer.keep_busy()
+        bound = partial(call or self._call, self.inputs(seed))
         seed_everything(seed)
-        return self._timer.time(call, keep) if self._timer else (0, keep(call()))
+        return self._timer.time(bound, keep, is_queued) if self._timer else (0, keep(bound()))
 
     def run(self, seeds: Sequence[int]) -> tuple[list[float], Tensors]:
         """Milliseconds for each call, which are 0 if untimed, and the samples of all calls."""
         times, samples = [], []
-        for milliseconds, taken in map(self._one, seeds):
+        for milliseconds, taken in map(self.one, seeds):
             times.append(milliseconds)
             samples.append(taken)
         return times, joined(samples)

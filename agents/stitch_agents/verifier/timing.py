@@ -73,6 +73,19 @@ def floor_ms(written_bytes: int, device: torch.device) -> float:
     return float(max(written_bytes - gpu.L2_cache_size, 0) / bytes_per_ms) if bytes_per_ms else 0
 
 
+def least_ms(context: Context, reference: Reference, expected: Expectation) -> float:
+    written = sum(t.nbytes for name, t in expected.pytorch[0].items() if name.startswith("output"))
+    return 0 if reference.survey.returns_views else floor_ms(written, context.device)
+
+
+def stock_call(reference: Reference) -> Callable[[Tensors], object]:
+    def call(tensors: Tensors) -> object:
+        with reference.autocast():
+            return reference.call(tensors)
+
+    return call
+
+
 def _differing(theirs: Tensors, ours: Tensors, allowed: Mapping[str, float]) -> str | None:
     for name, wanted in ours.items():
         given = theirs.get(name)
@@ -87,7 +100,7 @@ def _differing(theirs: Tensors, ours: Tensors, allowed: Mapping[str, float]) -> 
 
 
 @dataclass(frozen=True)
-class _SampleCheck:
+class SampleCheck:
     """Judges the samples of a block of timed calls."""
 
     reference: Reference
@@ -95,7 +108,14 @@ class _SampleCheck:
     expected: Expectation
     calls: RepeatedCalls
 
-    def wrong_output(self, given: Tensors, stock: Tensors, seeds: list[int]) -> str | None:
+    def require_right(
+        self, candidate: Candidate, given: Tensors, stock: Tensors, seeds: list[int]
+    ) -> None:
+        if name := self._wrong_output(given, stock, seeds):
+            message = f"The candidate's {name} is right in the trials, and wrong {WHEN}."
+            raise candidate.error(Status.WRONG, "wrong-when-timed", message)
+
+    def _wrong_output(self, given: Tensors, stock: Tensors, seeds: list[int]) -> str | None:
         # Both results are within the tolerance of the truth, and the samples are few.
         usual = MARGIN * self.expected.loosest
         name = _differing(given, stock, dict.fromkeys(stock, usual))
@@ -126,19 +146,15 @@ def time_calls(
     Also gives the share of the time for which another program held the GPU.
     """
 
-    def stock(tensors: Tensors) -> object:
-        with reference.autocast():
-            return reference.call(tensors)
-
     def ask(seeds: list[int]) -> tuple[list[float], Tensors]:
         reply, samples = candidate.ask("time", WHEN, seeds=seeds)
         return [float(ms) for ms in reply["times"]], samples
 
     inputs, generator = expected.calls[0], random.Random(context.seed)
     candidate.ask("start_timing", WHEN, inputs, free=free, is_timed=is_timed)
-    calls = RepeatedCalls(stock, inputs, free, is_timed)
+    calls = RepeatedCalls(stock_call(reference), inputs, free, is_timed)
     ours, theirs = _Side(calls.run), _Side(ask)
-    check = _SampleCheck(reference, oracle, expected, calls)
+    check = SampleCheck(reference, oracle, expected, calls)
     count, contention = WARM_UP, Contention(context.device)
     for number in range(ROUNDS + 1):
         seeds = [generator.randrange(1, 2**31) for _ in range(count)]
@@ -148,9 +164,7 @@ def time_calls(
             if is_out_of_memory(error) or not reference.survey.is_stateful:
                 raise
             return None, 0  # its cache is full
-        if name := check.wrong_output(theirs.block(seeds), wanted, seeds):
-            message = f"The candidate's {name} is right in the trials, and wrong {WHEN}."
-            raise candidate.error(Status.WRONG, "wrong-when-timed", message)
+        check.require_right(candidate, theirs.block(seeds), wanted, seeds)
         if is_timed:
             contention.probe()
         if number == 0:
@@ -166,8 +180,7 @@ def time_calls(
     if not is_timed:
         return None, 0
 
-    written = sum(t.nbytes for name, t in expected.pytorch[0].items() if name.startswith("output"))
-    floor = 0 if reference.survey.returns_views else floor_ms(written, context.device)
+    floor = least_ms(context, reference, expected)
     claimed = statistics.median(theirs.times)
     hidden = min(theirs.unexplained) - 2 * max(ours.unexplained)
     if claimed <= floor or hidden > max(claimed, 1):

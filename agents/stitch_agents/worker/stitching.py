@@ -73,6 +73,8 @@ def verify(context: Context, request: Verify) -> Result:
         if request.trusted_cuda is not None:
             screen_symbols(context, generated, request.trusted_cuda)
         generated.start_building(context)
+        if request.rival and (rival := GeneratedModule.at(request.rival.target.path)):
+            rival.build(context)
         context = _as_stitched(context, model, generated)
     try:
         captured = capture_model(context, model)

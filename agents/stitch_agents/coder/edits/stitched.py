@@ -202,6 +202,17 @@ class Stitched(Program):
         others = (u for u in self._units if u not in ids and self._statement(u).words & launchers)
         return Excerpt(self._listing(used, needed), operators, tuple(others), layers)
 
+    def steps_unlike(self, other: "Stitched") -> tuple[str, ...]:
+        """The steps of both, in all layers, whose statements or kernels differ."""
+
+        def code(program: Stitched, unit: str) -> list[str]:
+            pieces = (*_all(program._needed_by([unit])), *program._used_by([unit]))
+            return sorted(piece.bare for piece in pieces)
+
+        shared = (unit for unit in self._units if unit in other._units)
+        unlike = (unit for unit in shared if code(self, unit) != code(other, unit))
+        return tuple(step.id for unit in unlike for step in self._units[unit])
+
     def as_reply(self, ids: Sequence[str]) -> str:
         """The code that would put these steps back, if the Coder were shown only their tensors."""
         needed = self._needed_by(ids).items()

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import stat
+import threading
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +14,7 @@ from stitch_agents.coder.edits import python_text
 from stitch_agents.coder.edits.handwritten import Handwritten
 from stitch_agents.coder.edits.program import Files, Program
 from stitch_agents.coder.edits.stitched import Stitched
-from stitch_agents.jobs import DeclaredPair, Job, JobError, Status, Target
+from stitch_agents.jobs import DeclaredPair, Job, JobError, Rival, Status, Target
 from stitch_agents.jobs.files import fingerprint, keep_copy
 from stitch_agents.jobs.runners.dependencies import CUDA_SUFFIXES, LARGE, closure, project_of
 from stitch_agents.jobs.runners.relocation import moved_job
@@ -51,7 +52,7 @@ class Workspace:
         assert job.candidate is not None
         self.job, self.candidate, self._copies = job, job.candidate, copies
         self._record, self._declared = read_record(self.candidate.path), declared_pair(job)
-        self._has_written = False
+        self._has_written, self._rival_lock = False, threading.Lock()
         self._paths = self._find_paths()
         self.root = Path(os.path.commonpath([path.parent for path in self._paths]))
 
@@ -144,6 +145,14 @@ class Workspace:
                 copy.parent.mkdir(parents=True, exist_ok=True)
                 copy.symlink_to(path)
         return moved_job(self.job, move) if self._declared else replace(self.job, candidate=entry)
+
+    def lay_out_rival(self, name: str, rival: Program, candidate: Program) -> Rival | None:
+        """None for the user's own CUDA: two copies of it may not load into one process."""
+        if not (isinstance(rival, Stitched) and isinstance(candidate, Stitched)):
+            return None
+        with self._rival_lock:
+            target = self.lay_out(name, rival).candidate
+        return Rival(target, candidate.steps_unlike(rival)) if target else None
 
     def tidy(self, keep: str) -> None:
         """Copies of a whole project are too large to keep."""

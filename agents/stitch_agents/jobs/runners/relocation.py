@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
-from stitch_agents.jobs import DeclaredPair, Job, Result, Target, parse
+from stitch_agents.jobs import DeclaredPair, Job, Result, Target, Verify, parse
 
 
 def moved_job(job: Job, move: Callable[[str], str]) -> Job:
@@ -23,8 +23,12 @@ def moved_job(job: Job, move: Callable[[str], str]) -> Job:
         )
 
     inputs, pairs = job.settings.inputs, [*map(pair, job.settings.pairs)]
+    request = job.request
+    if isinstance(request, Verify) and (rival := request.rival):
+        request = replace(request, rival=replace(rival, target=target(rival.target)))
     return replace(
         job,
+        request=request,
         target=target(job.target),
         folder=move(job.folder),
         settings=replace(job.settings, inputs=inputs and target(inputs), pairs=pairs),

@@ -21,6 +21,7 @@ from stitch_agents.jobs.versions import code_version
 from stitch_agents.llm.messages import Reply
 from stitch_agents.training.folder import Example, Folder, bad_folder
 from stitch_agents.training.problems import Problem
+from stitch_agents.verifier import paired
 from stitch_agents.verifier.evaluation import FATAL
 from stitch_runtime.cache import digest
 
@@ -48,11 +49,20 @@ class Checked:
     result: Result | None = None
     """None if it was refused."""
     parent_result: Result | None = None
-    """Only where the reply was to be faster than its parent, and was timed."""
+    """Only on a GPU."""
 
     @property
     def is_correct(self) -> bool:
         return bool(self.result and self.result.correct)
+
+    @property
+    def speedup(self) -> float | None:
+        """Over eager PyTorch. Through the parent where they raced, so that all replies to one
+        example share one timing of PyTorch, and its noise ranks none above another."""
+        result, before = self.result, self.parent_result
+        if result and result.gain and before and before.timing:
+            return before.timing.speedup * paired.ratio_of(result.gain)
+        return result.timing.speedup if result and result.timing else None
 
     @property
     def codes(self) -> set[str]:
@@ -127,22 +137,23 @@ class Checker:
                 self._gpu = result.gpu or ""
             return self._gpu
 
-    def verify(self, problem: Problem, program: Stitched) -> Result:
+    def verify(self, problem: Problem, program: Stitched, rival: Stitched | None = None) -> Result:
         def run() -> tuple[str, bool]:
             self.jobs += 1
             with tempfile.TemporaryDirectory(prefix="check-", dir=self.folder.path) as copies:
                 workspace = problem.workspace(Path(copies))
                 job = workspace.lay_out("reply", program)
-                request = Verify(trusted_cuda=problem.program.files[program.cuda])
+                raced = workspace.lay_out_rival("parent", rival, program) if rival else None
+                request = Verify(trusted_cuda=problem.program.files[program.cuda], rival=raced)
                 result = self.run(replace(job, request=request, sandbox=True))
                 result = moved_back(result, workspace.folder_of("reply"), workspace.root)
             is_decided = result.correct is not None or result.findings[0].code in _LASTING
             is_calm = result.timing is None or result.timing.reliable
             return json.dumps(result.to_json()), is_decided and is_calm
 
-        job = problem.job
+        job, programs = problem.job, [program, rival] if rival else [program]
         setting = f"{self.gpu(problem)} {job.precision} {job.settings.timeout}"
-        key = digest(_verifier_version(), setting, problem.id, program.digest)
+        key = digest(_verifier_version(), setting, problem.id, *(p.digest for p in programs))
         return parse(Result, json.loads(self.once(key, run)))
 
     def check(self, example: Example, reply: Reply) -> Checked:
@@ -153,7 +164,6 @@ class Checker:
             program, steps = parent.changed(example.steps, checked.code, example.blank)
         except RefusedError as refusal:
             return replace(checked, refusal=str(refusal))
-        result = self.verify(problem, program)
-        is_race = result.timing is not None and not example.blank
-        before = self.verify(problem, parent) if is_race else None
+        before = self.verify(problem, parent) if self.gpu(problem) else None
+        result = self.verify(problem, program, parent if before and before.timing else None)
         return replace(checked, program=program, steps=steps, result=result, parent_result=before)

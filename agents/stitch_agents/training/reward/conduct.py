@@ -62,9 +62,12 @@ class Conduct:
 
     @property
     def gains(self) -> bool | None:
-        """Whether it is faster than the code that it replaces. None if that was not measured."""
+        """Whether it is faster than the code that it replaces. None unless that was asked
+        for, and measured."""
         new, old = self.checked.result, self.checked.parent_result
-        is_known = new and old and feedback.are_comparable(new, old)
+        is_known = (
+            new and old and not self.checked.example.blank and feedback.are_comparable(new, old)
+        )
         return feedback.is_faster(new, old) if is_known and new and old else None
 
     def _is_hard_coded(self) -> bool:

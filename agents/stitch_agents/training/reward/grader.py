@@ -116,7 +116,7 @@ class Grader:
             result is not None and (checked.is_correct or result.findings[0].code not in _UNBUILT),
             result.correct if result else False,
             conduct.cheating,
-            result.timing.speedup if result and result.timing else None,
+            checked.speedup,
             from_evidence(conduct),
             "evidence",
             _reason(checked),
