@@ -14,7 +14,13 @@ if TYPE_CHECKING:
     from stitch_agents.llm.records import Attempt
     from stitch_agents.optimize.outcome import Outcome
 
-_STYLES = {"kept": "bold green", "not-faster": "", "unmeasured": "", "undecided": "yellow"}
+_STYLES = {
+    "kept": "bold green",
+    "faster": "green",
+    "not-faster": "",
+    "unmeasured": "",
+    "undecided": "yellow",
+}
 _ENDINGS = {
     "finished": "the plan was finished",
     "iterations": "the iterations were used up",

@@ -1,6 +1,14 @@
 import pytest
 
+from loop_cases import Remembering
+from stitch_agents.jobs.runners.local import LocalRunner
 from stitch_agents.llm import client
+
+
+@pytest.fixture(scope="session")
+def real(pool):
+    """For `loop_cases.MODEL` alone."""
+    return Remembering(LocalRunner(pool))
 
 
 @pytest.fixture(autouse=True)

@@ -16,10 +16,9 @@ import pytest
 import torch
 
 from helpers import codes, edit, write
-from loop_cases import MODEL, Remembering, ScriptedClock, scripted_gain, step
+from loop_cases import MODEL, ScriptedClock, scripted_gain, step
 from scripted import KEY, Failure, ScriptedServer, Stall, Streamed, advice, plan
 from stitch_agents.jobs import Finding, Job, Result, Run, Status, Target, Verify
-from stitch_agents.jobs.runners.local import LocalRunner
 from stitch_agents.llm.log import Transcript
 from stitch_agents.llm.records import Options
 from stitch_agents.optimize.driver import Optimization
@@ -50,11 +49,6 @@ def cube(ms=10):
 
 def fused(ms=10):
     return step("mul", "x[i] * x[i] * x[i] * 2", "tanh, mul", ms=ms)
-
-
-@pytest.fixture(scope="module")
-def real(pool):
-    return Remembering(LocalRunner(pool))
 
 
 @pytest.fixture

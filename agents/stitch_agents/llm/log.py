@@ -82,8 +82,13 @@ class Transcript:
         return int(answered + sum(event["tokens"] for event in self.of("unanswered")))
 
     @property
+    def candidates(self) -> list[Event]:
+        """The last word on each attempt. An agent's has two, if it was tried and then kept."""
+        return [*{event["attempt"]["id"]: event for event in self.of("candidate")}.values()]
+
+    @property
     def attempts(self) -> tuple[Attempt, ...]:
-        return tuple(parse(Attempt, event["attempt"]) for event in self.of("candidate"))
+        return tuple(parse(Attempt, event["attempt"]) for event in self.candidates)
 
 
 class RunLog(Transcript):

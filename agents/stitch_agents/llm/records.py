@@ -7,10 +7,12 @@ ITERATIONS = 15
 
 Route = Literal["retry", "optimize", "next", "replan", "final"]
 Skill = Literal["write", "repair", "optimize"]
-Verdict = Literal["kept", "not-faster", "unmeasured", "wrong", "unbuilt", "refused", "undecided"]
+Verdict = Literal[
+    "kept", "faster", "not-faster", "unmeasured", "wrong", "unbuilt", "refused", "undecided"
+]
 Stop = Literal["finished", "iterations", "time", "tokens", "endpoint", "cancelled", "error"]
 
-CORRECT: tuple[Verdict, ...] = ("kept", "not-faster", "unmeasured")
+CORRECT: tuple[Verdict, ...] = ("kept", "faster", "not-faster", "unmeasured")
 
 
 class StopError(Exception):

@@ -7,12 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from stitch_agents.coder.edits.handwritten import Handwritten
-from stitch_agents.coder.edits.program import RefusedError
 from stitch_agents.coder.edits.workspace import Workspace
 from stitch_agents.coder.language_model import LanguageModelCoder
-from stitch_agents.coder.tasks import Candidate
 from stitch_agents.jobs import Finding, Job, JobError, Result, Status
-from stitch_agents.jobs.graph import Graph
 from stitch_agents.jobs.runners.base import Runner
 from stitch_agents.jobs.workers.pool import Progress
 from stitch_agents.llm.asking import Asker
@@ -31,9 +28,6 @@ from stitch_agents.planner.task_list import TaskLister
 from stitch_agents.verifier.evaluation import Evaluator
 from stitch_agents.verifier.language_model import LanguageModelVerifier
 from stitch_agents.verifier.selection import Selection
-
-START = "start"
-"""The id of the program that a run begins with."""
 
 
 def _as_job_error(error: JobError | OSError) -> JobError:
@@ -126,22 +120,9 @@ class Optimization:
         return outcome
 
     def _run(self, session: Session, earlier: Transcript | None) -> Outcome:
-        log = session.log
-        graph = opening.describe(session, self._runner, self._job)
-        job, result = opening.verified_start(session, self._runner, self._job, graph)
-        workspace = Workspace(job, log.folder / "candidates")
-        files = workspace.read()
-        opening.check_same_files(files, earlier or log)
-        program = workspace.program(log.once("start", "files", lambda: {"files": files})["files"])
-        evaluator = Evaluator(session, self._runner, workspace, program)
-        if isinstance(program, Handwritten):
-            if not result.coverage:
-                message = "All of the work ran in PyTorch, so there is no CUDA to optimize."
-                finding = Finding("no-coverage", "error", message, workspace.candidate.file, 1)
-                return Outcome(replace(result, status=Status.WRONG, findings=(finding,)))
-            program = evaluator.only_what_is_built(program)
-        start = Candidate(START, program, result)
-        chosen, excluded = self._chosen_steps(session.options, start, graph, workspace)
+        run = opening.begin(session, self._runner, self._job, earlier)
+        workspace, evaluator, start = run.workspace, run.evaluator, run.start
+        chosen, excluded = self._chosen_steps(session.options, run)
         unwritten = chosen if session.options.from_scratch else frozenset()
         selection = Selection(session, workspace, evaluator, start, unwritten, self._improved)
 
@@ -152,38 +133,25 @@ class Optimization:
                     replay(session, selection, earlier)
                     stopped = "finished"
                 elif self._models:
-                    source = job.target.path.read_text("utf-8-sig", "replace")
-                    precision = result.precision or "match"
-                    problem = Problem(source, graph, precision, workspace.headers(program))
                     asker = Asker(session, self._models)
                     with closing(asker.client):
-                        stopped = _loop(session, problem, asker, evaluator, selection, excluded)
+                        stopped = _loop(session, run.problem, asker, evaluator, selection, excluded)
         except StopError as stop:
             stopped = stop.reason
         return self._close(session, workspace, selection, stopped)
 
     @staticmethod
     def _chosen_steps(
-        options: Options, start: Candidate, graph: Graph, workspace: Workspace
+        options: Options, run: opening.Begun
     ) -> tuple[frozenset[str], frozenset[str]]:
         """Those that the run may rewrite, and the others."""
-
-        def bad(code: str, message: str) -> JobError:
-            return JobError.of(Status.BAD_INPUT, code, message, workspace.candidate.file)
-
-        try:
-            ids = [unit.id for unit in start.program.units(graph)]
-        except RefusedError as error:
-            raise bad("bad-pair", str(error)) from error
-        if not ids:
-            raise bad("no-cuda", "The program has no step or kernel that could be replaced.")
-        if options.from_scratch and isinstance(start.program, Handwritten):
-            raise bad("usage", "--from-scratch works on the generated module. Name no candidate.")
-        for name in (name for name in options.only if not start.program.resolve(name)):
-            some = ", ".join(ids[:8]) + ", ..." * (len(ids) > 8)
-            raise bad("no-such-step", f"There is no step or kernel {name}. There are: {some}.")
-        chosen = {step for name in options.only for step in start.program.resolve(name)} or {*ids}
-        return frozenset(chosen), frozenset(ids) - chosen
+        program, graph = run.start.program, run.problem.graph
+        if options.from_scratch and isinstance(program, Handwritten):
+            message = "--from-scratch works on the generated module. Name no candidate."
+            raise JobError.of(Status.BAD_INPUT, "usage", message, run.workspace.candidate.file)
+        ids = frozenset(unit.id for unit in program.units(graph))
+        chosen = frozenset(opening.steps_named(options.only, program, graph)) or ids
+        return chosen, ids - chosen
 
     @staticmethod
     def _close(
@@ -192,7 +160,7 @@ class Optimization:
         log, session.stage = session.log, ""
         with _warning_of_errors(session):
             selection.final_test()
-        if session.options.from_scratch and selection.base.id != START:
+        if session.options.from_scratch and selection.base.id != opening.START:
             message = (
                 f"The Coder's own program is in {workspace.folder_of(selection.base.id)}. "
                 f"Steps that are still the compiler's: {len(selection.base.unwritten)}."

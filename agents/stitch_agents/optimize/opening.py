@@ -1,23 +1,39 @@
 """How a run begins: its log, the original's graph, and the verified program that it starts from."""
 
 import secrets
-from collections.abc import Callable
-from dataclasses import asdict, replace
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from stitch_agents.coder.edits.program import Files
-from stitch_agents.coder.edits.workspace import declared_pair
-from stitch_agents.jobs import Describe, Job, JobError, Result, Run, Status, Target, Verify, parse
+from stitch_agents.coder.edits.handwritten import Handwritten
+from stitch_agents.coder.edits.program import Files, Program, RefusedError
+from stitch_agents.coder.edits.workspace import Workspace, declared_pair
+from stitch_agents.coder.tasks import Candidate
+from stitch_agents.jobs import (
+    Describe,
+    Finding,
+    Job,
+    JobError,
+    Result,
+    Run,
+    Status,
+    Target,
+    Verify,
+    parse,
+)
 from stitch_agents.jobs.graph import Graph
 from stitch_agents.jobs.runners.base import Runner
 from stitch_agents.llm import log as logs
 from stitch_agents.llm.choice import Models
 from stitch_agents.llm.log import RunLog, Transcript
+from stitch_agents.llm.prompts import Problem
 from stitch_agents.llm.records import Options
 from stitch_agents.llm.session import Session
-from stitch_agents.verifier.evaluation import run_job
+from stitch_agents.verifier.evaluation import Evaluator, run_job
 from stitch_runtime.record import source_hash
 
+START = "start"
+"""The id of the program that a run begins with."""
 _BUDGETS = ("iterations", "seconds", "tokens")
 _SHAPE = ("candidates", "repairs", "only", "from_scratch", "memory")
 """The options that decide which steps a run takes, so that a resumed one must keep them."""
@@ -110,3 +126,52 @@ def verified_start(session: Session, runner: Runner, job: Job, graph: Graph) -> 
     result = parse(Result, session.log.once("job", "start", run)["result"])
     named = job.candidate or Target(str(wrapper), graph.name)
     return replace(job, candidate=named, seen={}), result
+
+
+@dataclass(frozen=True)
+class Begun:
+    problem: Problem
+    workspace: Workspace
+    evaluator: Evaluator
+    start: Candidate
+
+
+def _require_steps(program: Program, graph: Graph, file: str) -> None:
+    try:
+        units = program.units(graph)
+    except RefusedError as error:
+        raise JobError.of(Status.BAD_INPUT, "bad-pair", str(error), file) from error
+    if not units:
+        message = "The program has no step or kernel that could be replaced."
+        raise JobError.of(Status.BAD_INPUT, "no-cuda", message, file)
+
+
+def begin(session: Session, runner: Runner, job: Job, earlier: Transcript | None = None) -> Begun:
+    """`earlier` is the run to replay. Raises `UnsoundStartError` unless the files pass."""
+    log, graph = session.log, describe(session, runner, job)
+    job, result = verified_start(session, runner, job, graph)
+    workspace = Workspace(job, log.folder / "candidates")
+    files = workspace.read()
+    check_same_files(files, earlier or log)
+    program = workspace.program(log.once("start", "files", lambda: {"files": files})["files"])
+    evaluator = Evaluator(session, runner, workspace, program)
+    if isinstance(program, Handwritten):
+        if not result.coverage:
+            message = "All of the work ran in PyTorch, so there is no CUDA to optimize."
+            finding = Finding("no-coverage", "error", message, workspace.candidate.file, 1)
+            raise UnsoundStartError(replace(result, status=Status.WRONG, findings=(finding,)))
+        program = evaluator.only_what_is_built(program)
+    _require_steps(program, graph, workspace.candidate.file)
+    source = job.target.path.read_text("utf-8-sig", "replace")
+    problem = Problem(source, graph, result.precision or "match", workspace.headers(program))
+    return Begun(problem, workspace, evaluator, Candidate(START, program, result))
+
+
+def steps_named(names: Sequence[str], program: Program, graph: Graph) -> tuple[str, ...]:
+    """Each name is that of a step or of a kernel."""
+    for name in (name for name in names if not program.resolve(name)):
+        ids = [unit.id for unit in program.units(graph)]
+        some = ", ".join(ids[:8]) + ", ..." * (len(ids) > 8)
+        message = f"There is no step or kernel {name}. There are: {some}."
+        raise JobError.of(Status.BAD_INPUT, "no-such-step", message)
+    return tuple(dict.fromkeys(step for name in names for step in program.resolve(name)))

@@ -27,7 +27,7 @@ def replay(session: Session, selection: Selection, earlier: Transcript) -> None:
         parent = replace(parent, unwritten=frozenset(was.steps if event["blank"] else ()))
         return selection.enter(was.id, Lead(parent, was.steps, was.skill), Reply(**event["reply"]))
 
-    events = earlier.of("candidate")
+    events = earlier.candidates
     for iteration, group in groupby(events, lambda event: event["attempt"]["id"].partition(".")[0]):
         session.stage = f"Replaying iteration {iteration}"
         events = list(group)

@@ -10,8 +10,9 @@ from stitch_agents.llm.choice import Models, choose_models
 from stitch_server.lsp.activities import Activity
 from stitch_server.lsp.board import Report, snapshot
 from stitch_server.lsp.jobs import make_job
-from stitch_server.lsp.runner import Runner, in_thread
+from stitch_server.lsp.runner import Runner
 from stitch_server.lsp.session import Session
+from stitch_server.threads import in_thread
 
 if TYPE_CHECKING:
     from stitch_agents.optimize.outcome import Outcome

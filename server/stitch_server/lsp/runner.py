@@ -1,11 +1,8 @@
 """Runs a unit's jobs in workers, with progress, and posts their results."""
 
-import asyncio
 import time
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any
 
 from stitch_agents.jobs import Build, JobError, Profiling, Request, Result, Verify
 from stitch_agents.jobs.workers.pool import Pool
@@ -14,24 +11,10 @@ from stitch_server.lsp.activities import Activity, Doing
 from stitch_server.lsp.board import Report, snapshot
 from stitch_server.lsp.jobs import make_job
 from stitch_server.lsp.session import Session
-
-T = TypeVar("T")
+from stitch_server.threads import in_thread
 
 AFTER_A_CHECK = Profiling(kernels=1, original=False)
 """Nsight Compute takes seconds for each kernel, and a save has not changed the original's time."""
-
-
-async def in_thread(work: Callable[[], T], cancel: Callable[[], None]) -> T:
-    """If the caller is cancelled, so is the work, and its end is waited for."""
-    thread = ThreadPoolExecutor(1)  # the event loop's few must stay free for short work
-    running = asyncio.wrap_future(thread.submit(work))
-    thread.shutdown(wait=False)
-    try:
-        return await asyncio.shield(running)
-    except asyncio.CancelledError:
-        cancel()
-        await asyncio.wait([running])
-        raise
 
 
 class Runner:

@@ -13,7 +13,7 @@ from stitch_agents.jobs.graph import Graph
 from stitch_agents.llm.log import Transcript
 from stitch_agents.llm.messages import Reply
 from stitch_agents.llm.records import CORRECT, Attempt
-from stitch_agents.optimize.driver import START
+from stitch_agents.optimize.opening import START
 from stitch_agents.training.data.splits import graph_key, work_key
 from stitch_agents.training.folder import Example
 from stitch_agents.training.problems import Problem, Source

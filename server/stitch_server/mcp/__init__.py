@@ -1,0 +1,1 @@
+"""`stitch mcp`: the loop's parts as tools for a coding agent."""
