@@ -61,7 +61,7 @@ def make_server(session: Session) -> MCPServer[Any]:
         precision: Precision | None = None,
         regenerate: Annotated[
             bool,
-            Field(description="After the Python changed. Refused if the CUDA was edited."),
+            Field(description="After the Python changed. It loses no edit of the CUDA."),
         ] = False,
     ) -> str:
         """Open a module for the other tools. Its CUDA is generated if there is none, and is
