@@ -147,9 +147,11 @@ def test_a_replaced_step_loses_its_preparation_and_may_gain_a_step():
         'p.step("c:part", "m.py:3", launch_k, b, part);',
         'p.step("c", "m.py:3", Linear{}, part, w, c);',
     )
-    text, steps = rewrite(["c"], f'#include "matmul.cuh"\n{KERNEL}{LAUNCHER}{define(*statements)}')
+    text, steps = rewrite(
+        ["c"], f'#include "library/matmul.cuh"\n{KERNEL}{LAUNCHER}{define(*statements)}'
+    )
     assert steps == ("c:part", "c") and "fold" not in text and 'p.weight<float>("w"' in text
-    assert '#include "stitch_0/matmul.cuh"' in text
+    assert '#include "stitch_0/library/matmul.cuh"' in text
 
 
 @pytest.mark.parametrize(
@@ -174,7 +176,7 @@ def test_a_replaced_step_loses_its_preparation_and_may_gain_a_step():
         ("void twice() {}\nvoid launch_fold() {}", "launch_fold belongs to code outside"),
         (define('p.step("b", "m.py:2", launch_twice, x, b);'), "b is outside this task"),
         (define('p.external("a", "m.py:1", {x}, {a});'), "PyTorch"),
-        (define(), "one step or more"),
+        (define(*['p.step("a", "m.py:1", launch_twice, x, a);'] * 2), "an id of its own"),
     ],
 )
 def test_a_reply_that_reaches_beyond_its_task_is_refused(code, words):

@@ -1,6 +1,7 @@
 """A language model as the Coder: it rewrites the steps of a task, and answers with CUDA."""
 
 import re
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -8,14 +9,23 @@ from stitch_agents.coder.edits.program import RefusedError
 from stitch_agents.coder.edits.stitched import Stitched
 from stitch_agents.coder.tasks import Assignment, Lead, Submission
 from stitch_agents.llm.asking import Asker
+from stitch_agents.llm.lookup import operator_names
 from stitch_agents.llm.messages import Prompt, Reply
 from stitch_agents.llm.prompts import BRIEFEST, OPERATORS, Problem, render
 from stitch_agents.llm.records import Task
+from stitch_agents.llm.retrieval.library import KNOWLEDGE
+from stitch_agents.llm.retrieval.passages import Passage, read_passages
 from stitch_agents.llm.session import side_by_side
 from stitch_runtime.source.definitions import Piece, definitions
 
 _BASIC = {"base.cuh", "kernel.cuh", "program.cuh", "stitch.cuh"}
 """The headers that the Coder's instructions sum up."""
+_BUILDING_BLOCKS = {
+    "TmaGemm": ({"linear", "matmul"}, "float16"),
+    "Gemm": ({"linear", "matmul", "bmm"}, "float32"),
+    "TmaAttention": ({"scaled_dot_product_attention"}, "float16"),
+}
+"""The operators and the type for which each is on offer. "float16" is in "bfloat16" too."""
 _FENCE = re.compile(r"^[ \t]*```+[ \t]*([\w+]*)[^\n]*\n(.*?)^[ \t]*```", re.DOTALL | re.MULTILINE)
 _CUDA = re.compile(r"__global__|__device__|stitch::define|\(Program p\b|<<<")
 
@@ -24,6 +34,18 @@ def _usage(header: str) -> str:
     """Its opening comment."""
     opening = re.match(r"(?://.*\n)*", header)
     return re.sub(r"(?m)^// ?", "", opening[0] if opening else "").strip()
+
+
+def _examples(
+    operators: Sequence[str], headers: Container[str], words: Container[str]
+) -> Iterator[Passage]:
+    """Of the building blocks that suit these operators, unless the code shows their use already."""
+    for note in read_passages(KNOWLEDGE / "building_blocks.md", "stitch"):
+        name, (header,) = note.source.split(": ")[1], re.findall(r'#include "(.+)"', note.text)
+        served, dtype = _BUILDING_BLOCKS[name]
+        suits = served.intersection(operator_names(line for line in operators if dtype in line))
+        if suits and header in headers and name not in words:
+            yield note
 
 
 def coder_prompt(problem: Problem, task: Task, lead: Lead, brevity: int = 0) -> Prompt:
@@ -47,6 +69,7 @@ def coder_prompt(problem: Problem, task: Task, lead: Lead, brevity: int = 0) -> 
         is_pointwise=is_pointwise,
         libraries=libraries,
         used=used,
+        examples=[] if brevity else [*_examples(excerpt.operators, problem.headers, words)],
         task=task,
         steps=lead.steps,
         operators=excerpt.operators[: OPERATORS[brevity]],

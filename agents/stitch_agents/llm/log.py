@@ -77,6 +77,11 @@ class Transcript:
         return next((event for event in self.events[-1:] if event["event"] == "end"), None)
 
     @property
+    def spreads(self) -> bool:
+        """Whether its replies reach every like sequence of steps."""
+        return any(header.get("spreads") for header in self.of("run")[:1])
+
+    @property
     def tokens(self) -> int:
         answered = sum(e["prompt_tokens"] + e["reply_tokens"] for e in self.of("exchange"))
         return int(answered + sum(event["tokens"] for event in self.of("unanswered")))

@@ -110,7 +110,7 @@ class Optimization:
         earlier = Transcript(Path(self._options.replay)) if self._options.replay else None
         if earlier:
             opening.check_same_module(self._job, earlier)
-        log, options = opening.open_log(self._job, self._models, self._options)
+        log, options = opening.open_log(self._job, self._models, self._options, earlier)
         with closing(log):
             session = Session(options, log, self._progress, self._cancelled)
             outcome = _outcome_of(lambda: self._run(session, earlier))

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from stitch_agents.coder.edits.handwritten import Handwritten
 from stitch_agents.coder.edits.program import Files, Program, RefusedError
+from stitch_agents.coder.edits.stitched import Stitched
 from stitch_agents.coder.edits.workspace import Workspace, declared_pair
 from stitch_agents.coder.tasks import Candidate
 from stitch_agents.jobs import (
@@ -64,8 +65,10 @@ def check_same_files(now: Files, earlier: Transcript) -> None:
             raise JobError.of(Status.BAD_INPUT, "other-module", message)
 
 
-def open_log(job: Job, models: Models | None, options: Options) -> tuple[RunLog, Options]:
-    """With the options that hold for it."""
+def open_log(
+    job: Job, models: Models | None, options: Options, earlier: Transcript | None = None
+) -> tuple[RunLog, Options]:
+    """With the options that hold for it. `earlier` is the run to replay."""
     folder = Path(options.log).resolve() if options.log else logs.new_folder().resolve()
     redact: Callable[[str], str] = models.endpoint.redact if models else str
     log = RunLog(folder, options.resume, redact)
@@ -75,12 +78,14 @@ def open_log(job: Job, models: Models | None, options: Options) -> tuple[RunLog,
             was = header["options"] | {"only": tuple(header["options"]["only"])}
             lacking = [name for name in _BUDGETS if getattr(options, name) is None]
             options = replace(options, **{name: was[name] for name in (*_SHAPE, *lacking)})
+        before = log if log.of("run") else earlier
         header = {
             "format": logs.FORMAT,
             "id": next((header["id"] for header in log.of("run")), secrets.token_hex(8)),
             "target": asdict(job.target),
             "source": source_hash(job.target.path),
             "options": {name: getattr(options, name) for name in (*_BUDGETS, *_SHAPE)},
+            "spreads": before.spreads if before else not (options.only or options.from_scratch),
             "server": models and models.endpoint.address,
             "models": models and dict(models.names),
         }
@@ -154,6 +159,8 @@ def begin(session: Session, runner: Runner, job: Job, earlier: Transcript | None
     files = workspace.read()
     check_same_files(files, earlier or log)
     program = workspace.program(log.once("start", "files", lambda: {"files": files})["files"])
+    if isinstance(program, Stitched):
+        program = replace(program, spreads=log.spreads)
     evaluator = Evaluator(session, runner, workspace, program)
     if isinstance(program, Handwritten):
         if not result.coverage:

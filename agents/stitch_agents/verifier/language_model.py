@@ -116,6 +116,8 @@ class LanguageModelVerifier:
         routes = _AFTER_SUCCESS if entry.is_correct else _AFTER_FAILURE
         if entry.candidate is None:  # the refusal says all that there is to say
             return Advice("retry", measured=measured)
+        if entry.is_correct and not entry.steps:  # they were deleted, and leave nothing to improve
+            return Advice("next", measured=measured)
         if entry.is_correct:
             profile = self._evaluator.profile(entry.candidate)
             figures = feedback.hotspots(profile, entry.candidate.program.files, 2, entry.steps)

@@ -104,7 +104,7 @@ def kernel_lines(code: str) -> dict[str, int]:
     return {kernel[1]: code.count("\n", 0, kernel.start()) + 1 for kernel in found}
 
 
-def _arguments(code: str, start: int, limit: int) -> tuple[list[Span], int]:
+def arguments_at(code: str, start: int, limit: int) -> tuple[list[Span], int]:
     """Of the brackets that open just before `start`, and where those end."""
     spans, depth = [], 0
     for mark in re.compile(r"[(\[{}\]),]").finditer(code, start, limit):
@@ -188,7 +188,7 @@ class _Reader:
             elif found["function"] in ("for", "if"):
                 position = self._control(found["function"], position, end, variables)
             elif found["function"] in self._functions:
-                spans = _arguments(self._code, position, end)[0]
+                spans = arguments_at(self._code, position, end)[0]
                 self.call(found["function"], [self._value(each, variables) for each in spans])
 
     def _statement(self, start: int, limit: int) -> Span:
@@ -196,10 +196,10 @@ class _Reader:
         first = re.compile(r"\s*(?:(\{)|(for|if)\s*\()?").match(self._code, start, limit)
         assert first is not None
         if first[1]:
-            return start, _arguments(self._code, first.end(), limit)[1]
+            return start, arguments_at(self._code, first.end(), limit)[1]
         if not first[2]:
             return start, self._code.find(";", start, limit) + 1 or limit
-        end = self._statement(_arguments(self._code, first.end(), limit)[1], limit)[1]
+        end = self._statement(arguments_at(self._code, first.end(), limit)[1], limit)[1]
         return start, (self._otherwise(end, limit)[1] if first[2] == "if" else end)
 
     def _otherwise(self, start: int, limit: int) -> Span:
@@ -208,7 +208,7 @@ class _Reader:
 
     def _control(self, keyword: str, start: int, limit: int, variables: Variables) -> int:
         """Runs a loop or a condition, and returns where it ends."""
-        after = _arguments(self._code, start, limit)[1]
+        after = arguments_at(self._code, start, limit)[1]
         if after == limit:
             return start
         header, body = self._code[start : after - 1], self._statement(after, limit)

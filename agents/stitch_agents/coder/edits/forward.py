@@ -65,8 +65,8 @@ class Forward:
                 if step in self.steps and step not in ids:
                     raise RefusedError(f"The step {step} is outside this task. Leave it alone.")
         steps = [step for statement in new for step in statement.steps]
-        if not steps or len(set(steps)) < len(steps):
-            raise RefusedError("stitch::define must add one step or more, each with its own id.")
+        if len(set(steps)) < len(steps):
+            raise RefusedError("Each step needs an id of its own.")
 
     def replaced(self, ids: Collection[str], given: Sequence[Statement]) -> "Forward":
         """With `given` in place of these steps. What it repeats of the rest changes nothing."""

@@ -13,7 +13,7 @@ from stitch_runtime.source.definitions import Definition, definitions, masked
 
 _GAP = r"(?:\s|/\*.*?\*/)*"
 _READS_FILE = re.compile(rf"(?:#|%:){_GAP}(?:include|import|embed)[^\n]*", re.DOTALL)
-_INCLUDE = re.compile(r'#include\s*(<\w[\w/]*(?:\.\w+)?>|"(?:\w+/)?\w+\.cuh")\s*(?://.*)?')
+_INCLUDE = re.compile(r'#include\s*(<\w[\w/]*(?:\.\w+)?>|"(?:\w+/){0,2}\w+\.cuh")\s*(?://.*)?')
 _FORBIDDEN = re.compile(  # each could hide a name or a brace from these checks
     r"##|%:|<%|%>|\\[uU]|\b(?:_Pragma|__CONCAT\w*|\w*(?:BEGIN|END)_(?:DECLS|NAMESPACE|EXTERN)\w*"
     r"|\w*NAMESPACE\w*_(?:BEGIN|END))\b"

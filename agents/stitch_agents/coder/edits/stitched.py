@@ -6,12 +6,12 @@ has in the first of them, and a reply that rewrites it rewrites them all.
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import PurePosixPath
 from typing import Self
 
-from stitch_agents.coder.edits import screen
+from stitch_agents.coder.edits import dataflow, repeats, screen
 from stitch_agents.coder.edits.forward import Forward, original_name
 from stitch_agents.coder.edits.program import (
     Excerpt,
@@ -47,6 +47,8 @@ def _all(bodies: Bodies) -> list[Statement]:
 class Stitched(Program):
     wrapper: str
     cuda: str
+    spreads: bool = False
+    """Whether a change of steps reaches every like sequence of steps too."""
 
     @cached_property
     def _pieces(self) -> list[Definition]:
@@ -222,7 +224,8 @@ class Stitched(Program):
     def _include(self, name: str) -> str:
         if name.startswith("<"):
             return f"#include {name}"
-        return f'#include "{self.support}{PurePosixPath(name[1:-1]).name}"'
+        header = re.sub(r"^stitch[^/]*/", "", name[1:-1])
+        return f'#include "{self.support}{header}"'
 
     def _patches(self, pieces: Iterable[Definition], targets: Mapping[str, object]) -> Bodies:
         """A reply's statements by function. Its `stitch::define` may stand for a layer's."""
@@ -242,13 +245,32 @@ class Stitched(Program):
                 raise RefusedError(f"{function} has no step of this task. Leave it alone.")
         return patches
 
-    def _patched(self, function: str, ids: Sequence[str], given: Sequence[Statement]) -> Definition:
+    def _patched(
+        self,
+        function: str,
+        ids: Sequence[str],
+        given: Sequence[Statement],
+        new: Sequence[Definition],
+    ) -> Definition:
         def is_returned(written: str) -> bool:
             names = (layer.name(written) for layer in self._layers(function))
             return any(f'"tensor": "{name}"' in self.files[self.wrapper] for name in names)
 
         before, (head, _, tail) = self._forwards[function], body_of(self._functions[function])
-        after = before.replaced(ids, given).without_orphans(before, is_returned)
+        launchers = dataflow.signatures([*self._pieces, *new])
+        known = dataflow.unwritten(before, dataflow.signatures(self._pieces))
+
+        def edited(old: Forward, ids: Sequence[str], given: Sequence[Statement]) -> Forward:
+            forward = old.replaced(ids, given).without_orphans(old, is_returned)
+            for name, fault in dataflow.unwritten(forward, launchers).items():
+                if name not in known:
+                    raise RefusedError(fault)
+            return forward
+
+        after = edited(before, ids, given)
+        for there in repeats.elsewhere(before, ids, given) if self.spreads else ():
+            with suppress(RefusedError):  # a later step needs what the edit leaves out
+                after = edited(after, *there)
         return Definition(head + joined(after.statements) + tail)
 
     def rewritten(
@@ -268,7 +290,9 @@ class Stitched(Program):
                 f"The code replaces none of the definitions shown, and has no {DEFINE}."
             )
 
-        changed = {self._functions[f]: self._patched(f, targets[f], patches[f]) for f in patches}
+        changed = {
+            self._functions[f]: self._patched(f, targets[f], patches[f], new) for f in patches
+        }
         old = [changed.get(piece, piece) for piece in self._pieces]
         place = min(map(self._pieces.index, self._functions.values()))
         result = merged(old, new, self._used_by(ids), place)
@@ -282,7 +306,9 @@ class Stitched(Program):
         if after._repeated_ids > self._repeated_ids:
             raise RefusedError("Each step needs an id of its own, in every layer.")
         wrapper = without_fallbacks(self.files[self.wrapper], self.in_pytorch - after.in_pytorch)
-        steps = tuple(unit for unit in after._units if unit in ids or unit not in self._units)
+        stated = {step for statement in _all(patches) for step in statement.steps}
+        added = {u for u, (first, *_) in after._units.items() if first.site.written in stated}
+        steps = tuple(u for u in after._units if u in ids or u in added - self._units.keys())
         return replace(after, files={**after.files, self.wrapper: wrapper}), steps
 
     @property

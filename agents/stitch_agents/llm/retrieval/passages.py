@@ -8,7 +8,7 @@ from pathlib import Path
 
 SUFFIXES = (".md", ".rst", ".txt", ".html", ".htm", ".cu", ".cuh", ".h", ".hpp", ".py")
 LENGTH = 1000
-"""Characters in a passage, at most."""
+"""Characters in a passage, at most. A section with a code example may have four times as many."""
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,9 @@ def _sections(text: str) -> Iterator[tuple[str, str]]:
 
 
 def _packed(section: str) -> Iterator[str]:
+    if "```" in section and len(section) <= 4 * LENGTH:
+        yield section.strip()
+        return
     passage = ""
     for paragraph in filter(None, map(str.strip, re.split(r"\n\s*\n", section))):
         for part in re.findall(rf"(?s).{{1,{LENGTH}}}(?:\s|\Z)|.{{1,{LENGTH}}}", paragraph):

@@ -39,7 +39,8 @@ class Logged:
         return Source.of(target) if source_hash(target.path) == header["source"] else None
 
     def _start(self, problem: Problem) -> Stitched:
-        return problem.program_with(next(t for n, t in self._files.items() if n.endswith(".cu")))
+        text = next(text for name, text in self._files.items() if name.endswith(".cu"))
+        return replace(problem.program_with(text), spreads=self._log.spreads)
 
     def is_of(self, problem: Problem, checker: Checker) -> bool:
         """Whether its first program passes there. One of a submodule, or other inputs, will not."""
