@@ -29,6 +29,7 @@ from stitch_server.commands.common import (
     make_job,
 )
 from stitch_server.doctor import examine
+from stitch_server.mcp.command import mcp
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -193,6 +194,7 @@ def doctor(as_json: JsonOption = False) -> int:
     return status
 
 
+app.command()(mcp)
 for _found in pkgutil.iter_modules(commands.__path__, f"{commands.__name__}."):
     if _register := getattr(importlib.import_module(_found.name), "register", None):
         _register(app)

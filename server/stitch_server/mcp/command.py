@@ -1,4 +1,4 @@
-"""`stitch mcp`."""
+"""`stitch mcp`. The SDK is imported only to serve."""
 
 import os
 from pathlib import Path
@@ -33,7 +33,3 @@ def mcp(
     os.chdir(workspace)
     serve_stdio(workspace)
     return 0
-
-
-def register(app: typer.Typer) -> None:
-    app.command()(mcp)
