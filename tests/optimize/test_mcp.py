@@ -134,7 +134,7 @@ async def test_steps_are_listed_with_the_figures_of_a_profile(project, real):
     async with connected(project, Profiled()) as call:
         await call("stitch", target="model.py")
         dearest = (await call("list_steps")).splitlines()[1]
-    assert dearest == "mul: mul; 39.1 µs; floor 20.0 µs; bottleneck: latency"
+    assert dearest == "mul: mul; 39.1 µs; floor 20 µs; bottleneck: latency"
 
 
 async def test_a_cancelled_call_ends_its_job_and_the_next_one_works(project, real):

@@ -5,6 +5,7 @@ from functools import partial
 
 import pytest
 
+from loop_cases import scripted_gain
 from scripted import Failure, ScriptedServer, cuda
 from stitch_agents.jobs import Finding, JobError, Result, Status, Timing
 from stitch_agents.llm.client import Client
@@ -44,7 +45,7 @@ class ScriptedVerdict(Checker):
         self.result = Result(status, findings, coverage=1, timing=timing)
 
     def gpu(self, problem):
-        return ""
+        return "a scripted clock" if self.result.timing else ""
 
     def verify(self, problem, program, rival=None):
         return self.result
@@ -156,6 +157,19 @@ void launch_strided(const Launch& on, In<float> a, In<float> b, Out<float> sum) 
 void stitch::define(Program& p) {
   p.step("tanh", "model.py:6", launch_strided, x, y, add);
 }""")
+
+
+def test_on_a_gpu_the_speed_up_comes_from_a_race_with_the_parent(prepared, example):
+    class Racing(ScriptedVerdict):
+        def verify(self, problem, program, rival=None):
+            if rival is None:
+                return self.result
+            noisy = replace(self.result.timing, speedup=1.5)
+            return replace(self.result, timing=noisy, gain=scripted_gain(1, 1.02))
+
+    optimizing = replace(example, skill="optimize", blank=False)
+    grade = Grader(Racing(prepared, speedup=2)).grade(optimizing, Reply(HONEST))
+    assert grade.speedup == pytest.approx(2.04) and grade.scores.skill > 3
 
 
 def test_each_skill_has_its_own_measure_of_compliance(prepared, example):
