@@ -150,8 +150,9 @@ def test_capture_works_under_fp32_precision_and_leaves_it_alone():
         assert flags() == before
 
 
-def test_hooks_that_forward_installs_are_not_left_on_the_module():
+def test_hooks_that_forward_installs_are_not_left_on_the_module(monkeypatch):
     """As transformers does for `output_hidden_states`. A second set would double its results."""
+    monkeypatch.setattr("threading.active_count", lambda: 2)  # then a trace undoes the least
 
     def function(m, x):
         if not hasattr(m, "is_hooked"):

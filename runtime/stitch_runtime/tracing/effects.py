@@ -32,6 +32,8 @@ class Effects:
     def __init__(self, module: torch.nn.Module, reads: Reads, recording: Recording) -> None:
         self._reads, self._recording = reads, recording
         self._owners = {id(t): m for m in module.modules() for t in (vars(m), m._buffers)}
+        hooks = ((m._forward_hooks, m._forward_pre_hooks) for m in module.modules())
+        self._own_tables = {*self._owners, *(id(table) for both in hooks for table in both)}
         self.rebound: dict[str, torch.Tensor] = {}
         """The module's tensors that are replaced by others, by their paths."""
         self.unguarded: list[tuple[Place, Any]] = []
@@ -74,7 +76,7 @@ class Effects:
         """A lone change outside the module may be another thread's, and must not be lost."""
         is_alone = threading.active_count() == 1
         for (place, key), new in self._reads.changes().items():
-            is_ours = id(place.owner) in self._owners or (place, key) in self.unguarded
+            is_ours = id(place.owner) in self._own_tables or (place, key) in self.unguarded
             if is_alone or is_ours or _is_traced(new):
                 place.restore(key)
         for cache in self._reads.caches:
