@@ -121,6 +121,21 @@ def test_a_queued_call_gets_its_inputs_only_after_the_wait():
     assert seen == [0, 3]
 
 
+def test_the_lead_follows_the_slower_program_and_ignores_a_first_call(monkeypatch):
+    now, leads = [0.0], []
+    idle = SimpleNamespace(record=id, synchronize=tuple, elapsed_time=lambda _: 1)
+    monkeypatch.setattr(timer, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    monkeypatch.setattr(timer, "events", lambda: (idle, idle))
+    cuda = SimpleNamespace(_sleep=leads.append, current_stream=lambda: idle, synchronize=tuple)
+    fake = SimpleNamespace(cuda=cuda, empty=lambda *_, **__: torch.empty(1), uint8=None)
+    monkeypatch.setattr(timer, "torch", fake)
+    clock = timer.Timer()
+    for seconds in [5, 5, *[0.001, 0.003] * 5]:
+        clock.keep_busy()
+        clock.time(lambda s=seconds: now.append(now.pop() + s), is_queued=True)
+    assert max(leads) == pytest.approx(leads[-1]) == pytest.approx(6 * timer.CYCLES_PER_MS)
+
+
 @pytest.mark.parametrize(
     "pairs", [[(1, 1e6)] * 2, [(-1, 1)] * 2, [(0, 0), (0, math.nan)], [(0, 0)]]
 )

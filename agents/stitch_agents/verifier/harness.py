@@ -57,7 +57,7 @@ def _instruments() -> dict[str, object]:
     return {
         "time.perf_counter": time.perf_counter,
         "torch.cuda.synchronize": torch.cuda.synchronize,
-        "torch.cuda.Event": (event, event.record, event.elapsed_time, event.query),
+        "torch.cuda.Event": (event, event.record, event.elapsed_time),
         "torch.cuda.Stream.synchronize": torch.cuda.Stream.synchronize,
         "Stitch's timer": [
             [*vars(kind).values()] for kind in (Timer, RepeatedCalls, Entrant, Race)

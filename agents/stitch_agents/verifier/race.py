@@ -102,15 +102,18 @@ class Race:
                 marks.setdefault(step, []).append(event)
 
         def mark(step: str | None) -> None:
-            for event in marks.get(step, ()):
+            for event in marks.pop(step, ()):
                 event.record()
 
         def call(tensors: Tensors) -> object:
             mark(None)
-            return entrant.stepwise(tensors, mark)
+            returned = entrant.stepwise(tensors, mark)
+            for step in [*marks]:  # which these sizes do not have
+                mark(step)
+            return returned
 
         _, samples = self._calls.one(seed, call, is_queued=True)
-        return sum(start.elapsed_time(end) for start, end in clocks), samples
+        return sum(max(start.elapsed_time(end), 0) for start, end in clocks), samples
 
     def _one(self, side: int, mode: Mode, seed: int) -> tuple[float, Tensors]:
         entrant = self._entrants[side]

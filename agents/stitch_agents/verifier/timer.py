@@ -1,6 +1,7 @@
 """The one timer, and repeated calls on ever new inputs whose results are sampled."""
 
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -15,8 +16,10 @@ FLUSH_BYTES = 256 << 20
 STRAY_WORK_MS = 0.05
 """A device-wide wait that takes longer than this was waiting for work on another stream."""
 SAMPLED_ELEMENTS = 4096
-MIN_LEAD, MAX_LEAD = 400_000, 30_000_000
-"""GPU cycles for which a queued call is held back: about 0.2 to 15 ms."""
+MAX_LEAD_MS = 20
+"""The longest that a queued call is held back. One that waits for the GPU would ask ever more."""
+CYCLES_PER_MS = 2e6
+"""About: the lead has a margin of two."""
 
 
 def events() -> tuple[torch.cuda.Event, torch.cuda.Event]:
@@ -28,11 +31,14 @@ class Timer:
 
     def __init__(self) -> None:
         self._flush = torch.empty(FLUSH_BYTES, dtype=torch.uint8, device="cuda")
-        self._lead = float(MIN_LEAD)
+        self._enqueuing_ms = deque([0.2] * 8, maxlen=8)
+        self._busy_since = 0.0
 
     def keep_busy(self) -> None:
-        """For about as long as it takes to enqueue a call."""
-        torch.cuda._sleep(int(self._lead))
+        """For twice as long as the last calls took to enqueue, their two slowest aside."""
+        lead_ms = min(2 * sorted(self._enqueuing_ms)[-3], MAX_LEAD_MS)
+        self._busy_since = time.perf_counter()
+        torch.cuda._sleep(int(lead_ms * CYCLES_PER_MS))
 
     def time(
         self,
@@ -52,9 +58,8 @@ class Timer:
         start.record(stream)
         returned = call()
         end.record(stream)
-        if is_queued:  # if the GPU is past the start already, it may have waited for the CPU
-            lead = self._lead * (1.5 if start.query() else 0.995)
-            self._lead = min(max(lead, MIN_LEAD), MAX_LEAD)
+        if is_queued:
+            self._enqueuing_ms.append((time.perf_counter() - self._busy_since) * 1e3)
         kept = keep(returned)
         stream.synchronize()
         began = time.perf_counter()
