@@ -1,7 +1,7 @@
 """The plan: the graph after all passes, as an ordered list of named steps."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -126,6 +126,8 @@ def _empty_at_one(graph: Graph) -> set[str]:
 def plan(captured: Captured, options: Options) -> Plan:
     graph, returns = lower(captured)
     assumed = assumptions(captured)
+    if not assumed.tf32_convolutions:
+        options = replace(options, tf32_convolutions=False)
     for _, run in pipeline(options):
         run(graph)
     for name in _empty_at_one(graph):

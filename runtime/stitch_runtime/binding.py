@@ -18,6 +18,7 @@ from stitch_runtime.errors import NotCompiledError
 from stitch_runtime.generated import Call, GeneratedClass
 from stitch_runtime.layouts import ResultLayouts
 from stitch_runtime.requirements import check_autocast, check_needs, precision_flags, settings
+from stitch_runtime.results import ResultAliases
 from stitch_runtime.verdicts import Verdicts
 from stitch_runtime.weights import Addresses, Watch, replays
 from stitch_runtime.weights.flags import copy_all
@@ -73,6 +74,7 @@ class Binding:
         self._state: dict[str, torch.Tensor] = {}
         self._usual: _Usual | None = None
         self._flags, self._layouts = Flags(generated), ResultLayouts(generated)
+        self._aliases = ResultAliases(generated)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return (str, ())
@@ -90,6 +92,7 @@ class Binding:
         with self._lock:
             self._prepared = None
             self._verdicts.update(module)
+            self._forget_traces()
             if self._engine is not None:
                 # If the module no longer matches, its next call says so.
                 with torch.no_grad(), suppress(NotCompiledError):
@@ -133,10 +136,14 @@ class Binding:
                 if usual:
                     usual.repeat = engine.repeater(early, args)
             engine = self._ready(module, call, device)
+            # Before the run, which may reshape an argument in place.
+            sharing = self._verdicts.returns_aliases and self._aliases.of(module, call)
             frame = early if early and self._prepared is held else self._run(module, call, observer)
             namespace = generated.namespace
             result = trees.build(record.returns, frame.tensor, sizes, engine.device, namespace)
-            return self._layouts.apply(module, call, result) if frame.has_copies else result
+            if frame.has_copies:
+                result = self._layouts.apply(module, call, result)
+            return self._aliases.apply(sharing, module, call, result) if sharing else result
 
     def tune(
         self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]
@@ -208,18 +215,25 @@ class Binding:
         """The engine, with current weights. Raises if the module is not what was compiled."""
         flags = precision_flags()
         self._verdicts.check(module, call, (device, flags, settings()))
+        flags &= self._verdicts.allowed_flags
         engine, held = self._engine, self._prepared
         if engine and held and engine.flags == flags and engine.device == device:
             is_moved = held.epoch != self._verdicts.epoch or held.addresses.have_moved()
-            if not is_moved and (held.watch is None or held.watch.is_current()):
-                return engine
+            if not is_moved:
+                is_current = held.watch is None or held.watch.is_current()
+                return engine if is_current else self._bind(module, device, flags)
+        self._forget_traces()
         return self._bind(module, device, flags)
+
+    def _forget_traces(self) -> None:
+        """For when the module's tensors may lie otherwise. New values alone change no trace."""
+        self._flags.forget()
+        self._layouts.forget()
+        self._aliases.forget()
 
     def _bind(self, module: torch.nn.Module, device: torch.device, flags: int) -> Engine:
         generated, record = self.generated, self.generated.record
         self._prepared = None
-        self._flags.forget()
-        self._layouts.forget()
         engine = self._engine
         if engine is None or (engine.device, engine.flags) != (device, flags):
             check_needs(record, device, flags)

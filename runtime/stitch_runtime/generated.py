@@ -16,6 +16,7 @@ from stitch_runtime.engine import Workspaces
 from stitch_runtime.errors import NotCompiledError
 from stitch_runtime.last_run import LastRun
 from stitch_runtime.record import STAMP, Record, Traced
+from stitch_runtime.requirements import precision_flags
 from stitch_runtime.tracing import Trace, trace
 from stitch_runtime.tracing.guards import Guards
 
@@ -61,6 +62,9 @@ class Verdict:
     index_guards: Guards
     refusal: str | None
     reads_layout: bool
+    withheld_flags: int = 0
+    """The TF32 flags that `forward` turns off, if only for a while."""
+    returns_aliases: bool = False
 
 
 class GeneratedClass:
@@ -119,6 +123,7 @@ class GeneratedClass:
             layout = layout_of(tensor) if as_laid_out else (tuple(order), False)
             models[id(tensor)] = _laid_out(shape, layout)
         forward, varying = self.original.forward, expected["varying"]
+        flags = precision_flags()
         seen = trace(forward, module, call.args, call.kwargs, lambda t: models[id(t)], varying)
         try:
             if not record.traces:
@@ -129,7 +134,8 @@ class GeneratedClass:
         except NotCompiledError as refusal:
             return Verdict(seen.guards, seen.index_guards, str(refusal), seen.reads_layout)
         self.indexed.update(seen.indexed, *(tied for tied in record.ties if seen.indexed & {*tied}))
-        return Verdict(seen.guards, seen.index_guards, None, seen.reads_layout)
+        withheld, shares = flags & ~seen.precision_flags, seen.sharing is not None
+        return Verdict(seen.guards, seen.index_guards, None, seen.reads_layout, withheld, shares)
 
     def _compare(self, module: torch.nn.Module, seen: Trace, expected: Traced) -> None:
         if isinstance(seen.error, NotCompiledError):

@@ -14,6 +14,8 @@ class Verdicts:
     def __init__(self, generated: GeneratedClass) -> None:
         self.epoch = 0
         """Rises whenever the module may hold other tensors than before."""
+        self.allowed_flags, self.returns_aliases = ~0, False
+        """As all that stand have it."""
         self._generated = generated
         self._known: dict[object, Verdict] = {}
         self._change: str | None = None
@@ -23,6 +25,7 @@ class Verdicts:
 
     def clear(self) -> None:
         self._known.clear()
+        self.allowed_flags, self.returns_aliases = ~0, False
         self.epoch += 1
 
     def check(self, module: torch.nn.Module, call: Call, settings: object) -> None:
@@ -42,7 +45,9 @@ class Verdicts:
             if self._refusals <= _PATIENCE or self._refusals % _RETRY_EVERY == 0:
                 self.update(module)
             if key not in self._known:
-                self._known[key] = self._generated.judge(module, call, key[1], bool(key[2]))
+                new = self._known[key] = self._generated.judge(module, call, key[1], bool(key[2]))
+                self.allowed_flags &= ~new.withheld_flags
+                self.returns_aliases |= new.returns_aliases
             verdict = self._known[key]
         if verdict.refusal:
             raise NotCompiledError(verdict.refusal + (f" ({self._change})" if self._change else ""))

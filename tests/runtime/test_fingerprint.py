@@ -2,10 +2,14 @@
 
 import contextvars
 import functools
+import gc
+import math
 import operator
 import threading
 import types
+import weakref
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -73,6 +77,13 @@ UNLIKE = {
         lambda _, x: x if (x + 1).numel() / 2 > 64 else -x,
         lambda _, x: x if (x + 1).numel() / 2 > 32 else -x,
     ),
+    "one in floats": (
+        lambda _, x: x if 0.5 * len(x) > 8 else -x,
+        lambda _, x: x if 0.5 * len(x) > 4 else -x,
+    ),
+    "a float on the left": (lambda _, x: -x, lambda _, x: x if max(8.5, len(x)) > 9 else -x),
+    "a logarithm": (lambda _, x: -x, lambda _, x: x if math.log(x.shape[0]) > 3 else -x),
+    "a loop": (lambda _, x: -x, lambda _, x: sum((x for _ in range(8, len(x))), -x)),
     "a set of sizes": (lambda _, x: -x, lambda _, x: x if len(x) in {7, 9} else -x),
     "a window": (lambda _, x: -x[:32], lambda _, x: -x[:16]),
     "a minimum": (lambda _, x: x / min(len(x), 9), lambda _, x: x / min(len(x), 7)),
@@ -139,6 +150,25 @@ def test_a_trace_leaves_nothing_behind():
     assert traced(function, mean=mean).error is None
     assert not (MASKS or is_fake(cached_mask(4)) or mean.any() or "len" in globals())
     assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_a_trace_keeps_no_weak_reference_to_a_weight():
+    module = nn.Linear(4, 4)
+    gc.disable()
+    try:
+        seen = trace(nn.Linear.forward, module, (X,), {})
+        assert seen.error is None and not weakref.getweakrefs(module.weight)
+    finally:
+        gc.enable()
+
+
+def test_a_fixed_axis_as_long_as_one_that_varies_serves_as_an_int():
+    def function(_, x):
+        n = x.shape[1]
+        assert isinstance(n, int) and f"{n:02}" == "05"
+        return x * n.bit_length() * np.sqrt(n) * torch.LongTensor([n])
+
+    assert traced(function, torch.empty(5, 5)).error is None
 
 
 def test_state_in_a_global_is_refused_and_undone():

@@ -16,7 +16,7 @@ from stitch_compiler.frontends.origins import is_users_file
 from stitch_compiler.frontends.probe import Probe, probe
 from stitch_compiler.frontends.tensors import tensor_paths
 from stitch_compiler.ir.index import Index, Size
-from stitch_runtime import trees
+from stitch_runtime import abi, trees
 from stitch_runtime.generated import layout_of
 from stitch_runtime.record import Traced
 from stitch_runtime.requirements import autocast_state
@@ -33,6 +33,8 @@ class Assumptions:
     rebound: list[str]
     autocast: tuple[str, str] | None
     """A type of device, and a type of element."""
+    tf32_convolutions: bool
+    """False if PyTorch's flag is off for any part of `forward`."""
 
 
 def _traced_sizes(captured: Captured) -> dict[str, int]:
@@ -125,4 +127,5 @@ def assumptions(captured: Captured) -> Assumptions:
         sorted(map(Path, filter(is_users_file, usual.trace.files))),
         [path for path in usual.trace.rebound if path in captured.updates],
         autocast_state("cuda") or autocast_state("cpu"),
+        bool(usual.trace.precision_flags & abi.TF32_CONV),
     )

@@ -4,7 +4,7 @@ That is its fingerprint, whether it changes anything in Python, and whether it d
 sizes 0 and 1, which export assumes away.
 """
 
-from collections.abc import Container, Mapping
+from collections.abc import Collection, Container, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -66,7 +66,7 @@ def probe(
     module: torch.nn.Module,
     args: tuple[Any, ...],
     kwargs: Mapping[str, Any],
-    varying: Container[int] = (),
+    varying: Collection[int] = (),
 ) -> Probe:
     recorder = _Recorder(varying)
     seen = trace(type(module).forward, module, args, kwargs, varying=varying, around=recorder)

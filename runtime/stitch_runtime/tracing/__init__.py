@@ -6,7 +6,7 @@ Stitching stores the fingerprint of such a trace, and a generated module compare
 import inspect
 import threading
 from collections import Counter
-from collections.abc import Callable, Container, Iterator, Mapping
+from collections.abc import Callable, Collection, Container, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -22,6 +22,7 @@ from stitch_runtime.tracing.fingerprint import Fingerprint, Recording, content_h
 from stitch_runtime.tracing.guards import Computed, Guards, Place, form_of
 from stitch_runtime.tracing.modes import Functions, Operators
 from stitch_runtime.tracing.reads import Reads, is_tracing
+from stitch_runtime.tracing.sharing import Sharing, sharing_of
 from stitch_runtime.tracing.sizes import Branches
 from stitch_runtime.weights import Addresses, Watch, unprofiled
 
@@ -42,6 +43,10 @@ class Trace:
     fingerprint: Fingerprint
     branches_on_sizes: bool
     reads_layout: bool
+    precision_flags: int
+    """The TF32 flags that were on at every operator."""
+    sharing: Sharing | None
+    """None if no result can share memory with another tensor that the caller can reach."""
     result: Any
     """What `forward` returned, with fake tensors."""
     rebound: list[str]
@@ -69,7 +74,7 @@ def trace(
     args: tuple[Any, ...],
     kwargs: Mapping[str, Any],
     like: Callable[[torch.Tensor], torch.Tensor] = lambda tensor: tensor,
-    varying: Container[int] = (),
+    varying: Collection[int] = (),
     around: AbstractContextManager[Any] | None = None,
 ) -> Trace:
     """Run `forward(module, ...)` on fake tensors, and undo whatever it changes in Python.
@@ -84,8 +89,12 @@ def trace(
 
     attempt = torch.compiler.disable(attempt)
     traced = attempt(Branches())
-    # A fixed axis may happen to be as long as one that varies, and be used as a key.
-    return attempt(Branches(may_hash=True)) if "unhashable" in str(traced.error) else traced
+    # A fixed axis may happen to be as long as one that varies, and be used as only an int can be.
+    if "unhashable" in str(traced.error):
+        traced = attempt(Branches(may_hash=True))
+    if varying and isinstance(traced.error, TypeError | AttributeError):
+        traced = attempt(Branches(may_hash=True, are_builtins=True))
+    return traced
 
 
 class _Tracer:
@@ -106,6 +115,7 @@ class _Tracer:
         around: AbstractContextManager[Any] | None,
     ) -> Trace:
         module, recording, reads = self._module, self._recording, self._reads
+        tensors_given: list[torch.Tensor] = []
 
         def argument(tensor: torch.Tensor) -> torch.Tensor:
             model = like(tensor)
@@ -115,6 +125,7 @@ class _Tracer:
 
         def call(context: AbstractContextManager[Any] | None = None) -> Any:
             given, named = trees.map_tensors((args, dict(kwargs)), argument)
+            tensors_given[:] = trees.tensors_in((given, named))
             parameters = bind(inspect.signature(forward), (module, *given), named)
             for number, tensor in enumerate(trees.tensors_in(parameters)):
                 recording.source(tensor, f"argument {number}", varies=True)
@@ -122,7 +133,7 @@ class _Tracer:
                 return reads.run(forward, module, *given, **named)
 
         effects = Effects(module, reads, recording)
-        error, fingerprint, result = None, Fingerprint("", []), None
+        error, fingerprint, result, sharing = None, Fingerprint("", []), None, None
         try:
             result = call(around)
         except Exception as failure:
@@ -132,12 +143,16 @@ class _Tracer:
             if error is None:
                 unseen = _fast_paths(module) + _moved(result, (args, dict(kwargs)))
                 fingerprint = recording.fingerprint((result, effects.rebound, unseen))
+                kept = [*trees.tensors_in((result, effects.rebound))]
+                held = {path: t for path, t in self._held[::-1] if path not in effects.rebound}
+                sharing = sharing_of(kept, tensors_given, held, self._operators)
             if is_unsettled:
                 with suppress(Exception):
                     call()
                 effects.after_second_run()
         finally:
             effects.undo()
+            self._operators.release()
         reads.narrow(effects.unguarded)
         tensors = list(self._tensor_places())
         return Trace(
@@ -148,6 +163,8 @@ class _Tracer:
             fingerprint,
             bool(recording.branches.tests),
             self._functions.reads_layout,
+            self._operators.precision_flags,
+            sharing,
             result,
             [*effects.rebound],
             {code.co_filename for code in reads.codes},

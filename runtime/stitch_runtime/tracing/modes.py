@@ -19,11 +19,12 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from stitch_runtime import trees
+from stitch_runtime import abi, trees
+from stitch_runtime.requirements import precision_flags
 from stitch_runtime.tracing.fingerprint import Recording
 from stitch_runtime.tracing.reach import is_torch_code
 from stitch_runtime.tracing.reads import users_line
-from stitch_runtime.tracing.sizes import Tracked, track
+from stitch_runtime.tracing.sizes import Tracked, track, untracked
 
 _RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 _INDICES = (torch.int32, torch.int64)
@@ -57,7 +58,14 @@ class Operators(TorchDispatchMode):
         self.fakes = FakeTensorMode(allow_non_fake_inputs=True, static_shapes=True)
         self.sizes: list[Tracked] = []
         """Those among the arguments of the function that is running."""
+        self.precision_flags = abi.TF32_CONV | abi.TF32_MATMUL
+        """Those that have been on at every operator."""
         self._is_recording = True
+
+    def release(self) -> None:
+        """The fake mode lives until a garbage collection, and weak references to the module's
+        tensors would keep `swap_tensors` from working on them."""
+        self.fakes.fake_tensor_converter.meta_converter.describer.lookup_tensor.clear()
 
     @contextmanager
     def unrecorded(self) -> Iterator[None]:
@@ -82,6 +90,7 @@ class Operators(TorchDispatchMode):
 
     def _run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = op.overloadpacket.__name__
+        self.precision_flags &= precision_flags()
         if name == "_cudnn_rnn_flatten_weight":
             return torch.empty(0)
         if name == "lift_fresh":  # a literal, which PyTorch's fake mode keeps the value of
@@ -127,7 +136,7 @@ class Functions(TorchFunctionMode):
             return self._attention(func, args, kwargs)
         if args and isinstance(args[0], torch.Tensor):
             return self._method(name, func, args, kwargs, sys._getframe(1))
-        return func(*args, **kwargs)
+        return _call(func, args, kwargs)
 
     def _method(self, name: str, func: Any, args: Any, kwargs: Any, caller: FrameType) -> Any:
         tensor, recording = args[0], self._recording
@@ -144,7 +153,7 @@ class Functions(TorchFunctionMode):
                 return func(*args, **kwargs)
         if name in ("__getitem__", "__setitem__"):
             return self._index(name, func, args)
-        result = func(*args, **kwargs)
+        result = _call(func, args, kwargs)
         if name == "contiguous":
             result = result.detach()
             recording.may_copy(tensor, result)
@@ -162,7 +171,7 @@ class Functions(TorchFunctionMode):
         recording, tensor = self._recording, args[0]
         node = recording.compute(name, args, users_line())
         with self._operators.unrecorded():
-            result = func(self._operators.fake(tensor), *args[1:])
+            result = func(self._operators.fake(tensor), *untracked(args[1:]))
         if result is None:
             return recording.write(tensor, node)
         is_view = result.untyped_storage() is self._operators.fake(tensor).untyped_storage()
@@ -179,7 +188,7 @@ class Functions(TorchFunctionMode):
         if dropout:
             recording.keep(node)
         with self._operators.unrecorded():
-            results = func(*args, **kwargs)
+            results = _call(func, args, kwargs)
         for index, result in enumerate(trees.tensors_in(results)):
             recording.derive(result, node, index, None)
         return results
@@ -196,6 +205,10 @@ class Functions(TorchFunctionMode):
             varies = any(isinstance(size, Tracked) for size in shape)
             return track(result, node.value, branches) if varies else result
         return torch.Size(shape) if isinstance(result, torch.Size) else shape[axes[0]]
+
+
+def _call(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    return func(*untracked(args), **{name: untracked(given) for name, given in kwargs.items()})
 
 
 def _sizes_in(value: object) -> Iterator[Tracked]:

@@ -1,6 +1,6 @@
 """Numbers that remember which run-time sizes they came from.
 
-A trace runs at one set of sizes, and must speak for all. So a size that varies is an `int` that
+A trace runs at one set of sizes, and must speak for all. So a size that varies is a number that
 carries a formula, and each test that Python makes of one is noted with its outcome. Two traces with
 the same formulas and tests take the same branches at any sizes. That costs a small part of what
 PyTorch's symbolic sizes do, and is spelled the same in every release.
@@ -12,14 +12,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from stitch_runtime.cache import digest
 
 _ARITHMETIC = ["add", "sub", "mul", "floordiv", "truediv", "mod", "pow"]
-_ARITHMETIC += ["and", "or", "lshift", "rshift"]
+_ARITHMETIC += ["and", "or", "xor", "lshift", "rshift"]
 _TESTS = ("eq", "ne", "lt", "le", "gt", "ge")
 _UNARY: dict[str, Callable[..., Any]] = {"neg": operator.neg, "abs": abs, "round": round}
-_UNARY |= {"floor": math.floor, "ceil": math.ceil, "trunc": math.trunc}
+_UNARY |= {"pos": operator.pos, "floor": math.floor, "ceil": math.ceil, "trunc": math.trunc}
 _CONVERSIONS: dict[str, Callable[..., Any]] = {"bool": bool, "int": int, "float": float}
+_CONVERSIONS |= {"index": operator.index}
 
 
 @dataclass
@@ -27,6 +30,8 @@ class Branches:
     tests: set[str] = field(default_factory=set)
     may_hash: bool = False
     """As a `SymInt` cannot be hashed, libraries then go round their caches, which hide tests."""
+    are_builtins: bool = False
+    """Whether sizes are subclasses of `int` and `float`, whose values C code can read unseen."""
 
 
 class Tracked:
@@ -44,18 +49,48 @@ class Tracked:
         return type(self.value), (self.value,)
 
 
-class _Int(Tracked, int):
-    pass
+class _Opaque(Tracked):
+    """Passes for an `int` or a `float`, but is neither, so `0.5 * n` and `math.log(n)` must ask it.
+
+    PyTorch's functions accept it for its symbolic base class, and are then given its value.
+    """
+
+    def __init__(self, value: float) -> None:
+        self.value = value
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # type: ignore[override]
+        return type(self.value)
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+    def __format__(self, specification: str) -> str:
+        return format(self.value, specification)
 
 
-class _Float(Tracked, float):
-    pass
+_KINDS: dict[tuple[bool, bool], Any] = {
+    (False, True): type("_Int", (_Opaque, torch.SymInt), {}),
+    (False, False): type("_Float", (_Opaque, torch.SymFloat), {}),
+    (True, True): type("_BuiltinInt", (Tracked, int), {}),
+    (True, False): type("_BuiltinFloat", (Tracked, float), {}),
+}
+"""By whether it is a built-in number, and whether it is whole."""
+
+
+def untracked(value: Any) -> Any:
+    """An argument of a PyTorch function, with plain numbers for its sizes."""
+    if isinstance(value, Tracked):
+        return value.value
+    if type(value) is slice:
+        return slice(*untracked((value.start, value.stop, value.step)))
+    return type(value)(map(untracked, value)) if type(value) in (tuple, list, torch.Size) else value
 
 
 def track(value: Any, formula: str, branches: Branches) -> Any:
     if not isinstance(value, int | float):
         return value
-    number = _Int(value) if isinstance(value, int) else _Float(value)
+    number = _KINDS[branches.are_builtins, isinstance(value, int)](value)
     number.value, number.formula, number.branches = value, digest(formula)[:16], branches
     return number
 

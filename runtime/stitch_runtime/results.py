@@ -1,0 +1,94 @@
+"""Makes results share memory as eager PyTorch's do, so that a caller's write reaches as far.
+
+A program writes each result to a tensor of its own. Those that eager returns as an argument, a
+tensor of the module's, another result or a view of any of these are exchanged for just that.
+"""
+
+import torch
+
+from stitch_runtime import paths, trees
+from stitch_runtime.aliasing import MAX_LAYOUTS
+from stitch_runtime.errors import NotCompiledError
+from stitch_runtime.generated import Call, GeneratedClass, layout_of
+from stitch_runtime.tracing import trace
+from stitch_runtime.tracing.sharing import Shared, View
+
+
+def _view_of(base: torch.Tensor, view: View, dtype: torch.dtype) -> torch.Tensor:
+    offset = (int(base.storage_offset()) * base.itemsize + view.start) // dtype.itemsize
+    if base.dtype is dtype:
+        return base.as_strided(view.shape, view.strides, offset)
+    empty = base.new_empty(0, dtype=dtype)
+    return empty.set_(base.untyped_storage(), offset, view.shape, view.strides)  # type: ignore[call-overload,no-any-return]
+
+
+def _gathered(shared: Shared, tensors: list[torch.Tensor]) -> torch.Tensor:
+    """A tensor at the start of a storage that holds all these results. Often one of them is."""
+    for view in shared.views:
+        tensor = tensors[view.result]
+        is_whole = tensor.nbytes == shared.nbytes and not (view.start or layout_of(tensor)[1])
+        if is_whole and tensor.stride() == view.strides:
+            return tensor
+    base = tensor.new_empty(-(-shared.nbytes // tensor.itemsize))
+    for view in shared.views:
+        tensor = tensors[view.result]
+        unexpanded = tuple(slice(None if stride else 1) for stride in view.strides)
+        _view_of(base, view, tensor.dtype)[unexpanded].copy_(tensor[unexpanded])
+    return base
+
+
+class ResultAliases:
+    """Found by running `forward` on fake tensors: once for each layout of the arguments, and for
+    each shape too if there are views."""
+
+    def __init__(self, generated: GeneratedClass) -> None:
+        self._forward = generated.original.forward
+        self._known: dict[object, list[Shared]] = {}
+        self._rebound: list[str] = []
+
+    def forget(self) -> None:
+        """For when the module has changed."""
+        self._known.clear()
+
+    def of(self, module: torch.nn.Module, call: Call) -> list[Shared]:
+        given = [*trees.tensors_in((call.args, dict(call.kwargs)))]
+        layouts, exact = tuple(map(layout_of, given)), tuple((t.shape, t.stride()) for t in given)
+        known = self._known.get(layouts) or self._known.get((exact, None))
+        if known is None:
+            seen = trace(self._forward, module, call.args, call.kwargs)
+            if seen.error:
+                raise NotCompiledError("forward cannot be traced for these arguments")
+            known, self._rebound = seen.sharing.storages if seen.sharing else [], seen.rebound
+            if len(self._known) >= MAX_LAYOUTS:
+                del self._known[next(iter(self._known))]
+            # At a size of 1, a call that copies at other sizes may return its operand.
+            is_general = known and min(call.sizes.values(), default=2) > 1
+            is_general = is_general and not any(shared.has_views for shared in known)
+            self._known[layouts if is_general else (exact, None)] = known
+        return known
+
+    def apply(
+        self, storages: list[Shared], module: torch.nn.Module, call: Call, result: object
+    ) -> object:
+        given = [*trees.tensors_in((call.args, dict(call.kwargs)))]
+        tensors = [*trees.tensors_in(result), *(paths.resolve(module, p) for p in self._rebound)]
+        for shared in storages:
+            source = shared.source
+            if source is None:
+                base = _gathered(shared, tensors) if shared.has_views else None
+            elif isinstance(source, str):
+                base = paths.resolve(module, source)
+            else:
+                base = given[source] if isinstance(source, int) else source
+            for view in shared.views:
+                if view.same_as not in (-1, view.result):
+                    tensors[view.result] = tensors[view.same_as]
+                elif base is not None:
+                    dtype = tensors[view.result].dtype
+                    tensors[view.result] = base if view.same_as < 0 else _view_of(base, view, dtype)
+        remaining = iter(tensors)
+        result = trees.map_tensors(result, lambda _: next(remaining))
+        for path, tensor in zip(self._rebound, remaining, strict=True):
+            owner, _, name = path.rpartition(".")
+            setattr(module.get_submodule(owner), name, tensor)
+        return result
