@@ -61,6 +61,21 @@ def test_an_example_that_cannot_be_judged_is_named(verify):
     assert result.correct and "unstable" in warning.message
 
 
+def test_an_unstable_output_leaves_the_others_to_be_judged(verify):
+    chaotic = "(x * 1.1 * (1 + 1e9 * (x.abs() > 1e4))).sin()"
+    original = f"return x * 2, {chaotic}"
+    assert verify(original).correct
+    result = verify(original, f"return x.where((x - 6e4).abs() > 3e4, 0) * 2, {chaotic}")
+    assert result.correct is False and "scale 1e5" in result.findings[0].message
+
+
+def test_a_float64_copy_that_computes_something_else_is_not_the_truth(verify):
+    uncapturable = "x = x + 0 * x.isnan().any().item(); return self.fc(x) * "
+    original = uncapturable + "(1 + 4e5 * torch.finfo(x.dtype).eps)"
+    assert verify(original, "return self.fc(x)").correct is False
+    assert verify(original, "return self.fc(x) * 1.0476837").correct
+
+
 def test_a_result_that_stitch_cannot_compare_is_not_the_modules_fault(verify):
     result = verify("return self.fc(x), object()")
     assert (result.status, codes(result)) == (Status.UNDECIDED, ["cannot-judge"])

@@ -31,6 +31,8 @@ class Power:
 
     def holds_for(self, passed: Expectation | None) -> bool:
         """Whether the proof, with the tolerances that it was passed under, still rejects that."""
+        if passed and passed.whole:
+            return False
         return bool(passed and not (self.control and _outputs_only(passed).admits(self.control)))
 
 
@@ -87,6 +89,9 @@ class Controls:
                 expected = self._oracle.expect(trial)
             except LeftOutError as cause:
                 reasons.append(str(cause))
+                continue
+            if expected.whole:  # a proof must speak for every result
+                reasons.append(str(expected.whole.instability))
                 continue
             judged, others = _outputs_only(expected), self._oracle.calls(trial, 1)
             zeros = [{k: torch.zeros_like(t) for k, t in seen.items()} for seen in judged.pytorch]

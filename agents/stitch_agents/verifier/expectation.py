@@ -45,6 +45,8 @@ class Expectation:
     source: Source = "graph"
     mismatch: str | None = None
     """How the captured graph differs from the module on this trial, if it does."""
+    whole: "Expectation | None" = None
+    """If this one leaves out the tensors on which PyTorch is unstable, the one that has them."""
 
     def _known(self, item: Item) -> tuple[torch.Tensor, torch.Tensor]:
         truth, own = self.truth[item.call][item.name], self.pytorch[item.call][item.name]
@@ -79,6 +81,14 @@ class Expectation:
     def widened(self, sample: "Expectation") -> "Expectation":
         wider = {item: t.wider(sample.tolerances[item]) for item, t in self.tolerances.items()}
         return replace(self, tolerances=wider)
+
+    def where_stable(self) -> "Expectation":
+        """What is left to judge. An unstable call may leave any state for the later ones."""
+        unstable = [item.call for item, t in self.tolerances.items() if not t.is_telling]
+        if not unstable:
+            return self
+        kept = {k: t for k, t in self.tolerances.items() if t.is_telling and k.call <= unstable[0]}
+        return replace(self, tolerances=kept, whole=self)
 
     def has_shapes_of(self, results: list[Tensors]) -> bool:
         return all(

@@ -35,6 +35,10 @@ class LeftOutError(Exception):
         """Its expectation, if there is one and it is merely too loose."""
 
 
+class _OtherTwinError(LeftOutError):
+    """The module's float64 copy differs from it by more than rounding."""
+
+
 @contextmanager
 def _leaving_out(doing: str) -> Iterator[None]:
     try:
@@ -64,7 +68,7 @@ class Oracle:
         return self.calls(replace(trial, change=trial.marked or trial.change))
 
     def expect(self, trial: Trial) -> Expectation:
-        """Raises `LeftOutError` where the original fails, overflows or is unstable."""
+        """Raises `LeftOutError` where the original fails, or none of its results is stable."""
         reference, seed = self._reference, self._inputs.seed_of(trial)
         if trial.spreads and reference.spreads_unlike_a_gpu:
             raise LeftOutError("grid_sample treats it otherwise on a GPU")
@@ -79,9 +83,10 @@ class Oracle:
             expected = outliers.where_pytorch_is_accurate(expected)
             if not expected.tolerances:
                 raise LeftOutError("PyTorch itself is not accurate")
-        if expected.instability:
+        stable = expected.where_stable()
+        if expected.instability and not stable.tolerances:
             raise LeftOutError(expected.instability, expected)
-        return expected
+        return stable
 
     def attempt(self, trial: Trial) -> Expectation | None:
         with suppress(LeftOutError):
@@ -97,16 +102,29 @@ class Oracle:
                     return replace(graph, mismatch=None)
         try:
             twin = self._measured(blank, "twin")
+            self._check_twin(twin)
             # On odd strides it can be a kernel of PyTorch's that is wrong, as 16-bit attention is
             # on misaligned inputs in 2.11. The module in float64 then agrees with the graph.
             if not mismatch or (blank.trial.layout != "dense" and _is_near(graph, twin.truth)):
                 return twin
             if not twin.instability:
                 return replace(twin, mismatch=mismatch)
+        except _OtherTwinError:
+            dtypes = self._reference.survey.dtypes.values()
+            if not mismatch and not {torch.float16, torch.bfloat16}.isdisjoint(dtypes):
+                raise  # the rounding of 16 bits would then be the candidate's error
         except LeftOutError:
             if not mismatch:
                 raise
         return replace(self._measured(blank, "eager"), mismatch=mismatch)
+
+    def _check_twin(self, twin: Expectation) -> None:
+        if _is_near(twin, twin.pytorch):
+            return
+        with _leaving_out("a rerun"):
+            is_alike = self._reference.twin_is_alike(twin.calls, twin.seed, twin.trial.layout)
+        if not is_alike:
+            raise _OtherTwinError("its float64 copy computes something else")
 
     def truth(self, like: Expectation, calls: list[Tensors], seed: int) -> list[Tensors]:
         """For other calls, from where `like` has it."""

@@ -12,6 +12,7 @@ import torch
 
 from stitch_agents.jobs import Precision
 from stitch_agents.models.under_test import EXAMPLE_SEED, ModelUnderTest, seed_everything
+from stitch_agents.verifier.arithmetic import Arithmetic
 from stitch_agents.verifier.conditioning import condition
 from stitch_agents.verifier.interpreter import (
     Interpreter,
@@ -207,6 +208,19 @@ class Reference:
 
     def twin(self, calls: Sequence[Tensors], seed: int, layout: str) -> list[Tensors]:
         """The same by a copy of the module that is cast to float64."""
+        return _widened(self._sequence(self._restarted_twin(), _widened(calls), seed, layout))
+
+    def twin_is_alike(self, calls: Sequence[Tensors], seed: int, layout: str) -> bool:
+        """A module may ask for its type, as through `finfo`, and draws differ between types."""
+        self.restart()
+        with self.model.serving(self.device), Arithmetic() as own:
+            self._sequence(self.module, calls, seed, layout)
+        twin, wide = self._restarted_twin(), _widened(calls)
+        with Arithmetic() as twins:
+            self._sequence(twin, wide, seed, layout)
+        return bool(own.is_like(twins))
+
+    def _restarted_twin(self) -> torch.nn.Module:
         self.restart()
         if self._twin is None or self.survey.is_stateful:
             self._twin = load_weights(self._build(), self.weights()).double()
@@ -216,7 +230,7 @@ class Reference:
                 )
         else:
             load_weights(self._twin, self.weights())
-        return _widened(self._sequence(self._twin, _widened(calls), seed, layout))
+        return self._twin
 
 
 def load_weights(module: torch.nn.Module, weights: Tensors) -> torch.nn.Module:

@@ -127,20 +127,25 @@ class Schedule:
     def _try_example(self, trial: Trial) -> Expectation | None:
         """The user's own case is never left out in silence, and its steps may still be stable."""
         try:
-            return self._run(trial)
+            passed = self._run(trial)
+            if (unstable := passed.whole) is None:
+                return passed
+            what, reason = "Part of the result", unstable.instability
         except LeftOutError as cause:
-            message = f"The result could not be judged {self.judge.when(trial)}: {cause}."
-            self.note("example-left-out", "warning", message, self.source)
-            if cause.unstable:
-                with gpu_lock.using(self.context.device):
-                    self.judge.reject(self.judge.check_steps(self.candidate, cause.unstable))
-            return None
+            what, reason, unstable = "The result", str(cause), cause.unstable
+        message = f"{what} could not be judged {self.judge.when(trial)}: {reason}."
+        self.note("example-left-out", "warning", message, self.source)
+        if unstable:
+            with gpu_lock.using(self.context.device):
+                self.judge.reject(self.judge.check_steps(self.candidate, unstable))
+        return None
 
     def _first_trial(self) -> Expectation | None:
         """With the module's own weights. It also settles the batch size of the other trials."""
         inputs = self.inputs
         is_reduced = inputs.batch != inputs.full_batch
-        if is_reduced and (passed := self._try(replace(EXAMPLE, may_refuse=True))):
+        passed = self._try(replace(EXAMPLE, may_refuse=True)) if is_reduced else None
+        if passed and not passed.whole:
             return passed
         inputs.batch = inputs.full_batch
         return self._try_example(EXAMPLE)
