@@ -2,6 +2,7 @@
 
 import math
 import re
+from functools import partial
 
 import pytest
 import torch
@@ -250,10 +251,11 @@ def test_transposed_convolutions(check, tensor_cores):
     check(function, torch.randn(2, 8, 5, 6), options=options, batches=(1,), solid=solid, **parts)
 
 
-def test_a_transposed_convolution_writes_any_size_in_place(check):
+@pytest.mark.parametrize("skip_first", [True, False])
+def test_a_transposed_convolution_writes_any_size_in_place(check, skip_first):
     def function(m, x):
-        skip = F.interpolate(x, (10, 11))
-        return (m.up(x) + skip).tanh()
+        skip = partial(F.interpolate, size=(10, 11))
+        return (skip(x) + m.up(x) if skip_first else m.up(x) + skip(x)).tanh()
 
     up = nn.ConvTranspose2d(8, 8, (4, 3), 2, 1)
     generated = check(function, torch.randn(2, 8, 5, 6), options=ALWAYS, up=up)

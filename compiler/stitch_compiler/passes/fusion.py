@@ -205,6 +205,13 @@ def _suits_prologue(producer: Compute, kernel: Compute, head: Compute | None) ->
     return is_light and not head and dot.extent[2].example <= 512
 
 
+def _shuffles(node: Compute, head: Compute) -> bool:
+    """Whether it deals a convolution's channels out to pixels, as a transposed one needs."""
+    is_image = head.prefers_channels_last and node.out.rank == head.out.rank
+    is_load = is_image and node.is_load and node.reads == [head.out]
+    return is_load and any(isinstance(a, Binary) for i in node.body.indices for a in i.atoms())
+
+
 def _is_better_in_epilogue(producer: Compute, kernel: Compute, head: Compute | None) -> bool:
     """A clamp or a pixel shuffle costs less in a GEMM's epilogue than in the next reduction."""
     if not (head and contractions(head.body) and producer.reads == [head.out]):
@@ -212,9 +219,7 @@ def _is_better_in_epilogue(producer: Compute, kernel: Compute, head: Compute | N
     if not producer.is_load:
         is_clamp = isinstance(producer.body, Op) and producer.body.name in _FREE
         return is_clamp and any(reduction.window for reduction in expr.reductions(kernel.body))
-    is_shuffle = any(isinstance(a, Binary) for i in producer.body.indices for a in i.atoms())
-    is_image = head.prefers_channels_last and producer.out.rank == head.out.rank
-    return is_shuffle and is_image and bool(expr.reductions(kernel.body))
+    return _shuffles(producer, head) and bool(expr.reductions(kernel.body))
 
 
 def _splits_a_softmax(producer: Compute, kernel: Compute, use: Load) -> bool:
@@ -287,12 +292,30 @@ def _deep_views(graph: Graph) -> set[Value]:
     return {value for value, depth in depths.items() if depth > MAX_VIEWS}
 
 
+def _in_fusion_order(graph: Graph, reduced: dict[Value, Compute]) -> list[Node]:
+    """With each transposed convolution just before the pointwise node that takes its result.
+
+    It is then the first to be fused there, and splits the loops as its GEMM needs them. Another
+    operand, such as an image that is upsampled, would split them at other places.
+    """
+    users, kernels = graph.users(), (node for node in graph.nodes if isinstance(node, Compute))
+    strided = {reduced[k.out] for k in kernels if k.out in reduced and _shuffles(k, reduced[k.out])}
+    sinking = {value for value, head in reduced.items() if head in strided}
+    waiting: dict[Node, list[Node]] = defaultdict(list)
+    ordered: list[Node] = []
+    for node in graph.nodes:
+        readers = users[node.out] if isinstance(node, Compute) and node.out in sinking else []
+        waits = len(readers) == 1 and is_pointwise(readers[0])
+        (waiting[readers[0]] if waits else ordered).extend([*waiting.pop(node, ()), node])
+    return ordered
+
+
 def fuse(graph: Graph) -> None:
     users: dict[Value, dict[Node, None]] = defaultdict(dict)
     kept: list[Node] = []
     reduced, deep = tails(graph), _deep_views(graph)
     absorbed: dict[Compute, list[Compute]] = defaultdict(list)
-    for node in reversed(graph.nodes):
+    for node in reversed(_in_fusion_order(graph, reduced)):
         fusions = None
         if isinstance(node, Compute) and not (
             node.out in deep and len(users[node.out]) > MAX_VIEWS
