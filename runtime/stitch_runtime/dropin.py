@@ -19,6 +19,7 @@ from stitch_runtime.importing import import_file
 from stitch_runtime.record import Record
 from stitch_runtime.support import finish_writes
 from stitch_runtime.tracing import is_tracing
+from stitch_runtime.weights.flags import follow_exports
 
 MAX_CAUSES = 64
 
@@ -27,6 +28,7 @@ def load(wrapper: str | os.PathLike[str], record: dict[str, Any]) -> Any:
     """A subclass of the original module, whose `forward` runs the CUDA program beside `wrapper`."""
     path, parsed = Path(wrapper).resolve(), Record.parse(record)
     finish_writes(path.parent)
+    follow_exports()
     file, name = parsed.original
     if (path.parent / file).is_file():
         source = import_file(path.parent / file)

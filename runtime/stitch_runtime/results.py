@@ -19,7 +19,7 @@ def _view_of(base: torch.Tensor, view: View, dtype: torch.dtype) -> torch.Tensor
     if base.dtype is dtype:
         return base.as_strided(view.shape, view.strides, offset)
     empty = base.new_empty(0, dtype=dtype)
-    return empty.set_(base.untyped_storage(), offset, view.shape, view.strides)  # type: ignore[call-overload,no-any-return]
+    return empty.set_(base.untyped_storage(), offset, view.shape, view.strides)
 
 
 def _gathered(shared: Shared, tensors: list[torch.Tensor]) -> torch.Tensor:

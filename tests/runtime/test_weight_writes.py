@@ -86,6 +86,11 @@ def test_a_write_to_memory_that_pytorch_shares(stitched, strict, share):
     assert_noticed(module, lambda: array[9, 9:10].fill(array[9, 9] + 1))
 
 
+def test_a_write_through_dlpack(module):
+    alias = torch.from_dlpack(module.fc.weight.data)
+    assert_noticed(module, lambda: alias.mul_(2))
+
+
 def test_a_broadcast(module, tmp_path, monkeypatch):
     """With one rank it changes no value, so what is seen is that the weights are prepared again."""
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")

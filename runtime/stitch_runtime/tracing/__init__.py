@@ -104,7 +104,7 @@ class _Tracer:
         self._recording = Recording({id(t): path for path, t in self._held[::-1]}, branches)
         self._reads = Reads(module)
         self._operators = Operators(self._recording, self._reads.note_indexing)
-        self._functions = Functions(self._operators, varying)
+        self._functions = Functions(self._operators, varying, self._reads)
 
     def run(
         self,

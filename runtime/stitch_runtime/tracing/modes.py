@@ -23,7 +23,7 @@ from stitch_runtime import abi, trees
 from stitch_runtime.requirements import precision_flags
 from stitch_runtime.tracing.fingerprint import Recording
 from stitch_runtime.tracing.reach import is_torch_code
-from stitch_runtime.tracing.reads import users_line
+from stitch_runtime.tracing.reads import Reads, users_line
 from stitch_runtime.tracing.sizes import Tracked, track, untracked
 
 _RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
@@ -121,7 +121,8 @@ class Operators(TorchDispatchMode):
 class Functions(TorchFunctionMode):
     """Sees what never becomes an operator: questions about tensors, and indices that take all."""
 
-    def __init__(self, operators: Operators, varying: Container[int]) -> None:
+    def __init__(self, operators: Operators, varying: Container[int], reads: Reads) -> None:
+        self._reads = reads
         self._operators, self._recording, self._varying = operators, operators.recording, varying
         self.reads_layout = False
         self.asked: dict[int, torch.Tensor] = {}
@@ -160,7 +161,9 @@ class Functions(TorchFunctionMode):
         if is_torch_code(caller.f_code):
             return result
         self.reads_layout |= name in _LAYOUT
-        if is_real and name in _FORM:
+        if name == "requires_grad":
+            self._reads.note_attribute(tensor, name)
+        elif is_real and name in _FORM:
             self.asked[id(tensor)] = tensor
         elif name in ("shape", "size", "numel", "nelement") and not is_real:
             return self._tracked(name, tensor, [*args[1:], *kwargs.values()], result)

@@ -1,5 +1,6 @@
 """Saves every Python value that can be reached from a module by a growing set of names."""
 
+import ctypes
 import dataclasses
 import functools
 import gc
@@ -44,6 +45,15 @@ _OPAQUE = (
     torch._ops.OpOverloadPacket,
     dataclasses.Field,
 )
+_BUFFERS = (bytearray, ctypes._SimpleCData, ctypes.Array, ctypes.Structure)
+_FUNCTIONAL = ("torch.nn", "torch.special", "torch.linalg", "torch.fft")
+_OPERATORS = {
+    name
+    for kind in (torch.Tensor, int, list)
+    for name in dir(kind)
+    if name.startswith("__") and callable(getattr(kind, name))
+}
+"""Python calls these methods without naming them, so a new one counts."""
 _DESCRIPTORS = (property, staticmethod, classmethod, functools.partialmethod)
 _WRAPPERS = (*_DESCRIPTORS, functools.partial, MethodType, MappingProxyType)
 
@@ -120,7 +130,10 @@ class Reach:
     def _parts(self, label: str, value: Any) -> Iterator[tuple[str, object]]:
         """Saves what can change in `value`, and yields what can be reached from it by now."""
         kind, prefix = type(value), f"{label}.".lstrip(".")
-        if isinstance(value, Place):  # a slot, which has now been named
+        if kind in weakref.ProxyTypes:
+            with suppress(ReferenceError, AttributeError):
+                yield label, value.__repr__.__self__
+        elif isinstance(value, Place):  # a slot, which has now been named
             self.places.append(value)
             yield label, value.saved[None]
         elif issubclass(kind, torch.Tensor):
@@ -137,7 +150,7 @@ class Reach:
                 yield from ((label, base) for base in value.__bases__)
         elif issubclass(kind, ModuleType):
             name = vars(value).get("__name__", "")
-            if not name.startswith("torch.") or name.startswith("torch.nn"):
+            if not name.startswith("torch.") or name.startswith(_FUNCTIONAL):
                 yield from self._attributes(self._place(prefix, vars(value)))
         elif issubclass(kind, _WRAPPERS):
             yield from ((label, part) for part in gc.get_referents(value))
@@ -176,14 +189,21 @@ class Reach:
             owner, _, name = label.rpartition(".")
             place = self._place(f"{owner}.".lstrip(".") if name in TABLES else prefix, value)
             yield from ((place.name(key), item) for key, item in place.saved.items())
-        elif issubclass(kind, set):
-            self.places.append(Items(label, value))
+            yield from _members(label, place.saved)
+        elif issubclass(kind, set | frozenset):
+            if issubclass(kind, set):
+                self.places.append(Items(label, value))
+            yield from _members(label, value)
         elif issubclass(kind, list | deque | tuple):
             if not issubclass(kind, tuple):
                 self.places.append(Items(label, value))
             yield from ((f"{prefix}{index}", item) for index, item in enumerate(value))
         elif hasattr(kind, "tobytes") and hasattr(kind, "__setitem__"):
             self.places.append(Computed(label, value.tobytes))
+            if getattr(getattr(value, "dtype", None), "hasobject", False):
+                yield from ((label, item) for item in value.flat)
+        elif issubclass(kind, _BUFFERS):
+            self.places.append(Computed(label, functools.partial(bytes, value)))
         if not kind.__flags__ & _IMMUTABLE_TYPE:
             yield label, kind
             if value is not self._root:
@@ -224,7 +244,7 @@ class Reach:
             return set(map(str.encode, filter(str.isascii, attributes)))
         if isinstance(place, ClassEntries):
             methods = (name for name, value in place.saved.items() if type(value) is FunctionType)
-            return attributes | {*filter(_is_special, methods), *LOOKUPS, "__call__"}
+            return attributes | {*filter(_is_special, methods), *LOOKUPS, "__call__"} | _OPERATORS
         named = self._globals.get(key)
         return (attributes | named if named else attributes) if key in self._by_attribute else named
 
@@ -255,6 +275,11 @@ class Reach:
             self.places.append(Computed(f"{cache.__name__}()", cache))
         for place in self._entries.values():
             place.saved = place.counted(place.saved)
+
+
+def _members(label: str, keys: Any) -> Iterator[tuple[str, object]]:
+    """Of a set, or a dict's keys. Registries have classes for keys, and tensors are not read so."""
+    return ((label, key) for key in list(keys) if not issubclass(type(key), type | torch.Tensor))
 
 
 def _holds_a_setting(cache: Any) -> bool:

@@ -21,11 +21,12 @@ from types import (
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils import _pytree as pytree
 
 from stitch_runtime.errors import NotCompiledError
 from stitch_runtime.hooks import has_other_hooks
-from stitch_runtime.tracing.guards import Place
+from stitch_runtime.tracing.guards import Attribute, Computed, Place
 from stitch_runtime.tracing.reach import LOOKUPS, TORCH, Reach, is_torch_code
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -98,6 +99,8 @@ def _noting(builtin: Callable[..., Any]) -> Callable[..., Any]:
     def look_up(owner: object, name: str, /, *rest: object) -> Any:
         if reads := getattr(_thread, "reads", None):
             reads.learn({name})
+            if issubclass(type(owner), torch.Tensor) and not hasattr(type(owner), name):
+                reads.note_attribute(owner, name)
         return builtin(owner, name, *rest)
 
     return look_up
@@ -123,6 +126,9 @@ class Reads(Reach):
         """How many places, objects and used modules there were by then."""
         self._entered: set[tuple[CodeType, int]] = set()
         self._imports: set[str] = set()
+        self._replaceable: set[str] = set()
+        """The imports of code outside PyTorch, which a notebook may load anew."""
+        self._tensor_attributes: set[tuple[int, str]] = set()
         self._shadowed: list[tuple[dict[str, Any], str]] = []
         self._muted: FrameType | None = None
 
@@ -141,6 +147,15 @@ class Reads(Reach):
                 del variables[name]
             for name in self._imports:  # some were not loaded yet
                 self._visit(name, sys.modules.get(name))
+            while self._replaceable:
+                name = self._replaceable.pop()
+                self.places.append(Computed(name, functools.partial(sys.modules.get, name)))
+
+    def note_attribute(self, tensor: object, name: str) -> None:
+        """Tensors are too many for all their attributes to be guarded."""
+        if not isinstance(tensor, FakeTensor) and (id(tensor), name) not in self._tensor_attributes:
+            self._tensor_attributes.add((id(tensor), name))
+            self.places.append(Attribute(f"a tensor's {name}", tensor, name))
 
     def _on_call(self, frame: FrameType, *_: object) -> Any:
         code = frame.f_code
@@ -188,17 +203,30 @@ class Reads(Reach):
         self.learn(attributes | {code.co_name}, names.wholes)
         for name in named & place.saved.keys():
             self._visit(name, place.saved[name])
-        for name in names.imports:
+        imports = names.imports
+        if "import_module" in attributes | named or ("sys" in named and "modules" in attributes):
+            imports = imports | (attributes & sys.modules.keys())
+        for name in imports:
             modules = {name, name.partition(".")[0], variables.get("__package__") or name}
             self._imports |= modules
             for module in modules:
                 self._visit(module, sys.modules.get(module))
         if not is_torch_code(code):
+            self._replaceable |= {name for name in imports if name.partition(".")[0] != "torch"}
+            self._enter_builtins(frame.f_builtins, named - variables.keys())
             if "__dict__" in attributes or "vars" in named:
                 self._takers.add(type(frame.f_locals.get(next(iter(code.co_varnames), ""))))
             for name in named & _BUILTINS.keys() - variables.keys():
                 variables[name] = _BUILTINS[name]
                 self._shadowed.append((variables, name))
+
+    def _enter_builtins(self, builtins: dict[str, Any], named: set[str]) -> None:
+        """Those that a program has added, as a global for all its files."""
+        for name in named & builtins.keys():
+            if getattr(builtins[name], "__module__", None) != "builtins":
+                self._place("the built-in ", builtins)
+                self._globals[id(builtins)].add(name)
+                self._visit(name, builtins[name])
 
     def note_indexing(self) -> None:
         self._at_last_index = len(self.places), len(self.objects), len(self._used)

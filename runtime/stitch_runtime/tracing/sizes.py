@@ -59,7 +59,7 @@ class _Opaque(Tracked):
         self.value = value
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:  # type: ignore[override]
+    def __class__(self) -> type:
         return type(self.value)
 
     def __repr__(self) -> str:

@@ -3,6 +3,7 @@
 import functools
 from contextlib import suppress
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch._C import DispatchKey
@@ -10,11 +11,13 @@ from torch._C import DispatchKey
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _DETOUR = torch._C.DispatchKeySet(DispatchKey.BackendSelect)
 _MULTI_TENSOR = ("aten::_foreach_", "aten::_fused_", "aten::_amp_foreach_")
+_exported: "WeakSet[torch.UntypedStorage]" = WeakSet()
 
 
 def set_flag(tensor: torch.Tensor) -> bool:
     """False for memory that PyTorch does not own alone."""
-    if not tensor.untyped_storage().resizable():  # as after `.numpy()`
+    storage = tensor.untyped_storage()
+    if not storage.resizable() or storage in _exported:  # the former as after `.numpy()`
         return False
     _allow_resizing()
     if tensor.is_cuda:
@@ -24,6 +27,26 @@ def set_flag(tensor: torch.Tensor) -> bool:
     except RuntimeError:
         return False
     return True
+
+
+@functools.cache
+def follow_exports() -> None:
+    """CuPy, JAX and Numba take a tensor's address by these two protocols, and may keep it."""
+
+    def noting(export: Any) -> Any:
+        @functools.wraps(export)
+        def exporting(self: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+            result = export(self, *args, **kwargs)
+            if type(self) in _PLAIN:
+                _exported.add(self.untyped_storage())
+                _clear_flag(self)
+            return result
+
+        return exporting
+
+    tensor: Any = torch.Tensor
+    tensor.__dlpack__ = noting(tensor.__dlpack__)
+    tensor.__cuda_array_interface__ = property(noting(tensor.__cuda_array_interface__.fget))
 
 
 def _clear_flag(memory: Any) -> None:
