@@ -19,10 +19,10 @@ from stitch_agents.recording.records import Recording
 from stitch_server import usage
 from stitch_server.lsp.activities import Activity
 from stitch_server.lsp.documents import saved_text
-from stitch_server.lsp.runner import in_thread
 from stitch_server.lsp.session import Session
 from stitch_server.lsp.syntax.project import Project
 from stitch_server.lsp.units import Unit
+from stitch_server.threads import in_thread
 
 MAX_FILES, MAX_SCRIPTS = 2000, 3
 INSERT = "Insert them"
