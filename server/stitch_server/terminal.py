@@ -51,6 +51,17 @@ def show_finding(console: Console, finding: Finding) -> None:
     console.print(plain(place, "bold") + severity + plain(finding.message) + code, soft_wrap=True)
 
 
+def _coverage(result: Result) -> str | None:
+    if result.coverage is None:
+        return None
+    if result.parent_coverage is None:
+        return f"{result.coverage:.0%} of operators outside PyTorch"
+    return (
+        f"{result.parent_coverage:.0%} of the whole model's operators outside PyTorch, "
+        f"and {result.coverage:.0%} of the submodule's"
+    )
+
+
 def show_result(result: Result) -> None:
     console = Console(stderr=result.status == Status.BAD_INPUT)
     for finding in result.findings:
@@ -67,15 +78,7 @@ def show_result(result: Result) -> None:
         ("Takes", [usage.shapes(record)] if record else [], ""),
         ("Use", usage.lines(wrapper, Path.cwd()) if record else [], ""),
         ("Plan", result.plan, ""),
-        (
-            "Coverage",
-            [
-                None
-                if result.coverage is None
-                else f"{result.coverage:.0%} of operators outside PyTorch"
-            ],
-            "",
-        ),
+        ("Coverage", [_coverage(result)], ""),
         ("Error", [wording.accuracy(result)], ""),
         ("Time", [wording.speed(result)], ""),
         ("Verdict", [wording.verdict(result)], colour),

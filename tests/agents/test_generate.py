@@ -29,6 +29,7 @@ MODELS = {
     "gpt2": lambda: hf.GPT2LMHeadModel(
         hf.GPT2Config(**TOKENS, n_embd=32, n_layer=1, n_head=4, initializer_range=0.3)
     ),
+    "mixtral": lambda: hf.MixtralForCausalLM(hf.MixtralConfig(**DECODER, num_local_experts=4)),
     "t5": lambda: hf.T5ForConditionalGeneration(
         hf.T5Config(**TOKENS, **T5, decoder_start_token_id=0)
     ),
@@ -55,7 +56,7 @@ def prompts(batch, length):
     return {"input_ids": ids * mask, "attention_mask": mask}
 
 
-def assert_same_tokens(eager, model, **call):
+def assert_same_tokens(eager, model, has_matmuls=False, **call):
     def generate(which, **more):
         torch.manual_seed(1)
         made = which.generate(**SIX_TOKENS | call | more)
@@ -66,15 +67,21 @@ def assert_same_tokens(eager, model, **call):
     with profile(activities=[ProfilerActivity.CPU]) as recorded:  # now that nothing is traced
         assert_close(generate(model), expected)
     words = ("mm", "matmul", "linear", "attention", "convolution")
-    assert not {e.name for e in recorded.events() if e.name.endswith(words)}
+    assert any(event.name.endswith(words) for event in recorded.events()) == has_matmuls
     assert summary(model).cuda_calls == summary(model).calls > 0
 
 
-@pytest.mark.parametrize("name", [name for name in MODELS if name != "llama"])
+@pytest.mark.parametrize("name", ["qwen3", "gemma3", "gpt2", "t5", "whisper"])
 def test_greedy_tokens_are_eagers_with_no_matmul_in_pytorch(name, served, tmp_path):
     eager, model = models(name, tmp_path)
     audio = {"input_features": torch.randn(3, 8, 20, device=DEVICE)}
     assert_same_tokens(eager, model, **audio if name == "whisper" else prompts(3, 6))
+
+
+def test_experts_run_in_pytorch_and_the_summary_says_so(served, tmp_path):
+    eager, model = models("mixtral", tmp_path)
+    assert_same_tokens(eager, model, has_matmuls=True, **prompts(3, 6))
+    assert "grouped_mm" in str(summary(model))
 
 
 def test_two_programs_serve_other_batches_and_lengths_sampling_and_beams(served, tmp_path):

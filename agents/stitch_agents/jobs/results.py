@@ -75,6 +75,8 @@ class Result:
     error: float | None = None
     bound: float | None = None
     coverage: float | None = None
+    parent_coverage: float | None = None
+    """For a submodule: that of the whole model, with it swapped in."""
     trials: int = 0
     steps_checked: int = 0
     seed: int | None = None

@@ -193,4 +193,5 @@ def verify_with_parent(
         f"and {whole.coverage or 0:.0%} of its operators are then outside PyTorch."
     )
     verified = Finding("parent-verified", "info", message, parent.target.file, parent.line)
-    return replace(own, timing=whole.timing).noting(*whole.findings, verified)
+    own = replace(own, timing=whole.timing, parent_coverage=whole.coverage)
+    return own.noting(*whole.findings, verified)
