@@ -17,6 +17,7 @@ from stitch_runtime.engine import Engine, Frame, Observer, Repeater
 from stitch_runtime.errors import NotCompiledError
 from stitch_runtime.generated import Call, GeneratedClass
 from stitch_runtime.layouts import ResultLayouts
+from stitch_runtime.record import Record
 from stitch_runtime.requirements import check_autocast, check_needs, precision_flags, settings
 from stitch_runtime.results import ResultAliases
 from stitch_runtime.verdicts import Verdicts
@@ -241,16 +242,11 @@ class Binding:
             engine = self._engine = Engine(library, record, device, flags, workspaces)
             self._usual = None
 
-        def read(info: abi.TensorInfo) -> torch.Tensor:
-            if info.name in record.constants:
-                values = trees.build(record.constants[info.name], _no_tensor, {}, device)
-                literal = torch.tensor(values, dtype=getattr(torch, info.dtype), device="cpu")
-                return literal.reshape(info.shape)
-            return _checked(paths.resolve(module, info.name), info, device)
-
-        weights = [read(info) for info in engine.example.declared("weight")]
+        weights = [
+            weight_of(record, module, info, device) for info in engine.example.declared("weight")
+        ]
         state = (info for info in engine.example.declared("input") if info.name in record.state)
-        self._state = {info.name: read(info) for info in state}
+        self._state = {info.name: weight_of(record, module, info, device) for info in state}
         if torch.is_grad_enabled() and any(map(_requires_grad, weights)):
             raise NotCompiledError(GRADIENTS)
         self._prepare(engine, weights, self._verdicts.epoch)
@@ -297,6 +293,17 @@ def _usual(form: object, call: Call) -> _Usual | None:
     given = list(map(id, call.args))
     is_plain = list(map(id, call.inputs.values())) == given
     return _Usual(form, [*call.inputs], call.sizes) if is_plain else None
+
+
+def weight_of(
+    record: Record, module: torch.nn.Module, info: abi.TensorInfo, device: torch.device
+) -> torch.Tensor:
+    """The module's tensor, or the constant, that the program declares as `info`."""
+    if info.name in record.constants:
+        values = trees.build(record.constants[info.name], _no_tensor, {}, device)
+        literal = torch.tensor(values, dtype=getattr(torch, info.dtype), device="cpu")
+        return literal.reshape(info.shape)
+    return _checked(paths.resolve(module, info.name), info, device)
 
 
 def _no_tensor(name: str) -> torch.Tensor:

@@ -68,7 +68,7 @@ def assert_same_tokens(eager, model, has_matmuls=False, **call):
         assert_close(generate(model), expected)
     words = ("mm", "matmul", "linear", "attention", "convolution")
     assert any(event.name.endswith(words) for event in recorded.events()) == has_matmuls
-    assert summary(model).cuda_calls == summary(model).calls > 0
+    assert summary(model).cuda_calls == (0 if has_matmuls else summary(model).calls)
 
 
 @pytest.mark.parametrize("name", ["qwen3", "gemma3", "gpt2", "t5", "whisper"])

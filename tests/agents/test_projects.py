@@ -28,7 +28,7 @@ def test_a_decoders_blocks_are_swapped_in_and_generate_the_same_tokens(pool, tmp
 
     result = job(pool, "run", source, submodule="blocks.*")
     assert result.correct and result.coverage == 1, result.findings
-    assert "parent-verified" in codes(result)
+    assert "parent-verified" in codes(result) and 0 < result.parent_coverage < 1
 
     model, (prompt,) = import_file(source).Model().eval(), import_file(source).get_inputs()
     wanted = model.to(DEVICE)(prompt.to(DEVICE))

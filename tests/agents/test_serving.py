@@ -110,7 +110,7 @@ def test_calls_that_cannot_be_served_run_the_original_and_are_counted(folder, mo
     monkeypatch.setenv("STITCH_STRICT", "1")
     model(x)
     text = str(summary(model))
-    assert "2 of 3 calls ran in CUDA" in text and "1 ran in PyTorch, because gradients" in text
+    assert "2 of 3 calls ran in CUDA" in text and "PyTorch, because gradients" in text
     assert len(text.splitlines()) == 3
 
 
@@ -152,6 +152,13 @@ def test_torch_compile_runs_the_graphs_on_both_sides_of_a_break(backend, tmp_pat
     before, x = summary().cuda_calls, randn(3, 8)
     assert_matches(compiled(x), function(x))
     assert summary().cuda_calls == before + 2
+
+
+def test_a_float_that_dynamo_leaves_open_is_never_stale(backend, tmp_path):
+    options = {"backend": backend, "dynamic": True, "options": {"out": tmp_path}}
+    compiled, x = torch.compile(lambda x, slope: (x * slope).sin(), **options), randn(3, 8)
+    for slope in (0.5, 2.5, 0.5):
+        assert_matches(compiled(x, slope), (x * slope).sin())
 
 
 def test_a_model_with_a_graph_break_is_not_counted_as_all_cuda(tmp_path, monkeypatch):

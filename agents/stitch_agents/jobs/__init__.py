@@ -5,6 +5,7 @@ from stitch_agents.jobs.parsing import parse
 from stitch_agents.jobs.requests import (
     Bench,
     Build,
+    Bundle,
     DeclaredPair,
     Describe,
     Job,
@@ -23,6 +24,7 @@ from stitch_agents.jobs.targets import Target
 __all__ = [
     "Bench",
     "Build",
+    "Bundle",
     "DeclaredPair",
     "Describe",
     "Finding",

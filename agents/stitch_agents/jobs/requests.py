@@ -101,6 +101,17 @@ class Build:
 
 
 @dataclass(frozen=True)
+class Bundle:
+    """Writes a generated module's libraries and weights to one folder, for use without Python."""
+
+    wrapper: str
+    folder: str
+    libraries: dict[str, str]
+    """By architecture."""
+    command: Literal["bundle"] = "bundle"
+
+
+@dataclass(frozen=True)
 class Profiling:
     """Says where the GPU's time goes."""
 
@@ -136,7 +147,7 @@ class Describe:
     command: Literal["describe"] = "describe"
 
 
-Request = Run | Verify | Build | Profiling | Bench | Describe
+Request = Run | Verify | Build | Bundle | Profiling | Bench | Describe
 
 
 @dataclass(frozen=True)

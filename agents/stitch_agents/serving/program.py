@@ -60,7 +60,7 @@ class Program:
             except NotCompiledError:
                 raise SizesError(str(miss)) from None
             raise
-        call.operators += (step["operator"] for step in binding.generated.record.fallbacks.values())
+        call.operators |= {step["operator"] for step in binding.generated.record.fallbacks.values()}
         return results
 
     def _aliases(self, weights: list[torch.Tensor]) -> dict[str, torch.Tensor]:

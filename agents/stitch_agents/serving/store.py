@@ -88,6 +88,12 @@ class Stored:
         self._source = self._folder / f"graph_{key[:16]}.py"
         self._wrapper = self._folder / wrapper_name(self._source, "Model")
 
+    def _write_source(self) -> None:
+        """Not if it is there, since a folder that was shipped may be read-only."""
+        source = self._graph.source
+        if not (self._source.exists() and self._source.read_text("utf-8", "replace") == source):
+            support.write_atomically({self._source: source.encode()})
+
     def _texts(self) -> list[bytes]:
         """Of the generated module's files, if it has been written."""
         cuda = self._wrapper.with_suffix(".cu")
@@ -104,7 +110,7 @@ class Stored:
         """The generated class. If it has yet to be verified, that is done on these tensors."""
         try:
             with FileLock(disk.folder("locks") / self._source.stem):
-                support.write_atomically({self._source: self._graph.source.encode()})
+                self._write_source()
                 if not (disk.folder("verdicts") / (key := self._verdict_key())).exists():
                     if failure := _failures.get(key) or self._verify(weights, call):
                         _failures[key] = failure

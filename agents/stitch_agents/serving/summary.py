@@ -17,7 +17,7 @@ class Call:
     graphs: int = 0
     """How many have run."""
     causes: list[str] = field(default_factory=list)
-    operators: list[str] = field(default_factory=list)
+    operators: set[str] = field(default_factory=set)
     """Those that its programs handed to PyTorch."""
     has_compiled: bool = False
 
@@ -38,15 +38,13 @@ class Summary:
     name: str
     calls: int = 0
     cuda_calls: int = 0
-    """Those that ran as CUDA programs, but for the `operators`."""
+    """Those that ran wholly as CUDA programs."""
     seconds: float = 0
     """Of the calls that compiled nothing."""
     cuda_seconds: float = 0
     compiling_seconds: float = 0
     causes: Counter[str] = field(default_factory=Counter)
     """How many of the other calls ran in PyTorch, wholly or in part, for each cause."""
-    operators: Counter[str] = field(default_factory=Counter)
-    """How often a program handed each operator to PyTorch, between its CUDA segments."""
 
     def __str__(self) -> str:
         share = (
@@ -54,8 +52,8 @@ class Summary:
         )
         lines = [f"{self.name}: {self.cuda_calls} of {self.calls} calls ran in CUDA{share}."]
         lines += [f"Calls that traced or compiled took {self.compiling_seconds:.1f} s more."]
-        lines += [f"{n} ran in PyTorch, because {cause}." for cause, n in self.causes.most_common()]
-        lines += [f"{name} ran in PyTorch {n} times." for name, n in self.operators.most_common()]
+        for cause, count in self.causes.most_common():
+            lines.append(f"{count} ran wholly or partly in PyTorch, because {cause}.")
         return "\n".join(lines)
 
     def miss(self, call: Call, cause: str) -> None:
@@ -79,9 +77,10 @@ class Summary:
             raise
         finally:
             thread.call = None
-        seconds, is_cuda = time.perf_counter() - start, not call.causes
+        if call.operators:
+            self.causes[f"{', '.join(sorted(call.operators))} cannot be compiled"] += 1
+        seconds, is_cuda = time.perf_counter() - start, not (call.causes or call.operators)
         self.calls += 1
-        self.operators.update(call.operators)
         self.cuda_calls += is_cuda
         if call.has_compiled:
             self.compiling_seconds += seconds

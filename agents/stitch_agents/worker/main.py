@@ -8,7 +8,18 @@ from pathlib import Path
 import torch
 
 from stitch_agents.declared.job import honouring_declaration
-from stitch_agents.jobs import Bench, Build, Describe, Job, Profiling, Result, Run, Verify, parse
+from stitch_agents.jobs import (
+    Bench,
+    Build,
+    Bundle,
+    Describe,
+    Job,
+    Profiling,
+    Result,
+    Run,
+    Verify,
+    parse,
+)
 from stitch_agents.jobs.driver import require_shared
 from stitch_agents.jobs.workers.channel import Channel
 from stitch_agents.jobs.workers.crash_stack import printing_stack_at_death
@@ -22,7 +33,7 @@ from stitch_runtime.support import finish_writes
 
 
 def _answer(context: Context) -> Result:
-    """Profiling and benchmarks are imported when asked for, so that no other job waits for them."""
+    """The rarer jobs are imported when asked for, so that no other job waits for them."""
     if context.on_gpu and isinstance(context.job.request, Run | Verify | Bench):
         require_shared(context.device.index)
     match request := context.job.request:
@@ -34,6 +45,10 @@ def _answer(context: Context) -> Result:
             return build(context)
         case Describe():
             return describe(context, request)
+        case Bundle():
+            from stitch_agents.worker.bundling import bundle
+
+            return bundle(context, request)
         case Profiling():
             from stitch_agents.profiling.job import profile
 

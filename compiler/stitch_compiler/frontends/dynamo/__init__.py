@@ -4,6 +4,7 @@ The graph is written out as the source of a module, which takes its weights in i
 That file needs only torch, holds no values, and is stitched like any other.
 """
 
+import operator
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -59,6 +60,9 @@ def _check_supported(graph: fx.Graph) -> None:
             raise CaptureError(f"its graph takes the object {node.target}")
         if not is_input and any(tensor.grad_fn for tensor in tensors_of(node)):
             raise CaptureError("gradients are wanted: call it under torch.no_grad()")
+        name = getattr(node.target, "__name__", "")
+        if value is None and name.lstrip("_").startswith("set_") and name != "_set_grad_enabled":
+            raise CaptureError(f"it calls {name}, which changes a setting of PyTorch's")
     switches = [node.args[0] for node in graph.nodes if node.target is torch._C._set_grad_enabled]
     if switches and switches[-1] != torch.is_grad_enabled():
         raise CaptureError("it turns gradients on or off for its caller")
@@ -104,6 +108,13 @@ def _weight_paths(inputs: Sequence[fx.Node], device: torch.device) -> dict[fx.No
     return paths
 
 
+def _fix_floats(graph: fx.Graph) -> None:
+    """Dynamo may pass a Python float as a tensor. `float` has it guard the value instead."""
+    for node in graph.find_nodes(op="call_method", target="item"):
+        if isinstance(value := value_of(node), torch.SymFloat) and value.node.hint is not None:
+            node.op, node.target, node.args = "call_function", operator.pos, (float(value),)
+
+
 def _tidy(graph: fx.Graph) -> None:
     """Drop what computes nothing. Export could not tell whether an idle cast copies."""
     for node in reversed(graph.nodes):
@@ -121,6 +132,7 @@ def standalone(traced: fx.GraphModule, varies: Varies) -> Standalone | None:
     _check_supported(traced.graph)
     graph = fx.Graph()
     graph.output(graph.graph_copy(traced.graph, {}))
+    _fix_floats(graph)
     _tidy(graph)
     inputs = graph.find_nodes(op="placeholder")
     finish = split_views(graph)
@@ -130,7 +142,8 @@ def standalone(traced: fx.GraphModule, varies: Varies) -> Standalone | None:
         return None
     device = _one_device(graph)
     weights = _weight_paths(inputs, device)
-    sizes = Sizes([node for node in inputs if node not in weights], varies)
+    needed = (node for node in inputs if node.users or getattr(value_of(node), "ndim", 1))
+    sizes = Sizes([node for node in needed if node not in weights], varies)
     if not (sizes.arguments or weights):
         raise CaptureError("its graph takes no tensor")
     return Standalone(
