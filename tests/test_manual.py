@@ -142,6 +142,8 @@ def reader(moved, monkeypatch, warm_commands):
     write(folder / "examples.py", f"import torch\nfrom nets.encoder import Encoder\n{maker}")
     shutil.copy(ROOT / "examples/gated_mlp.py", folder)
     write(folder / "mine.py", SMALL_MODEL)
+    trained = "from model import *\ndef trained():\n    return Model(), get_inputs()"
+    write(folder / "checkpoint.py", trained)
     write(folder / "generate.py", "import torch\nprint(torch.ones(64, 64) @ torch.ones(64))")
     write(folder / "docs/gpu/banks.md", "# Bank conflicts\nPad each row by one.")
     shutil.copy(ROOT / "tests/profiles/captures/gated_mlp.sqlite", folder / "run.sqlite")
