@@ -102,12 +102,12 @@ class Oracle:
                     return replace(graph, mismatch=None)
         try:
             twin = self._measured(blank, "twin")
-            self._check_twin(twin)
             # On odd strides it can be a kernel of PyTorch's that is wrong, as 16-bit attention is
             # on misaligned inputs in 2.11. The module in float64 then agrees with the graph.
-            if not mismatch or (blank.trial.layout != "dense" and _is_near(graph, twin.truth)):
+            if mismatch and blank.trial.layout != "dense" and _is_near(graph, twin.truth):
                 return twin
-            if not twin.instability:
+            self._check_twin(twin)
+            if not (mismatch and twin.instability):
                 return replace(twin, mismatch=mismatch)
         except _OtherTwinError:
             dtypes = self._reference.survey.dtypes.values()

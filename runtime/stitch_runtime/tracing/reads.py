@@ -127,7 +127,7 @@ class Reads(Reach):
         self._entered: set[tuple[CodeType, int]] = set()
         self._imports: set[str] = set()
         self._replaceable: set[str] = set()
-        """The imports of code outside PyTorch, which a notebook may load anew."""
+        """The imports in the user's own code, which a notebook may load anew."""
         self._tensor_attributes: set[tuple[int, str]] = set()
         self._shadowed: list[tuple[dict[str, Any], str]] = []
         self._muted: FrameType | None = None
@@ -212,7 +212,8 @@ class Reads(Reach):
             for module in modules:
                 self._visit(module, sys.modules.get(module))
         if not is_torch_code(code):
-            self._replaceable |= {name for name in imports if name.partition(".")[0] != "torch"}
+            if not (file.startswith(_STANDARD) or "site-packages" in file):
+                self._replaceable |= imports
             self._enter_builtins(frame.f_builtins, named - variables.keys())
             if "__dict__" in attributes or "vars" in named:
                 self._takers.add(type(frame.f_locals.get(next(iter(code.co_varnames), ""))))
