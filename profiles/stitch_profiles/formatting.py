@@ -99,7 +99,9 @@ def title(hotspot: Hotspot) -> str:
 
 def operation(hotspot: Hotspot) -> str:
     """As `title`, but a step goes by its id: a library's kernel names say little."""
-    if hotspot.kind != "kernel" or not hotspot.step:
+    if hotspot.kind in ("gap", "sync", "copy"):
+        return title(hotspot)[:1].upper() + title(hotspot)[1:]
+    if not hotspot.step:
         return title(hotspot)
     named = [op.partition("(")[0] for op in hotspot.work.operators] if hotspot.work else []
     steps = [*dict.fromkeys(named)] if hotspot.step == "*" and named else [hotspot.step]
@@ -131,7 +133,7 @@ def sentence(hotspot: Hotspot) -> str:
         cost = f"{time(hotspot.ms)} ({hotspot.share:.0%})"
     seen = f" It is {counters(hotspot.counters)}." if hotspot.counters else ""
     lead, names = operation(hotspot), what(hotspot)
-    kernels = f" Kernels: {names}." * (not lead.startswith(names))
+    kernels = f" Kernels: {names}." * (hotspot.kind == "kernel" and not lead.startswith(names))
     said = f"{lead}, {cost}. {advice(hotspot)}".strip() + seen + kernels
     return said.replace("….", "…")
 

@@ -8,7 +8,7 @@ _IN_THE_EDITOR = {
     r"`stitch run`": "Stitch to CUDA",
     r"`--precision fast`": 'stitch.precision set to "fast"',
     r"pass that file here with `--from`": "load that file here as a recorded profile",
-    r" (?=Saves at most)": "\n",  # a list of problems cuts a long line off
+    r"(Saves at most \S+ \S+) ": "\\1\n",  # a list of problems cuts a long line off
     r", with --submodule| \(`--kernels N`\)": "",
     r" (Or pass --inputs|Pass --force|Repeat it with --seed|`--keep-warm-up`).*?\.": "",
     r" STITCH_STRICT is set\.": "",

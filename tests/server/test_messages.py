@@ -83,7 +83,8 @@ async def test_a_basic_client_and_a_capture_of_older_text(recorded, tmp_path):
         assert await editor.hints(source) == {} and editor.diagnostics(source) == []
 
         first = (await until(lambda: editor.diagnostics(cuda)))[0].message.split("\n")[0]
-        assert first.startswith("Step gate, 17.3 µs") and first.endswith("share an operand.")
+        assert first.startswith("Step gate, 17.3 µs") and "share an operand." in first
+        assert "sm80" not in first
         hover = await editor.hover(cuda, line_with(cuda, 'step("gate"'))
         assert "sm80_xmma" in hover and not {"`", "*"} & {*hover}
         params = types.CodeActionParams(

@@ -29,6 +29,7 @@ from stitch_server.lsp.syntax.project import Project
 pytest.importorskip("pytest_lsp")
 
 from editing import editing, until
+from stitch_server.lsp.scripts import find_scripts
 
 INF = float("inf")
 
@@ -66,6 +67,7 @@ def test_objects_are_made_again():
     assert remade(nn.LayerNorm(3)).normalized_shape == (3,)
     assert remade(functools.partial(nn.LayerNorm, eps=0.5))(3).eps == 0.5
     private = argparse.Namespace(n=2, who=os.urandom(4).hex(), api_key="gelu", at=Path("/a/b"))
+    assert remade({private.who: 1, "eps": 2}) == {"key 0": 1, "eps": 2}
     assert vars(remade(private)) == {"n": 2, "who": "", "api_key": "", "at": Path()}
 
 
@@ -96,7 +98,16 @@ def test_other_tensors_keep_their_form_and_no_values():
         assert (made.shape, made.dtype) == (tensor.shape, tensor.dtype) and not made.equal(tensor)
         assert (made.min() >= 0) == (tensor.min() >= 0)
     assert made.max() <= tensor.max()
+    assert remade(torch.tensor([-100, 7] * 20)).min() >= 0
     assert remade(torch.tensor([[1, 1, 0], [1, 0, 0], [1, 1, 0]])).all()
+
+
+def test_scripts_and_tests_that_reach_the_class_are_offered(tmp_path):
+    source, script = write_package(tmp_path)
+    test = write(tmp_path / "checks/test_net.py", "from net import model")
+    train = write(tmp_path / "net/train.py", "from . import model\nif __name__ == '__main__': ...")
+    write(tmp_path / "other.py", "import net.config")
+    assert find_scripts(source, tmp_path, [tmp_path]) == [script, test, train]
 
 
 def test_a_guess_uses_the_projects_own_config(tmp_path):

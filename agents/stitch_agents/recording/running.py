@@ -12,7 +12,6 @@ from stitch_agents.jobs import Finding, JobError, Status, Target, parse
 from stitch_agents.jobs.files import fingerprint, keep_copy, module_name
 from stitch_agents.jobs.settings import recorded_inputs
 from stitch_agents.profiling.programs import INTERRUPTED, install_startup
-from stitch_agents.recording import startup
 from stitch_agents.recording.records import VARIABLE, Recording, Request
 from stitch_runtime.support import write_atomically
 
@@ -42,7 +41,7 @@ def record(target: Target, command: Sequence[str], launch: Launch) -> tuple[Reco
         request = Request(target.file, target.name or "", module_name(target.path), scratch)
         settings = {
             "PYTHONPATH": path,
-            "STITCH_STARTUP": startup.__name__,
+            "STITCH_STARTUP": f"{__package__}.startup",
             "TORCHDYNAMO_DISABLE": "1",  # a compiled model calls no module
             VARIABLE: json.dumps(asdict(request)),
         }

@@ -71,6 +71,8 @@ def _tensor(tensor: torch.Tensor) -> str:
     if tensor.is_floating_point():
         return f"torch.{'rand' if tensor.min() >= 0 else 'randn'}({shape}{dtype})"
     least, greatest = min(int(tensor.min()), 0), int(tensor.max())
+    if greatest >= 0 and (tensor[tensor < 0] == least).all():  # a marker, as -100 is among labels
+        least = 0
     return f"torch.randint({least}, {greatest + 1}, {shape}{dtype})"
 
 
@@ -79,7 +81,7 @@ class Speller:
         """`home` is the class's file, and `name` imports it. `made` has how a module was built."""
         self._home, self._name, self._made = home, name, made
         self._bound: dict[str, tuple[str, str]] = {}
-        self._literals: dict[str, bool] = {}
+        self._found: dict[tuple[str, ...], bool] = {}
 
     def imports(self, code: str) -> list[str]:
         """The lines that this code needs."""
@@ -110,23 +112,30 @@ class Speller:
             alias += "_"
         return f"{alias}{dot}{rest}"
 
-    def _is_in_code(self, text: str) -> bool:
-        """Whether an imported file has it as a literal, as code that tests for "gelu" does."""
-        if text not in self._literals:
-            quoted = [f"{quote}{text}{quote}".encode() for quote in "'\""]
-            found = hasattr(torch.nn, text) or hasattr(torch.nn.functional, text)
+    def _is_in_code(self, *spellings: str) -> bool:
+        """Whether an imported file has one of these. The script itself does not count."""
+        if spellings not in self._found:
+            found, quoted = False, [spelling.encode(errors="replace") for spelling in spellings]
             modules = [m for name, m in [*sys.modules.items()] if not _IS_SCRIPT.search(name)]
             files = (getattr(module, "__dict__", {}).get("__file__") for module in modules[::-1])
             for file in (self._home, *(Path(str(f)) for f in files if str(f).endswith(".py"))):
                 with suppress(OSError):
                     found = found or any(map(file.read_bytes().__contains__, quoted))
-            self._literals[text] = found
-        return self._literals[text]
+            self._found[spellings] = found
+        return self._found[spellings]
 
     def _text(self, text: str, where: str) -> str:
-        """Any other string may be a path, a name or a secret, and is left empty."""
+        """Kept if the code names it, as it does "gelu". Any other may be a path or a secret."""
+        is_torchs = hasattr(torch.nn, text) or hasattr(torch.nn.functional, text)
         is_word = _WORD.fullmatch(text) and not is_secret(where.rpartition(".")[2])
-        return f'"{text}"' if is_word and self._is_in_code(text) else '""'
+        return (
+            f'"{text}"'
+            if is_word and (is_torchs or self._is_in_code(f'"{text}"', f"'{text}'"))
+            else '""'
+        )
+
+    def _key(self, key: str | int, position: int) -> str:
+        return repr(key if isinstance(key, int) or self._is_in_code(key) else f"key {position}")
 
     def arguments(self, given: Arguments, where: str, depth: int = 0) -> list[str]:
         args, kwargs = given
@@ -194,8 +203,11 @@ class Speller:
                     else f"({items}{',' * (len(value) == 1)})"
                 )
             case dict() if type(value) is dict and all(type(key) in (str, int) for key in value):
-                spelled = ((k, self.spell(v, f"{where}.{k}", depth + 1)) for k, v in value.items())
-                return f"{{{', '.join(f'{key!r}: {code}' for key, code in spelled)}}}"
+                entries = (
+                    f"{self._key(key, n)}: {self.spell(item, f'{where}.{key}', depth + 1)}"
+                    for n, (key, item) in enumerate(value.items())
+                )
+                return f"{{{', '.join(entries)}}}"
             case _ if inspect.isclass(value) or inspect.isroutine(value):
                 if inspect.ismethod(value) or (name := self._global(value)) is None:
                     raise UnspellableError(f"{where} is {value.__name__}, which cannot be imported")

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from itertools import islice
@@ -32,18 +33,23 @@ def _is_test(path: Path) -> bool:
     return path.stem.startswith("test_") or path.stem.endswith("_test")
 
 
-def _scripts_using(source: Path, workspace: Path, roots: Sequence[Path]) -> list[Path]:
+def _is_users_python(name: str) -> bool:
+    return name.endswith(".py") and not name.endswith(("_cuda.py", "_inputs.py"))
+
+
+def find_scripts(source: Path, workspace: Path, roots: Sequence[Path]) -> list[Path]:
     project = Project(saved_text, roots)
-    files = [*islice(project_files(workspace, lambda name: name.endswith(".py")), MAX_FILES)]
-    users = [
-        p
-        for p in files
-        if not p.stem.endswith(("_cuda", "_inputs")) and source in project.imports([p])
-    ]
-    imported = {other for path in users for other in project.imports([path]) - {path}}
+    importers = defaultdict[Path, list[Path]](list)
+    for path in islice(project_files(workspace, _is_users_python), MAX_FILES):
+        for imported in project.direct_imports(path):
+            importers[imported].append(path)
+    users = dict.fromkeys(waiting := [source])
+    for path in waiting:
+        waiting += (further := [other for other in importers[path] if other not in users])
+        users |= dict.fromkeys(further)
 
     def is_script(path: Path) -> bool:
-        is_top = path not in imported and path != source and package_root(path) == path.parent
+        is_top = not importers[path] and path != source and package_root(path) == path.parent
         return is_top or _is_test(path) or "__main__" in project.read(path)
 
     # Nobody wants to wait for a training run.
@@ -53,7 +59,7 @@ def _scripts_using(source: Path, workspace: Path, roots: Sequence[Path]) -> list
 async def scripts_using(session: Session, unit: Unit) -> dict[str, Path]:
     """A few that import the unit's file, directly or not, by the title of the offer to run each."""
     workspace = session.workspace_of(unit.target.path)
-    found = await asyncio.to_thread(_scripts_using, unit.target.path, workspace, session.roots())
+    found = await asyncio.to_thread(find_scripts, unit.target.path, workspace, session.roots())
     return {f"Run {path.relative_to(workspace)}": path for path in found[:MAX_SCRIPTS]}
 
 

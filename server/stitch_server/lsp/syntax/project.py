@@ -56,14 +56,17 @@ class Project:
             self._modules[key] = found
         return self._modules[key]
 
+    def direct_imports(self, path: Path) -> set[Path]:
+        names = (".", *self.outline(path).imported)
+        return {file for dotted in names for file, _ in self._files(path, dotted)} - {path}
+
     def imports(self, starts: Iterable[Path]) -> set[Path]:
         """These files, and all of the workspace's that they import, directly or not."""
         seen, waiting = set[Path](), [*starts]
         while waiting:
             if (path := waiting.pop()) not in seen:
                 seen.add(path)
-                for dotted in (".", *self.outline(path).imported):
-                    waiting += (file for file, _ in self._files(path, dotted))
+                waiting += self.direct_imports(path)
         return seen
 
     def resolve(self, path: Path, dotted: str, depth: int = 0) -> Located | str:
