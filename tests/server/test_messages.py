@@ -73,6 +73,19 @@ async def test_a_failure_outlives_the_window_and_a_renamed_class_has_one_lens(tm
         assert [*await editor.lenses(source)] == [line_with(source, "class Model")]
 
 
+async def test_a_draft_that_did_not_pass_is_opened_and_replaces_nothing(moved):
+    cuda, draft = moved.with_name("model_cuda.cu"), moved.with_name("model_cuda.cu.failed")
+    edit(moved, "torch.tanh(self.norm(y)) * 2", "y.clamp(0, 0)")
+    before = cuda.read_text()
+    async with editing(moved.parent, onSave="off") as editor:
+        await editor.execute("run", editor.open(moved))
+        await editor.state("not stitched: the draft did not pass")
+        assert editor.client.shown_documents[-1].uri == draft.as_uri()
+        assert draft.name in editor.client.messages[-1].message
+        assert editor.diagnostics(moved) and not editor.diagnostics(cuda)
+        assert cuda.read_text() == before
+
+
 async def test_a_basic_client_and_a_capture_of_older_text(recorded, tmp_path):
     source, cuda = recorded
     edit(source, "class Model", "# Moved.\nclass Model")

@@ -28,7 +28,7 @@ from stitch_server.lsp.syntax.project import Project
 
 pytest.importorskip("pytest_lsp")
 
-from editing import editing, until
+from editing import descendants_with, editing, until
 from stitch_server.lsp.scripts import find_scripts
 
 INF = float("inf")
@@ -214,3 +214,19 @@ async def test_the_editors_offers_lead_from_a_script_to_its_cuda(tmp_path):
         printed(script)
         await until(lambda: editor.refreshes > refreshes)
         assert "last run fell back: " in (await editor.lenses(source))[heading][1]
+
+
+async def test_a_script_can_fail_or_be_cancelled_and_nothing_is_written(tmp_path):
+    source, script = write_package(tmp_path)
+    write(script, "if __name__ == '__main__':\n    exit('pass --data')\nimport net.model")
+    async with editing(tmp_path) as editor:
+        await editor.execute("run", editor.open(source), "Block")
+        (failure,) = await until(lambda: editor.diagnostics(source))
+        assert failure.message.endswith("status 1 before it called Block. pass --data")
+
+        write(script, "import time\nopen('began', 'w')\ntime.sleep(999)\nimport net.model")
+        running = editor.execute("run", source, "Block")
+        await until((tmp_path / "began").exists)
+        await editor.execute("cancel")
+        assert await running is None and descendants_with("cmdline", script.name) == []
+    assert not [*tmp_path.rglob("*_inputs.py")]

@@ -19,7 +19,7 @@ from urllib.parse import urlencode
 import pytest
 
 from editing import descendants_with, require
-from helpers import ROOT, line_with, write
+from helpers import ROOT, line_with, printed, write, write_package
 
 playwright = pytest.importorskip("playwright.sync_api")
 expect = playwright.expect
@@ -126,59 +126,95 @@ class Window:
     def notice(self, words):
         return self.page.locator(".notification-list-item", has_text=words)
 
+    def answer(self, question, choice):
+        dialog = self.page.locator(".monaco-dialog-box", has_text=question)
+        expect(dialog).to_be_visible()
+        self.screenshot(choice)
+        dialog.get_by_role("button", name=choice).click()
 
-def choose_an_interpreter(window, settings):
-    window.page.get_by_role("button", name="Yes, I trust the authors").click()
+    def wait_for(self, condition):
+        deadline = time.monotonic() + PATIENCE_MS / 1000
+        while not condition():
+            assert time.monotonic() < deadline
+            self.page.wait_for_timeout(200)
+
+
+def choose_an_interpreter(window):
+    page = window.page
+    page.get_by_role("button", name="Yes, I trust the authors").click()
     expect(window.notice("Stitch is not installed")).to_contain_text("-m pip install .")
+    expect(window.status).to_contain_text("not running, not installed")
     window.screenshot("absent")
-    window.command("Notifications: Clear All Notifications")
-    settings.write_text(json.dumps({"stitch.interpreter": sys.executable}))
+    environment = Path(sys.executable).parent.parent
+    for problem, path in (("not installed", "/typo/python"), ("no such file", environment)):
+        window.notice(problem).get_by_role("button", name="Choose Another Python").click()
+        page.locator(".quick-input-box input").fill(str(path))
+        page.keyboard.press("Enter")
     window.command("View: Toggle Primary Side Bar Visibility")
 
 
-def stitch_break_and_mend(window, source):
-    page, cuda = window.page, source.with_name("model_cuda.cu")
+def go_from_a_script_to_cuda(window, source, script):
+    page, cuda = window.page, source.with_name("layers_Block_cuda.cu")
     expect(window.lens(source)).to_contain_text("Stitch to CUDA")
-    window.go_to(source, "def get_init_inputs")
+    window.go_to(source, "class Block")
     page.keyboard.insert_text("\n")  # the action must save this
-    window.go_to(source, "normed = ")
+    window.go_to(source, "hidden = ")
     page.keyboard.press("Control+.")
     expect(page.locator(".action-widget .focused")).to_contain_text("Stitch to CUDA")
     page.keyboard.press("Enter")
+    before = printed(script)
+    window.answer("has no example inputs", "Run predict.py")
+    window.answer("float32[batch, length, 32]", "Insert them")
     expect(window.lens(cuda)).to_contain_text(PASSED)
-    assert "\n\n\n\ndef get_init_inputs" in source.read_text()
-    window.screenshot("stitched")
+    assert "\n\n\n\nclass Block" in source.read_text()
+    window.wait_for(lambda: "swap(encoder)" in script.read_text())
+    assert printed(script, STITCH_STRICT="1") == pytest.approx(before, abs=0.002)
 
+
+def edit_and_stitch_again(window, source):
+    page, cuda = window.page, source.with_name("layers_Block_cuda.cu")
     window.command("View: Focus Problems")
     expect(page.locator(".markers-panel")).to_be_visible()
-    window.overtype(cuda, "* sigmoid(", "+ sigmoid(")
+    window.overtype(cuda, "rsqrt(sum", "sqrtf(sum")
     expect(window.status).to_contain_text("wrong result")
-    expect(window.problem("first to diverge", line_with(cuda, 'step("up"'))).to_be_visible()
-    expect(window.problem("this kernel", line_with(cuda, "void silu_linear_mul"))).to_be_visible()
+    expect(window.problem("first to diverge", line_with(cuda, 'step("norm"'))).to_be_visible()
+    expect(window.problem("this kernel", line_with(cuda, "void layer_norm"))).to_be_visible()
     expect(window.pane(source).locator(".squiggly-error")).to_have_count(1)
     window.screenshot("broken")
-    window.overtype(cuda, "+ sigmoid(", "* sigmoid(")
+    window.overtype(cuda, "sqrtf(sum", "1.0f / sqrtf(sum")
     expect(window.status).to_contain_text(PASSED)
     expect(page.locator(".markers-panel")).to_contain_text("No problems")
+
+    window.overtype(source, "tanh", "erf")
+    expect(window.problem("out of date", line_with(source, "class Block"))).to_be_visible()
+    expect(page.locator(".markers-panel .marker-message-details-container")).to_have_count(1)
+    window.screenshot("outdated")
+    window.go_to(source, "class Block")
+    page.keyboard.press("Control+.")
+    expect(page.locator(".action-widget .focused")).to_contain_text("Stitch again")
+    page.keyboard.press("Enter")
+    expect(window.notice("carried over")).to_contain_text("layer_norm_kernel")
+    assert "1.0f / sqrtf(" in cuda.read_text() and "erf(" in cuda.read_text()
+    window.screenshot("carried")
 
 
 def load_a_profile(window, source):
     """Onto the very pair that was recorded."""
     page, cuda = window.page, source.with_name("gated_mlp_cuda.cu")
-    for earlier, path in (("model_cuda.cu", cuda), ("model.py", source)):
+    for earlier, path in (("layers_Block_cuda.cu", cuda), ("layers.py", source)):
         window.tab(earlier).click()
         window.pick(str(path), path.name)
         expect(window.lens(path)).to_contain_text("Profile")
         window.command("View: Close Other Editors in Group")
     window.command("Stitch: Load a Recorded Profile")
     page.locator(".quick-input-list .monaco-list-row", has_text="gated_mlp.sqlite").click()
-    expect(window.problem("hotspot", line_with(source, "return x + "))).to_be_visible()
+    expect(window.problem("launch-gap", line_with(source, "normed = "))).to_be_visible()
     expect(window.pane(source).locator(".view-line", has_text="self.down(")).to_contain_text("µs")
     # Before the focus moves, since VS Code then drops a refresh of the lenses that is still due.
     expect(window.lens(source)).to_contain_text("Report")
     window.command("Notifications: Clear All Notifications")
     window.go_to(cuda, 'step("gate"')
-    expect(window.problem("in gate", line_with(cuda, 'step("gate"'))).to_be_visible()
+    expect(window.problem("Step gate", line_with(cuda, 'step("gate"'))).to_be_visible()
     window.screenshot("hotspots")
 
     window.go_to(source, "self.gate(normed)")
@@ -189,29 +225,42 @@ def load_a_profile(window, source):
     window.lens(source).locator("a", has_text="Report").click()
     report = page.frame_locator("iframe.webview").frame_locator("#active-frame")
     expect(report.locator("body")).to_contain_text("silu_mul_kernel")
+    page.set_viewport_size({"width": 1152, "height": 1600})  # two groups of 576
+    advice = report.locator(".ranked td:last-child").first
+    window.wait_for(lambda: 500 < advice.bounding_box()["width"] < 576)
     window.screenshot("report")
+
+    advice.click()
+    window.command("Stitch: Load a Recorded Profile")
+    page.locator(".quick-input-list .monaco-list-row", has_text="generate.json.gz").click()
+    expect(window.notice("Warm-up is left out")).not_to_contain_text("--keep-warm-up")
 
 
 def set_a_key(window, home):
     window.command("Stitch: Set the API Key")
     window.page.locator(".quick-input-box input[type=password]").fill(KEY)
     window.page.keyboard.press("Enter")
-    deadline = time.monotonic() + PATIENCE_MS / 1000
-    while not descendants_with("environ", f"OPENAI_API_KEY={KEY}"):
-        assert time.monotonic() < deadline
-        window.page.wait_for_timeout(200)
+    window.wait_for(lambda: descendants_with("environ", f"OPENAI_API_KEY={KEY}"))
     assert descendants_with("environ", "STITCH_MODEL=the-workspaces") == []
     assert all(KEY not in file.read_text() for file in home.rglob("settings.json"))
 
 
-def test_stitch_break_mend_and_profile(tmp_path):
+def change_the_endpoint(window, home, settings):
+    """No model is named, so nothing is sent there."""
+    url = "http://127.0.0.1:1/v1"
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"stitch.baseUrl": url}))
+    window.wait_for(lambda: descendants_with("environ", f"OPENAI_BASE_URL={url}"))
+    (log,) = home.rglob("Stitch.log")
+    assert "[error]" not in log.read_text() and window.notice("failed").count() == 0
+
+
+def test_from_a_script_to_cuda_with_edits_that_last(tmp_path):
     chromium = shutil.which("chromium")
     require(chromium and VSIX.exists() and PREFIX.exists(), "chromium, and `make editors vsix`")
     project, home = tmp_path / "project", tmp_path / "home"
-    example = (ROOT / "examples/gated_mlp.py").read_text()
-    source = write(project / "model.py", example.replace("16, 64, 256", "4, 8, 256"))
+    source, script = write_package(project)
     write(project / ".vscode/settings.json", '{"stitch.model": "the-workspaces"}')
-    for recorded in CAPTURES.glob("gated_mlp*"):
+    for recorded in (*CAPTURES.glob("gated_mlp*"), CAPTURES / "generate.json.gz"):
         shutil.copy(recorded, project)
     subprocess.run([sys.executable, "-m", "venv", "--without-pip", home / "bare"], check=True)
     bare = write(home / "python", f'#!/bin/sh\nexec {home}/bare/bin/python -I "$@"\n')
@@ -228,9 +277,11 @@ def test_stitch_break_mend_and_profile(tmp_path):
         payload = json.dumps([["openFile", f"vscode-remote://{address}{source}"]])
         window.page.goto(f"http://{address}/?{urlencode({'folder': project, 'payload': payload})}")
         try:
-            choose_an_interpreter(window, settings)
-            stitch_break_and_mend(window, source)
+            choose_an_interpreter(window)
+            go_from_a_script_to_cuda(window, source, script)
+            edit_and_stitch_again(window, source)
             load_a_profile(window, project / "gated_mlp.py")
+            change_the_endpoint(window, home, settings)
             set_a_key(window, home)
         except BaseException:
             window.screenshot("failure")
