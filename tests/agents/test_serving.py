@@ -136,6 +136,16 @@ def test_an_argument_object_is_changed_and_views_stay_views(tmp_path):
     assert len([*tmp_path.glob("*.cu")]) <= 2
 
 
+def test_a_counter_on_the_cpu_is_copied_only_if_it_moves(device, tmp_path):
+    def step(_, x, counter):
+        moved = counter.to(x.device)
+        return x * moved.add_(2), moved
+
+    x, ours, theirs = torch.randn(3, 8, device=device), torch.tensor(5), torch.tensor(5)
+    assert_matches(stitch(Function(step), out=tmp_path)(x, ours), step(None, x, theirs))
+    assert ours == theirs
+
+
 @pytest.fixture
 def backend():
     """As the entry point names it, which an editable install may predate."""
