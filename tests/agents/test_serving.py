@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import re
 import tomllib
 import weakref
 from importlib.metadata import EntryPoint
@@ -91,7 +92,7 @@ def test_an_edit_is_verified_before_it_is_served(tmp_path):
     x = randn(3, 8)
     stitch(layer(), out=tmp_path)(x)
     (cuda,) = tmp_path.glob("*.cu")
-    edited = cuda.read_text().replace("tanhf(", "sinf(").replace("tanh(", "sin(")
+    edited = re.sub(r"\btanh(?=f?\()", "sin", cuda.read_text())
     cuda.write_text(edited)
     with pytest.raises(StitchError, match=r"its program did not pass .*tolerance"):
         stitch(layer(), out=tmp_path)(x)
