@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch._compile import _disable_dynamo
 
 from stitch_runtime.binding import Binding, strict
 from stitch_runtime.errors import FallbackWarning, NotCompiledError, StitchError
@@ -68,7 +69,7 @@ def _subclass(original: Any, generated: GeneratedClass) -> type:
             generated.last_run.note(str(miss))
         return original.forward(module, *args, **kwargs)
 
-    between_graphs = torch._disable_dynamo(run)
+    between_graphs = _disable_dynamo(run)
 
     class Stitched(original):  # type: ignore[misc]
         _stitch_class = generated

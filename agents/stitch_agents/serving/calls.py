@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
-from torch.fx.experimental import _config as shapes_config
+from torch.fx.experimental import _config
 
 from stitch_agents.serving.backend import Backend
 from stitch_agents.serving.store import Options
@@ -19,6 +19,7 @@ from stitch_runtime.errors import NotCompiledError, StitchError
 from stitch_runtime.tracing import is_tracing
 
 MAX_SIGNATURES = 32
+_SHAPES: Any = _config
 _SETTINGS = {
     "recompile_limit": MAX_SIGNATURES,
     "specialize_float": True,  # else each would be an input that is read back on the CPU
@@ -52,7 +53,10 @@ class Served:
     def _compiled(self, **options: Any) -> Callable[..., Any]:
         """Dynamo keeps its graphs, and counts them, for each code object."""
         own = FunctionType(_enter.__code__.replace(), globals())
-        return torch.compile(own, backend=self.backend, dynamic=True, **options)
+        compiled: Callable[..., Any] = torch.compile(
+            own, backend=self.backend, dynamic=True, **options
+        )
+        return compiled
 
     @cached_property
     def _whole(self) -> Callable[..., Any]:
@@ -88,7 +92,7 @@ class Served:
         summary, failure = self.backend.summary, None
         if (cause := self._obstacle()) is None:
             # Sizes that are equal by chance, as a batch and a count of heads may be, stay apart.
-            with torch._dynamo.config.patch(_SETTINGS), shapes_config.patch(use_duck_shape=False):
+            with torch._dynamo.config.patch(_SETTINGS), _SHAPES.patch(use_duck_shape=False):
                 if self._break:
                     summary.miss(call, self._break)
                     return self._in_parts(self.module, args, kwargs)

@@ -51,8 +51,10 @@ def _in_memory_order(weight: torch.Tensor, info: abi.TensorInfo) -> torch.Tensor
 def _header(names: list[str], stored: bytes) -> str:
     start = 8 + int.from_bytes(stored[:8], "little")
     index = json.loads(stored[8:start])
-    spans = ((json.dumps(name), *index[name]["data_offsets"]) for name in names)
-    entries = (f"    {{{name}, {start + first}, {last - first}}},\n" for name, first, last in spans)
+    entries = []
+    for name in names:
+        first, last = index[name]["data_offsets"]
+        entries.append(f"    {{{json.dumps(name)}, {start + first}, {last - first}}},\n")
     return _HEADER.format(entries="".join(entries))
 
 

@@ -142,7 +142,7 @@ class _Forward:
         return node
 
     def operand(self, value: Any) -> Any:
-        key = _DEVICE if isinstance(value, torch.device) else value
+        key: Any = _DEVICE if isinstance(value, torch.device) else value
         if not isinstance(value, torch.device | fx.Node):
             return value
         if key not in self._made:
@@ -185,8 +185,9 @@ class _Forward:
         operands = tuple(map(self.operand, part.inputs))
         call = self.graph.create_node("call_module", path.removeprefix(self._prefix), operands)
         for number, node in enumerate(results):
-            item = ("call_function", operator.getitem, (call, number))
-            self._made[node] = self.graph.create_node(*item, name=_unnumbered(node.name))
+            self._made[node] = self.graph.create_node(
+                "call_function", operator.getitem, (call, number), name=_unnumbered(node.name)
+            )
 
 
 def source_of(graph: fx.Graph, weights: Mapping[fx.Node, str], sizes: Sizes) -> str:

@@ -1,4 +1,7 @@
-"""Keeps the results that share memory as they do in eager PyTorch. A program's never do."""
+"""Takes the views that a graph returns out of its program, and makes them afterwards.
+
+A generated module would trace `forward` to find them, for each new shape: that is, for each token.
+"""
 
 from collections import Counter
 from collections.abc import Callable
