@@ -64,7 +64,10 @@ class Served:
 
     @cached_property
     def _in_parts(self) -> Callable[..., Any]:
-        return torch._dynamo.config.patch(suppress_errors=True)(self._compiled())
+        lenient: Callable[..., Callable[..., Any]] = torch._dynamo.config.patch(
+            suppress_errors=True
+        )
+        return lenient(self._compiled())
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _serve(self, args: Any, kwargs: Any) -> Any:

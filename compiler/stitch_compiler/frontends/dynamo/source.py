@@ -172,9 +172,9 @@ class _Forward:
             key: torch.device(value) if key == "device" and isinstance(value, str) else value
             for key, value in node.kwargs.items()
         }
-        operands: Any = fx.node.map_aggregate((node.args, kwargs), self.operand)
+        args, kwargs = fx.node.map_aggregate((node.args, kwargs), self.operand)
         name = _unnumbered(node.name)
-        self._made[node] = self.graph.create_node(node.op, node.target, *operands, name=name)
+        self._made[node] = self.graph.create_node(node.op, node.target, args, kwargs, name)
 
     def _call(self, path: str, kind: str, nodes: list[fx.Node], depth: int) -> None:
         part, inside = _Forward(self._file, path, {}), set(nodes)
