@@ -70,7 +70,7 @@ def _markdown(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 
 def _rows(lines: Sequence[Line]) -> str:
-    shown = [key for key in FIGURES if any(line[key] for line in lines)]
+    shown = [key for key in FIGURES if any(line.get(key) for line in lines)]
     rows = ([line["problem"], *(line[key] for key in shown)] for line in lines)
     return _markdown(["Problem", *(FIGURES[key] for key in shown)], rows)
 

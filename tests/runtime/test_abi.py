@@ -35,8 +35,8 @@ def context(pair):
 
 def test_steps_have_ids_lines_and_segments(context):
     program = context.describe()
-    line = Function.forward.__code__.co_firstlineno + 1
-    assert (program.steps[0].id, program.steps[0].source) == ("layers.0", f"helpers.py:{line}")
+    line = function.__code__.co_firstlineno + 1
+    assert (program.steps[0].id, program.steps[0].source) == ("layers.0", f"test_abi.py:{line}")
     assert [step.id for step in program.steps if step.kind == "external"] == ["sort"]
     assert program.segments == [[0, 10], [11, 12]]
     assert program.sizes == {"batch": 4}
