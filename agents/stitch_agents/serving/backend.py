@@ -6,19 +6,30 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._guards import TracingContext
 
 from stitch_agents.serving.program import Program
 from stitch_agents.serving.store import Options, SizesError
 from stitch_agents.serving.summary import Call, Summary
 from stitch_compiler.errors import CaptureError
 from stitch_compiler.frontends.dynamo import Standalone, standalone
+from stitch_compiler.frontends.origins import is_users_file
 from stitch_runtime.binding import check_device
 from stitch_runtime.errors import NotCompiledError
 
+_ASKS_IF_COMPILING = {"is_compiling", "is_dynamo_compiling"}
 MAX_FIXED = 4
 """Programs of one graph for sizes that its general program does not take."""
 COMPILED = Summary("torch.compile")
 """Of the graphs that users compile themselves. Each run of one counts as a call."""
+
+
+def _refuse_branches_on_compiling() -> None:
+    """Dynamo takes the side that eager does not. Libraries keep both sides equal, and rely on that
+    to be traced at all, but nothing shows that the user's own code does."""
+    for code in TracingContext.get_traced_code() or ():
+        if is_users_file(code.co_filename) and not _ASKS_IF_COMPILING.isdisjoint(code.co_names):
+            raise CaptureError(f"{code.co_qualname} asks whether it is being compiled")
 
 
 @dataclass(eq=False)
@@ -27,11 +38,15 @@ class Backend:
     summary: Summary
     integers: dict[str, int] | None = None
     """The first value of each, where Dynamo leaves them all open whether they change or not."""
+    is_as_eager: bool = False
+    """Whether results must be eager's. Those of `torch.compile` are its graph's."""
 
     def varies(self, name: str, value: int) -> bool:
         return self.integers is None or self.integers.setdefault(name, value) != value
 
     def __call__(self, traced: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
+        if self.is_as_eager:
+            _refuse_branches_on_compiling()
         return _Graph(traced, self).run
 
 

@@ -32,7 +32,9 @@ def _enter(module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
 
 
 def _reason(error: Exception) -> str:
-    lines = str(error).strip().splitlines() or [type(error).__name__]
+    lines = str(getattr(error, "inner_exception", error)).strip().splitlines() or [
+        type(error).__name__
+    ]
     places = re.findall(r'File "(?:.*/)?(.+)", line (\d+)', str(error))
     return lines[0] + "".join(f", at {file}:{line}" for file, line in places[-1:])
 
@@ -118,7 +120,7 @@ class Served:
 
 def serve(model: torch.nn.Module, options: Options) -> None:
     """A part is served where it is called from outside, as `generate()` calls an encoder."""
-    backend = Backend(options, Summary(type(model).__name__), integers={})
+    backend = Backend(options, Summary(type(model).__name__), integers={}, is_as_eager=True)
     for part in model.modules():
         if part is model or part._modules:
             part._compiled_call_impl = Served(part, backend)
