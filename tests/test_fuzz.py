@@ -188,7 +188,9 @@ def test_a_damaged_export_is_read_or_refused(scratch, name, data):
     path = Path(shutil.copy(CAPTURES / name, scratch))
     with closing(sqlite3.connect(path)) as connection, connection:
         connection.execute("PRAGMA synchronous = OFF")
-        for table in data.draw(st.lists(st.sampled_from([*database.COLUMNS]), max_size=3)):
+        present = [name for (name,) in connection.execute("SELECT name FROM sqlite_master")]
+        tables = [table for table in database.COLUMNS if table in present]
+        for table in data.draw(st.lists(st.sampled_from(tables), max_size=3)):
             column = data.draw(st.sampled_from(database.COLUMNS[table]))
             every = data.draw(st.sampled_from([1, 2, 7, 50]))
             change = f'UPDATE {table} SET "{column}" = ? WHERE rowid % {every} = 0'

@@ -138,6 +138,9 @@ def reader(moved, monkeypatch, warm_commands):
     folder = moved.parent
     write(folder / "gpt.py", NETWORK)
     write(folder / "nets/encoder.py", NETWORK)
+    write(folder / "nets/layers.py", NETWORK)
+    script = "import torch\nfrom nets.layers import Block\nBlock().eval()(torch.randn(4, 8))"
+    write(folder / "predict.py", script)
     maker = next(text for text in blocks("projects.md", "python") if "make_encoder" in text)
     write(folder / "examples.py", f"import torch\nfrom nets.encoder import Encoder\n{maker}")
     shutil.copy(ROOT / "examples/gated_mlp.py", folder)

@@ -108,7 +108,7 @@ def test_an_old_binary_never_passes(pool, project, build):
         ("fast.py:scale", "fast.py", "FILE:NAME", 3),
         ("fast.py:scale", "gone.py:scale", "does not exist", 3),
         ('sources = ["csrc/*"]', "", "needs sources", 6),
-        ("[[tool.stitch.pairs]]", "[tool.stitch.pairs]", "[[tool.stitch.pairs]]", 1),
+        ("[[tool.stitch.pairs]]", "[tool.stitch.pairs]", "For one of tables, write", 1),
     ],
 )
 def test_a_bad_declaration_is_named_on_its_line(project, old, new, words, line):
