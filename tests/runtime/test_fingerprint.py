@@ -83,6 +83,14 @@ UNLIKE = {
     ),
     "a float on the left": (lambda _, x: -x, lambda _, x: x if max(8.5, len(x)) > 9 else -x),
     "a logarithm": (lambda _, x: -x, lambda _, x: x if math.log(x.shape[0]) > 3 else -x),
+    "numpy's root": (lambda _, x: -x, lambda _, x: x if np.sqrt(len(x)) > 3 else -x),
+    "a threshold on numpy's result": (
+        lambda _, x: x if np.ceil(x.shape[0] / 2) > 8 else -x,
+        lambda _, x: x if np.ceil(x.shape[0] / 2) > 4 else -x,
+    ),
+    "numpy's product": (lambda _, x: -x, lambda _, x: x if np.prod(x.shape) > 99 else -x),
+    "an array": (lambda _, x: -x, lambda _, x: x if np.array(x.shape, int)[0] > 9 else -x),
+    "a method": (lambda _, x: -x, lambda _, x: x if x.shape[0].bit_length() > 4 else -x),
     "a loop": (lambda _, x: -x, lambda _, x: sum((x for _ in range(8, len(x))), -x)),
     "a set of sizes": (lambda _, x: -x, lambda _, x: x if len(x) in {7, 9} else -x),
     "a window": (lambda _, x: -x[:32], lambda _, x: -x[:16]),
@@ -169,6 +177,16 @@ def test_a_fixed_axis_as_long_as_one_that_varies_serves_as_an_int():
         return x * n.bit_length() * np.sqrt(n) * torch.LongTensor([n])
 
     assert traced(function, torch.empty(5, 5)).error is None
+
+
+def test_a_size_that_numpy_reads_counts_beside_another_that_it_read_before():
+    def before(_, x):
+        return x / np.sqrt(x.shape[1]).astype(np.float32)
+
+    def after(m, x):
+        return x if np.sqrt(x.shape[0]) > 4 else before(m, x)
+
+    assert fingerprint(before, torch.empty(5, 5)) != fingerprint(after, torch.empty(5, 5))
 
 
 def test_state_in_a_global_is_refused_and_undone():

@@ -117,6 +117,10 @@ def overriding(module, _):
     module.__class__ = type("Child", (type(module),), {"norm": lambda _, x: x})
 
 
+def other_base(_, files):
+    files.own.Model.__bases__ = (type("Other", (nn.Module,), {"norm": lambda _, x: x}),)
+
+
 def namesake(module, _):
     module.fc.__class__ = type("Linear", (nn.Linear,), {"forward": lambda _, x: x + 1})
 
@@ -143,6 +147,7 @@ CHANGES = {
     "a base class's method": lambda m, f: setattr(f.helpers.Base, "norm", lambda _, x: x),
     "a method on the instance": lambda m, f: setattr(m, "norm", torch.relu),
     "a subclass": overriding,
+    "another base class": other_base,
     "a class of the same name": namesake,
     "a helper": lambda m, f: setattr(f.own, "squash", torch.tanh),
     "its code": lambda m, f: setattr(f.helpers.squash, "__code__", (lambda x, by: x).__code__),

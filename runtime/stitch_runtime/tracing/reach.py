@@ -147,6 +147,7 @@ class Reach:
             if not value.__flags__ & _IMMUTABLE_TYPE:
                 (entries,) = gc.get_referents(vars(value))
                 yield from self._attributes(self._place(f"{value.__name__}.", entries, value))
+                self.places.append(Attribute(f"{value.__name__}.__bases__", value, "__bases__"))
                 yield from ((label, base) for base in value.__bases__)
         elif issubclass(kind, ModuleType):
             name = vars(value).get("__name__", "")
