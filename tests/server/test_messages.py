@@ -1,6 +1,9 @@
 """What the editor says, and what it does not: one short message, in its own terms."""
 
+import json
 import shutil
+import subprocess
+import sys
 
 import pytest
 from lsprotocol import types
@@ -128,3 +131,16 @@ async def test_a_question_that_nobody_answers_is_shown_as_waiting(recorded, tmp_
         editor.agrees = True  # a late answer
         await editor.rest()
         assert "get_inputs" not in editor.buffers[bare]
+
+
+def test_a_cancellation_that_crosses_its_reply_is_not_logged():
+    """VS Code shows whatever the server writes to stderr as an error."""
+    messages = [
+        {"id": 1, "method": "initialize", "params": {"capabilities": {}}},
+        {"method": "$/cancelRequest", "params": {"id": 73}},
+    ]
+    bodies = (json.dumps({"jsonrpc": "2.0"} | message) for message in messages)
+    sent = "".join(f"Content-Length: {len(body)}\r\n\r\n{body}" for body in bodies).encode()
+    command = [sys.executable, "-m", "stitch_server", "serve"]
+    ran = subprocess.run(command, input=sent, capture_output=True, timeout=120)
+    assert b'"capabilities"' in ran.stdout and ran.stderr == b""

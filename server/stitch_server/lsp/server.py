@@ -232,6 +232,10 @@ def _add_questions(server: StitchServer) -> None:
 
 def serve_stdio() -> None:
     logging.basicConfig(format="%(levelname)s: %(message)s")
+    # Editors often cancel a request whose reply is on its way, and show our log as errors.
+    logging.getLogger("pygls.protocol.json_rpc").addFilter(
+        lambda record: not record.getMessage().startswith("Cancel notification for unknown")
+    )
     with Pool() as pool:
         server = StitchServer(pool)
         for add in (_add_lifecycle, _add_documents, _add_questions):
