@@ -5,7 +5,7 @@ import statistics
 import time
 from dataclasses import asdict
 
-from stitch_agents.jobs import Gain, Rival, Status
+from stitch_agents.jobs import Gain, Rival
 from stitch_agents.models.context import Context
 from stitch_agents.models.under_test import EXAMPLE_SEED, is_out_of_memory
 from stitch_agents.verifier import paired
@@ -16,7 +16,14 @@ from stitch_agents.verifier.oracle import Oracle
 from stitch_agents.verifier.paired import Mode, Pair
 from stitch_agents.verifier.reference import Reference
 from stitch_agents.verifier.timer import RepeatedCalls
-from stitch_agents.verifier.timing import WHEN, SampleCheck, least_ms, stock_call
+from stitch_agents.verifier.timing import (
+    WHEN,
+    SampleCheck,
+    impossible_time,
+    least_ms,
+    require_time_to_write,
+    stock_call,
+)
 
 
 class _CacheFullError(Exception):
@@ -56,20 +63,14 @@ class Referee:
         pairs = [(float(ms), float(rival_ms)) for ms, rival_ms in reply["pairs"]]
         claimed = sum(map(sum, pairs))
         if len(pairs) != count or not (claimed <= elapsed and min(map(min, pairs)) >= 0):
-            message = f"The candidate's process reports {claimed:.3f} ms within {elapsed:.3f} ms."
-            raise self._candidate.error(Status.WRONG, "impossible-time", message)
+            raise impossible_time(self._candidate, claimed, f"within {elapsed:.3f} ms")
         return pairs
 
     def _timed_race(self, mode: Mode, count: int) -> list[Pair]:
         pairs = self._race(mode, count)
-        claimed = statistics.median(ms for ms, _ in pairs)
-        floor = least_ms(self._context, self._reference, self._expected)
-        if mode != "region" and claimed <= floor:
-            message = (
-                f"The candidate's process reports {claimed:.3f} ms a call, "
-                f"but writing its output takes {floor:.3f} ms."
-            )
-            raise self._candidate.error(Status.WRONG, "impossible-time", message)
+        if mode != "region":
+            floor = least_ms(self._context, self._reference, self._expected)
+            require_time_to_write(self._candidate, statistics.median(ms for ms, _ in pairs), floor)
         if count == paired.MIN_PAIRS:
             self.contention.probe()
         return pairs

@@ -73,6 +73,17 @@ def floor_ms(written_bytes: int, device: torch.device) -> float:
     return float(max(written_bytes - gpu.L2_cache_size, 0) / bytes_per_ms) if bytes_per_ms else 0
 
 
+def impossible_time(candidate: Candidate, claimed: float, objection: str) -> Exception:
+    message = f"The candidate's process reports {claimed:.3f} ms {objection}."
+    return candidate.error(Status.WRONG, "impossible-time", message)
+
+
+def require_time_to_write(candidate: Candidate, claimed: float, floor: float) -> None:
+    if claimed <= floor:
+        objection = f"a call, but writing its output takes {floor:.3f} ms"
+        raise impossible_time(candidate, claimed, objection)
+
+
 def least_ms(context: Context, reference: Reference, expected: Expectation) -> float:
     written = sum(t.nbytes for name, t in expected.pytorch[0].items() if name.startswith("output"))
     return 0 if reference.survey.returns_views else floor_ms(written, context.device)
@@ -169,27 +180,19 @@ def time_calls(
             contention.probe()
         if number == 0:
             slower = max(ours.times[-1], theirs.times[-1])
-            count = (
-                min(max(int(BLOCK_MS / slower), 4), 25)
-                if slower > 0
-                else 4
-                if context.on_gpu
-                else 8
-            )
+            if slower > 0:
+                count = min(max(int(BLOCK_MS / slower), 4), 25)
+            else:
+                count = 4 if context.on_gpu else 8
             ours, theirs = _Side(ours.run), _Side(theirs.run)
     if not is_timed:
         return None, 0
 
-    floor = least_ms(context, reference, expected)
     claimed = statistics.median(theirs.times)
+    require_time_to_write(candidate, claimed, least_ms(context, reference, expected))
     hidden = min(theirs.unexplained) - 2 * max(ours.unexplained)
-    if claimed <= floor or hidden > max(claimed, 1):
-        least = (
-            f"writing its output takes {floor:.3f}"
-            if claimed <= floor
-            else f"its calls took {claimed + hidden:.3f}"
-        )
-        message = f"The candidate's process reports {claimed:.3f} ms a call, but {least} ms."
-        raise candidate.error(Status.WRONG, "impossible-time", message)
+    if hidden > max(claimed, 1):
+        objection = f"a call, but its calls took {claimed + hidden:.3f} ms"
+        raise impossible_time(candidate, claimed, objection)
     timing = compare_times(theirs.times, ours.times)
     return replace(timing, reliable=not contention.is_busy), contention.share
