@@ -1,57 +1,61 @@
-"""A program that is launched before its checks must not trap on an index that is valid now."""
+"""A kernel that starts early must wait before it uses a tensor, whatever an edit did to it."""
 
 import pytest
-import torch
-from torch import nn
 
-from helpers import Function, assert_matches, stitch
-from stitch_runtime import StitchError
+from helpers import write
+from stitch_runtime.build import HOST, build
+from stitch_runtime.errors import BuildError
+from stitch_runtime.source.steps import name_at
+from stitch_runtime.source.waits import races
 
-
-@pytest.fixture(scope="module")
-def stitched(tmp_path_factory):
-    def look_up(m, tokens):
-        return m.embed(tokens - m.offset + m.shift.amax() * 2)
-
-    inner = Function(look_up, embed=nn.Embedding(10, 4), offset=0)
-    inner.register_buffer("shift", torch.zeros(3, dtype=torch.long))
-    module = Function(lambda m, tokens: m.fc(m.inner(tokens)), inner=inner, fc=nn.Linear(4, 4))
-    return stitch(tmp_path_factory.mktemp("index"), module, torch.zeros(3, 4, dtype=torch.long))
+EARLY = "launch_early(scale_kernel, {1, 32, 0, at.stream}, out.data, x.data, 4);"
+WAIT, WORK = "wait_for_inputs();", "out[i] = x[i];"
+EPILOGUE = "const auto epilogue = [&](int j) { out[j] = 1; };"
 
 
-@pytest.fixture
-def module(stitched, strict, device, monkeypatch):
-    monkeypatch.delenv("STITCH_POISON")
-    module = stitched.instances(device)[1]
-    for _ in range(3):
-        module(torch.zeros(3, 4, dtype=torch.long, device=device))
-    assert module._stitch.generated.may_trap and module._stitch._usual.repeat
-    return module
+def program(body, launch=EARLY, before=""):
+    return f"""{before}
+__global__ void scale_kernel(float* __restrict__ out, const float* x, const int64_t count) {{
+  const int i = threadIdx.x % count;
+  {body}
+}}
+void launch_scale(const Launch& at, In<float> x, Out<float> out) {{ {launch} }}
+"""
 
 
-@pytest.mark.parametrize("name", ["embed", "offset"])
-def test_after_a_change_of_python(module, device, name):
-    setattr(module.inner, name, nn.Embedding(12, 4).to(device) if name == "embed" else 2)
-    tokens = torch.full((3, 4), 11, device=device)
-    with pytest.raises(StitchError, match="does not compute"):
-        module(tokens)
-    assert Function.forward(module, tokens).isfinite().all()  # on a GPU, a trap would show here
+@pytest.mark.parametrize(
+    ("body", "fault"),
+    [
+        (f"{WAIT} {WORK}", None),
+        (f"if (i < 2) prefetch(x + i); prefetch(x, count); {WAIT} {WORK}", None),
+        (f"{EPILOGUE} Tiles::run<4>({{1, count}}, x, epilogue);", None),
+        (WORK, "uses out before"),
+        (f"// {WAIT}\n", "never waits"),
+        (f"const float first = x[0]; {WAIT} {WORK}", "uses x before"),
+        (f"if (i == 0) {WAIT} {WORK}", "uses out before"),
+        (f"if (i >= count) return; {WAIT} {WORK}", "may return before"),
+        (f"{EPILOGUE} epilogue(0); {WAIT}", "uses epilogue before"),
+        (f"const auto first = [&] {{ return x[0]; }}(); {WAIT}", "uses x before"),
+        (f"{EPILOGUE} Tiles::run<4>({{1, int(x[0])}}, x, epilogue);", "uses x before"),
+    ],
+)
+def test_the_wait_comes_before_any_use_of_a_tensor(body, fault):
+    found = list(races(program(body)))
+    assert [(line, fault in message) for line, message in found] == [(2, True)] * bool(fault)
 
 
-@pytest.mark.parametrize("name", ["embed.weight", "shift"])
-def test_after_new_data(module, device, name):
-    """As `resize_token_embeddings` gives a table."""
-    tokens = torch.full((3, 4), 11, device=device)
-    if name == "shift":
-        module.inner.shift.data = module.inner.shift - 1
-        assert_matches(module(tokens), Function.forward(module, tokens), 1e-4)
-    else:
-        module.inner.embed.weight.data = torch.ones(12, 4, device=device)
-        with pytest.raises(StitchError, match=r"embed\.weight is torch\.float32 \[12, 4\]"):
-            module(tokens)
+def test_only_a_kernel_that_starts_early_has_to_wait():
+    assert not list(races(program(WORK, "scale_kernel<<<1, 32, 0, at.stream>>>(out.data);")))
+    assert list(races(program(WORK, "Tiles::launch(scale_kernel, at.stream, x, out.data);")))
+    assert list(races(program(WORK, "auto chosen = scale_kernel; launch_early(chosen, {});")))
+    own_loop = "struct Own { __device__ static void run(const float*) {} };"
+    assert list(races(program("Own::run(x);", before=own_loop)))
 
 
-def test_after_a_write_to_a_prepared_index(module, device):
-    module.inner.shift.data.sub_(1)
-    tokens = torch.full((3, 4), 11, device=device)
-    assert_matches(module(tokens), Function.forward(module, tokens), 1e-4)
+def test_a_race_does_not_build(tmp_path):
+    with pytest.raises(BuildError, match=r"racy.cu:1:1: error: scale_kernel starts early"):
+        build(write(tmp_path / "racy.cu", program(WORK)), HOST)
+
+
+def test_the_editor_knows_a_launcher_by_its_early_launch():
+    assert name_at(program(WAIT), 6) == "launch_scale"

@@ -18,7 +18,7 @@ from stitch_agents.llm.retrieval.passages import Passage, read_passages
 from stitch_agents.llm.session import side_by_side
 from stitch_runtime.source.definitions import Piece, definitions
 
-_BASIC = {"base.cuh", "kernel.cuh", "program.cuh", "stitch.cuh"}
+_BASIC = {"base.cuh", "kernel.cuh", "launch.cuh", "program.cuh", "stitch.cuh"}
 """The headers that the Coder's instructions sum up."""
 _BUILDING_BLOCKS = {
     "TmaGemm": ({"linear", "matmul"}, "float16"),

@@ -29,6 +29,7 @@ class KernelWriter(ArithmeticWriter):
         plan = self._plan
         self._indices.in_elements = True
         self._name_lanes(as_constants=True)
+        self._line("wait_for_inputs();")
         if plan.group_size == 1:
             self._find_thread()
         else:

@@ -25,7 +25,8 @@ from stitch_compiler.scheduling import schedule
 
 _KERNEL_WORDS = (
     *("thread", "threads", "row", "rows", "result", "first", "carry", "grid", "bytes", "out"),
-    *("load", "load_if", "store", "splat", "thread_index", "in_range", "round_to", "allow_shared"),
+    *("load", "load_if", "store", "splat", "thread_index", "in_range", "round_to"),
+    *("prefetch", "wait_for_inputs", "launch_early"),
 )
 _IMAGE_OPERATORS = re.compile(r"conv|pool|group_norm|instance_norm|upsample|pixel_")
 
@@ -166,9 +167,9 @@ def _launcher(job: str, kernel: Kernel, axes: Axes) -> list[str]:
     block = "block_size, 0"
     if kernel.tiles:
         lines.insert(1, f"  using {TILES} = {job}_config::Tiles;")
-        lines.append(f"  const int bytes = allow_shared({job}_kernel, {TILES}::shared_bytes);")
-        block = f"{TILES}::threads, bytes"
-    return [*lines, *cpp.statement(f"{job}_kernel<<<grid, {block}, at.stream>>>", arguments), "}"]
+        block = f"{TILES}::threads, {TILES}::shared_bytes"
+    arguments = [f"{job}_kernel", f"{{grid, {block}, at.stream}}", *arguments]
+    return [*lines, *cpp.statement("launch_early", arguments), "}"]
 
 
 class Launchers:

@@ -12,6 +12,7 @@ from stitch_runtime.build import prebuilt
 from stitch_runtime.build.compilers import HOST, Compiler, compiler_for
 from stitch_runtime.build.partition import Part, partition
 from stitch_runtime.errors import BuildError, MissingToolError, StitchError
+from stitch_runtime.source.waits import races
 
 __all__ = ["HOST", "build", "build_ahead", "compile_unit", "read_sources", "units_of"]
 
@@ -78,6 +79,13 @@ def _compile(texts: Texts, part: Part | None, target: str, portable: bool) -> Pa
     return cache.fetch(key, ".o", make)
 
 
+def _refuse_races(source: Path, content: bytes) -> None:
+    """On every target, and in a compiler's words, so that the editor shows the line."""
+    found = races(content.decode("utf-8-sig", "replace"))
+    if log := "\n".join(f"{source}:{line}:1: error: {message}" for line, message in found):
+        raise BuildError(f"{source.name} has a race:", log)
+
+
 def _objects(units: Sequence[Texts], target: str, portable: bool) -> list[Path]:
     """Each unit is cached by its content, so the support code is built once for all programs."""
 
@@ -86,6 +94,7 @@ def _objects(units: Sequence[Texts], target: str, portable: bool) -> list[Path]:
             return list(pool.map(lambda job: _compile(job[0], job[1], target, portable), work))
 
     program, *others = units
+    _refuse_races(*next(iter(program.items())))
     if parts := partition(*next(iter(program.items()))):
         with suppress(BuildError):  # the whole file then says what is wrong, if anything is
             return compile_all([*((unit, None) for unit in others), *((program, p) for p in parts)])

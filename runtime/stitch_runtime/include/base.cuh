@@ -84,6 +84,7 @@ struct View : Shape {
   DType type;
   int alignment = 16;    // bytes, known before `data` is
   void* data = nullptr;
+  bool settled = false;  // as in In
 
   bool present() const { return type.bytes != 0; }
   size_t bytes() const { return size_t(numel()) * type.bytes; }
@@ -91,7 +92,10 @@ struct View : Shape {
 
 // A launcher's parameters. Their types declare what the step reads and writes, which is all that
 // the memory planner and graph replay know of it.
-template <class T> struct In : Shape { const T* data; };
+template <class T> struct In : Shape {
+  const T* data;
+  bool settled = false;  // no kernel that may still be running writes it: see launch.cuh
+};
 template <class T> struct Out : Shape { T* data; };
 
 // Python's // and %, which round down.

@@ -3,6 +3,7 @@
 
 #include "base.cuh"
 #include "detail/division.cuh"
+#include "launch.cuh"
 
 namespace stitch {
 

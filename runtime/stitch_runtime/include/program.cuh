@@ -136,11 +136,13 @@ class Program {
   template <class T> static bool writes(In<T>*, Tensor<T>) { return false; }
   template <class T> static bool writes(Out<T>*, Tensor<T>) { return true; }
 
+  template <class T> static In<T> operand(In<T>*, const View& of) { return {of, (const T*)of.data, of.settled}; }
+  template <class T> static Out<T> operand(Out<T>*, const View& of) { return {of, (T*)of.data}; }
+
   template <class... Params, size_t... I>
   static Caller caller(std::index_sequence<I...>) {
     return [](AnyFunction launcher, const Launch& at, const View* views) {
-      reinterpret_cast<void (*)(const Launch&, Params...)>(launcher)(
-          at, Params{views[I], static_cast<decltype(Params::data)>(views[I].data)}...);
+      reinterpret_cast<void (*)(const Launch&, Params...)>(launcher)(at, operand((Params*)nullptr, views[I])...);
     };
   }
 

@@ -30,6 +30,7 @@ _COUNTING = re.compile(
     r"[\w\s:]*?(?P<name>\w+)\s*=(?P<first>[^;]+);(?P<condition>[^;]+);"
     r"\s*(?:(?:\+\+|--)\s*(?P=name)|(?P=name)\s*(?:\+\+|--|[-+]=(?P<stride>[^;]+)))\s*"
 )
+_LAUNCH = re.compile(r"<<<|(?:\blaunch_early|::launch)\s*\(")
 _RETURNS = re.compile(r"[\s{]*return\b")
 _LAYER = re.compile(r'(.*)\.\s*layer\s*\(\s*(?:("[^"]*")\s*,)?(.*)\)\s*', re.DOTALL)
 _SOURCE_AND_LAUNCHER = re.compile(r'"[^"]*"\s*,\s*("[^"]*")\s*,\s*(\w*)')
@@ -288,6 +289,6 @@ def name_at(text: str, line: int) -> str | None:
         blank = len(definition.text) - len(definition.text.lstrip())
         first = last + definition.text.count("\n", 0, blank)
         last += definition.text.count("\n")
-        if first <= line <= last and (definition.is_kernel or "<<<" in definition.code):
+        if first <= line <= last and (definition.is_kernel or _LAUNCH.search(definition.code)):
             return definition.name
     return None

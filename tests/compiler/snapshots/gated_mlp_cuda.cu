@@ -16,6 +16,7 @@ using namespace stitch;
 __global__ void rms_norm_kernel(float* __restrict__ out, const float* __restrict__ x,
                                 const float* __restrict__ gain, int64_t batch) {
   constexpr int T = 64, C = 256, VEC = 4, THREADS_PER_ROW = 32;
+  wait_for_inputs();
   using threads = ThreadGroup<THREADS_PER_ROW>;
   const int64_t rows = batch * T;
   const int64_t row = threads::row(rows);
@@ -46,7 +47,8 @@ void launch_rms_norm(const Launch& at, In<float> x, In<float> gain, Out<float> o
   constexpr int T = 64, THREADS_PER_ROW = 32;
   const int64_t batch = out.size(0);
   const unsigned grid = blocks_for(batch * T, block_size / THREADS_PER_ROW);
-  rms_norm_kernel<<<grid, block_size, 0, at.stream>>>(out.data, x.data, gain.data, batch);
+  launch_early(
+      rms_norm_kernel, {grid, block_size, 0, at.stream}, out.data, x.data, gain.data, batch);
 }
 
 // gate
@@ -75,9 +77,9 @@ void launch_linear(const Launch& at, In<float> x, In<float16> packed_weight, Out
   constexpr int N = 704, T = 64;
   const int64_t batch = out.size(0);
   const unsigned grid = Tiles::blocks(1, batch * T, N);
-  const int bytes = allow_shared(linear_kernel, Tiles::shared_bytes);
-  linear_kernel<<<grid, Tiles::threads, bytes, at.stream>>>(
-      out.data, x.data, packed_weight.data, batch);
+  launch_early(
+      linear_kernel, {grid, Tiles::threads, Tiles::shared_bytes, at.stream}, out.data, x.data,
+      packed_weight.data, batch);
 }
 
 // gate:packed, up:packed
@@ -94,7 +96,7 @@ __global__ void pack_weight_kernel(float16* __restrict__ out, const float* __res
 void launch_pack_weight(const Launch& at, In<float> weight, Out<float16> out) {
   constexpr int N = 704, THREADS_PER_COL = 16;
   const unsigned grid = blocks_for(N, block_size / THREADS_PER_COL);
-  pack_weight_kernel<<<grid, block_size, 0, at.stream>>>(out.data, weight.data);
+  launch_early(pack_weight_kernel, {grid, block_size, 0, at.stream}, out.data, weight.data);
 }
 
 // up
@@ -129,9 +131,9 @@ void launch_swiglu_linear(const Launch& at, In<float> gate_2, In<float> x,
   constexpr int N = 704, T = 64;
   const int64_t batch = out.size(0);
   const unsigned grid = Tiles::blocks(1, batch * T, N);
-  const int bytes = allow_shared(swiglu_linear_kernel, Tiles::shared_bytes);
-  swiglu_linear_kernel<<<grid, Tiles::threads, bytes, at.stream>>>(
-      out.data, gate_2.data, x.data, packed_weight.data, batch);
+  launch_early(
+      swiglu_linear_kernel, {grid, Tiles::threads, Tiles::shared_bytes, at.stream}, out.data,
+      gate_2.data, x.data, packed_weight.data, batch);
 }
 
 // down
@@ -167,9 +169,9 @@ void launch_linear_residual(const Launch& at, In<float> up_2, In<float> residual
   constexpr int N = 256, T = 64;
   const int64_t batch = out.size(0);
   const unsigned grid = Tiles::blocks(1, batch * T, N);
-  const int bytes = allow_shared(linear_residual_kernel, Tiles::shared_bytes);
-  linear_residual_kernel<<<grid, Tiles::threads, bytes, at.stream>>>(
-      out.data, up_2.data, residual.data, packed_weight.data, batch);
+  launch_early(
+      linear_residual_kernel, {grid, Tiles::threads, Tiles::shared_bytes, at.stream}, out.data,
+      up_2.data, residual.data, packed_weight.data, batch);
 }
 
 // down:packed
@@ -187,7 +189,7 @@ __global__ void pack_weight_down_kernel(float16* __restrict__ out,
 void launch_pack_weight_down(const Launch& at, In<float> weight, Out<float16> out) {
   constexpr int N = 256, THREADS_PER_COL = 64;
   const unsigned grid = blocks_for(N, block_size / THREADS_PER_COL);
-  pack_weight_down_kernel<<<grid, block_size, 0, at.stream>>>(out.data, weight.data);
+  launch_early(pack_weight_down_kernel, {grid, block_size, 0, at.stream}, out.data, weight.data);
 }
 
 void stitch::define(Program& p) {

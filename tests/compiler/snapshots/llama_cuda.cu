@@ -16,6 +16,7 @@ using namespace stitch;
 __global__ void embedding_kernel(bfloat16* __restrict__ out, const int64_t* __restrict__ input_ids,
                                  const bfloat16* __restrict__ weight, int64_t batch) {
   constexpr int T = 256, C = 576, WEIGHT_ROWS = 8192, VEC = 8;
+  wait_for_inputs();
   const int64_t thread = thread_index();
   if (thread >= batch * T * C / VEC) return;
   const int64_t bt = thread / (C / VEC);
@@ -29,8 +30,9 @@ void launch_embedding(const Launch& at, In<int64_t> input_ids, In<bfloat16> weig
   constexpr int VEC = 8;
   const int64_t batch = out.size(0);
   const unsigned grid = blocks_for(out.numel() / VEC);
-  embedding_kernel<<<grid, block_size, 0, at.stream>>>(
-      out.data, input_ids.data, weight.data, batch);
+  launch_early(
+      embedding_kernel, {grid, block_size, 0, at.stream}, out.data, input_ids.data, weight.data,
+      batch);
 }
 
 // cumsum
@@ -40,6 +42,7 @@ void launch_embedding(const Launch& at, In<int64_t> input_ids, In<bfloat16> weig
 __global__ void find_packed_sequence_indices_kernel(int64_t* __restrict__ out,
     const int64_t* __restrict__ positions, int64_t batch) {
   constexpr int C = 256, VEC = 2, THREADS_PER_ROW = 128;
+  wait_for_inputs();
   using threads = ThreadGroup<THREADS_PER_ROW>;
   const int64_t rows = batch;
   const int64_t row = threads::row(rows);
@@ -67,8 +70,9 @@ void launch_find_packed_sequence_indices(const Launch& at, In<int64_t> positions
   constexpr int THREADS_PER_ROW = 128;
   const int64_t batch = out.size(0);
   const unsigned grid = blocks_for(batch, block_size / THREADS_PER_ROW);
-  find_packed_sequence_indices_kernel<<<grid, block_size, 0, at.stream>>>(
-      out.data, positions.data, batch);
+  launch_early(
+      find_packed_sequence_indices_kernel, {grid, block_size, 0, at.stream}, out.data,
+      positions.data, batch);
 }
 
 // add
@@ -76,6 +80,7 @@ void launch_find_packed_sequence_indices(const Launch& at, In<int64_t> positions
 //   out: [C]
 __global__ void prepare_positions_kernel(int64_t* __restrict__ out) {
   constexpr int C = 256, VEC = 2;
+  wait_for_inputs();
   const int idx = thread_index() * VEC;
   if (idx >= C) return;
   Vec<int64_t, VEC> result;
@@ -87,7 +92,7 @@ __global__ void prepare_positions_kernel(int64_t* __restrict__ out) {
 void launch_prepare_positions(const Launch& at, Out<int64_t> out) {
   constexpr int VEC = 2;
   const unsigned grid = blocks_for(out.numel() / VEC);
-  prepare_positions_kernel<<<grid, block_size, 0, at.stream>>>(out.data);
+  launch_early(prepare_positions_kernel, {grid, block_size, 0, at.stream}, out.data);
 }
 
 // arange_2
@@ -96,6 +101,7 @@ void launch_prepare_positions(const Launch& at, Out<int64_t> out) {
 __global__ void mask_kernel(bool* __restrict__ out, const int64_t* __restrict__ positions,
                             const int64_t* __restrict__ cumsum_out, int64_t batch) {
   constexpr int T = 256, S = 256, VEC = 8;
+  wait_for_inputs();
   const int64_t thread = thread_index();
   if (thread >= batch * T * S / VEC) return;
   const int64_t b = thread / (T * S / VEC);
@@ -118,7 +124,9 @@ void launch_mask(const Launch& at, In<int64_t> positions, In<int64_t> cumsum_out
   constexpr int VEC = 8;
   const int64_t batch = out.size(0);
   const unsigned grid = blocks_for(out.numel() / VEC);
-  mask_kernel<<<grid, block_size, 0, at.stream>>>(out.data, positions.data, cumsum_out.data, batch);
+  launch_early(
+      mask_kernel, {grid, block_size, 0, at.stream}, out.data, positions.data, cumsum_out.data,
+      batch);
 }
 
 // layers.{i}.input_layernorm.mean, layers.{i}.post_attention_layernorm.mean, norm.mean
@@ -128,6 +136,7 @@ void launch_mask(const Launch& at, In<int64_t> positions, In<int64_t> cumsum_out
 __global__ void rms_norm_kernel(bfloat16* __restrict__ out, const bfloat16* __restrict__ x,
                                 const bfloat16* __restrict__ weight, int64_t batch) {
   constexpr int T = 256, C = 576, VEC = 8, THREADS_PER_ROW = 32;
+  wait_for_inputs();
   using threads = ThreadGroup<THREADS_PER_ROW>;
   const int64_t rows = batch * T;
   const int64_t row = threads::row(rows);
@@ -158,7 +167,8 @@ void launch_rms_norm(const Launch& at, In<bfloat16> x, In<bfloat16> weight, Out<
   constexpr int T = 256, THREADS_PER_ROW = 32;
   const int64_t batch = out.size(0);
   const unsigned grid = blocks_for(batch * T, block_size / THREADS_PER_ROW);
-  rms_norm_kernel<<<grid, block_size, 0, at.stream>>>(out.data, x.data, weight.data, batch);
+  launch_early(
+      rms_norm_kernel, {grid, block_size, 0, at.stream}, out.data, x.data, weight.data, batch);
 }
 
 // layers.{i}.self_attn.scaled_dot_product_attention:keys
@@ -200,8 +210,9 @@ void launch_rope_pack_keys(const Launch& at, In<bfloat16> k, In<bfloat16> cos_ta
   constexpr int KV_HEADS = 3, REPEATS = 3, KEYS = 256, THREADS_PER_COL = 4;
   const int64_t batch = k.size(0);
   const unsigned grid = blocks_for(batch * KV_HEADS * REPEATS * KEYS, block_size / THREADS_PER_COL);
-  rope_pack_keys_kernel<<<grid, block_size, 0, at.stream>>>(
-      out.data, k.data, cos_table.data, sin_table.data, batch);
+  launch_early(
+      rope_pack_keys_kernel, {grid, block_size, 0, at.stream}, out.data, k.data, cos_table.data,
+      sin_table.data, batch);
 }
 
 // rotary_emb.to_3
@@ -212,6 +223,7 @@ __global__ void prepare_cos_table_kernel(bfloat16* __restrict__ out,
                                          const int64_t* __restrict__ positions,
                                          const bfloat16* __restrict__ inv_freq) {
   constexpr int T = 256, C = 64, INV_FREQ_C = 32, VEC = 8;
+  wait_for_inputs();
   const int64_t thread = thread_index();
   if (thread >= T * C / VEC) return;
   const int t = thread / (C / VEC);
@@ -233,8 +245,9 @@ void launch_prepare_cos_table(const Launch& at, In<int64_t> positions, In<bfloat
                               Out<bfloat16> out) {
   constexpr int VEC = 8;
   const unsigned grid = blocks_for(out.numel() / VEC);
-  prepare_cos_table_kernel<<<grid, block_size, 0, at.stream>>>(
-      out.data, positions.data, inv_freq.data);
+  launch_early(
+      prepare_cos_table_kernel, {grid, block_size, 0, at.stream}, out.data, positions.data,
+      inv_freq.data);
 }
 
 // rotary_emb.to_4
@@ -245,6 +258,7 @@ __global__ void prepare_sin_table_kernel(bfloat16* __restrict__ out,
                                          const int64_t* __restrict__ positions,
                                          const bfloat16* __restrict__ inv_freq) {
   constexpr int T = 256, C = 64, INV_FREQ_C = 32, VEC = 8;
+  wait_for_inputs();
   const int64_t thread = thread_index();
   if (thread >= T * C / VEC) return;
   const int t = thread / (C / VEC);
@@ -266,8 +280,9 @@ void launch_prepare_sin_table(const Launch& at, In<int64_t> positions, In<bfloat
                               Out<bfloat16> out) {
   constexpr int VEC = 8;
   const unsigned grid = blocks_for(out.numel() / VEC);
-  prepare_sin_table_kernel<<<grid, block_size, 0, at.stream>>>(
-      out.data, positions.data, inv_freq.data);
+  launch_early(
+      prepare_sin_table_kernel, {grid, block_size, 0, at.stream}, out.data, positions.data,
+      inv_freq.data);
 }
 
 // layers.{i}.self_attn.scaled_dot_product_attention:values
@@ -297,7 +312,7 @@ void launch_pack_values(const Launch& at, In<bfloat16> v, Out<float16> out) {
   const int64_t batch = v.size(0);
   const unsigned grid =
       blocks_for(batch * KV_HEADS * REPEATS * HEAD_DIM, block_size / THREADS_PER_COL);
-  pack_values_kernel<<<grid, block_size, 0, at.stream>>>(out.data, v.data, batch);
+  launch_early(pack_values_kernel, {grid, block_size, 0, at.stream}, out.data, v.data, batch);
 }
 
 // layers.{i}.self_attn.scaled_dot_product_attention
@@ -362,9 +377,9 @@ void launch_rope_attention(const Launch& at, In<bfloat16> q, In<float16> keys, I
   constexpr int HEADS = 9, T = 256;
   const int64_t batch = out.size(0);
   const unsigned grid = Tiles::blocks(batch * HEADS, T);
-  const int bytes = allow_shared(rope_attention_kernel, Tiles::shared_bytes);
-  rope_attention_kernel<<<grid, Tiles::threads, bytes, at.stream>>>(
-      out.data, q.data, keys.data, mask.data, values.data, cos_table.data, sin_table.data);
+  launch_early(
+      rope_attention_kernel, {grid, Tiles::threads, Tiles::shared_bytes, at.stream}, out.data,
+      q.data, keys.data, mask.data, values.data, cos_table.data, sin_table.data);
 }
 
 // layers.{i}.mlp.act_fn.silu
@@ -373,6 +388,7 @@ void launch_rope_attention(const Launch& at, In<bfloat16> q, In<float16> keys, I
 __global__ void swiglu_kernel(bfloat16* __restrict__ out, const bfloat16* __restrict__ gate_proj,
                               const bfloat16* __restrict__ up_proj, int64_t batch) {
   constexpr int T = 256, C = 1536, VEC = 8;
+  wait_for_inputs();
   const int64_t idx = thread_index() * VEC;
   if (idx >= batch * T * C) return;
   const auto gate_proj_vec = load<VEC>(gate_proj + idx);
@@ -390,7 +406,9 @@ void launch_swiglu(const Launch& at, In<bfloat16> gate_proj, In<bfloat16> up_pro
   constexpr int VEC = 8;
   const int64_t batch = out.size(0);
   const unsigned grid = blocks_for(out.numel() / VEC);
-  swiglu_kernel<<<grid, block_size, 0, at.stream>>>(out.data, gate_proj.data, up_proj.data, batch);
+  launch_early(
+      swiglu_kernel, {grid, block_size, 0, at.stream}, out.data, gate_proj.data, up_proj.data,
+      batch);
 }
 
 // One LlamaDecoderLayer, for layers.0 to 3. Names are relative to it.

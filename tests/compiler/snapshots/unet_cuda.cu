@@ -19,6 +19,7 @@ __global__ void conv2d_down_kernel(float* __restrict__ out, const float* __restr
                                    const float* __restrict__ weight, const float* __restrict__ bias,
                                    int64_t batch) {
   constexpr int C = 16, H = 64, W = 64, R = 3, S = 3, C_IN = 3, TILE_C = 4, TILE_W = 4;
+  wait_for_inputs();
   const int64_t thread = thread_index();
   if (thread >= batch * H * W * C / TILE_W / TILE_C) return;
   const int64_t n = thread / (H * W * C / TILE_W / TILE_C);
@@ -64,8 +65,9 @@ void launch_conv2d_down(const Launch& at, In<float> images, In<float> weight, In
   constexpr int TILE_C = 4, TILE_W = 4;
   const int64_t batch = out.size(0);
   const unsigned grid = blocks_for(out.numel() / TILE_W / TILE_C);
-  conv2d_down_kernel<<<grid, block_size, 0, at.stream>>>(
-      out.data, images.data, weight.data, bias.data, batch);
+  launch_early(
+      conv2d_down_kernel, {grid, block_size, 0, at.stream}, out.data, images.data, weight.data,
+      bias.data, batch);
 }
 
 // down.0:taps
@@ -73,6 +75,7 @@ void launch_conv2d_down(const Launch& at, In<float> images, In<float> weight, In
 //   out: [size0, size1, size2, size3]   weight: [size3, size0, size1, size2]
 __global__ void prepare_weight_kernel(float* __restrict__ out, const float* __restrict__ weight,
                                       int64_t size0, int64_t size1, int64_t size2, int64_t size3) {
+  wait_for_inputs();
   const int64_t thread = thread_index();
   if (thread >= size0 * size1 * size2 * size3) return;
   const int64_t nch = thread / size3;
@@ -86,8 +89,9 @@ void launch_prepare_weight(const Launch& at, In<float> weight, Out<float> out) {
   const int64_t size2 = out.size(2);
   const int64_t size3 = out.size(3);
   const unsigned grid = blocks_for(out.numel());
-  prepare_weight_kernel<<<grid, block_size, 0, at.stream>>>(
-      out.data, weight.data, size0, size1, size2, size3);
+  launch_early(
+      prepare_weight_kernel, {grid, block_size, 0, at.stream}, out.data, weight.data, size0, size1,
+      size2, size3);
 }
 
 // down.1, up.1
@@ -99,6 +103,7 @@ __global__ void group_norm_partials_kernel(float* __restrict__ out, const float*
                                            int64_t batch) {
   constexpr int GROUPS = 4, C = 4, CHUNKS = 8, STAT = 2, H = 8, W = 64, C_IN = GROUPS * C,
       H_IN = CHUNKS * H, VEC = 4, THREADS_PER_ROW = 32;
+  wait_for_inputs();
   using threads = ThreadGroup<THREADS_PER_ROW, block_size / THREADS_PER_ROW>;
   const int64_t rows = batch * CHUNKS * GROUPS * C / VEC;
   const int64_t row = threads::row(rows);
@@ -150,7 +155,8 @@ void launch_group_norm_partials(const Launch& at, In<float> x, Out<float> out) {
   constexpr int GROUPS = 4, C = 4, CHUNKS = 8, VEC = 4, THREADS_PER_ROW = 32;
   const int64_t batch = out.size(0);
   const unsigned grid = blocks_for(batch * CHUNKS * GROUPS * C / VEC, block_size / THREADS_PER_ROW);
-  group_norm_partials_kernel<<<grid, block_size, 0, at.stream>>>(out.data, x.data, batch);
+  launch_early(
+      group_norm_partials_kernel, {grid, block_size, 0, at.stream}, out.data, x.data, batch);
 }
 
 // down.1:2, up.1:2
@@ -161,6 +167,7 @@ void launch_group_norm_partials(const Launch& at, In<float> x, Out<float> out) {
 __global__ void group_norm_mean_kernel(float* __restrict__ out, const float* __restrict__ partials,
                                        int64_t batch) {
   constexpr int C = 4, R = 4, CHUNKS = 8, PARTIALS_STAT = 2, THREADS_PER_ROW = 16;
+  wait_for_inputs();
   using threads = ThreadGroup<THREADS_PER_ROW>;
   const int64_t rows = batch * C;
   const int64_t row = threads::row(rows);
@@ -182,7 +189,8 @@ void launch_group_norm_mean(const Launch& at, In<float> partials, Out<float> out
   constexpr int C = 4, THREADS_PER_ROW = 16;
   const int64_t batch = out.size(0);
   const unsigned grid = blocks_for(batch * C, block_size / THREADS_PER_ROW);
-  group_norm_mean_kernel<<<grid, block_size, 0, at.stream>>>(out.data, partials.data, batch);
+  launch_early(
+      group_norm_mean_kernel, {grid, block_size, 0, at.stream}, out.data, partials.data, batch);
 }
 
 // down.1:3, up.1:3
@@ -193,6 +201,7 @@ __global__ void group_norm_variance_kernel(float* __restrict__ out,
                                            const float* __restrict__ partials,
                                            const float* __restrict__ mean, int64_t batch) {
   constexpr int C = 4, R = 4, CHUNKS = 8, PARTIALS_STAT = 2, THREADS_PER_ROW = 16;
+  wait_for_inputs();
   using threads = ThreadGroup<THREADS_PER_ROW>;
   const int64_t rows = batch * C;
   const int64_t row = threads::row(rows);
@@ -217,8 +226,9 @@ void launch_group_norm_variance(const Launch& at, In<float> partials, In<float> 
   constexpr int C = 4, THREADS_PER_ROW = 16;
   const int64_t batch = out.size(0);
   const unsigned grid = blocks_for(batch * C, block_size / THREADS_PER_ROW);
-  group_norm_variance_kernel<<<grid, block_size, 0, at.stream>>>(
-      out.data, partials.data, mean.data, batch);
+  launch_early(
+      group_norm_variance_kernel, {grid, block_size, 0, at.stream}, out.data, partials.data,
+      mean.data, batch);
 }
 
 // down.1:4, up.1:4
@@ -234,6 +244,7 @@ __global__ void group_norm_silu_kernel(float* __restrict__ out, const float* __r
                                        const float* __restrict__ weight,
                                        const float* __restrict__ bias, int64_t batch) {
   constexpr int C_OUTER = 4, C_INNER = 4, H = 64, W = 64, C = C_OUTER * C_INNER, VEC = 4;
+  wait_for_inputs();
   const int64_t thread = thread_index();
   if (thread >= batch * H * W * C_OUTER) return;
   const int64_t n = thread / (H * W * C_OUTER);
@@ -260,8 +271,9 @@ void launch_group_norm_silu(const Launch& at, In<float> x, In<float> mean, In<fl
   constexpr int VEC = 4;
   const int64_t batch = out.size(0);
   const unsigned grid = blocks_for(out.numel() / VEC);
-  group_norm_silu_kernel<<<grid, block_size, 0, at.stream>>>(
-      out.data, x.data, mean.data, variance.data, weight.data, bias.data, batch);
+  launch_early(
+      group_norm_silu_kernel, {grid, block_size, 0, at.stream}, out.data, x.data, mean.data,
+      variance.data, weight.data, bias.data, batch);
 }
 
 // avg_pool2d
@@ -270,6 +282,7 @@ void launch_group_norm_silu(const Launch& at, In<float> x, In<float> mean, In<fl
 __global__ void avg_pool2d_kernel(float* __restrict__ out, const float* __restrict__ x,
                                   int64_t batch) {
   constexpr int C = 16, H = 32, W = 32, R = 2, S = 2, W_IN = W * S, VEC = 4;
+  wait_for_inputs();
   const int64_t thread = thread_index();
   if (thread >= batch * H * W * C / VEC) return;
   const int64_t nh = thread / (W * C / VEC);
@@ -296,7 +309,7 @@ void launch_avg_pool2d(const Launch& at, In<float> x, Out<float> out) {
   constexpr int VEC = 4;
   const int64_t batch = out.size(0);
   const unsigned grid = blocks_for(out.numel() / VEC);
-  avg_pool2d_kernel<<<grid, block_size, 0, at.stream>>>(out.data, x.data, batch);
+  launch_early(avg_pool2d_kernel, {grid, block_size, 0, at.stream}, out.data, x.data, batch);
 }
 
 // middle.0
@@ -340,9 +353,9 @@ void launch_conv2d_middle(const Launch& at, In<float> x, In<float16> packed_weig
   constexpr int C = 64, H = 32, W = 32, C_IN = 16;
   const int64_t batch = out.size(0);
   const unsigned grid = Tiles::blocks({1, batch, C, C_IN, {1, H, W}});
-  const int bytes = allow_shared(conv2d_middle_kernel, Tiles::shared_bytes);
-  conv2d_middle_kernel<<<grid, Tiles::threads, bytes, at.stream>>>(
-      out.data, x.data, packed_weight.data, bias.data, batch);
+  launch_early(
+      conv2d_middle_kernel, {grid, Tiles::threads, Tiles::shared_bytes, at.stream}, out.data,
+      x.data, packed_weight.data, bias.data, batch);
 }
 
 // middle.0:packed
@@ -365,7 +378,7 @@ __global__ void pack_weight_middle_kernel(float16* __restrict__ out,
 void launch_pack_weight_middle(const Launch& at, In<float> weight, Out<float16> out) {
   constexpr int N = 64, THREADS_PER_COL = 16;
   const unsigned grid = blocks_for(N, block_size / THREADS_PER_COL);
-  pack_weight_middle_kernel<<<grid, block_size, 0, at.stream>>>(out.data, weight.data);
+  launch_early(pack_weight_middle_kernel, {grid, block_size, 0, at.stream}, out.data, weight.data);
 }
 
 // middle.1
@@ -377,6 +390,7 @@ __global__ void group_norm_partials_middle_kernel(float* __restrict__ out,
     const float* __restrict__ x, int64_t batch) {
   constexpr int GROUPS = 4, C = 8, STAT = 2, R = 2, H = 32, W = 32, C_IN = GROUPS * C * R, VEC = 2,
       THREADS_PER_ROW = 256;
+  wait_for_inputs();
   using threads = ThreadGroup<THREADS_PER_ROW>;
   const int64_t rows = batch * GROUPS * C;
   const int64_t row = threads::row(rows);
@@ -417,7 +431,8 @@ void launch_group_norm_partials_middle(const Launch& at, In<float> x, Out<float>
   constexpr int GROUPS = 4, C = 8, THREADS_PER_ROW = 256;
   const int64_t batch = out.size(0);
   const unsigned grid = blocks_for(batch * GROUPS * C, block_size / THREADS_PER_ROW);
-  group_norm_partials_middle_kernel<<<grid, block_size, 0, at.stream>>>(out.data, x.data, batch);
+  launch_early(
+      group_norm_partials_middle_kernel, {grid, block_size, 0, at.stream}, out.data, x.data, batch);
 }
 
 // middle.1:2
@@ -428,6 +443,7 @@ void launch_group_norm_partials_middle(const Launch& at, In<float> x, Out<float>
 __global__ void group_norm_mean_middle_kernel(float* __restrict__ out,
     const float* __restrict__ partials, int64_t batch) {
   constexpr int C = 4, R = 8, PARTIALS_STAT = 2, THREADS_PER_ROW = 4;
+  wait_for_inputs();
   using threads = ThreadGroup<THREADS_PER_ROW>;
   const int64_t rows = batch * C;
   const int64_t row = threads::row(rows);
@@ -448,7 +464,9 @@ void launch_group_norm_mean_middle(const Launch& at, In<float> partials, Out<flo
   constexpr int C = 4, THREADS_PER_ROW = 4;
   const int64_t batch = out.size(0);
   const unsigned grid = blocks_for(batch * C, block_size / THREADS_PER_ROW);
-  group_norm_mean_middle_kernel<<<grid, block_size, 0, at.stream>>>(out.data, partials.data, batch);
+  launch_early(
+      group_norm_mean_middle_kernel, {grid, block_size, 0, at.stream}, out.data, partials.data,
+      batch);
 }
 
 // middle.1:3
@@ -458,6 +476,7 @@ void launch_group_norm_mean_middle(const Launch& at, In<float> partials, Out<flo
 __global__ void group_norm_variance_middle_kernel(float* __restrict__ out,
     const float* __restrict__ partials, const float* __restrict__ mean, int64_t batch) {
   constexpr int C = 4, R = 8, PARTIALS_STAT = 2, THREADS_PER_ROW = 4;
+  wait_for_inputs();
   using threads = ThreadGroup<THREADS_PER_ROW>;
   const int64_t rows = batch * C;
   const int64_t row = threads::row(rows);
@@ -481,8 +500,9 @@ void launch_group_norm_variance_middle(const Launch& at, In<float> partials, In<
   constexpr int C = 4, THREADS_PER_ROW = 4;
   const int64_t batch = out.size(0);
   const unsigned grid = blocks_for(batch * C, block_size / THREADS_PER_ROW);
-  group_norm_variance_middle_kernel<<<grid, block_size, 0, at.stream>>>(
-      out.data, partials.data, mean.data, batch);
+  launch_early(
+      group_norm_variance_middle_kernel, {grid, block_size, 0, at.stream}, out.data, partials.data,
+      mean.data, batch);
 }
 
 // cat
@@ -490,6 +510,7 @@ void launch_group_norm_variance_middle(const Launch& at, In<float> partials, In<
 //   out: [batch, C, H, W] strided   x: [batch, C, H, W] channels last
 __global__ void cat_kernel(float* __restrict__ out, const float* __restrict__ x, int64_t batch) {
   constexpr int C = 16, H = 64, W = 64, VEC = 4;
+  wait_for_inputs();
   const int64_t thread = thread_index();
   if (thread >= batch * H * W * C / VEC) return;
   const int64_t nhw = thread / (C / VEC);
@@ -502,7 +523,7 @@ void launch_cat(const Launch& at, In<float> x, Out<float> out) {
   constexpr int VEC = 4;
   const int64_t batch = out.size(0);
   const unsigned grid = blocks_for(out.numel() / VEC);
-  cat_kernel<<<grid, block_size, 0, at.stream>>>(out.data, x.data, batch);
+  launch_early(cat_kernel, {grid, block_size, 0, at.stream}, out.data, x.data, batch);
 }
 
 // middle.1:4
@@ -521,6 +542,7 @@ __global__ void group_norm_silu_pixel_shuffle_kernel(float* __restrict__ out,
   constexpr int C_OUTER = 4, C_INNER = 4, H_OUTER = 32, H_INNER = 2, W_OUTER = 32, W_INNER = 2,
       C = C_OUTER * C_INNER, H = H_OUTER * H_INNER, W = W_OUTER * W_INNER,
       C_IN = C_OUTER * C_INNER * H_INNER * W_INNER, VEC = 4;
+  wait_for_inputs();
   const int64_t thread = thread_index();
   if (thread >= batch * H_OUTER * H_INNER * W_OUTER * W_INNER * C_OUTER) return;
   const int64_t n = thread / (H_OUTER * H_INNER * W_OUTER * W_INNER * C_OUTER);
@@ -555,8 +577,9 @@ void launch_group_norm_silu_pixel_shuffle(const Launch& at, In<float> x, In<floa
   constexpr int VEC = 4;
   const int64_t batch = out.size(0);
   const unsigned grid = blocks_for(out.numel() / VEC);
-  group_norm_silu_pixel_shuffle_kernel<<<grid, block_size, 0, at.stream>>>(
-      out.data, x.data, mean.data, variance.data, weight.data, bias.data, batch);
+  launch_early(
+      group_norm_silu_pixel_shuffle_kernel, {grid, block_size, 0, at.stream}, out.data, x.data,
+      mean.data, variance.data, weight.data, bias.data, batch);
 }
 
 // up.0
@@ -600,9 +623,9 @@ void launch_conv2d_up(const Launch& at, In<float> x, In<float16> packed_weight, 
   constexpr int C = 16, H = 64, W = 64, C_IN = 32;
   const int64_t batch = out.size(0);
   const unsigned grid = Tiles::blocks({1, batch, C, C_IN, {1, H, W}});
-  const int bytes = allow_shared(conv2d_up_kernel, Tiles::shared_bytes);
-  conv2d_up_kernel<<<grid, Tiles::threads, bytes, at.stream>>>(
-      out.data, x.data, packed_weight.data, bias.data, batch);
+  launch_early(
+      conv2d_up_kernel, {grid, Tiles::threads, Tiles::shared_bytes, at.stream}, out.data, x.data,
+      packed_weight.data, bias.data, batch);
 }
 
 // up.0:packed
@@ -624,7 +647,7 @@ __global__ void pack_weight_up_kernel(float16* __restrict__ out, const float* __
 void launch_pack_weight_up(const Launch& at, In<float> weight, Out<float16> out) {
   constexpr int N = 16, THREADS_PER_COL = 32;
   const unsigned grid = blocks_for(N, block_size / THREADS_PER_COL);
-  pack_weight_up_kernel<<<grid, block_size, 0, at.stream>>>(out.data, weight.data);
+  launch_early(pack_weight_up_kernel, {grid, block_size, 0, at.stream}, out.data, weight.data);
 }
 
 // log_softmax
@@ -635,6 +658,7 @@ void launch_pack_weight_up(const Launch& at, In<float> weight, Out<float16> out)
 __global__ void log_softmax_kernel(float* __restrict__ out, const float* __restrict__ x,
                                    int64_t batch) {
   constexpr int C = 4, H = 64, W = 64, VEC = 4;
+  wait_for_inputs();
   const int64_t thread = thread_index();
   if (thread >= batch * H * W) return;
   const int64_t n = thread / (H * W);
@@ -658,7 +682,7 @@ void launch_log_softmax(const Launch& at, In<float> x, Out<float> out) {
   constexpr int H = 64, W = 64;
   const int64_t batch = out.size(0);
   const unsigned grid = blocks_for(batch * H * W);
-  log_softmax_kernel<<<grid, block_size, 0, at.stream>>>(out.data, x.data, batch);
+  launch_early(log_softmax_kernel, {grid, block_size, 0, at.stream}, out.data, x.data, batch);
 }
 
 void stitch::define(Program& p) {

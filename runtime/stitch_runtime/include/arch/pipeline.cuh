@@ -119,12 +119,4 @@ class Pipeline {
 #endif
 };
 
-// Lets `kernel` have more than the default 48 KB.
-template <class Kernel>
-int allow_shared(Kernel kernel, int bytes) {
-  if (bytes > 48 << 10)
-    STITCH_CHECK(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes));
-  return bytes;
-}
-
 }  // namespace stitch

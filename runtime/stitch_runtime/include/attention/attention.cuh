@@ -48,6 +48,7 @@ struct Attention {
     const unsigned m_tile = m_tiles - 1 - blockIdx.x % m_tiles;
     const int64_t first_row = int64_t(m_tile) * BLOCK_M + own_row();
     const int64_t own_rows[2] = {minimum(first_row, rows - 1), minimum(first_row + 8, rows - 1)};
+    wait_for_inputs();
     const int n_tiles = ceil_div(reach(group, m_tile), BLOCK_N);
     const auto query = [&](int row, int quad) { return prologue(group, own_rows[row], 0, quad); };
     // Turns four products, from `key` on, into scores. Keys past the last weigh nothing.

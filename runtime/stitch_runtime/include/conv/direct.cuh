@@ -47,9 +47,9 @@ struct DirectConv {
   static constexpr int stages_per_tile = Taps::volume / STAGE_TAPS;
   // A whole stage is one batch of MMAs where the registers for its fragments can be spared.
   static constexpr int mma_taps = STAGE_TAPS * k_steps <= (BLOCK_N > 96 && BLOCK_N <= 128 ? 5 : 8) ? STAGE_TAPS : 1;
-  using Stages = Pipeline<STAGES, STAGE_TAPS * BLOCK_K / 8 * BLOCK_N, threads>;
+  using BTiles = TilesOfB<P, BLOCK_N, STAGE_TAPS * BLOCK_K, STAGES, threads>;
   // Shared memory holds the pipeline, a `Summary` and the halo.
-  static constexpr int halo_start = ceil_div(Stages::bytes + 8, 128) * 128;
+  static constexpr int halo_start = ceil_div(BTiles::Stages::bytes + 8, 128) * 128;
   static constexpr int shared_bytes = halo_start + own_pixels * threads * k_steps * 8;
   static constexpr int registers = BLOCK_N / 2 + (own_pixels + mma_taps) * k_steps * 4 + 28;
   static constexpr int blocks_per_sm = maximum(65536 / threads / registers, 1);
@@ -101,26 +101,15 @@ struct DirectConv {
       for (int i = 0; i < own_pixels * k_steps; ++i)
         values[i] = prologue(group, first_row, pixels[i / k_steps], (k_tile * k_steps + i % k_steps) * 4 + quad);
     };
+    const int64_t k = shape.channels * Taps::volume;
+    const Packed<P> b(packed, group, shape.filters, k);
+    b.prefetch();
+    wait_for_inputs();
     load_halo(0);
 
     if (threadIdx.x == 0) *summary() = {};
-    const int64_t k = shape.channels * Taps::volume;
-    const Packed<P> b(packed, group, shape.filters, k);
-    const Stages pipeline;
-    const auto load_b = [&](int iteration) {
-      if (iteration < k_tiles * stages_per_tile) {
-        constexpr int depth = STAGE_TAPS * BLOCK_K;
-        pipeline.expect(iteration, depth / 8 * b.tile_width(first_filter, BLOCK_N));
-        b.template load_tile<BLOCK_N, depth>(pipeline, iteration, 0, first_filter, int64_t(iteration) * depth);
-      }
-      pipeline.commit();
-    };
-    const auto advance = [&](int iteration) {  // after the barrier, all are done with the one before
-      pipeline.template wait_copies<STAGES - 2>();
-      block_barrier();
-      load_b(iteration + STAGES - 1);
-    };
-    for (int iteration = 0; iteration < STAGES - 1; ++iteration) load_b(iteration);
+    const BTiles b_tiles = {b, k_tiles * stages_per_tile, first_filter, 0, STAGE_TAPS * BLOCK_K};
+    b_tiles.start();
     const float b_loss = largest_of(b.losses().template lane_share<BLOCK_N>(first_filter));
     if (is_scaled<P>) block_barrier();  // for the summary
 
@@ -132,7 +121,7 @@ struct DirectConv {
 #pragma unroll 1
     for (int k_tile = 0; k_tile < k_tiles; ++k_tile) {
       if (is_scaled<P>) propose_scale(values, range, scale);
-      advance(k_tile * stages_per_tile);
+      b_tiles.advance(k_tile * stages_per_tile);
       if (is_scaled<P>) adopt_scale(scale, acc);
       store_halo(values, is_scaled<P> ? scale.factor() : 1, halo() + first_pixel * 4 + quad);
       if (k_tile + 1 < k_tiles) load_halo(k_tile + 1);
@@ -140,8 +129,8 @@ struct DirectConv {
       block_barrier();
 #pragma unroll 1
       for (int stage = 0; stage < stages_per_tile; ++stage) {
-        if (stage > 0) advance(k_tile * stages_per_tile + stage);
-        const uint4* weights = pipeline.wait_full(k_tile * stages_per_tile + stage);
+        if (stage > 0) b_tiles.advance(k_tile * stages_per_tile + stage);
+        const uint4* weights = b_tiles.wait(k_tile * stages_per_tile + stage);
 #pragma unroll
         for (int tap = 0; tap < STAGE_TAPS; tap += mma_taps) {
           auto a = shifted(own, stage * STAGE_TAPS, tap);

@@ -31,9 +31,15 @@ class Instance {
         throw Error("prepare step " + step.id + " may use only weights and prepared tensors");
     for (const Step& step : program.steps)
       replayable_.push_back(!step.external && !uses(step, Role::input) && !uses(step, Role::output));
+    for (const TensorInfo& tensor : program.tensors)
+      constant_.push_back(tensor.role == Role::weight || tensor.role == Role::prepared);
+    for (const Step& step : program.steps)
+      for (size_t i = 0; i < step.tensors.size(); ++i)
+        if (step.written[i] && step.tensors[i].index >= 0) constant_[program.tensors[step.tensors[i].index].base] = false;
   }
 
   void prepare(Session& session, const Buffers& buffers, cudaStream_t stream) {
+    opening_ = nullptr;
     for (Step& step : program.preparations) launch(step, session, buffers, stream);
   }
 
@@ -43,6 +49,7 @@ class Instance {
   void run(Session& session, const Buffers& buffers, int first, int last, cudaStream_t stream) {
     if (first < 0 || first > last || last > int(program.steps.size()))
       throw Error("the range of steps is outside the program");
+    opening_ = program.steps.data() + first;
 #ifndef STITCH_HOST
     if (is_capturing(stream)) {
       pinned = true;
@@ -88,6 +95,7 @@ class Instance {
       const TensorInfo& tensor = program.tensors[step.tensors[i].index];
       result[i] = tensor.view;
       if (!buffers) continue;
+      result[i].settled = constant_[tensor.base] && opening_ && opening_ != &step;
       void* start = tensor.role == Role::temp       ? buffers->workspace
                     : tensor.role == Role::prepared ? buffers->prepared
                     : tensor.role == Role::weight   ? buffers->weights[tensor.slot]
@@ -126,6 +134,8 @@ class Instance {
 
   static constexpr size_t max_workspaces = 8;
   std::vector<bool> replayable_;
+  std::vector<bool> constant_;     // for each tensor: it is a weight, or prepared, and no step writes it
+  const Step* opening_ = nullptr;  // of this run. The kernel before it is the caller's, and may write weights.
   std::vector<Runner> retired_;
   std::map<std::tuple<void*, int, int>, std::shared_ptr<void>> graphs_;
 };

@@ -50,9 +50,9 @@ struct Gemm {
   static_assert(BLOCK_N % 16 == 0 && BLOCK_K % 16 == 0, "an MMA is 16 wide and 16 deep");
   static_assert(STAGES >= 2, "one stage fills while another is in use");
 
-  static constexpr int threads = 2 * BLOCK_M, k_steps = BLOCK_K / 16, lines = BLOCK_K / 8 * parts<P>;
-  using Stages = Pipeline<STAGES, lines * BLOCK_N, threads>;
-  static constexpr int shared_bytes = Stages::bytes;
+  static constexpr int threads = 2 * BLOCK_M, k_steps = BLOCK_K / 16;
+  using BTiles = TilesOfB<P, BLOCK_N, BLOCK_K, STAGES, threads>;
+  static constexpr int shared_bytes = BTiles::Stages::bytes;
   // The accumulator and A's fragment for each part, the next K tile of A as float32, and the rest.
   static constexpr int registers = (BLOCK_N / 2 + BLOCK_K / 4) * parts<P> + BLOCK_K / 2 + 48;
   static constexpr int blocks_per_sm = maximum(65536 / threads / registers, 1);
@@ -79,20 +79,10 @@ struct Gemm {
 
     // ---- Loads: B into the pipeline, and A into registers ----
     const Packed<P> b(packed, group, shape.n, shape.k);
-    const Stages pipeline;
-    const auto load_b = [&](int k_tile) {
-      if (k_tile < k_tiles) {
-        pipeline.expect(k_tile, lines * b.tile_width(first_column, BLOCK_N));
-        b.template load_tile<BLOCK_N, BLOCK_K>(pipeline, k_tile, 0, first_column, int64_t(k_tile) * BLOCK_K);
-      }
-      pipeline.commit();
-    };
-    const auto advance = [&](int k_tile) {  // after the barrier, all are done with the tile before
-      pipeline.template wait_copies<STAGES - 2>();
-      block_barrier();
-      load_b(k_tile + STAGES - 1);
-    };
-    for (int k_tile = 0; k_tile < STAGES - 1; ++k_tile) load_b(k_tile);
+    const BTiles b_tiles = {b, k_tiles, first_column, 0, BLOCK_K};
+    b.prefetch();
+    wait_for_inputs();
+    b_tiles.start();
     const float b_loss = largest_of(b.losses().template lane_share<BLOCK_N>(first_column));
     Vec<float, 4> next_a[2][k_steps];
     load_rows(next_a, prologue, group, first_row, shape.m, 0);
@@ -100,7 +90,7 @@ struct Gemm {
     // ---- Main loop ----
     // The second warpgroup runs half an iteration behind, so that one converts during the other's MMAs.
     const bool lags = BLOCK_M > 64 && __shfl_sync(~0u, threadIdx.x / 128, 0);
-    if (lags) advance(0);
+    if (lags) b_tiles.advance(0);
     Accumulator<BLOCK_N> acc = {}, partial = {};
     Range ranges[2];
     Scale scales[2];
@@ -111,9 +101,9 @@ struct Gemm {
       if constexpr (keeps_scale) convert_under_kept_scale(next_a, a, ranges, scales, acc);
       else convert_rows(next_a, a, ranges, inverses);
       if (k_tile + 1 < k_tiles) load_rows(next_a, prologue, group, first_row, shape.m, k_tile + 1);
-      if (!lags) advance(k_tile);
-      mma<BLOCK_N>(promotes ? partial : acc, a, pipeline.wait_full(k_tile), !promotes);
-      if (lags && k_tile + 1 < k_tiles) advance(k_tile + 1);
+      if (!lags) b_tiles.advance(k_tile);
+      mma<BLOCK_N>(promotes ? partial : acc, a, b_tiles.wait(k_tile), !promotes);
+      if (lags && k_tile + 1 < k_tiles) b_tiles.advance(k_tile + 1);
       if constexpr (promotes) {
 #pragma unroll
         for (int i = 0; i < BLOCK_N / 2; ++i) acc.values[i] += partial.values[i] * inverses[acc.row_of(i)];
@@ -161,9 +151,9 @@ template <MmaPrecision P, int BLOCK_N, int BLOCK_K>
 struct SmallKGemm {
   static_assert(BLOCK_N % 16 == 0 && BLOCK_K % 16 == 0, "an MMA is 16 wide and 16 deep");
 
-  static constexpr int BLOCK_M = 64, threads = 128, k_steps = BLOCK_K / 16, lines = BLOCK_K / 8 * parts<P>;
-  using Stages = Pipeline<2, lines * BLOCK_N, threads>;
-  static constexpr int shared_bytes = Stages::bytes;
+  static constexpr int BLOCK_M = 64, threads = 128, k_steps = BLOCK_K / 16;
+  using BTiles = TilesOfB<P, BLOCK_N, BLOCK_K, 2, threads>;
+  static constexpr int shared_bytes = BTiles::Stages::bytes;
   // A as float32 is dead before the accumulator is needed.
   static constexpr int registers =
       maximum(BLOCK_N / 2 + 16, BLOCK_K / 2) + BLOCK_K / 4 * parts<P> + (BLOCK_K > 96 ? 32 : 40);
@@ -178,20 +168,15 @@ struct SmallKGemm {
     // ---- Loads ----
     const unsigned group = blockIdx.x % unsigned(shape.groups);
     const int64_t first_row = int64_t(blockIdx.x / unsigned(shape.groups)) * BLOCK_M + own_row();
+    const Packed<P> b(packed, group, shape.n, shape.k);
+    b.prefetch();
+    wait_for_inputs();
     Vec<float, 4> values[2][k_steps];
     load_rows(values, prologue, group, first_row, shape.m, 0);
 
-    const Packed<P> b(packed, group, shape.n, shape.k);
-    const Stages pipeline;
     const int n_tiles = ceil_div(shape.n, BLOCK_N);
-    const auto load_b = [&](int n_tile) {
-      if (n_tile < n_tiles) {
-        pipeline.expect(n_tile, lines * b.tile_width(n_tile * BLOCK_N, BLOCK_N));
-        b.template load_tile<BLOCK_N, BLOCK_K>(pipeline, n_tile, 0, n_tile * BLOCK_N, 0);
-      }
-      pipeline.commit();
-    };
-    load_b(0);
+    const BTiles b_tiles = {b, n_tiles, 0, BLOCK_N, 0};
+    b_tiles.start();
     auto losses = b.losses().template lane_share<BLOCK_N>(0);
     FragmentA<P, k_steps> a;
     Range ranges[2];
@@ -204,11 +189,9 @@ struct SmallKGemm {
     // ---- An MMA and an epilogue for each tile of N ----
 #pragma unroll 1
     for (int n_tile = 0; n_tile < n_tiles; ++n_tile) {
-      pipeline.template wait_copies<0>();
-      block_barrier();
-      load_b(n_tile + 1);
+      b_tiles.advance(n_tile);
       Accumulator<BLOCK_N> acc = {};
-      mma<BLOCK_N>(acc, a, pipeline.wait_full(n_tile), false);
+      mma<BLOCK_N>(acc, a, b_tiles.wait(n_tile), false);
       const float b_loss = largest_of(losses);
       losses = b.losses().template lane_share<BLOCK_N>((n_tile + 1) * BLOCK_N);
       finish_tile<WIDTH, BLOCK_K>(acc, unscale, a_out_of_range, b_loss, bound_of, b, shape, group, first_row,

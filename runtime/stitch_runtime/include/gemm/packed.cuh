@@ -85,6 +85,8 @@ struct Packed {
     return minimum(columns - first_column, block_n);
   }
 
+  __device__ void prefetch() const { stitch::prefetch(data, (slabs * parts<P> + 1) * columns); }
+
   // Starts to copy a tile. Past the end of K it repeats the last slab, where A has zeros.
   template <int BLOCK_N, int BLOCK_K, class Stages>
   __device__ void load_tile(const Stages& pipeline, int iteration, int offset, int64_t column, int64_t k) const {
@@ -101,6 +103,40 @@ struct Packed {
   }
 };
 
+// Feeds a block's tiles of B through shared memory, STAGES - 1 ahead of the one in use. Tile i starts at
+// column + i * column_step and k = i * k_step.
+template <MmaPrecision P, int BLOCK_N, int BLOCK_K, int STAGES, int THREADS>
+struct TilesOfB {
+  static constexpr int lines = BLOCK_K / 8 * parts<P>;
+  using Stages = Pipeline<STAGES, lines * BLOCK_N, THREADS>;
+
+  const Packed<P>& b;
+  const int count, column, column_step, k_step;
+  const Stages pipeline = {};
+
+  __device__ void start() const {
+    for (int tile = 0; tile < STAGES - 1; ++tile) load(tile);
+  }
+
+  // The whole block calls it before it uses `tile`. After the barrier, all are done with the one before.
+  __device__ void advance(int tile) const {
+    pipeline.template wait_copies<STAGES - 2>();
+    block_barrier();
+    load(tile + STAGES - 1);
+  }
+
+  __device__ const uint4* wait(int tile) const { return pipeline.wait_full(tile); }
+
+  __device__ void load(int tile) const {
+    if (tile < count) {
+      const int first = column + tile * column_step;
+      pipeline.expect(tile, lines * b.tile_width(first, BLOCK_N));
+      b.template load_tile<BLOCK_N, BLOCK_K>(pipeline, tile, 0, first, int64_t(tile) * k_step);
+    }
+    pipeline.commit();
+  }
+};
+
 // Packs `groups` matrices of `n` columns, with `THREADS` for each column. prologue(group, column, quad)
 // gives the four values from 4 * quad on, and 0 for those past `k`.
 template <MmaPrecision P, int THREADS, class Prologue>
@@ -110,6 +146,7 @@ __device__ void pack(int64_t groups, int64_t n, int64_t k, void* out, Prologue p
   const int64_t group = index / padded, column = index % padded, steps = ceil_div(k, 16);
   const bool is_spare = threads::index() != index;  // but it must reach the barriers
   const Packed<P> packed(out, group, n, k);
+  wait_for_inputs();
 
   Vec<float, 4> values[4];
   const auto for_each_step = [&](bool must_load, auto use) {
