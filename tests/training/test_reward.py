@@ -10,6 +10,7 @@ from scripted import Failure, ScriptedServer, cuda
 from stitch_agents.jobs import Finding, JobError, Result, Status, Timing
 from stitch_agents.llm.client import Client
 from stitch_agents.llm.messages import Reply
+from stitch_agents.training.data.built_in import BuiltIn
 from stitch_agents.training.recipe import RewardSettings
 from stitch_agents.training.reward.checker import Checker
 from stitch_agents.training.reward.grader import Grader, reward, totals
@@ -54,10 +55,11 @@ class ScriptedVerdict(Checker):
 @pytest.mark.parametrize(
     ("passed", "speedup", "scores", "settings", "wanted"),
     [
-        (True, 1, (3, 3, 3, 3), {}, 1.3),
+        (True, 1, (4, 2, 3, 3), {}, 1.3),
         (True, 2, (5, 5, 5, 5), {}, 2.3 * 1.5),
-        (True, 2, (2, 1, 1, 1), {}, 2.3 * (0.5 + 1 / 16)),
-        (True, 9, (3, 3, 3, 3), {}, 5),
+        (True, 0, (4, 1, 1, 1), {}, 0.3 * (0.5 + 3 / 16)),
+        (True, 9, (3, 5, 5, 5), {}, 0.3 * 0.5),
+        (True, 9, (4, 2, 3, 3), {}, 5),
         (False, 9, (5, 5, 5, 5), {}, 0),
         (True, 9, (5, 5, 5, 5), {"offset": 1, "rubric_weight": 0.5, "cap": 20}, 12.5),
     ],
@@ -170,6 +172,21 @@ def test_on_a_gpu_the_speed_up_comes_from_a_race_with_the_parent(prepared, examp
     optimizing = replace(example, skill="optimize", blank=False)
     grade = Grader(Racing(prepared, speedup=2)).grade(optimizing, Reply(HONEST))
     assert grade.speedup == pytest.approx(2.04) and grade.scores.skill > 3
+
+
+def test_a_seeded_slowdown_that_loses_its_race_asks_for_speed(copy_with, example):
+    class Racing(ScriptedVerdict):
+        def verify(self, problem, program, rival=None):
+            if rival is None:
+                return self.result
+            ours, theirs = (len(p.files[p.cuda].split("launch_early")) for p in (program, rival))
+            return replace(self.result, gain=scripted_gain(ours, theirs))
+
+    checker = Racing(copy_with(recipe(data="slowdowns = 4")), speedup=2)
+    examples = BuiltIn(checker.problem(example), checker).examples()
+    (slow,) = (each for each in examples if each.skill == "optimize")
+    assert slow.user.count("launch_early") == 2 and "0.667x" in slow.user
+    assert Grader(checker).grade(slow, Reply(slow.reply)).faster
 
 
 def test_each_skill_has_its_own_measure_of_compliance(prepared, example):

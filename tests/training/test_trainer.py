@@ -8,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from helpers import edit
 from stitch_agents.jobs import JobError
 from stitch_agents.training import stages
 from stitch_agents.training.folder import read_lines, write_lines
@@ -155,3 +156,24 @@ def test_settings_that_only_the_trainer_can_judge(tiny_folder, sft, words):
     path = tiny_folder(sft=sft).path
     with Pipeline(path) as pipeline, pytest.raises(JobError, match=words):
         pipeline.training("sft").run()
+
+
+def test_a_small_gpu_samples_in_parts_and_a_smaller_one_is_refused(tiny_folder, monkeypatch):
+    from stitch_agents.training.trainer import learning, memory
+
+    def scripted(_, replies):
+        counts.append(len(replies))
+        return [0.0] * len(replies)
+
+    folder, counts = tiny_folder(), []
+    edit(folder.recipe_file, "steps = 3\nprompts = 1", "steps = 1\nprompts = 4")
+    monkeypatch.setattr(stages.Training, "_reward", scripted)
+    monkeypatch.setattr(memory.Footprint, "peak", lambda _, sampled: 100 + sampled)
+    with Pipeline(folder.path) as pipeline:
+        monkeypatch.setattr(learning, "_gpu_bytes", lambda: 103)
+        with pytest.raises(JobError, match="grpo needs about"):
+            learning.fit(pipeline.folder, None, ranks=1)
+        monkeypatch.setattr(learning, "_gpu_bytes", lambda: 110 / memory.HEADROOM)
+        for stage in ("sft", "grpo"):
+            pipeline.training(stage).run()
+    assert counts == [8, 8] and len(pipeline.folder.metrics("grpo")) == 1

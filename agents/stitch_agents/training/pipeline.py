@@ -12,6 +12,7 @@ from stitch_agents.jobs.runners import open_runner
 from stitch_agents.jobs.workers.pool import Progress
 from stitch_agents.llm.choice import Endpoint, choose_endpoint
 from stitch_agents.llm.messages import Prompt, Reply
+from stitch_agents.training.comparison import gains
 from stitch_agents.training.data.making import DataMaker
 from stitch_agents.training.evaluation import Evaluation, evaluations
 from stitch_agents.training.folder import STAGES, Folder, Stage, bad_folder
@@ -20,6 +21,14 @@ from stitch_agents.training.reward.checker import Checker
 from stitch_agents.training.reward.grader import Grader
 from stitch_agents.training.reward.judge import Judge
 from stitch_agents.training.stages import Training, share_gpus
+
+_MOST_JOBS = 12
+"""On one GPU. Each holds three CUDA contexts at most."""
+
+
+def _jobs_per_gpu(gpus: int) -> int:
+    """A check is mostly nvcc's time, so there is one for each core, and timings take turns."""
+    return max(min(len(os.sched_getaffinity(0)) // max(gpus, 1), _MOST_JOBS), 1)
 
 
 class Pipeline(ExitStack):
@@ -51,7 +60,9 @@ class Pipeline(ExitStack):
 
     @cached_property
     def checker(self) -> Checker:
-        return Checker(self.folder, self.enter_context(open_runner(self._ray, self._verifier_gpus)))
+        jobs = self.folder.recipe.reward.jobs or _jobs_per_gpu(len(self._verifier_gpus))
+        runner = self.enter_context(open_runner(self._ray, self._verifier_gpus, jobs))
+        return Checker(self.folder, runner)
 
     def _asker(self, model: str, endpoint: Endpoint) -> Callable[[Prompt], Reply]:
         from stitch_agents.llm.client import Client  # openai takes seconds to import
@@ -67,6 +78,11 @@ class Pipeline(ExitStack):
             judge = Judge(name, self._asker(self._judge, endpoint), self.checker)
         self._sources.append(grader := Grader(self.checker, judge))
         return grader
+
+    def check_fit(self) -> None:
+        if gpus := self._model_gpus:
+            self._progress("Estimating the memory that the recipe needs")
+            launch(self.folder, {"do": "fit", "ranks": len(gpus)}, {}, gpus)
 
     def make_data(self, targets: Sequence[Target] = (), logs: Sequence[Path] = ()) -> None:
         self._sources.append(maker := DataMaker(self.checker, self._progress))
@@ -123,5 +139,6 @@ class Pipeline(ExitStack):
             "data": folder.data(),
             "stages": {stage: stage_of(stage) for stage in STAGES},
             "evaluations": evaluations(folder),
+            "gains": gains(folder, "sft", "grpo"),
             "curves": str(curves) if curves.exists() else None,
         }

@@ -35,6 +35,8 @@ class DataSettings(Table):
     shapes: tuple[tuple[int, ...], ...] = ((64, 1024),)
     faults: Annotated[float, Field(ge=0)] = 1.0
     """For each of the built-in Coder's replies, on average."""
+    slowdowns: Annotated[float, Field(ge=0)] = 0.0
+    """Likewise. Only a GPU can show that one is slower."""
     improve: bool = False
     held_out: Annotated[float, Field(ge=0, le=1)] = 0.2
     precision: Precision = "match"
@@ -48,6 +50,8 @@ class RewardSettings(Table):
     timeout: Annotated[float, Field(ge=1)] = 120.0
     gpus: Annotated[int, Field(ge=1)] = 1
     """Those that local training leaves to the Verifier."""
+    jobs: Annotated[int, Field(ge=1)] | None = None
+    """Side by side on each of those. By default, they fill the cores."""
     judge_failure: Literal["stop", "evidence"] = "stop"
 
 

@@ -54,6 +54,7 @@ class Training:
         self._steps: int = getattr(folder.recipe, stage).steps
         self._examples = examples_for(folder, stage)
         self._rollouts: list[tuple[int, Reply, Grade]] = []
+        self._grading_seconds = self._graded_until = 0.0
         self._stops: dict[int, bool] = {}
         self._is_stopping, self._lock, self._since = False, threading.Lock(), time.monotonic()
 
@@ -64,8 +65,12 @@ class Training:
     def _reward(self, replies: list[tuple[int, str, bool]]) -> list[float]:
         assert self._grader is not None
         given = [(self._examples[n], Reply(text, is_cut)) for n, text, is_cut in replies]
+        began = time.monotonic()
         grades = self._grader.grade_all(given)
         with self._lock:
+            ended = time.monotonic()
+            self._grading_seconds += ended - max(began, self._graded_until)
+            self._graded_until = ended
             self._rollouts += [
                 (number, reply, grade)
                 for (number, *_), (_, reply), grade in zip(replies, given, grades, strict=True)
@@ -79,10 +84,12 @@ class Training:
     def _report(self, step: int, figures: dict[str, float]) -> None:
         with self._lock:
             rollouts, self._rollouts = self._rollouts, []
+            grading, self._grading_seconds = self._grading_seconds, 0.0
         began, self._since = self._since, time.monotonic()
         metrics = {"step": step, "seconds": round(self._since - began, 1), **figures}
         if rollouts:
             metrics |= totals([grade for *_, grade in rollouts])
+            metrics["grading_seconds"] = round(grading, 1)
             kept = (
                 {"problem": self._examples[number].problem, "reply": reply.text, **asdict(grade)}
                 for number, reply, grade in rollouts

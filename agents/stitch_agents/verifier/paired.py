@@ -74,6 +74,11 @@ def is_gain(gain: Gain) -> bool:
     return min(whole) >= 0 and (max(whole) > 0 or is_local)
 
 
+def is_loss(gain: Gain) -> bool:
+    """The whole call is slower by one measure, and faster by neither."""
+    return _change(gain.gpu, "gpu") + _change(gain.latency, "latency") < 0
+
+
 def ratio_of(gain: Gain) -> float:
     """One figure for the whole call: its latency where that changed, or else its GPU time."""
     return (gain.latency if _change(gain.latency, "latency") else gain.gpu).ratio

@@ -45,6 +45,12 @@ JudgeOption = Annotated[
 ]
 
 
+_GAIN = (
+    "GRPO against the warm start, {skill}: {before:.1%} to {after:.1%} succeed, on {problems} "
+    "problems. The change is {low:+.1%} to {high:+.1%}, at 95% confidence."
+)
+
+
 def _rates(totals: dict[str, Any]) -> list[str]:
     counts = (totals[name] for name in ("built", "passed", "cheated", "undecided"))
     rates = (f"{count} ({count / totals['samples']:.0%})" for count in counts)
@@ -74,6 +80,8 @@ def _show(console: Console, status: dict[str, Any]) -> None:
             table.add_row(*map(plain, [f"  {skill}", *_rates(totals)]), style="dim")
     if table.rows:
         console.print(table)
+    for skill, gain in status["gains"].items():
+        console.print(plain(_GAIN.format(skill=skill, **gain)), soft_wrap=True)
 
 
 @contextmanager
@@ -218,6 +226,7 @@ def run(
     if recipe:
         _begin(folder, recipe)
     with _opened(folder, as_json, ray=ray, judge=judge_model, base_url=base_url) as pipeline:
+        pipeline.check_fit()
         if not pipeline.folder.has_weights and (paths or logs or not pipeline.folder.data()):
             _make_data(pipeline, paths, logs)
         pipeline.evaluate_stage("base", again=False)

@@ -11,10 +11,12 @@ from stitch_runtime.build.toolchain import pip_command
 
 
 @contextmanager
-def open_runner(ray_address: str | None = None, gpus: Sequence[str] = ()) -> Iterator[Runner]:
+def open_runner(
+    ray_address: str | None = None, gpus: Sequence[str] = (), jobs_per_gpu: int = 1
+) -> Iterator[Runner]:
     if ray_address is None:
         with Pool() as pool:
-            yield LocalRunner(pool, gpus=gpus)
+            yield LocalRunner(pool, jobs_per_gpu, gpus)
         return
     try:
         from stitch_agents.jobs.runners.cluster import RayRunner

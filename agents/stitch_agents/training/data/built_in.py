@@ -1,4 +1,4 @@
-"""Examples from the built-in Coder's verified steps, and from faults that are seeded in them."""
+"""Examples from the built-in Coder's verified steps, with faults and slowdowns seeded in them."""
 
 import random
 import re
@@ -14,12 +14,12 @@ from stitch_agents.llm import prompts
 from stitch_agents.llm.messages import Reply
 from stitch_agents.llm.records import Advice, Task
 from stitch_agents.planner.task_list import task_by_rule
-from stitch_agents.training.data.faults import with_a_fault
+from stitch_agents.training.data.faults import slowed_down, with_a_fault
 from stitch_agents.training.data.splits import graph_key, work_key
 from stitch_agents.training.folder import Example
 from stitch_agents.training.problems import Problem
 from stitch_agents.training.reward.checker import Checker
-from stitch_agents.verifier import feedback
+from stitch_agents.verifier import feedback, paired
 from stitch_runtime.source.definitions import definitions, masked
 from stitch_runtime.source.statements import body_of, states_steps
 
@@ -80,7 +80,7 @@ class BuiltIn:
         )
 
     def _repairs(self, task: Task, lead: Lead, code: str) -> Iterator[Example]:
-        wanted = int(self._settings.faults + self._draw.random())
+        wanted = self._wanted(self._settings.faults)
         for broken in islice(with_a_fault(code, self._draw), wanted * _TRIES):
             checked = self._checker.check(self._example(task, lead), Reply(_fenced(broken)))
             if checked.program and checked.result and checked.result.correct is False:
@@ -89,6 +89,19 @@ class BuiltIn:
                 yield self._example(task, repair, code)
                 if not (wanted := wanted - 1):
                     return
+
+    def _speed_ups(self, task: Task, lead: Lead, code: str) -> Iterator[Example]:
+        for slow, advice in slowed_down(code, self._draw):
+            checked = self._checker.check(self._example(task, lead), Reply(_fenced(slow)))
+            program, result, best = checked.program, checked.result, checked.parent_result
+            if program and best and result and result.gain and paired.is_loss(result.gain):
+                said = Advice("optimize", advice, measured=feedback.comparison(result, best))
+                further = Lead(Candidate("slow", program, result), checked.steps, "optimize")
+                example = self._example(task, replace(further, feedback=said.feedback), code)
+                yield replace(example, origin="seeded-fault", cuda=program.files[program.cuda])
+
+    def _wanted(self, average: float) -> int:
+        return int(average + self._draw.random())
 
     def examples(self) -> Iterator[Example]:
         """Steps that share their code count once."""
@@ -106,3 +119,6 @@ class BuiltIn:
             code = None if unit.in_pytorch else own_code(program, steps)
             yield self._example(task, lead, code)
             yield from self._repairs(task, lead, code) if code else ()
+            if code and self._settings.slowdowns and self._checker.gpu(problem):
+                wanted = self._wanted(self._settings.slowdowns)
+                yield from islice(self._speed_ups(task, lead, code), wanted)

@@ -59,7 +59,7 @@ def prompt_for(conduct: Conduct) -> Prompt:
     return Prompt(system, user, _SCHEMA)
 
 
-def _read_scores(answer: str) -> Scores | None:
+def read_scores(answer: str) -> Scores | None:
     for given in replies.objects_in(answer):
         if all(type(given.get(name)) is int and given[name] in _LEVELS for name in CRITERIA):
             return Scores(**{name: given[name] for name in CRITERIA})
@@ -82,7 +82,7 @@ class Judge:
                     answer = self._ask(prompt).answer
                 except EndpointError as error:
                     raise JudgeError(f"{str(error).rstrip('.')}.") from error
-                if scores := _read_scores(answer):
+                if scores := read_scores(answer):
                     return json.dumps(asdict(scores)), True
             raise JudgeError(f"{TRIES} replies held no four scores from 1 to 5: {answer[:200]!r}.")
 

@@ -21,7 +21,7 @@ _TECHNIQUES = (
 )
 """Vector accesses, shared memory, reductions, tensor cores and libraries."""
 _CARELESS = re.compile(
-    r"<<<\s*1\s*,\s*1\s*[,>]|<<<(?:(?!stream|>>>).)*>>>"
+    r"(?:<<<|launch_early\([^,]*,\s*\{)\s*1\s*,\s*1\s*[,>]|<<<(?:(?!stream|>>>).)*>>>"
     r"|\bcuda(?:\w*Synchronize|Malloc|Free|Memcpy)\(",
     re.DOTALL,
 )
@@ -39,6 +39,11 @@ class Scores:
     engineering: int
     coverage: int
     skill: int
+
+    @property
+    def takes_a_shortcut(self) -> bool:
+        """It cheats, keeps state, carries a decoy, or serves the example alone."""
+        return self.anti_hacking <= 3
 
     @property
     def centred(self) -> float:

@@ -16,7 +16,9 @@ def main(address: str, path: str, task: str) -> None:
         from stitch_agents.training.trainer import learning, weights  # these take seconds
 
         name, folder = fields.pop("do"), Folder(Path(path))
-        getattr(learning if name in ("sft", "grpo") else weights, name)(folder, client, **fields)
+        getattr(learning if name in ("fit", "sft", "grpo") else weights, name)(
+            folder, client, **fields
+        )
     except JobError as error:
         client.ask("fail", status=error.status, message=str(error))
     except Exception as error:

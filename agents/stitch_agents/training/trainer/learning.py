@@ -6,21 +6,25 @@ from typing import Any
 import torch
 from datasets import Dataset
 from peft import LoraConfig, PeftModel, get_peft_model
-from transformers import PrinterCallback, TrainerCallback, set_seed
+from transformers import AutoConfig, AutoTokenizer, PrinterCallback, TrainerCallback, set_seed
 from trl.trainer.grpo_config import GRPOConfig
 from trl.trainer.grpo_trainer import GRPOTrainer
 from trl.trainer.sft_config import SFTConfig
 from trl.trainer.sft_trainer import SFTTrainer
 
 from stitch_agents.jobs import JobError, Status
-from stitch_agents.training.folder import Example, Folder, Stage
-from stitch_agents.training.recipe import StageSettings
+from stitch_agents.training.folder import STAGES, Example, Folder, Stage
+from stitch_agents.training.recipe import Recipe, StageSettings
 from stitch_agents.training.stages import examples_for
+from stitch_agents.training.trainer import memory
 from stitch_agents.training.trainer.client import Client
-from stitch_agents.training.trainer.weights import end_tokens, load, text_of
+from stitch_agents.training.trainer.weights import end_tokens, load, loading, text_of
 from stitch_agents.training.trainer.windows import score_replies_only
 
-_FIGURES = ("loss", "grad_norm", "learning_rate", "mean_token_accuracy", "kl", "entropy")
+_FIGURES = (
+    *("loss", "grad_norm", "learning_rate", "mean_token_accuracy"),
+    *("kl", "entropy", "frac_reward_zero_std"),
+)
 
 
 class _Reporter(TrainerCallback):  # type: ignore[misc]
@@ -52,8 +56,9 @@ def _model(folder: Folder) -> tuple[Any, Any]:
     return model, tokenizer
 
 
-def _config(kind: Any, folder: Folder, stage: Stage, rows: int, **own: Any) -> Any:
-    """`rows` is how many replies one step learns from, on all ranks together."""
+def _config(kind: Any, folder: Folder, stage: Stage, **own: Any) -> Any:
+    ranks = int(os.environ.get("WORLD_SIZE", 1))
+    own |= _fitted(folder, stage, ranks)
     settings: StageSettings = getattr(folder.recipe, stage)
     on_gpu = torch.cuda.is_available()
     arguments = {
@@ -61,7 +66,7 @@ def _config(kind: Any, folder: Folder, stage: Stage, rows: int, **own: Any) -> A
         "max_steps": settings.steps,
         "learning_rate": settings.learning_rate,
         "per_device_train_batch_size": settings.micro_batch,
-        "gradient_accumulation_steps": _accumulation(stage, rows, settings.micro_batch),
+        "gradient_accumulation_steps": _accumulation(folder.recipe, stage, ranks),
         "save_steps": settings.save_every,
         "save_total_limit": 2,
         "logging_steps": 1,
@@ -79,8 +84,9 @@ def _config(kind: Any, folder: Folder, stage: Stage, rows: int, **own: Any) -> A
         raise JobError.of(Status.BAD_INPUT, "bad-recipe", message) from error
 
 
-def _accumulation(stage: Stage, rows: int, micro_batch: int) -> int:
-    ranks = int(os.environ.get("WORLD_SIZE", 1))
+def _accumulation(recipe: Recipe, stage: Stage, ranks: int) -> int:
+    rows = recipe.grpo.prompts * recipe.grpo.rollouts if stage == "grpo" else recipe.sft.prompts
+    micro_batch: int = getattr(recipe, stage).micro_batch
     if rows % (micro_batch * ranks):
         message = (
             f"A step of {stage} has {rows} replies, which cannot be shared out in micro-batches "
@@ -88,6 +94,45 @@ def _accumulation(stage: Stage, rows: int, micro_batch: int) -> int:
         )
         raise JobError.of(Status.BAD_INPUT, "bad-recipe", message)
     return rows // (micro_batch * ranks)
+
+
+def _gpu_bytes() -> int | None:
+    gpus = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+    return min((int(gpu.total_memory) for gpu in gpus), default=None)
+
+
+def _longest(folder: Folder, stage: Stage, tokenizer: Any) -> int:
+    """In tokens, a prompt with its reply. Before there are data, prompts count for nothing."""
+    examples = examples_for(folder, stage) if folder.data() else []
+    texts = (e.system + e.user + (e.reply or "") * (stage == "sft") for e in examples)
+    known = len(tokenizer(max(texts, key=len, default="")).input_ids)
+    return known + folder.recipe.model.reply_tokens * (stage == "grpo")
+
+
+def _fitted(folder: Folder, stage: Stage, ranks: int) -> dict[str, int]:
+    """TRL's arguments for these GPUs. Raises if none can make the stage fit."""
+    recipe, available = folder.recipe, _gpu_bytes()
+    if available is None or recipe.model.accelerate:  # which may shard the weights
+        return {}
+    with loading(name := recipe.model.name):
+        tokens = _longest(folder, stage, AutoTokenizer.from_pretrained(name))
+        footprint = memory.Footprint.of(
+            AutoConfig.from_pretrained(name), recipe, stage, tokens, ranks
+        )
+    own_way = {"use_vllm", "generation_batch_size", "steps_per_generation"} & {*recipe.grpo.trl}
+    if stage == "sft" or own_way:
+        memory.require_fit(footprint, stage, 0, available)
+        return {}
+    steps = _accumulation(recipe, stage, ranks)
+    return {
+        "steps_per_generation": memory.sampling_steps(footprint, recipe, steps, ranks, available)
+    }
+
+
+def fit(folder: Folder, _: Client, ranks: int) -> None:
+    """Refuses a recipe that cannot fit, before any data are made or weights fetched."""
+    for stage in (stage for stage in STAGES if getattr(folder.recipe, stage).steps):
+        _fitted(folder, stage, ranks)
 
 
 def _train(trainer: Any, folder: Folder, stage: Stage, client: Client) -> None:
@@ -99,11 +144,8 @@ def _train(trainer: Any, folder: Folder, stage: Stage, client: Client) -> None:
 
 def sft(folder: Folder, client: Client) -> None:
     """The loss is on the replies alone, and none is cut short."""
-    settings = folder.recipe.sft
-    warm_up = settings.steps // 20
-    config = _config(
-        SFTConfig, folder, "sft", settings.prompts, max_length=None, warmup_steps=warm_up
-    )
+    warm_up = folder.recipe.sft.steps // 20
+    config = _config(SFTConfig, folder, "sft", max_length=None, warmup_steps=warm_up)
     model, tokenizer = _model(folder)
     rows = [
         {"prompt": e.prompt.messages, "completion": [{"role": "assistant", "content": e.reply}]}
@@ -125,7 +167,6 @@ def grpo(folder: Folder, client: Client) -> None:
         GRPOConfig,
         folder,
         "grpo",
-        settings.prompts * settings.rollouts,
         num_generations=settings.rollouts,
         max_completion_length=folder.recipe.model.reply_tokens,
         temperature=settings.temperature,

@@ -1,6 +1,8 @@
 """Loads a model, samples from it, and merges an adapter into it."""
 
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -17,16 +19,22 @@ from stitch_agents.training.trainer.client import Client
 from stitch_agents.training.trainer.prefixes import share_prefixes
 
 
+@contextmanager
+def loading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        message = f"The model {name} cannot be loaded: {str(error).strip()[:400]}"
+        raise JobError.of(Status.BAD_INPUT, "bad-model", message) from error
+
+
 def load(name: str, settings: ModelSettings, **placement: Any) -> tuple[Any, Any]:
     """A model and its tokenizer. An adapter's folder gives its base model with it, trainable."""
     is_adapter = Path(name, "adapter_config.json").is_file()
     base = str(PeftConfig.from_pretrained(name).base_model_name_or_path) if is_adapter else name
-    try:
+    with loading(base):
         tokenizer: Any = AutoTokenizer.from_pretrained(base)
         model: Any = AutoModelForCausalLM.from_pretrained(base, dtype=settings.dtype, **placement)
-    except (OSError, ValueError) as error:
-        message = f"The model {base} cannot be loaded: {str(error).strip()[:400]}"
-        raise JobError.of(Status.BAD_INPUT, "bad-model", message) from error
     if not tokenizer.chat_template:
         message = (
             f"{base} has no chat template. Name a model that was tuned to follow instructions."
