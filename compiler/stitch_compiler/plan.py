@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
+from torch import fx
+from torch.utils import _pytree as pytree
 
 from stitch_compiler.frontends.assumptions import Assumptions, assumptions
 from stitch_compiler.frontends.export import Captured, class_location
@@ -99,7 +101,8 @@ def _steps(graph: Graph, captured: Captured) -> list[Step]:
         name = anchor.name if anchor else ""
         if isinstance(node, Compute) and (node.out.is_constant or not working):
             original = node.out.name.partition("@")[0]
-            name = node.out.name if node.out.is_constant else f"{original}:copy"
+            job = "store" if node.is_store else "copy"
+            name = node.out.name if node.out.is_constant else f"{original}:{job}"
             later = (origin for user in users[node.out] for origin in user.origins)
             anchor = anchor or by_name.get(original) or next(later, None)
         anchor = anchor or next(
@@ -123,9 +126,25 @@ def _empty_at_one(graph: Graph) -> set[str]:
     return {atom.name for count in empty for atom in count.atoms() if isinstance(atom, Size)}
 
 
+def copied_updates(captured: Captured, assumed: Assumptions) -> dict[str, fx.Node]:
+    """Those that are not made in place: `forward` replaces the tensor, or may leave it as it is."""
+    left = {*assumed.rebound, *captured.aliasing.get("untouched", ())}
+    return {name: node for name, node in captured.updates.items() if name in left}
+
+
+def _update_in_place(graph: Graph, captured: Captured, copied: dict[str, fx.Node]) -> None:
+    inputs = {value.name: value for value in graph.inputs}
+    stored = {name: node for name, node in captured.updates.items() if name not in copied}
+    graph.updates = {inputs[name]: graph.outputs[captured.name(n)] for name, n in stored.items()}
+    returned = (leaf for leaf in pytree.tree_leaves(captured.returns) if isinstance(leaf, fx.Node))
+    for node in {*stored.values()} - {*copied.values(), *returned}:
+        del graph.outputs[captured.name(node)]
+
+
 def plan(captured: Captured, options: Options) -> Plan:
     graph, returns = lower(captured)
     assumed = assumptions(captured)
+    _update_in_place(graph, captured, copied_updates(captured, assumed))
     if not assumed.tf32_convolutions:
         options = replace(options, tf32_convolutions=False)
     for _, run in pipeline(options):

@@ -4,22 +4,22 @@ import ctypes
 import json
 import weakref
 from collections.abc import Sequence
-from ctypes import c_char_p, c_int, c_int64, c_uint, c_void_p
+from ctypes import c_char_p, c_int, c_int64, c_size_t, c_uint, c_void_p
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from stitch_runtime.errors import StitchError
 
-VERSION = 1
+VERSION = 2
+ALL_STEPS = (0, -1)
 TF32_CONV, TF32_MATMUL, NO_GRAPHS = 1, 2, 4
 
 
-@dataclass(frozen=True)
-class TensorInfo:
+class TensorInfo(NamedTuple):
     name: str
-    role: Literal["input", "output", "weight", "prepared", "temp"]
+    role: Literal["input", "output", "state", "weight", "prepared", "temp"]
     dtype: str
     shape: list[int]
     strides: list[int]
@@ -62,6 +62,8 @@ def _open(path: Path) -> ctypes.CDLL:
         ("destroy", None, [c_void_p]),
         ("last_error", c_char_p, [c_void_p]),
         ("describe", c_char_p, [c_void_p, c_void_p]),
+        ("workspace_size", c_int, [c_void_p] * 3),
+        *[("argument_shapes", c_int, [c_void_p] * 3 + [c_size_t])] * (version > 1),
         ("prepare", c_int, [c_void_p] * 4),
         ("run", c_int, [c_void_p] * 4 + [c_int, c_int, c_void_p]),
         ("tune", c_char_p, [c_void_p, c_void_p]),
@@ -84,6 +86,7 @@ class Context:
 
     def __init__(self, library: Path, device: int = 0, flags: int = 0, choices: str = "") -> None:
         self._library = _open(library)
+        self.version: int = self._library.stitch_abi_version()
         self._handle = self._library.stitch_create(device, flags, choices.encode())
         # At exit CUDA may be gone already, and the system frees everything anyway.
         weakref.finalize(self, self._library.stitch_destroy, self._handle).atexit = False
@@ -108,6 +111,24 @@ class Context:
             data["prepared_bytes"],
         )
 
+    def workspace_size(self, sizes: ctypes.Array[c_int64]) -> int:
+        size = c_size_t()
+        if self._library.stitch_workspace_size(self._handle, sizes, ctypes.byref(size)):
+            raise self._failure()
+        return size.value
+
+    def arguments(self, sizes: ctypes.Array[c_int64], like: list[TensorInfo]) -> list[TensorInfo]:
+        """At these sizes. `like` has them at any others. It needs version 2."""
+        numbers = (c_int64 * sum(2 * len(info.shape) for info in like))()
+        if self._library.stitch_argument_shapes(self._handle, sizes, numbers, len(numbers)):
+            raise self._failure()
+        found, values, end = [], numbers[:], 0
+        for name, role, dtype, shape, _, base, slot, offset in like:
+            start, middle, end = end, end + len(shape), end + 2 * len(shape)
+            layout = values[start:middle], values[middle:end]
+            found.append(TensorInfo(name, role, dtype, *layout, base, slot, offset))
+        return found
+
     def prepare(self, weights: Sequence[int], prepared: int, stream: int) -> None:
         if self._library.stitch_prepare(self._handle, pointers(weights), prepared, stream):
             raise self._failure()
@@ -115,7 +136,7 @@ class Context:
     def run(
         self,
         sizes: ctypes.Array[c_int64],
-        arguments: ctypes.Array[c_void_p],
+        arguments: ctypes.Array[c_void_p] | bytes,
         workspace: int,
         steps: Sequence[int],
         stream: int,

@@ -4,27 +4,31 @@ import os
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.autograd import forward_ad
 
 from stitch_runtime import abi, paths, trees
-from stitch_runtime.aliasing import Flags
-from stitch_runtime.engine import Engine, Frame, Observer, Repeater
+from stitch_runtime.aliasing import Flags, flag_name
+from stitch_runtime.engine import Engine, Frame, Observer
 from stitch_runtime.errors import NotCompiledError
-from stitch_runtime.generated import Call, GeneratedClass
+from stitch_runtime.generated import Call, GeneratedClass, Verdict
 from stitch_runtime.layouts import ResultLayouts
+from stitch_runtime.overlaps import Written, span_of
 from stitch_runtime.record import Record
 from stitch_runtime.requirements import check_autocast, check_needs, precision_flags, settings
 from stitch_runtime.results import ResultAliases
+from stitch_runtime.shortcut import Shortcut, Tensors, suits_shortcut
+from stitch_runtime.tracing.sharing import Shared
 from stitch_runtime.verdicts import Verdicts
 from stitch_runtime.weights import Addresses, Watch, replays
 from stitch_runtime.weights.flags import copy_all
 
 GRADIENTS = "gradients are wanted: call it under torch.no_grad() or torch.inference_mode()"
+MAX_KNOWN = 16
 _requires_grad = attrgetter("requires_grad")
 
 
@@ -37,14 +41,14 @@ def check_device(device: torch.device) -> None:
         raise NotCompiledError(f"the inputs are on {device}, not on a GPU")
 
 
-@dataclass
-class _Usual:
-    """The form of the last call that had only tensors, and what was found out about it."""
+class _Known(NamedTuple):
+    """A form of call that has been checked in full."""
 
-    form: object
-    names: list[str]
-    sizes: dict[str, int]
-    repeat: Repeater | None = None
+    shortcut: Shortcut
+    verdicts: list[Verdict]
+    sharing: list[Shared]
+    may_launch_early: bool
+    wants_gradients: bool
 
 
 @dataclass
@@ -58,6 +62,11 @@ class _Prepared:
     index_addresses: Addresses
     index_watch: Watch | None
     """The same for the weights that lead up to the last index."""
+    known: list[_Known] = field(default_factory=list)
+    """The most recently used first."""
+
+    def is_current(self) -> bool:
+        return not self.addresses.have_moved() and (self.watch is None or self.watch.is_current())
 
 
 class Binding:
@@ -73,7 +82,6 @@ class Binding:
         self._engine: Engine | None = None
         self._prepared: _Prepared | None = None
         self._state: dict[str, torch.Tensor] = {}
-        self._usual: _Usual | None = None
         self._flags, self._layouts = Flags(generated), ResultLayouts(generated)
         self._aliases = ResultAliases(generated)
 
@@ -83,6 +91,14 @@ class Binding:
     @property
     def prepared_bytes(self) -> int:
         return self._engine.example.prepared_bytes if self._engine else 0
+
+    def trust(self) -> None:
+        """Take the module for the one that was stitched, with no trace, now and later.
+
+        It is for a module whose source Stitch wrote and that no user holds. Its `forward` returns
+        no alias and sets no flag, and its tensors are not rebound. Writes to them are noticed.
+        """
+        self._verdicts.is_trusted = True
 
     def invalidate(self) -> None:
         """Prepare the weights again before the next call."""
@@ -103,7 +119,7 @@ class Binding:
         with self._lock:
             held = self._prepared
             if held is None or held.addresses.have_moved():
-                self._engine, self._prepared, self._state, self._usual = None, None, {}, None
+                self._engine, self._prepared, self._state = None, None, {}
                 self._verdicts.clear()
 
     def call(
@@ -113,73 +129,99 @@ class Binding:
         kwargs: Mapping[str, Any],
         observer: Observer | None = None,
     ) -> Any:
-        generated, record = self.generated, self.generated.record
         with self._lock:
-            form, usual, early = None if kwargs or observer else _form(args), self._usual, None
             held = self._prepared
-            if form and usual and usual.form == form:
-                call = Call(args, kwargs, dict(zip(usual.names, args, strict=True)), usual.sizes)
-                if usual.repeat and self._may_launch_early(module, call):
-                    early = usual.repeat(args)
-            else:
-                call = generated.call(args, kwargs)
-                usual = self._usual = _usual(form, call) if form else None
-            inputs, sizes, engine = call.inputs, call.sizes, self._engine
-            device = self._check_context(module, inputs)
-            is_waiting = not (early or observer)
-            if (
-                is_waiting
-                and engine
-                and engine.device == device
-                and self._may_launch_early(module, call)
-            ):
-                early = engine.run(inputs, sizes)
-                if usual:
-                    usual.repeat = engine.repeater(early, args)
-            engine = self._ready(module, call, device)
-            # Before the run, which may reshape an argument in place.
-            sharing = self._verdicts.returns_aliases and self._aliases.of(module, call)
-            frame = early if early and self._prepared is held else self._run(module, call, observer)
-            namespace = generated.namespace
-            result = trees.build(record.returns, frame.tensor, sizes, engine.device, namespace)
-            if frame.has_copies:
-                result = self._layouts.apply(module, call, result)
-            return self._aliases.apply(sharing, module, call, result) if sharing else result
+            if held and not observer and (found := _find(held.known, args, kwargs)):
+                known, tensors = found
+                if (arguments := self._repeat(module, held, known, tensors)) is not None:
+                    result = known.shortcut.result(arguments)
+                    if known.sharing:
+                        call = Call(args, kwargs, {}, {})
+                        return self._aliases.apply(known.sharing, module, call, result)
+                    return result
+            return self._call_in_full(module, self.generated.call(args, kwargs), observer)
+
+    def _repeat(
+        self, module: torch.nn.Module, held: _Prepared, known: _Known, tensors: Tensors
+    ) -> Tensors | None:
+        """The program's arguments after its launch. None if the call must be checked in full."""
+        assert self._engine is not None
+        if held.epoch != self._verdicts.epoch:
+            return None
+        is_early = known.may_launch_early and self._is_safe_early(module, held, known)
+        early = known.shortcut.launch(tensors) if is_early else None
+        for verdict in known.verdicts:
+            if verdict.guards.change(module) or verdict.guards.has_exchanged:
+                return None
+        if known.wants_gradients and any(map(_requires_grad, self._engine.given)):
+            return None
+        if not held.is_current():
+            return None
+        return early if is_early else known.shortcut.launch(tensors)
+
+    def _is_safe_early(self, module: torch.nn.Module, held: _Prepared, known: _Known) -> bool:
+        """To launch before the module is checked, so that checking overlaps with the GPU's work.
+
+        The result is dropped if the module has changed. That is safe where the program only writes
+        fresh outputs. But an index out of range ends the CUDA context, and may be valid in a table
+        that has grown. So whatever leads up to the last index is checked first.
+        """
+        if not held.addresses.storages.is_same():  # sharding frees them
+            return False
+        return not self.generated.may_trap or (
+            not any(verdict.index_guards.change(module) for verdict in known.verdicts)
+            and not held.index_addresses.have_moved()
+            and (held.index_watch is None or held.index_watch.is_current())
+        )
+
+    def _call_in_full(self, module: torch.nn.Module, call: Call, observer: Observer | None) -> Any:
+        generated, device = self.generated, self._check_context(module, call.inputs)
+        verdicts = self._check(module, call, device)
+        engine = self._ready(module, device)
+        # Before the run, which may reshape an argument in place.
+        sharing = self._aliases.of(module, call) if self._verdicts.returns_aliases else []
+        frame = self._run(module, call, observer)
+        returns, namespace = generated.record.returns, generated.namespace
+        result = built = trees.build(returns, frame.tensor, call.sizes, device, namespace)
+        if frame.has_input_copies or engine.has_weight_copies:
+            result = self._layouts.apply(module, call, result)
+        held = self._prepared
+        is_usual = frame.layout.runs > 1 and result is built and not observer
+        if held and is_usual and suits_shortcut(generated, call, frame):
+            self._learn(held, call, frame, verdicts, sharing)
+        return self._aliases.apply(sharing, module, call, result) if sharing else result
+
+    def _learn(
+        self,
+        held: _Prepared,
+        call: Call,
+        frame: Frame,
+        verdicts: list[Verdict],
+        sharing: list[Shared],
+    ) -> None:
+        assert self._engine is not None
+        if not _find(held.known, call.args, call.kwargs):
+            shortcut = Shortcut(self.generated, self._engine, call, self._state, frame)
+            wants_gradients = torch.is_grad_enabled()
+            is_early = bool(verdicts) and not (shortcut.writes or wants_gradients)
+            held.known.insert(0, _Known(shortcut, verdicts, sharing, is_early, wants_gradients))
+            del held.known[MAX_KNOWN:]
 
     def tune(
         self, module: torch.nn.Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]
     ) -> None:
         call = self.generated.call(args, kwargs)
         with self._lock, torch.no_grad():
-            self._ready(module, call, self._check_context(module, call.inputs)).tune(call.sizes)
-
-    def _may_launch_early(self, module: torch.nn.Module, call: Call) -> bool:
-        """Before the module is checked, so that checking overlaps with the GPU's work.
-
-        The result is dropped if the module has changed. That is safe where the program only writes
-        fresh outputs. But an index out of range ends the CUDA context, and may be valid in a table
-        that has grown. So whatever leads up to the last index is checked first.
-        """
-        record, engine, held = self.generated.record, self._engine, self._prepared
-        has_effects = record.updates or record.fallbacks or record.aliasing
-        if not (engine and held) or has_effects or torch.is_grad_enabled() or engine.capturing():
-            return False
-        if not held.addresses.storages.is_same():  # sharding frees them
-            return False
-        return not self.generated.may_trap or (
-            self._verdicts.index_alike(module, call, (engine.device, engine.flags, settings()))
-            and not held.index_addresses.have_moved()
-            and (held.index_watch is None or held.index_watch.is_current())
-        )
+            self._check(module, call, device := self._check_context(module, call.inputs))
+            self._ready(module, device).tune(call.sizes)
 
     def _run(self, module: torch.nn.Module, call: Call, observer: Observer | None) -> Frame:
-        record, engine, inputs = self.generated.record, self._engine, call.inputs
+        record, engine, inputs = self.generated.record, self._engine, call.inputs | self._state
         assert engine is not None
         flags, untouched = self._flags.of(module, call, engine.device)
-        inputs.update(self._state)
         inputs.update((path, _current(module, path, engine)) for path in record.rebound)
         written = [name for name in record.updates if name not in (*record.rebound, *untouched)]
-        _check_unshared(written, inputs)
+        _check_unshared({*written, *engine.written}, inputs, engine)
         frame = engine.run(inputs | flags, call.sizes, observer)
         if self._prepared and engine.capturing():
             replays.note_capture(self)
@@ -212,11 +254,13 @@ class Binding:
                 raise NotCompiledError(GRADIENTS)
         return device
 
-    def _ready(self, module: torch.nn.Module, call: Call, device: torch.device) -> Engine:
-        """The engine, with current weights. Raises if the module is not what was compiled."""
-        flags = precision_flags()
-        self._verdicts.check(module, call, (device, flags, settings()))
-        flags &= self._verdicts.allowed_flags
+    def _check(self, module: torch.nn.Module, call: Call, device: torch.device) -> list[Verdict]:
+        """Raises if the module is not what was compiled."""
+        return self._verdicts.check(module, call, (device, precision_flags(), settings()))
+
+    def _ready(self, module: torch.nn.Module, device: torch.device) -> Engine:
+        """The engine, with current weights."""
+        flags = precision_flags() & self._verdicts.allowed_flags
         engine, held = self._engine, self._prepared
         if engine and held and engine.flags == flags and engine.device == device:
             is_moved = held.epoch != self._verdicts.epoch or held.addresses.have_moved()
@@ -240,12 +284,11 @@ class Binding:
             check_needs(record, device, flags)
             library, workspaces = generated.library(device), generated.workspaces(device)
             engine = self._engine = Engine(library, record, device, flags, workspaces)
-            self._usual = None
 
         weights = [
             weight_of(record, module, info, device) for info in engine.example.declared("weight")
         ]
-        state = (info for info in engine.example.declared("input") if info.name in record.state)
+        state = held_state(record, engine.example)
         self._state = {info.name: weight_of(record, module, info, device) for info in state}
         if torch.is_grad_enabled() and any(map(_requires_grad, weights)):
             raise NotCompiledError(GRADIENTS)
@@ -281,18 +324,22 @@ class Binding:
             self._prepared.watch.replays += 1
 
 
-def _form(args: tuple[Any, ...]) -> object:
-    """Equal for two calls that one launch would suit. None unless all are ordinary tensors."""
-    plain = (type(a) is torch.Tensor and torch._C._has_storage(a) and not a.is_nested for a in args)
-    if not all(plain) or "STITCH_POISON" in os.environ:
-        return None
-    return [(a.shape, a.stride(), a.dtype, a.device, a.is_neg(), a.is_conj()) for a in args]
+def _find(
+    known: list[_Known], args: tuple[Any, ...], kwargs: Mapping[str, Any]
+) -> tuple[_Known, Tensors] | None:
+    for place, each in enumerate(known):
+        if (tensors := each.shortcut.match(args, kwargs)) is not None:
+            if place:
+                known.insert(0, known.pop(place))
+            return each, tensors
+    return None
 
 
-def _usual(form: object, call: Call) -> _Usual | None:
-    given = list(map(id, call.args))
-    is_plain = list(map(id, call.inputs.values())) == given
-    return _Usual(form, [*call.inputs], call.sizes) if is_plain else None
+def held_state(record: Record, program: abi.Description) -> list[abi.TensorInfo]:
+    """The module's tensors that `forward` writes to, named by their paths as weights are."""
+    given = {leaf["tensor"] for leaf in record.argument_tensors()} | {*record.rebound}
+    given.update(map(flag_name, record.aliasing.get("flagged", ())))
+    return [info for info in program.declared("input", "state") if info.name not in given]
 
 
 def weight_of(
@@ -319,7 +366,7 @@ def _checked(value: object, info: abi.TensorInfo, device: torch.device) -> torch
             f"and was compiled as {info.dtype} {info.shape}"
         )
     # A plain attribute does not follow .to(), and the original may move it in each call.
-    if value.device != device and (isinstance(value, torch.nn.Parameter) or info.role == "input"):
+    if value.device != device and (isinstance(value, torch.nn.Parameter) or info.role != "weight"):
         raise NotCompiledError(f"{info.name} is on {value.device}, and the inputs are on {device}")
     return value
 
@@ -333,12 +380,8 @@ def _current(module: torch.nn.Module, path: str, engine: Engine) -> torch.Tensor
     return _checked(value, info, engine.device)
 
 
-def _check_unshared(written: list[str], inputs: Mapping[str, torch.Tensor]) -> None:
-    """The program was traced with separate tensors, so it would miss a write through an alias."""
-    owners: dict[int, str] = {}
-    for name, tensor in inputs.items() if written else ():
-        memory = tensor.untyped_storage().data_ptr()
-        other = owners.setdefault(memory, name)
-        if memory and other != name and (name in written or other in written):
-            changed, kept = (name, other) if name in written else (other, name)
-            raise NotCompiledError(f"{changed} is changed in place and shares memory with {kept}")
+def _check_unshared(written: set[str], inputs: Mapping[str, torch.Tensor], engine: Engine) -> None:
+    if written:
+        others = (span_of(name, tensor) for name, tensor in inputs.items() if name not in written)
+        memory = Written(span_of(name, inputs[name]) for name in written)
+        memory.check((*others, *engine.weight_spans))

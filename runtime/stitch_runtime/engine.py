@@ -1,10 +1,10 @@
 """Runs a built program on torch tensors: it owns the context, the weights and the workspaces."""
 
-import ctypes
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import reduce
+from functools import cached_property, reduce
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
@@ -12,23 +12,50 @@ import torch
 
 from stitch_runtime import abi, trees, tuning
 from stitch_runtime.errors import StitchError
+from stitch_runtime.overlaps import Span, span_of
 from stitch_runtime.record import Record
 from stitch_runtime.weights import address
 
 MAX_SHAPES = 64
 MAX_STREAMS = 8
+MAX_ROOM = 32 << 20
 
 
-@dataclass(frozen=True)
+_C: Any = torch._C
+_ARGUMENTS = ("input", "output", "state")
+
+Form = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
+"""A tensor's sizes, strides and type."""
+
+
 class Layout:
-    """The program at one set of sizes."""
+    """The program at one set of sizes. A plain call needs only its arguments, which are quick."""
 
-    description: abi.Description
-    sizes: ctypes.Array[ctypes.c_int64]
-    arguments: list[abi.TensorInfo]
-    by_name: dict[str, abi.TensorInfo]
-    schedule: list[tuple[int, int]]
-    """Segments, and the external steps between them, in order."""
+    def __init__(
+        self, context: abi.Context, sizes: Sequence[int], like: list[abi.TensorInfo] | None
+    ) -> None:
+        """`like` has the arguments at other sizes, unless the whole description must be read."""
+        self._context, self.sizes = context, abi.integers(sizes)
+        self.runs = 0
+        self.workspace_bytes = context.workspace_size(self.sizes)
+        self.schedule = [abi.ALL_STEPS]
+        """Segments, and the external steps between them, in order."""
+        if like is None:
+            described = self.description
+            external = [(i, i + 1) for i, s in enumerate(described.steps) if s.kind == "external"]
+            self.schedule = sorted([*external, *((a, b) for a, b in described.segments)])
+            self.arguments = described.declared(*_ARGUMENTS)
+        else:
+            self.arguments = context.arguments(self.sizes, like)
+        self.slots = {info.name: info.slot for info in self.arguments}
+
+    @cached_property
+    def description(self) -> abi.Description:
+        return self._context.describe(self.sizes)
+
+    @cached_property
+    def by_name(self) -> dict[str, abi.TensorInfo]:
+        return {tensor.name: tensor for tensor in self.description.tensors}
 
 
 @dataclass(frozen=True)
@@ -40,10 +67,12 @@ class Frame:
     weights: list[torch.Tensor]
     prepared: torch.Tensor
     workspace: torch.Tensor
-    has_copies: bool
-    """Whether an input or a weight was copied, since it lay otherwise than the program's."""
+    has_input_copies: bool
+    """Whether an input was copied, since it lay otherwise than the program's."""
 
     def tensor(self, name: str) -> torch.Tensor:
+        if name in self.layout.slots:
+            return self.arguments[self.layout.slots[name]]
         if name not in self.layout.by_name:
             raise StitchError(f"The wrapper needs a tensor {name!r}, which the .cu file lacks.")
         return self.view(self.layout.by_name[name])
@@ -61,7 +90,11 @@ class Frame:
 
 
 Observer = Callable[[Frame, abi.StepInfo], None]
-Repeater = Callable[[Sequence[torch.Tensor]], Frame | None]
+
+
+def mark_written(tensors: Sequence[torch.Tensor]) -> None:
+    """As an in-place operator would, so that autograd refuses what it saved of them earlier."""
+    _C._increment_version(tensors)
 
 
 def _allocate(info: abi.TensorInfo, device: torch.device) -> torch.Tensor:
@@ -76,8 +109,11 @@ def _fits(tensor: torch.Tensor, info: abi.TensorInfo) -> bool:
             f"{info.name} is {tensor.dtype} {list(tensor.shape)}, "
             f"but the .cu file declares {info.dtype} {info.shape}."
         )
-    strides = zip(info.shape, tensor.stride(), info.strides, strict=True)
-    fits = all(size == 1 or given == wanted for size, given, wanted in strides)
+    own = tensor.stride()
+    fits = [*own] == info.strides or all(
+        size == 1 or given == wanted
+        for size, given, wanted in zip(info.shape, own, info.strides, strict=True)
+    )
     return fits and address(tensor) % 16 == 0 and not (tensor.is_neg() or tensor.is_conj())
 
 
@@ -111,17 +147,27 @@ class Engine:
         self._record = record
         self._on_gpu = device.type == "cuda"
         choices = tuning.recall(device) if self._on_gpu else ""
-        self._context = abi.Context(library, device.index or 0, flags, choices)
-        self.example = self._context.describe()
+        self.context = abi.Context(library, device.index or 0, flags, choices)
+        self.example = self.context.describe()
         if self.example.sizes.keys() != record.sizes.keys():
             raise StitchError("The .cu file and the wrapper name different run-time sizes.")
+        self.written = [info.name for info in self.example.declared("state")]
+        is_plain = self.context.version > 1 and all(
+            s.kind != "external" for s in self.example.steps
+        )
+        self._arguments = self.example.declared(*_ARGUMENTS) if is_plain else None
         self._layouts: dict[tuple[int, ...], Layout] = {}
         self._workspaces = workspaces
         self._weights: list[torch.Tensor] = []
         self._copies: dict[int, torch.Tensor] = {}
         self.given: list[torch.Tensor] = []
         """The weights as `prepare` last had them."""
+        self.weight_spans: list[Span] = []
         self._prepared = self._bytes(self.example.prepared_bytes)
+
+    @property
+    def has_weight_copies(self) -> bool:
+        return bool(self._copies)
 
     def _bytes(self, count: int) -> torch.Tensor:
         # A buffer that outlives the call must stay writable after inference mode has ended.
@@ -143,10 +189,13 @@ class Engine:
         self.given, program = weights, self.example
         declared = zip(weights, program.declared("weight"), strict=True)
         self._weights = [self._hold(weight.detach(), info) for weight, info in declared]
+        if self.written or self._record.updates:
+            names = (info.name for info in program.declared("weight"))
+            self.weight_spans = [*map(span_of, names, weights)]
         if os.environ.get("STITCH_POISON") == "1":
             _poison(self._prepared)
         addresses = list(map(address, self._weights))
-        self._context.prepare(addresses, self._prepared.data_ptr(), self._stream())
+        self.context.prepare(addresses, self._prepared.data_ptr(), self._stream())
         if wait:
             torch.cuda.synchronize(self.device)
         read = (program.tensors[index] for step in program.preparations for index in step.reads)
@@ -169,15 +218,7 @@ class Engine:
         key = tuple(sizes[name] for name in self.example.sizes)
         layout = self._layouts.pop(key, None)
         if layout is None:
-            described = self._context.describe(abi.integers(key))
-            external = [(i, i + 1) for i, s in enumerate(described.steps) if s.kind == "external"]
-            layout = Layout(
-                described,
-                abi.integers(key),
-                described.declared("input", "output"),
-                {tensor.name: tensor for tensor in described.tensors},
-                sorted([*external, *((first, last) for first, last in described.segments)]),
-            )
+            layout = Layout(self.context, key, self._arguments)
             if len(self._layouts) >= MAX_SHAPES:
                 del self._layouts[next(iter(self._layouts))]
         self._layouts[key] = layout
@@ -188,8 +229,10 @@ class Engine:
             return self._bytes(count)
         workspace = self._workspaces.pop(stream, None)
         if workspace is None or workspace.numel() < count:
+            # Sizes that have grown once, as a cache's do, will grow again.
+            room = 0 if workspace is None else min(count // 8, MAX_ROOM)
             del workspace
-            workspace = self._bytes(count)
+            workspace = self._bytes(count + room // 256 * 256)
             if len(self._workspaces) >= MAX_STREAMS:
                 del self._workspaces[next(iter(self._workspaces))]
         self._workspaces[stream] = workspace
@@ -199,7 +242,7 @@ class Engine:
         if self._on_gpu:
             torch.cuda.synchronize(self.device)
             torch.cuda.empty_cache()
-            tuning.remember(self.device, self._context.tune(self._layout(sizes).sizes))
+            tuning.remember(self.device, self.context.tune(self._layout(sizes).sizes))
 
     def run(
         self,
@@ -209,72 +252,64 @@ class Engine:
     ) -> Frame:
         """Enqueue the whole program. An `observer` is called after each step."""
         layout, stream = self._layout(sizes), self._stream()
+        layout.runs += 1
         arguments = [
-            _conform(inputs[info.name], info)
-            if info.role == "input"
-            else _allocate(info, self.device)
+            _allocate(info, self.device)
+            if info.role == "output"
+            else _conform(inputs[info.name], info)
             for info in layout.arguments
         ]
-        workspace = self._workspace(stream, layout.description.workspace_bytes)
-        has_copies = bool(self._copies) or any(
-            info.role == "input" and tensor is not inputs[info.name]
+        copies = {
+            info.name: tensor
             for info, tensor in zip(layout.arguments, arguments, strict=True)
-        )
-        frame = Frame(layout, arguments, self._weights, self._prepared, workspace, has_copies)
+            if info.role != "output" and tensor is not inputs[info.name]
+        }
+        workspace = self._workspace(stream, layout.workspace_bytes)
+        frame = Frame(layout, arguments, self._weights, self._prepared, workspace, bool(copies))
         if os.environ.get("STITCH_POISON") == "1":
-            for tensor in (workspace, *map(frame.view, layout.description.declared("output"))):
+            outputs = (arguments[info.slot] for info in layout.arguments if info.role == "output")
+            for tensor in (workspace, *outputs):
                 _poison(tensor)
 
         if 0 in sizes.values():  # the record allows that only where every result is empty
             return frame
         addresses = abi.pointers([tensor.data_ptr() for tensor in arguments])
+        mark_written([inputs[name] for name in self.written])
+        if observer is None and layout.schedule == [abi.ALL_STEPS]:
+            self.context.run(layout.sizes, addresses, workspace.data_ptr(), abi.ALL_STEPS, stream)
+        else:
+            self._run_in_parts(frame, addresses, sizes, observer)
+        for name in copies.keys() & self.written:
+            inputs[name].copy_(copies[name])
+        return frame
+
+    def _run_in_parts(
+        self, frame: Frame, addresses: Any, sizes: Mapping[str, int], observer: Observer | None
+    ) -> None:
+        layout, workspace, stream = frame.layout, frame.workspace.data_ptr(), self._stream()
         steps = layout.description.steps
         for span in [(i, i + 1) for i in range(len(steps))] if observer else layout.schedule:
             step = steps[span[0]]
             if step.kind == "external":
                 self._run_in_torch(step, frame, sizes)
             else:
-                self._context.run(layout.sizes, addresses, workspace.data_ptr(), span, stream)
+                self.context.run(layout.sizes, addresses, workspace, span, stream)
             if observer:
                 observer(frame, step)
-        return frame
 
-    def repeater(self, like: Frame, given: Sequence[torch.Tensor]) -> Repeater | None:
-        """The least that it takes to run again on tensors laid out as `given` were."""
-        layout, places = like.layout, {id(tensor): n for n, tensor in enumerate(given)}
-        sources = [
-            places.get(id(tensor))
-            if info.role == "input"
-            else (info.shape, info.strides, tensor.dtype)
-            for info, tensor in zip(layout.arguments, like.arguments, strict=True)
-        ]
-        is_plain = None not in sources and len(places) == len(given) and len(layout.schedule) == 1
-        if not is_plain or 0 in layout.sizes:
+    def place(self, layout: Layout) -> tuple[int, int] | None:
+        """The addresses of the workspace and the stream, if `run` has left them ready."""
+        stream = self._stream()
+        workspace = self._workspaces.get(stream)
+        if workspace is None or workspace.numel() < layout.workspace_bytes or self.capturing():
             return None
-        span, device, needed = layout.schedule[0], self.device, layout.description.workspace_bytes
+        return workspace.data_ptr(), stream
 
-        def repeat(tensors: Sequence[torch.Tensor]) -> Frame | None:
-            stream = self._stream()
-            workspace = self._workspaces.get(stream)
-            if workspace is None or workspace.numel() < needed:
-                return None
-            arguments = [
-                tensors[s]
-                if isinstance(s, int)
-                else torch.empty_strided(s[0], s[1], dtype=s[2], device=device)
-                for s in sources
-                if s is not None
-            ]
-            addresses = [tensor.data_ptr() for tensor in arguments]
-            if any(start % 16 for start in addresses):
-                return None
-            self._context.run(
-                layout.sizes, abi.pointers(addresses), workspace.data_ptr(), span, stream
-            )
-            has_copies = bool(self._copies)
-            return Frame(layout, arguments, self._weights, self._prepared, workspace, has_copies)
-
-        return repeat
+    def allocate(self, forms: Sequence[Form]) -> Iterable[torch.Tensor]:
+        """Past the dispatcher where that can be done, which takes a third of the time."""
+        if self._on_gpu and _C._cuda_getDevice() == self.device.index:
+            return starmap(_C._dynamo.guards._empty_strided_cuda, forms)
+        return [torch.empty_strided(a, b, dtype=dtype, device=self.device) for a, b, dtype in forms]
 
     def _run_in_torch(self, step: abi.StepInfo, frame: Frame, sizes: Mapping[str, int]) -> None:
         call = self._record.fallbacks.get(step.id)

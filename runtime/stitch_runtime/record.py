@@ -68,10 +68,8 @@ class Record:
     """Python expressions over the sizes that must hold."""
     ties: list[list[str]] = field(default_factory=list)
     """Paths that led to one tensor, which the program reads through one of them."""
-    state: list[str] = field(default_factory=list)
-    """The module's tensors that `forward` changes. The program takes them as inputs."""
     updates: dict[str, str] = field(default_factory=dict)
-    """For each input that `forward` changes, the output that holds its new value."""
+    """For each input that changes, but not in place, the output that holds its new value."""
     constants: dict[str, Tree] = field(default_factory=dict)
     """Weights that are literals in the source."""
     fallbacks: dict[str, dict[str, Tree]] = field(default_factory=dict)
@@ -145,7 +143,8 @@ class Record:
         return [name for name, was in self.sources.items() if not _holds(folder / name, was)]
 
 
-def _migrated(modules: Any, globals: Any = None, **rest: Any) -> dict[str, Any]:
+def _migrated(modules: Any, globals: Any = None, state: Any = None, **rest: Any) -> dict[str, Any]:
+    """The `.cu` file says what `state` did."""
     return rest | {"traces": [], "format_1": {"modules": modules, "globals": globals or {}}}
 
 

@@ -16,6 +16,7 @@ class Verdicts:
         """Rises whenever the module may hold other tensors than before."""
         self.allowed_flags, self.returns_aliases = ~0, False
         """As all that stand have it."""
+        self.is_trusted = False
         self._generated = generated
         self._known: dict[object, Verdict] = {}
         self._change: str | None = None
@@ -28,12 +29,15 @@ class Verdicts:
         self.allowed_flags, self.returns_aliases = ~0, False
         self.epoch += 1
 
-    def check(self, module: torch.nn.Module, call: Call, settings: object) -> None:
-        """Raises unless the program computes what `forward` would in this call."""
-        for index in self._generated.traces_for(call.sizes):
-            if self._check(module, call, (settings, index, None)).reads_layout:
+    def check(self, module: torch.nn.Module, call: Call, settings: object) -> list[Verdict]:
+        """Those that say that the program computes what `forward` would in this call, or raises."""
+        found = []
+        for index in () if self.is_trusted else self._generated.traces_for(call.sizes):
+            found.append(self._check(module, call, (settings, index, None)))
+            if found[-1].reads_layout:
                 layouts = tuple(map(layout_of, call.inputs.values()))
-                self._check(module, call, (settings, index, layouts))
+                found.append(self._check(module, call, (settings, index, layouts)))
+        return found
 
     def _check(
         self, module: torch.nn.Module, call: Call, key: tuple[object, int, object]
@@ -63,13 +67,3 @@ class Verdicts:
         for each in guards:
             self.epoch += each.has_exchanged
             each.has_exchanged = False
-
-    def index_alike(self, module: torch.nn.Module, call: Call, settings: object) -> bool:
-        """Whether `forward` surely still does what the program does, as far as its last index."""
-        for index in self._generated.traces_for(call.sizes):
-            verdict = self._known.get((settings, index, None))
-            if verdict is None or verdict.refusal or verdict.reads_layout:
-                return False
-            if verdict.index_guards.change(module):
-                return False
-        return True

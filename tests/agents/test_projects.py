@@ -188,7 +188,7 @@ def test_weights_that_pytorchs_own_hooks_work_out(pool, tmp_path, strict):
     result = job(pool, "run", source)
     assert result.correct and result.coverage == 1, result.findings
     wrapper = Path(result.files["module"])
-    assert read_record(wrapper).state == []
+    assert "p.state" not in wrapper.with_suffix(".cu").read_text()
 
     original, drop_in = (import_file(file).Model().eval().to(DEVICE) for file in (source, wrapper))
     x = torch.rand(4, 4, 8, device=DEVICE)

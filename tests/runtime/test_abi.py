@@ -52,7 +52,8 @@ def test_temporaries_share_the_workspace_unless_alive_together(context):
     for (a, first), (b, second) in itertools.combinations(lives.items(), 2):
         if first[0] <= second[-1] and second[0] <= first[-1]:
             assert abs(program.tensors[a].offset - program.tensors[b].offset) >= 100 * 64 * 4
-    assert len(lives) == 11 and program.workspace_bytes == 3 * 100 * 64 * 4
+    assert len(lives) == 11
+    assert program.workspace_bytes == (3 + 1) * 100 * 64 * 4  # and room to stage the input
 
 
 def test_a_range_of_steps_runs_alone(pair, context):
@@ -93,4 +94,4 @@ def test_a_c_program_links_against_the_nvcc_build(pair, tmp_path):
     compiler, library = toolchain.find_host_compiler().path, build.build(pair.cuda, "sm_80")
     command = [compiler, f"-I{support.SOURCE}", "-x", "c", source, "-x", "none", library]
     subprocess.run([*command, "-o", tmp_path / "main"], check=True)
-    assert subprocess.check_output(tmp_path / "main", text=True) == f"1 {3 * 100 * 64 * 4}"
+    assert subprocess.check_output(tmp_path / "main", text=True) == f"2 {4 * 100 * 64 * 4}"

@@ -381,7 +381,7 @@ def test_a_call_that_is_launched_before_its_checks_still_meets_them(tmp_path, de
     with torch.no_grad():
         for other in (x, x, x, x * 2, x * 3, y[1:].view(3, 4), y[:12].view(4, 3).T, x + 1):
             assert_matches(drop_in(x, other), original(x, other))
-        assert vars(drop_in)["_stitch"]._usual.repeat is not None
+        assert vars(drop_in)["_stitch"]._prepared.known
         for each in (original, drop_in):
             each.linear.weight.mul_(2)
         assert_matches(drop_in(x, x + 1), original(x, x + 1))

@@ -11,7 +11,7 @@ from stitch_agents.models.context import Context
 from stitch_agents.models.submodules import load_model
 from stitch_agents.models.under_test import EXAMPLE_SEED
 from stitch_runtime import abi, support
-from stitch_runtime.binding import weight_of
+from stitch_runtime.binding import held_state, weight_of
 from stitch_runtime.errors import StitchError
 from stitch_runtime.generated import GeneratedClass
 from stitch_runtime.importing import import_file
@@ -33,11 +33,11 @@ static const stitch_weight stitch_weights[] = {{
 """
 
 
-def _needs_python(generated: GeneratedClass) -> str | None:
+def _needs_python(generated: GeneratedClass, program: abi.Description) -> str | None:
     record = generated.record
     if record.fallbacks:
         return f"{next(iter(record.fallbacks.values()))['operator']} runs in PyTorch"
-    if record.updates or record.aliasing.get("flagged"):
+    if record.updates or record.aliasing.get("flagged") or held_state(record, program):
         return "it changes its state or its arguments, which the wrapper does for it"
     return None
 
@@ -64,12 +64,12 @@ def bundle(context: Context, request: Bundle) -> Result:
     context.report("Writing the weights")
     try:
         generated: GeneratedClass = getattr(import_file(wrapper), model.name)._stitch_class
-        if cause := _needs_python(generated) or generated.misfit(module):
+        program = abi.Context(generated.library(cpu)).describe()
+        if cause := _needs_python(generated, program) or generated.misfit(module):
             raise StitchError(cause)
-        declared = abi.Context(generated.library(cpu)).describe().declared("weight")
         weights = {
             info.name: _in_memory_order(weight_of(generated.record, module, info, cpu), info)
-            for info in declared
+            for info in program.declared("weight")
         }
     except StitchError as error:
         message = f"{model.name} cannot be bundled, because {error}."

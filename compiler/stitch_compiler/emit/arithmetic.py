@@ -102,7 +102,8 @@ class ArithmeticWriter(LoopWriter):
 
     def _picked_size(self, check: Op) -> Code | None:
         """The size that a position is checked against, as that of the axis it is for."""
-        for load in expr.loads(self._plan.body) if check.name in ("checked", "wrapped") else ():
+        is_check = check.name in ("checked", "wrapped")
+        for load in (self._plan.target, *expr.loads(self._plan.body)) if is_check else ():
             for dim, pick in zip(load.picked, load.picks, strict=True):
                 if pick is check and expr.number(load.value.shape[dim]) is check.args[1]:
                     return self._axes.dim(load.value, dim).code

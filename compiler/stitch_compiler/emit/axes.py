@@ -100,6 +100,9 @@ class Axes:
         self._name_by_role(node)
         for letter, index in zip(self.letters(node.out), node.at, strict=True):
             self._name(_outer_first(index), letter)
+        if isinstance(node.body, expr.Store):
+            for dim in node.body.picked[:1]:
+                self._name(node.axes, self.letters(node.out)[dim])
         for reduction in reversed(expr.reductions(node.body)):
             self._name_reduced(reduction)
         indices = [(value, *axis) for value, at in self._accesses for axis in enumerate(at)]

@@ -12,7 +12,7 @@ from stitch_compiler.emit.cpp import AND, ATOM, UNARY, Code, Indices, Names, fun
 from stitch_compiler.emit.idioms import STATISTICS, local_name, shift_of, silu_argument, unrounded
 from stitch_compiler.ir import expr
 from stitch_compiler.ir.contractions import Attention, Contraction, DirectConv, Pack, contractions
-from stitch_compiler.ir.expr import Const, Expr, Guard, IndexValue, Load, Op, Reduce
+from stitch_compiler.ir.expr import Const, Expr, Guard, IndexValue, Load, Op, Reduce, Store
 from stitch_compiler.ir.graph import (
     Compute,
     Value,
@@ -87,7 +87,12 @@ class _Formula:
         if isinstance(body, Pack):
             at = _packed_at(at[0], at[2], body)
         self.lines = [f"{name} = {text}" for text, name in self._defined.items()]
-        self.lines.append(f"{self._element(node.out, at)} = {result}")
+        target = self._element(node.out, at)
+        if isinstance(body, Store):
+            place = replace(node.out[at], picked=body.picked, picks=body.picks)
+            target = self._code(place).text
+            result += f", where {self._codes[body.when].text}" if body.when else ""
+        self.lines.append(f"{target} = {result}")
 
     def _write(self, body: Expr) -> Code:
         """Parts that are shared, long or well known get a line of their own."""
@@ -157,7 +162,7 @@ class _Formula:
                 return function("where", [condition, *args])
             case Contraction():
                 return self._contraction(node, args[0])
-            case Pack():
+            case Pack() | Store():
                 return args[0]
             case Reduce(op):
                 return self._over(op, node, args[0].text)

@@ -12,7 +12,7 @@ from stitch_compiler.emit.cpp import C_TYPES, PRODUCT, Code, Indices, fits_int, 
 from stitch_compiler.emit.idioms import local_name, shift_of
 from stitch_compiler.ir import expr
 from stitch_compiler.ir.builders import neutral
-from stitch_compiler.ir.expr import Expr, Guard, Load, Reduce, Reducer
+from stitch_compiler.ir.expr import Expr, Guard, Load, Reduce, Reducer, Store
 from stitch_compiler.ir.index import ZERO, Index, Var, product
 from stitch_compiler.scheduling.accesses import slowest_first
 from stitch_compiler.scheduling.nest import BLOCK
@@ -123,7 +123,7 @@ class KernelWriter(ArithmeticWriter):
 
         def is_row_value(node: Expr) -> bool:
             shared = any(not reduction.window for reduction in expr.reductions(node))
-            return shared and node.variables <= per_row
+            return shared and node.variables <= per_row and not isinstance(node, Store)
 
         for node in expr.nodes(root, lambda node: not is_row_value(node)):
             if is_row_value(node) and node not in self._known:
@@ -315,23 +315,34 @@ class KernelWriter(ArithmeticWriter):
         return self._known[key], near[base]
 
     def _store(self) -> None:
-        plan = self._plan
-        out, lanes = self._parameters[plan.out], self._lanes(plan.offset.variables)
-        lane = self._vector_lane(Load(plan.out, (plan.offset,), plan.body.dtype))
-        if lane is None:
-            target = f"{out}[{self._indices.offset(plan.out, plan.offset).text}]"
-            self._evaluate(plan.body, lanes, lambda value: f"{target} = {value.text};")
-            return
-        self._prepare(plan.body, lanes)
-        offset = self._indices.offset(plan.out, plan.offset.substitute({lane: ZERO}))
-        if whole := self._whole_vector(plan.body):
-            self._line(f"store({plus(out, offset)}, {whole});")
-            return
-        with self._lane_loops([other for other in lanes if other is not lane]):
-            self._line(f"Vec<{C_TYPES[plan.body.dtype]}, {self._length(lane)}> result;")
-            with self._lane_loops([lane]):
-                self._line(f"result[{self._name(lane)}] = {self._scalar(plan.body).text};")
-            self._line(f"store({plus(out, offset)}, result);")
+        plan, store, target = self._plan, self._plan.store, self._plan.target
+        out, lanes = self._parameters[plan.out], self._lanes(target.variables)
+        lane = self._vector_lane(target)
+        lane = None if store.when and lane in store.when.variables else lane
+        others = [other for other in lanes if other is not lane]
+
+        def offset() -> Code:
+            start = plan.offset.substitute({lane: ZERO}) if lane else plan.offset
+            return self._offset(target, start, [*map(self._scalar, store.picks)])
+
+        def write(statement: str) -> None:
+            test = f"if ({self._scalar(store.when).text}) " if store.when else ""
+            self._line(test + statement)
+
+        self._prepare(store.value, lanes)
+        for part in store.children[1:]:
+            self._prepare(part, others)
+        with self._lane_loops(others):
+            if lane is None:
+                value = self._scalar(store.value).text
+                write(f"{out}[{offset().text}] = {value};")
+            elif whole := self._whole_vector(store.value):
+                write(f"store({plus(out, offset())}, {whole});")
+            else:
+                self._line(f"Vec<{C_TYPES[store.dtype]}, {self._length(lane)}> result;")
+                with self._lane_loops([lane]):
+                    self._line(f"result[{self._name(lane)}] = {self._scalar(store.value).text};")
+                write(f"store({plus(out, offset())}, result);")
 
 
 def plus(pointer: str, offset: Code) -> str:

@@ -70,7 +70,8 @@ class _Use:
         assert isinstance(step.node, Compute)
         self.step, self.node, self._has_images = step, step.node, has_images
         self._general, actual = generalised(step.node)
-        self._reads = sorted(self._general.reads, key=lambda value: value.is_constant)
+        reads = (value for value in self._general.reads if value is not self._general.out)
+        self._reads = sorted(reads, key=lambda value: value.is_constant)
         self.reads = [actual[value] for value in self._reads]
 
     def write(self, job: str, parameters: Sequence[str]) -> tuple[str, str]:
@@ -146,7 +147,8 @@ def _size_source(size: Size, tensors: Mapping[Value, str]) -> str:
 def _launcher(job: str, kernel: Kernel, axes: Axes) -> list[str]:
     """It takes the tensor that is written last, as the library's steps do."""
     out, *reads = (f"<{C_TYPES[value.dtype]}> {name}" for value, name in axes.tensors.items())
-    views = [*(f"In{read}" for read in reads), f"Out{out}"]
+    is_state = next(iter(axes.tensors)).role == "state"
+    views = [*(f"In{read}" for read in reads), f"{'In' * is_state}Out{out}"]
     passed, needed = _words(kernel.body), _words([kernel.blocks])
     lines = [
         cpp.call(f"void launch_{job}", ["const Launch& at", *views], " {"),

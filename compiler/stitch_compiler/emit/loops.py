@@ -42,7 +42,7 @@ class LoopWriter:
     def _name_lanes(self, *, as_constants: bool) -> None:
         """Lanes whose loops never nest are all `i`, and `VEC` wide. Others are a register tile."""
         plan = self._plan
-        nests = [plan.offset.variables, *(part.variables for part in expr.nodes(plan.body))]
+        nests = [plan.target.variables, *(part.variables for part in expr.nodes(plan.body))]
         nests += (part.variables | {*part.over} for part in expr.reductions(plan.body))
         is_flat = all(len(nest.intersection(plan.lanes)) < 2 for nest in nests)
         shared = self._names.new("i") if is_flat and plan.lanes else ""

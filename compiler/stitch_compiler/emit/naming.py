@@ -129,7 +129,9 @@ class Naming:
     def _label(self, value: Value) -> str:
         """What a tensor is, by what made it, if that says anything."""
         step = self._makers.get(value)
-        if value.role in ("input", "weight"):
+        if value.role == "state" and value.alias:
+            return self._label(value.alias.base)
+        if value.role in ("input", "state", "weight"):
             return "" if "[" in value.name else "".join(_path(value.name)[-1:])
         if step is None:
             return self._label(value.alias.base) if value.alias else ""
@@ -185,7 +187,7 @@ class Naming:
             ("k", packs == "keys"),
             ("v", packs == "values"),
             ("residual", value is self._residual(node) and not is_left),
-            (label, value.role == "input"),
+            (label, value.role in ("input", "state")),
             ("indices", any(load.value is value for load in picks)),
             ("x", not main or is_left),
         ]

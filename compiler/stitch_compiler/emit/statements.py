@@ -143,7 +143,8 @@ class Statements:
             preparation = self._preparations.get(value)
             bases = (declared(value.alias.base),) if value.alias else ()
             if is_ready:
-                arguments = (*[TENSOR] * len(bases), *layout(value, self._indices))
+                shape = [] if value.is_laid_out_as_base else layout(value, self._indices)
+                arguments = (*[TENSOR] * len(bases), *shape)
                 method = "view" if value.alias else value.role
                 self._block.append(Statement(method, value.name, arguments, bases, declares=value))
                 if preparation:

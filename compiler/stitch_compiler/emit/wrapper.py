@@ -11,7 +11,7 @@ from stitch_compiler.emit.statements import declared
 from stitch_compiler.emit.templating import render
 from stitch_compiler.ir.graph import Fallback, Value
 from stitch_compiler.passes.cleanup import tensors
-from stitch_compiler.plan import Plan
+from stitch_compiler.plan import Plan, copied_updates
 from stitch_runtime import record, trees
 from stitch_runtime.record import Record, Tree
 
@@ -72,14 +72,14 @@ def record_of(plan: Plan, cuda: Path, original: tuple[str, str], part_of: Sequen
         traces=assumed.traces,
         conditions=assumed.conditions,
         ties=assumed.ties,
-        state=[p.name for p in placeholders if p.kind == "state" and p.name not in assumed.rebound],
         rebound=assumed.rebound,
         aliasing=captured.aliasing,
         needs=plan.needs,
         served={key: value for key, value in served.items() if value},
         part_of=tuple(part_of),
         updates={
-            name: graph.outputs[captured.name(node)].name for name, node in captured.updates.items()
+            name: graph.outputs[captured.name(node)].name
+            for name, node in copied_updates(captured, assumed).items()
         },
         constants={
             p.name: trees.spell(p.literal.tolist(), repr)

@@ -189,6 +189,32 @@ class Reduce(Expr):
         return replace(self, body=children[0])
 
 
+@dataclass(frozen=True, eq=False)
+class Store(Expr):
+    """The root of a kernel that writes `value` to only some elements of its result.
+
+    Along the dimensions `picked` their position is computed, as a `Load`'s is.
+    """
+
+    value: Expr
+    picked: tuple[int, ...] = ()
+    picks: tuple[Expr, ...] = ()
+    when: Expr | None = None
+    """Nothing is written where this is false."""
+
+    @property
+    def dtype(self) -> torch.dtype:  # type: ignore[override]
+        return self.value.dtype
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return (self.value, *self.picks, *filter(None, [self.when]))
+
+    def rebuild(self, children: Sequence[Expr], index: Callable[[Index], Index]) -> Expr:
+        picks = tuple(children[1 : 1 + len(self.picks)])
+        return Store(children[0], self.picked, picks, self.when and children[-1])
+
+
 def constant(value: Number, dtype: torch.dtype) -> Const:
     if dtype.is_floating_point:
         return Const(float(value), wide(dtype))

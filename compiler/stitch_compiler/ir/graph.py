@@ -10,7 +10,7 @@ from typing import Literal
 import torch
 
 from stitch_compiler.ir import expr
-from stitch_compiler.ir.expr import Expr, Load, Reducer
+from stitch_compiler.ir.expr import Expr, Load, Reducer, Store
 from stitch_compiler.ir.index import (
     ONE,
     ZERO,
@@ -99,7 +99,7 @@ class Alias:
 
 
 _HELPER_HINTS = (
-    *("packed", "queries", "keys", "values"),
+    *("packed", "queries", "keys", "values", "is_last"),
     *("visible_keys", "visible_keys_by_row", "plain_keys", "plain_keys_by_row"),
 )
 
@@ -115,7 +115,7 @@ class Value:
     name: str
     shape: Shape
     dtype: torch.dtype
-    role: Literal["input", "output", "weight", "prepared", "temp"] = "temp"
+    role: Literal["input", "output", "state", "weight", "prepared", "temp"] = "temp"
     order: Order | None = None
     """Set early, it also means that the tensor must exist in memory."""
     alias: Alias | None = None
@@ -140,7 +140,7 @@ class Value:
 
     @property
     def is_helper(self) -> bool:
-        """Whether it is an operand that a tensor-core kernel has made for it."""
+        """Whether it is an operand that a store or a tensor-core kernel has made for it."""
         return self.hint in _HELPER_HINTS
 
     @property
@@ -157,7 +157,11 @@ class Value:
 
     @property
     def is_renaming(self) -> bool:
-        """Whether it is an alias that views its base exactly as the base is."""
+        """Whether it adds only a name. That of a version of state stays, for the Verifier."""
+        return self.role != "state" and self.is_laid_out_as_base
+
+    @property
+    def is_laid_out_as_base(self) -> bool:
         return (
             self.alias is not None
             and (self.shape, self.alias.offset) == (self.alias.base.shape, ZERO)
@@ -204,6 +208,16 @@ class Softmax:
     """A row of minus infinity gives zeros."""
 
 
+@dataclass(frozen=True)
+class Scatter:
+    """A copy of the tensor that `target` loads, with `value` there, for all values of its loops."""
+
+    target: Load
+    value: Expr
+    write: Index = ZERO
+    """The loop along which several writes may go to one element."""
+
+
 @dataclass(eq=False)
 class Compute:
     """`out[at] = body`, for every value of the loop variables in `at`. It becomes a kernel."""
@@ -227,6 +241,8 @@ class Compute:
     """For a GEMM whose loops overhang `out`: it does nothing where one of these is negative."""
     softmax: Softmax | None = None
     """What it is the last part of, if that is a softmax."""
+    scatter: Scatter | None = None
+    """The same result as writes to a tensor, from which `passes/stores.py` makes a store."""
 
     @staticmethod
     def define(
@@ -240,7 +256,15 @@ class Compute:
 
     @property
     def axes(self) -> tuple[Var, ...]:
-        return variables(self.at)
+        own = variables(self.at)
+        if isinstance(self.body, Store):
+            return (*sorted(self.body.variables - {*own}, key=lambda var: var.serial), *own)
+        return own
+
+    @property
+    def is_store(self) -> bool:
+        """Whether it writes to state in place."""
+        return self.out.role == "state"
 
     @property
     def reads(self) -> list[Value]:
@@ -257,7 +281,7 @@ class Compute:
     @property
     def is_load(self) -> bool:
         """Whether it only moves elements, and perhaps changes their type."""
-        return isinstance(self.body, Load) and not (self.body.picks or self.scan)
+        return isinstance(self.body, Load) and not (self.body.picks or self.scan or self.is_store)
 
     @staticmethod
     def copy(source: Value, out: Value) -> Compute:
@@ -265,6 +289,8 @@ class Compute:
 
     def element(self, at: Sequence[Index]) -> Expr:
         """The body at another position. Only for a node whose loops are still as defined."""
+        if self.is_store:
+            return self.out[at]
         pairs = zip(self.at, at, strict=True)
         return expr.substitute(self.body, {v: i for old, i in pairs for v in old.variables})
 
@@ -398,6 +424,10 @@ class Graph:
     """By the names that the captured graph gives them."""
     nodes: list[Node] = field(default_factory=list)
     """In an order that they can run in."""
+    updates: dict[Value, Value] = field(default_factory=dict)
+    """For each input that is to change in place, the tensor that has its new value."""
+    versions: dict[Value, list[Value]] = field(default_factory=dict)
+    """For each of those inputs, the results of the stores to it, in order."""
 
     def replace(self, new: Mapping[Node, Sequence[Node]]) -> None:
         self.nodes = [each for node in self.nodes for each in new.get(node, [node])]

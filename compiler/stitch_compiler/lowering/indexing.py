@@ -14,7 +14,7 @@ from stitch_compiler.errors import require
 from stitch_compiler.ir import expr
 from stitch_compiler.ir.builders import fold, put
 from stitch_compiler.ir.expr import Expr, apply, compare, where
-from stitch_compiler.ir.graph import Shape, Value, loop
+from stitch_compiler.ir.graph import Scatter, Shape, Value, loop
 from stitch_compiler.ir.index import ONE, Index, flatten, product, smaller, unflatten
 from stitch_compiler.lowering.rules import Operand, Site, lowers, read
 from stitch_compiler.lowering.views import reshaped
@@ -201,7 +201,14 @@ def _put(site: Site, by: _Advanced, values: Value, *, adds: bool) -> Value:
         return _broadcast(values, [*rest[: by.start], *_digits(j, by.shape), *rest[by.start :]])
 
     searched = tuple(size if d in dims else ONE for d, size in enumerate(a.shape))
-    return _write(site, a, product(by.shape), searched, hits, source, adds=adds)
+    written = _write(site, a, product(by.shape), searched, hits, source, adds=adds)
+    if not adds:
+        at, j = site.last.at, loop("j", product(by.shape))
+        place = [
+            by.position(d, unflatten(j, by.shape)) if d in dims else i for d, i in enumerate(at)
+        ]
+        site.last.scatter = Scatter(a.pick(place), source(at, j).to(a.dtype), j)
+    return written
 
 
 def _scatter(
@@ -225,6 +232,10 @@ def _scatter(
         return values.pick([j if d == dim % a.rank else i for d, i in enumerate(covered(at))])
 
     written = _write(site, a, positions.shape[dim], a.shape, hits, source, adds=adds)
+    if not adds:
+        at = [loop("i", size) for size in positions.shape]
+        target = a.pick(_at(at, dim, _checked(positions[at], a.shape[dim])))
+        site.last.scatter = Scatter(target, source(at, at[dim]).to(a.dtype), at[dim])
     return reshaped(site, written, site.shape)
 
 

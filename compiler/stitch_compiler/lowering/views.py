@@ -6,7 +6,7 @@ from typing import Any
 from stitch_compiler.errors import require
 from stitch_compiler.ir.builders import joined, put
 from stitch_compiler.ir.expr import Expr, guard, within
-from stitch_compiler.ir.graph import Shape, Value
+from stitch_compiler.ir.graph import Scatter, Shape, Value, loop
 from stitch_compiler.ir.index import (
     Index,
     IndexLike,
@@ -185,6 +185,16 @@ def diagonal(site: Site, a: Value, offset: int, first: int, second: int) -> Valu
     return site.compute(element)
 
 
+def _as_scatter(
+    site: Site, a: Value, source: Value, place: Callable[[Sequence[Index]], Sequence[Index]]
+) -> Value:
+    """Notes that the last node is `a`, with each element of `source` at its `place`."""
+    if source.numel != 0:
+        at = [loop("i", size) for size in source.shape]
+        site.last.scatter = Scatter(a[place(at)], source[at].to(a.dtype))
+    return site.last.out
+
+
 @lowers("aten.slice_scatter")
 def slice_scatter(
     site: Site, a: Value, source: Value, dim: int, start: IndexLike | None, _: object, step: int
@@ -196,7 +206,8 @@ def slice_scatter(
         tests = [*within(distance // step, source.shape[dim]), -(distance % step)]
         return guard(tests, source[put(at, dim, distance // step)].to(site.dtype), a[at])
 
-    return site.compute(element)
+    site.compute(element)
+    return _as_scatter(site, a, source, lambda at: put(at, dim, first + at[dim] * step))
 
 
 @lowers("aten.diagonal_scatter")
@@ -220,4 +231,5 @@ def select_scatter(site: Site, a: Value, source: Value, dim: int, position: Inde
         new = source[[*at[:dim], *at[dim + 1 :]]].to(site.dtype)
         return guard([at[dim] - index, index - at[dim]], new, a[at])
 
-    return site.compute(element)
+    site.compute(element)
+    return _as_scatter(site, a, source, lambda at: [*at[:dim], index, *at[dim:]])

@@ -20,6 +20,7 @@ from stitch_compiler.passes.operands import pad_evenly, pin_operands
 from stitch_compiler.passes.precision import narrow_images, set_precision
 from stitch_compiler.passes.siblings import join_siblings
 from stitch_compiler.passes.simplify import simplify
+from stitch_compiler.passes.stores import make_stores, order_stores
 from stitch_compiler.passes.tensor_cores import use_tensor_cores
 from stitch_compiler.passes.tma_attention import use_tma_attention
 from stitch_compiler.passes.tma_gemm import use_tma_gemm
@@ -29,7 +30,9 @@ Pass = Callable[[Graph], None]
 
 def pipeline(options: Options) -> list[tuple[str, Pass]]:
     return [
-        # First, since every later pass counts a tensor's users.
+        # While a scatter's operands are as lowering left them.
+        ("make stores", make_stores),
+        # Early, since every later pass counts a tensor's users.
         ("remove dead", remove_dead),
         # While the iterations still look alike.
         ("roll loops", roll_loops),
@@ -64,6 +67,8 @@ def pipeline(options: Options) -> list[tuple[str, Pass]]:
         # These two after layouts, since TMA reads operands where they lie.
         ("use TMA GEMM", lambda graph: use_tma_gemm(graph, options)),
         ("use TMA attention", lambda graph: use_tma_attention(graph, options)),
+        # After every pass that fuses or moves a node.
+        ("order stores", order_stores),
         ("name tensors", name_tensors),
         # Last, so that it changes how the kernels read and not which kernels there are.
         ("simplify", simplify),

@@ -13,7 +13,7 @@ MAX_PREPARED_MATMUL = 1e10
 
 def remove_dead(graph: Graph) -> None:
     """An unused random draw stays, because later draws depend on it."""
-    needed = set(graph.outputs.values())
+    needed = {*graph.outputs.values(), *(v for own in graph.versions.values() for v in own)}
     kept = []
     for node in reversed(graph.nodes):
         if needed.intersection(node.writes) or (isinstance(node, Fallback) and node.is_random):
@@ -80,7 +80,7 @@ def name_tensors(graph: Graph) -> None:
     taken = {value.name for value in values}
     for value in values:
         plain = value.name.partition("@")[0]
-        if plain not in taken and value.role not in ("input", "weight"):
+        if plain not in taken and value.role != "weight" and value not in graph.inputs:
             value.name = plain
             taken.add(plain)
     seen: Counter[str] = Counter()

@@ -41,7 +41,10 @@ def _narrow(graph: Graph, options: Options) -> None:
     def is_needed_wide(value: Value) -> bool:
         """Whether it ends up in memory as it is."""
         copies = (user for user in users[value] if isinstance(user, Compute) and user.is_view)
-        is_stored = value.role == "output" or any(isinstance(u, Recurrence) for u in users[value])
+        is_stored = value.role == "output" or any(
+            isinstance(u, Recurrence) or (isinstance(u, Compute) and u.is_store)
+            for u in users[value]
+        )
         return is_stored or any(is_needed_wide(copy.out) for copy in copies)
 
     users = graph.users()

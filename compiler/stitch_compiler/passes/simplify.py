@@ -3,10 +3,12 @@
 Each rule gives the same bits for every input. So `x + 0.0` stays, which changes a negative zero.
 """
 
+from dataclasses import replace
+
 import torch
 
 from stitch_compiler.ir import expr
-from stitch_compiler.ir.expr import Const, Expr, IndexValue, Load, Number, Op
+from stitch_compiler.ir.expr import Const, Expr, IndexValue, Load, Number, Op, Store
 from stitch_compiler.ir.graph import Compute, Graph
 from stitch_compiler.ir.index import Index, Var
 
@@ -70,8 +72,11 @@ def simplify(graph: Graph) -> None:
     for node in graph.nodes:
         if isinstance(node, Compute):
             body = expr.rewrite(node.body, _simplified)
-            match body:
-                case Op(name, (value,)) if name == _ROUNDINGS.get(node.out.dtype) and not node.scan:
-                    body = value  # the store rounds it
+            rounding = None if node.scan else _ROUNDINGS.get(node.out.dtype)
+            match body:  # the store rounds it
+                case Op(name, (value,)) if name == rounding:
+                    body = value
+                case Store(Op(name, (value,))) if name == rounding:
+                    body = replace(body, value=value)
             if _rows(body) == _rows(node.body):  # fusion relies on which loops each depends on
                 node.body = body

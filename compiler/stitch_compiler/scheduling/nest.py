@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from stitch_compiler.ir import expr
-from stitch_compiler.ir.expr import Expr, Guard, Load, Reduce, Reducer
+from stitch_compiler.ir.expr import Expr, Guard, Load, Reduce, Reducer, Store
 from stitch_compiler.ir.graph import Value
 from stitch_compiler.ir.index import ZERO, Index, Var, product
 
@@ -33,6 +33,16 @@ class Schedule:
     """For each loop that `merge` made: the outer and the inner loop that it joined."""
     splits: dict[Var, tuple[Var, Var]] = field(default_factory=dict)
     """For each loop that `split` made: the whole loop, and the inner part of it."""
+
+    @property
+    def store(self) -> Store:
+        return self.body if isinstance(self.body, Store) else Store(self.body)
+
+    @property
+    def target(self) -> Load:
+        """The element that is written, as a load of it would be."""
+        store = self.store
+        return Load(self.out, (self.offset,), store.dtype, picked=store.picked, picks=store.picks)
 
     def indices(self) -> Iterator[Index]:
         yield from (self.offset, *self.inside)

@@ -1,6 +1,6 @@
-/* The C interface of a stitched program, version 1.
+/* The C interface of a stitched program, version 2. A caller of version 1 works unchanged.
  *
- * All state lives in a context. Calls on one context must not overlap; the work that they enqueue
+ * All that the library keeps is in a context. Calls on one context must not overlap; the work that they enqueue
  * may, on different streams with a workspace each. The caller owns every buffer.
  *
  * `sizes` holds one value per run-time size, in the order that stitch_describe lists them. NULL
@@ -11,7 +11,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#define STITCH_ABI_VERSION 1
+#define STITCH_ABI_VERSION 2
+#define STITCH_ALL_STEPS (-1) /* as `last` */
 #define STITCH_API __attribute__((visibility("default")))
 
 #ifdef __cplusplus
@@ -37,13 +38,19 @@ STITCH_API const char* stitch_last_error(stitch_context* context);
 STITCH_API const char* stitch_describe(stitch_context* context, const int64_t* sizes);
 STITCH_API int stitch_workspace_size(stitch_context* context, const int64_t* sizes, size_t* bytes);
 
+/* Writes each argument's sizes and then its strides, in slot order: `count` numbers in all. It is far
+ * quicker than stitch_describe, for sizes that change in every call. */
+STITCH_API int stitch_argument_shapes(stitch_context* context, const int64_t* sizes, int64_t* shapes,
+                                      size_t count);
+
 /* Does the work that depends on weights alone. `weights` has one pointer per weight slot, and
  * `prepared` holds "prepared_bytes". Both stay in use until the next stitch_prepare. */
 STITCH_API int stitch_prepare(stitch_context* context, void* const* weights, void* prepared,
                               void* stream);
 
-/* Enqueues steps [first, last). `arguments` has one pointer per input and output slot. Tensors are
- * aligned to 16 bytes, and `workspace` and `prepared` to 256. */
+/* Enqueues steps [first, last). `arguments` has one pointer per input, state and output slot.
+ * State is updated in place, and overlaps no other tensor. Tensors are aligned to 16 bytes, and
+ * `workspace` and `prepared` to 256. */
 STITCH_API int stitch_run(stitch_context* context, const int64_t* sizes, void* const* arguments,
                           void* workspace, int first, int last, void* stream);
 

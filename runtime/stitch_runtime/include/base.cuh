@@ -97,6 +97,7 @@ template <class T> struct In : Shape {
   bool settled = false;  // no kernel that may still be running writes it: see launch.cuh
 };
 template <class T> struct Out : Shape { T* data; };
+template <class T> struct InOut : Shape { T* data; };  // updated in place: what is not written stays
 
 // Python's // and %, which round down.
 template <class A, class B>

@@ -92,7 +92,7 @@ void Program::output(TensorId temp) {
   definition_.argument_slots = 0;  // Slots go by the order of declaration.
   for (int t = 0; t < int(tensors.size()); ++t) {
     const TensorInfo& base = tensors[tensors[t].base];
-    if (base.role != Role::input && base.role != Role::output) continue;
+    if (!is_argument(base.role)) continue;
     tensors[t].role = base.role;
     tensors[t].slot = tensors[t].base == t ? definition_.argument_slots++ : base.slot;
   }
@@ -122,9 +122,7 @@ TensorId Program::add(const char* written, Role role, DType type, Dims dims, Ord
   }
   auto& [sizes, layers, tensors, preparations, steps, argument_slots, weight_slots] = definition_;
   const int index = int(tensors.size());
-  const int slot = role == Role::weight                          ? weight_slots++
-                   : role == Role::input || role == Role::output ? argument_slots++
-                                                                 : -1;
+  const int slot = role == Role::weight ? weight_slots++ : is_argument(role) ? argument_slots++ : -1;
   tensors.push_back({name, role, view, index, slot});
   return {index};
 }
@@ -145,11 +143,18 @@ TensorId Program::add_view(const char* name, TensorId of, Dims dims, Dims stride
   return {int(tensors.size()) - 1};
 }
 
+TensorId Program::add_name(const char* name, TensorId of) {
+  std::vector<TensorInfo>& tensors = definition_.tensors;
+  tensors.push_back(TensorInfo(tensors[of.index]));
+  tensors.back().name = full_name(definition_, layer_, name);
+  return {int(tensors.size()) - 1};
+}
+
 void Program::add_launcher(bool prepares, const char* id, const char* source, std::initializer_list<TensorId> tensors,
-                           std::initializer_list<bool> written, AnyFunction launcher, Caller call) {
+                           std::initializer_list<Access> accesses, AnyFunction launcher, Caller call) {
   const auto run = [=](const Launch& at, const View* views) { call(launcher, at, views); };
   (prepares ? definition_.preparations : definition_.steps)
-      .push_back({full_name(definition_, layer_, id), source, tensors, written, run});
+      .push_back({full_name(definition_, layer_, id), source, tensors, accesses, run});
 }
 
 void Program::add_listed(const char* id, const char* source, std::initializer_list<TensorId> reads,
@@ -157,8 +162,8 @@ void Program::add_listed(const char* id, const char* source, std::initializer_li
   const std::shared_ptr<LibraryCall> owned(library);
   Step step = {full_name(definition_, layer_, id), source, reads, {}, nullptr, owned, !library};
   step.tensors.insert(step.tensors.end(), results);
-  step.written.resize(reads.size(), false);
-  step.written.resize(step.tensors.size(), true);
+  step.accesses.resize(reads.size(), Access::read);
+  step.accesses.resize(step.tensors.size(), Access::write);
   definition_.steps.push_back(step);
 }
 

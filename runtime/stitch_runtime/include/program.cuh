@@ -23,7 +23,8 @@ struct Launch {
   int64_t size(const char* name) const;  // a run-time size
 };
 
-enum class Role { input, output, weight, prepared, temp };
+enum class Role { input, output, state, weight, prepared, temp };
+enum class Access { read, write, update };
 
 struct TensorId { int index = -1; };
 template <class T> struct Tensor : TensorId {};
@@ -72,6 +73,7 @@ class Program {
   }
   STITCH_DECLARE(input)
   STITCH_DECLARE(output)
+  STITCH_DECLARE(state)     // an input that steps update in place, such as a KV cache
   STITCH_DECLARE(weight)    // named by its path in the module
   STITCH_DECLARE(prepared)  // written by a prepare step, from weights
   STITCH_DECLARE(temp)      // lives in the workspace, from its first use to its last
@@ -81,6 +83,12 @@ class Program {
   template <class T>
   Tensor<T> view(const char* name, Tensor<T> of, Dims dims, Dims strides, int64_t offset = 0) {
     return {add_view(name, of, dims, strides, offset)};
+  }
+
+  // Another name for `of`, such as that of state after a store.
+  template <class T>
+  Tensor<T> view(const char* name, Tensor<T> of) {
+    return {add_name(name, of)};
   }
 
   // A tensor that was declared earlier, in any function.
@@ -96,7 +104,7 @@ class Program {
   template <class... Params, class... Ts>
   void step(const char* id, const char* source, void (*launcher)(const Launch&, Params...),
             Tensor<Ts>... args) {
-    add_launcher(false, id, source, {args...}, {writes((Params*)nullptr, args)...},
+    add_launcher(false, id, source, {args...}, {access((Params*)nullptr, args)...},
                  AnyFunction(launcher), caller<Params...>(std::index_sequence_for<Params...>{}));
   }
 
@@ -104,7 +112,7 @@ class Program {
   template <class... Params, class... Ts>
   void prepare(const char* id, const char* source, void (*launcher)(const Launch&, Params...),
                Tensor<Ts>... args) {
-    add_launcher(true, id, source, {args...}, {writes((Params*)nullptr, args)...},
+    add_launcher(true, id, source, {args...}, {access((Params*)nullptr, args)...},
                  AnyFunction(launcher), caller<Params...>(std::index_sequence_for<Params...>{}));
   }
 
@@ -133,11 +141,13 @@ class Program {
   using AnyFunction = void (*)();
   using Caller = void (*)(AnyFunction launcher, const Launch&, const View*);
 
-  template <class T> static bool writes(In<T>*, Tensor<T>) { return false; }
-  template <class T> static bool writes(Out<T>*, Tensor<T>) { return true; }
+  template <class T> static Access access(In<T>*, Tensor<T>) { return Access::read; }
+  template <class T> static Access access(Out<T>*, Tensor<T>) { return Access::write; }
+  template <class T> static Access access(InOut<T>*, Tensor<T>) { return Access::update; }
 
   template <class T> static In<T> operand(In<T>*, const View& of) { return {of, (const T*)of.data, of.settled}; }
   template <class T> static Out<T> operand(Out<T>*, const View& of) { return {of, (T*)of.data}; }
+  template <class T> static InOut<T> operand(InOut<T>*, const View& of) { return {of, (T*)of.data}; }
 
   template <class... Params, size_t... I>
   static Caller caller(std::index_sequence<I...>) {
@@ -148,9 +158,10 @@ class Program {
 
   TensorId add(const char* name, Role, DType, Dims dims, Order order);
   TensorId add_view(const char* name, TensorId of, Dims dims, Dims strides, int64_t offset);
+  TensorId add_name(const char* name, TensorId of);
   TensorId find_tensor(const char* name, DType) const;
   void add_launcher(bool prepares, const char* id, const char* source, std::initializer_list<TensorId> tensors,
-                    std::initializer_list<bool> written, AnyFunction launcher, Caller);
+                    std::initializer_list<Access> accesses, AnyFunction launcher, Caller);
   // Takes over `library`. Without one, the step is external.
   void add_listed(const char* id, const char* source, std::initializer_list<TensorId> reads,
                   std::initializer_list<TensorId> results, LibraryCall* library);

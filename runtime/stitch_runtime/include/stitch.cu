@@ -11,7 +11,7 @@ struct stitch_context {
 
   // The instance for these sizes. The least recently used one makes room for it.
   stitch::Instance& at(const int64_t* sizes) {
-    if (!example) example = std::make_unique<stitch::Instance>(nullptr);
+    if (!example) example = std::make_unique<stitch::Instance>(session, nullptr);
     const auto fits = [sizes](const stitch::Instance& instance) {
       const stitch::Sizes& known = instance.program.sizes;
       for (size_t i = 0; i < known.size(); ++i)
@@ -26,7 +26,7 @@ struct stitch_context {
     }
     for (auto it = others.end(); others.size() >= max_instances && it != others.begin();)
       if (!(--it)->pinned) it = others.erase(it);
-    return others.emplace_front(sizes);
+    return others.emplace_front(session, sizes);
   }
 
   // No exception may cross the C interface.
@@ -53,8 +53,6 @@ struct stitch_context {
   stitch::Session session;
   std::unique_ptr<stitch::Instance> example;
   std::list<stitch::Instance> others;
-  std::vector<void*> weights;
-  void* prepared = nullptr;
   bool is_prepared = false;
   std::string error, reply;
 };
@@ -90,18 +88,33 @@ int stitch_workspace_size(stitch_context* context, const int64_t* sizes, size_t*
   return context->guarded([&] { *bytes = context->at(sizes).memory.workspace_bytes; });
 }
 
+int stitch_argument_shapes(stitch_context* context, const int64_t* sizes, int64_t* shapes, size_t count) {
+  return context->guarded([&] {
+    const std::vector<stitch::TensorInfo>& tensors = context->at(sizes).program.tensors;
+    std::vector<int64_t> found;
+    for (int t = 0; t < int(tensors.size()); ++t) {
+      const stitch::View& view = tensors[t].view;
+      if (tensors[t].base != t || !is_argument(tensors[t].role)) continue;
+      found.insert(found.end(), view.sizes, view.sizes + view.rank);
+      found.insert(found.end(), view.strides, view.strides + view.rank);
+    }
+    if (found.size() != count) throw stitch::Error("the count is not twice the sum of the arguments' ranks");
+    std::copy(found.begin(), found.end(), shapes);
+  });
+}
+
 int stitch_prepare(stitch_context* context, void* const* weights, void* prepared, void* stream) {
   return context->on_device([&] {
     stitch::Instance& example = context->at(nullptr);
     const std::vector<void*> given(weights, weights + example.program.weight_slots);
-    if (given != context->weights || prepared != context->prepared) {
+    if (given != context->session.weights || prepared != context->session.prepared) {
       example.forget_graphs();
       for (stitch::Instance& other : context->others) other.forget_graphs();
     }
-    context->weights = given;
-    context->prepared = prepared;
+    context->session.weights = given;
+    context->session.prepared = prepared;
     context->is_prepared = false;
-    example.prepare(context->session, {nullptr, weights, prepared}, cudaStream_t(stream));
+    example.prepare(cudaStream_t(stream));
     context->is_prepared = true;
   });
 }
@@ -110,14 +123,15 @@ int stitch_run(stitch_context* context, const int64_t* sizes, void* const* argum
                void* workspace, int first, int last, void* stream) {
   return context->on_device([&] {
     if (!context->is_prepared) throw stitch::Error("stitch_prepare must come before stitch_run");
-    const stitch::Buffers buffers{arguments, context->weights.data(), context->prepared, workspace};
-    context->at(sizes).run(context->session, buffers, first, last, cudaStream_t(stream));
+    stitch::Instance& instance = context->at(sizes);
+    const int end = last == STITCH_ALL_STEPS ? int(instance.program.steps.size()) : last;
+    instance.run(first, end, arguments, workspace, cudaStream_t(stream));
   });
 }
 
 const char* stitch_tune(stitch_context* context, const int64_t* sizes) {
   const int status = context->on_device([&] {
-    context->at(sizes).tune(context->session);
+    context->at(sizes).tune();
     context->reply.clear();
     for (const auto& [problem, algorithm] : context->session.choices)
       context->reply += problem + '=' + algorithm + '\n';

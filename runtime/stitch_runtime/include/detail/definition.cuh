@@ -26,19 +26,22 @@ std::shared_ptr<Object> own(Object* handle, Destroy destroy) {
 using Sizes = std::vector<std::pair<std::string, int64_t>>;
 using Runner = std::function<void(const Launch&, const View*)>;
 
+// Whether the caller passes it to each call.
+inline bool is_argument(Role role) { return role == Role::input || role == Role::output || role == Role::state; }
+
 struct TensorInfo {
   std::string name;
   Role role;
   View view;
   int base;           // the tensor that owns the memory: this one, unless it is a view
-  int slot = -1;      // inputs, outputs and weights: which of the caller's pointers
+  int slot = -1;      // arguments and weights: which of the caller's pointers
   size_t offset = 0;  // bytes from that pointer, or into the workspace or the prepared buffer
 };
 
 struct Step {
   std::string id, source;
   std::vector<TensorId> tensors;
-  std::vector<bool> written;
+  std::vector<Access> accesses;
   Runner run;
   std::shared_ptr<LibraryCall> library;
   bool external = false;

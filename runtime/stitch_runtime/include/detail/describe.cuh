@@ -55,7 +55,7 @@ inline void describe_steps(Json& json, const std::vector<Step>& steps) {
     for (const bool written : {false, true}) {
       json.key(written ? "writes" : "reads").open('[');
       for (size_t i = 0; i < step.tensors.size(); ++i)
-        if (step.tensors[i].index >= 0 && step.written[i] == written)
+        if (step.tensors[i].index >= 0 && step.accesses[i] != (written ? Access::read : Access::write))
           json.number(step.tensors[i].index);
       json.close(']');
     }
@@ -65,7 +65,7 @@ inline void describe_steps(Json& json, const std::vector<Step>& steps) {
 }
 
 inline std::string describe(const Instance& instance) {
-  const char* const roles[] = {"input", "output", "weight", "prepared", "temp"};
+  const char* const roles[] = {"input", "output", "state", "weight", "prepared", "temp"};
   const Definition& program = instance.program;
   Json json;
   json.open('{').key("sizes").open('[');

@@ -1,9 +1,18 @@
-// Records launches into a CUDA graph.
+// Records launches into a CUDA graph. On the host, a graph is the launches themselves.
 #pragma once
 
 #include "definition.cuh"
 
 namespace stitch {
+
+using Launches = std::function<void(cudaStream_t)>;
+
+#ifdef STITCH_HOST
+
+inline Launches record_graph(const Launches& launches) { return launches; }
+inline bool is_capturing(cudaStream_t) { return false; }
+
+#else
 
 inline Owned<cudaStream_t> make_stream() {
   cudaStream_t stream;
@@ -12,7 +21,8 @@ inline Owned<cudaStream_t> make_stream() {
 }
 
 // Runs nothing. It records on a stream of its own, since the default stream cannot be captured.
-inline Owned<cudaGraphExec_t> record_graph(const std::function<void(cudaStream_t)>& launches) {
+// A programmatic dependent launch becomes an edge of the same kind.
+inline Launches record_graph(const Launches& launches) {
   const auto stream = make_stream();
   cudaGraph_t graph = nullptr;
   STITCH_CHECK(cudaStreamBeginCapture(stream.get(), cudaStreamCaptureModeThreadLocal));
@@ -27,7 +37,9 @@ inline Owned<cudaGraphExec_t> record_graph(const std::function<void(cudaStream_t
   const auto owner = own(graph, cudaGraphDestroy);
   cudaGraphExec_t executable;
   STITCH_CHECK(cudaGraphInstantiateWithFlags(&executable, graph, 0));
-  return own(executable, cudaGraphExecDestroy);
+  return [held = own(executable, cudaGraphExecDestroy)](cudaStream_t on) {
+    STITCH_CHECK(cudaGraphLaunch(held.get(), on));
+  };
 }
 
 inline bool is_capturing(cudaStream_t stream) {
@@ -35,5 +47,7 @@ inline bool is_capturing(cudaStream_t stream) {
   STITCH_CHECK(cudaStreamIsCapturing(stream, &status));
   return status != cudaStreamCaptureStatusNone;
 }
+
+#endif
 
 }  // namespace stitch

@@ -10,11 +10,12 @@ namespace stitch {
 struct MemoryPlan {
   size_t workspace_bytes = 0;
   size_t prepared_bytes = 0;
+  size_t staging_offset = 0;  // The rest of the workspace is for copies of inputs. See replay.cuh.
 };
 
-inline size_t padded_bytes(const View& view) {
-  return (size_t(view.span()) * view.type.bytes + 255) / 256 * 256;
-}
+constexpr size_t max_staged_bytes = 1 << 20;
+
+inline size_t padded_bytes(size_t bytes) { return (bytes + 255) / 256 * 256; }
 
 inline size_t scratch_of(const Step& step, const std::vector<TensorInfo>& tensors) {
 #ifdef STITCH_HOST
@@ -35,6 +36,7 @@ inline MemoryPlan plan_memory(Definition& program) {
   Block* const scratch = blocks.data() + tensors.size();
   std::vector<Block*> waiting, placed;
   MemoryPlan plan;
+  size_t input_bytes = 0;
 
   for (int s = 0; s < int(program.steps.size()); ++s) {
     scratch[s] = {s, s, scratch_of(program.steps[s], tensors)};
@@ -49,7 +51,8 @@ inline MemoryPlan plan_memory(Definition& program) {
 
   for (int t = 0; t < int(tensors.size()); ++t) {
     if (tensors[t].base != t) continue;
-    blocks[t].bytes = padded_bytes(tensors[t].view);
+    blocks[t].bytes = padded_bytes(tensors[t].view.span() * tensors[t].view.type.bytes);
+    if (tensors[t].role == Role::input) input_bytes += blocks[t].bytes;
     if (tensors[t].role == Role::temp && blocks[t].first >= 0) waiting.push_back(&blocks[t]);
     if (tensors[t].role == Role::prepared) {
       blocks[t].offset = plan.prepared_bytes;
@@ -71,6 +74,8 @@ inline MemoryPlan plan_memory(Definition& program) {
     plan.workspace_bytes = maximum(plan.workspace_bytes, block->offset + block->bytes);
   }
 
+  plan.staging_offset = plan.workspace_bytes;
+  plan.workspace_bytes += minimum(input_bytes, max_staged_bytes);
   for (TensorInfo& tensor : tensors) tensor.offset += blocks[tensor.base].offset;
   for (size_t s = 0; s < program.steps.size(); ++s) program.steps[s].scratch = scratch[s].offset;
   return plan;

@@ -10,6 +10,8 @@ namespace stitch {
 // What lasts as long as a context, whatever the sizes.
 struct Session {
   unsigned flags = 0;
+  std::vector<void*> weights;  // as stitch_prepare last had them
+  void* prepared = nullptr;
   std::map<std::string, std::string> choices;            // problem -> algorithm
   std::map<std::string, std::shared_ptr<void>> handles;  // library -> its handle
 };

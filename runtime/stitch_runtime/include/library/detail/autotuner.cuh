@@ -136,7 +136,7 @@ class Bench {
       STITCH_CHECK(cudaMemsetAsync(flush_, 0, flush_bytes, stream_.get()));
       STITCH_CHECK(cudaMemcpyAsync(flush_, o.a.data, warm, cudaMemcpyDeviceToDevice, stream_.get()));
       STITCH_CHECK(cudaEventRecord(start.get(), stream_.get()));
-      STITCH_CHECK(cudaGraphLaunch(graph.get(), stream_.get()));
+      graph(stream_.get());
       STITCH_CHECK(cudaEventRecord(stop.get(), stream_.get()));
       STITCH_CHECK(cudaEventSynchronize(stop.get()));
       STITCH_CHECK(cudaEventElapsedTime(&times.emplace_back(), start.get(), stop.get()));
