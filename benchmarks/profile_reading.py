@@ -39,9 +39,8 @@ def lengthen(capture: Path, kernels: int) -> dict[str, int]:
         )
         shifts = {"start": period, "end": period, "correlationId": ids}
         for table in _EVENTS:
-            columns = (
-                f'"{c}" + n * {shifts[c]}' if c in shifts else c for c in database.COLUMNS[table]
-            )
+            present = (row[1] for row in connection.execute(f"PRAGMA table_info({table})"))
+            columns = (f'"{c}" + n * {shifts[c]}' if c in shifts else c for c in present)
             connection.execute(
                 f"WITH RECURSIVE steady AS MATERIALIZED (SELECT * FROM {table} "
                 f"WHERE start >= {begin}), iteration(n) AS "

@@ -191,7 +191,8 @@ def test_a_damaged_export_is_read_or_refused(scratch, name, data):
         present = [name for (name,) in connection.execute("SELECT name FROM sqlite_master")]
         tables = [table for table in database.COLUMNS if table in present]
         for table in data.draw(st.lists(st.sampled_from(tables), max_size=3)):
-            column = data.draw(st.sampled_from(database.COLUMNS[table]))
+            columns = [row[1] for row in connection.execute(f"PRAGMA table_info({table})")]
+            column = data.draw(st.sampled_from(columns))
             every = data.draw(st.sampled_from([1, 2, 7, 50]))
             change = f'UPDATE {table} SET "{column}" = ? WHERE rowid % {every} = 0'
             connection.execute(change, [data.draw(CELLS)])

@@ -42,7 +42,8 @@ def _tables(trace: dict[str, Any]) -> dict[str, list[tuple[object, ...]]]:
         on_gpu = (*times, facts.get("device", event.get("pid")), facts.get("correlation"), _PROCESS)
         on_host = (*times, _PROCESS + threads.setdefault(str(event.get("tid")), len(threads)))
         if kind == "kernel":
-            tables[database.KERNELS].append((*on_gpu, strings.setdefault(name, len(strings))))
+            number = strings.setdefault(name, len(strings))
+            tables[database.KERNELS].append((*on_gpu, number, facts.get("stream")))
         elif kind == "gpu_memcpy":
             direction = next((code for word, code in _DIRECTIONS.items() if word in name), 0)
             tables[database.COPIES].append((*on_gpu, direction))

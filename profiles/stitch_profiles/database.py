@@ -29,7 +29,7 @@ ORDINALS = "TARGET_INFO_CUDA_DEVICE"
 
 _ON_GPU = ("start", "end", "deviceId", "correlationId", "globalPid")
 COLUMNS = {
-    KERNELS: (*_ON_GPU, "demangledName"),
+    KERNELS: (*_ON_GPU, "demangledName", "streamId"),
     COPIES: (*_ON_GPU, "copyKind"),
     FILLS: _ON_GPU,
     GRAPHS: _ON_GPU,

@@ -191,6 +191,20 @@ class _Host:
         return found
 
 
+def _without_waiting(
+    starts: Column, ends: Column, keys: Column, devices: Column, streams: Column
+) -> Column:
+    """A kernel that starts early waits for the one before it in its stream, whose time that is."""
+    order = np.lexsort((starts, streams, devices, processes := keys >> 32))
+    before, after = order[:-1], order[1:]
+    follows = streams[after] != 0  # older captures name none
+    for column in (processes, devices, streams):
+        follows &= column[before] == column[after]
+    before, after, later = before[follows], after[follows], starts.copy()
+    later[after] = np.clip(ends[before], starts[after], ends[after])
+    return later
+
+
 def _gpu_work(database: db.Database, strings: dict[int, str]) -> tuple[list[Column], list[Name]]:
     """Columns of start, end, key, `deviceId` and name."""
     names: dict[Name, int] = defaultdict(count().__next__)
@@ -204,7 +218,9 @@ def _gpu_work(database: db.Database, strings: dict[int, str]) -> tuple[list[Colu
     for table, (detail, name) in kinds.items():
         rows = f'{database.table(table)} WHERE CAST("end" AS INTEGER) >= CAST(start AS INTEGER)'
         wanted = ("start", '"end"', _key("globalPid"), "deviceId", detail)
-        *columns, details = database.integers(rows, *wanted)
+        stream = "streamId" if table == db.KERNELS else "0"
+        *columns, details, streams = database.integers(rows, *wanted, stream)
+        columns[0] = _without_waiting(*columns, streams)
         distinct = np.unique(details)
         numbers = np.array([names[name(n)] for n in distinct.tolist()], np.int64)
         parts.append([*columns, numbers[np.searchsorted(distinct, details)]])

@@ -43,7 +43,8 @@ def add_process(capture, device):
         for table in TIMED:
             moved = {name: f"{name} + (1 << 24)" for name in ("globalPid", "globalTid")}
             moved["deviceId"] = str(device)
-            columns = ", ".join(moved.get(c, f'"{c}"') for c in database.COLUMNS[table])
+            present = (row[1] for row in connection.execute(f"PRAGMA table_info({table})"))
+            columns = ", ".join(moved.get(c, f'"{c}"') for c in present)
             connection.execute(f"INSERT INTO {table} SELECT {columns} FROM {table}")
         [(last,)] = connection.execute(f"SELECT max(globalPid) FROM {database.KERNELS}")
     return last >> 24 & 0xFFFFFF
@@ -112,6 +113,17 @@ def test_the_steps_of_a_profilers_schedule_add_up(tmp_path):
         ]
     [run] = read(write(tmp_path / "t.json", json.dumps({"traceEvents": events}))).runs
     assert [(h.module, h.count) for h in run.hotspots if h.kernels] == [("ProfilerStep", 3)]
+
+
+@pytest.mark.parametrize(("stream", "us"), [(7, 10), (8, 30)])
+def test_a_kernel_that_starts_early_is_not_charged_for_its_wait(tmp_path, stream, us):
+    events = [
+        {"ph": "X", "cat": "kernel", "name": name, "ts": start, "dur": 30, "args": {"stream": on}}
+        for name, start, on in (("first", 0, 7), ("second", 10, stream))
+    ]
+    [run] = read(write(tmp_path / "t.json", json.dumps({"traceEvents": events}))).runs
+    times = {h.kernels[0].name: round(h.ms * 1000) for h in run.hotspots if h.kernels}
+    assert times == {"first": 30, "second": us}
 
 
 def figures(profile):
