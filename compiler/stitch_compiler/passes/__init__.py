@@ -24,6 +24,7 @@ from stitch_compiler.passes.stores import make_stores, order_stores
 from stitch_compiler.passes.tensor_cores import use_tensor_cores
 from stitch_compiler.passes.tma_attention import use_tma_attention
 from stitch_compiler.passes.tma_gemm import use_tma_gemm
+from stitch_compiler.passes.upsampling import fold_upsampling
 
 Pass = Callable[[Graph], None]
 
@@ -39,6 +40,8 @@ def pipeline(options: Options) -> list[tuple[str, Pass]]:
         ("remove dead", remove_dead),
         # Before epilogues, which fold only what depends on weights alone.
         ("mark constants", mark_constants),
+        # Before epilogues, which then apply to the result in its own order.
+        ("fold upsampling", fold_upsampling),
         # Before epilogues, which would hide a mask that is added to the scores.
         ("join attention", lambda graph: join_attention(graph, options)),
         ("remove dead", remove_dead),
