@@ -74,7 +74,7 @@ class Stitched:
                 kernel,
             )
 
-        return "".join(map(written_out, self.cuda.read_text().split("__global__")))
+        return "".join(map(written_out, re.split(r"(?<=\n\n)(?=// )", self.cuda.read_text())))
 
     def instances(self, device="cpu"):
         """A copy of the original, and a drop-in with the same weights."""

@@ -112,7 +112,8 @@ def fault_one_step(cuda, step, pattern, replacement):
     start = sum(map(len, text.splitlines(keepends=True)[: found.site.line - 1]))
     call = re.compile(r"p\.step\([^;]*;").search(text, start)  # other layers may use its name too
     name = re.search(r"launch_(\w+)", call[0])
-    shared = re.search(rf"__global__ void {name[1]}_kernel\(.*?\n}}\n.*?\n}}\n", text, re.DOTALL)
+    opening = rf"(?:struct {name[1]}_config|__global__ void {name[1]}_kernel)\b"
+    shared = re.search(rf"{opening}.*?\n}}\n.*?\n}}\n", text, re.DOTALL)
     own, count = re.subn(pattern, replacement, shared[0].replace(name[1], "faulty"))
     assert count
     faulty = call[0].replace(name[0], "launch_faulty")

@@ -94,7 +94,7 @@ def test_a_kernel_opens_with_its_formula_and_shapes():
         "// rstd = rsqrt(variance + 1e-05)\n"
         "// out[b, t, c] = (x[b, t, c] - mean) * rstd * weight[c] + bias[c]\n"
         "//   out, x: [batch, T, C]   weight, bias: [C]\n"
-        "__global__ void layer_norm_kernel("
+        "struct layer_norm_config {"
     ) in text_of(lambda m, x: m.norm(x), X, **layers())
 
 

@@ -6,6 +6,7 @@ import struct
 import unicodedata
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -119,6 +120,7 @@ def signed_sum(terms: Sequence[tuple[Code, int]]) -> Code:
     return Code((first.at(SUM) if sign > 0 else f"-{first.at(UNARY)}") + tail, SUM)
 
 
+@lru_cache(1 << 12)
 def fits_int(index: Index) -> bool:
     """Whether every partial sum of `index` is proven to fit 32 bits."""
     bounds = [Index({atoms: abs(factor)}).range for atoms, factor in index.terms.items()]

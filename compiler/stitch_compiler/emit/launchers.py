@@ -28,6 +28,7 @@ _KERNEL_WORDS = (
     *("load", "load_if", "store", "splat", "thread_index", "in_range", "round_to"),
     *("prefetch", "wait_for_inputs", "launch_early"),
 )
+_TUNABLE = re.compile(r"\b(?:VEC|TILE_|THREADS_PER_)\w*")
 _IMAGE_OPERATORS = re.compile(r"conv|pool|group_norm|instance_norm|upsample|pixel_")
 
 
@@ -58,8 +59,18 @@ def _used(body: Sequence[str], axes: Axes) -> set[str]:
     return words | _words(text for name, text in axes.definitions.items() if name in words)
 
 
+def _listed(constants: Mapping[str, object]) -> str:
+    return ", ".join(f"{name} = {value}" for name, value in constants.items())
+
+
+def _shared(kernel: Kernel, axes: Axes) -> dict[str, int]:
+    """The constants that an edit may change, and that the grid depends on too."""
+    names = [] if kernel.tiles else _TUNABLE.findall(kernel.blocks)
+    return {name: axes.constants[name] for name in names}
+
+
 def _constexpr(constants: Mapping[str, object], used: set[str], head: str = "") -> list[str]:
-    listed = ", ".join(f"{name} = {value}" for name, value in constants.items() if name in used)
+    listed = _listed({name: value for name, value in constants.items() if name in used})
     return cpp.wrap(f"{head}constexpr int {listed};", "  ") if listed else []
 
 
@@ -119,6 +130,9 @@ def _kernel(job: str, kernel: Kernel, axes: Axes) -> list[str]:
     ]
     parameters += (f"int64_t {name}" for name in axes.sizes.values() if name in used)
     lines, constants = [], dict[str, object](axes.constants) | axes.definitions
+    if shared := _shared(kernel, axes):
+        constants |= {name: f"{config}::{name}" for name in shared}
+        lines = cpp.wrap(f"struct {config} {{ static constexpr int {_listed(shared)}; }};", "")
     if tiles := kernel.tiles:
         constants |= {name: f"{config}::{name}" for name in tiles.sizes if name not in constants}
         lines = [
@@ -149,7 +163,9 @@ def _launcher(job: str, kernel: Kernel, axes: Axes) -> list[str]:
     out, *reads = (f"<{C_TYPES[value.dtype]}> {name}" for value, name in axes.tensors.items())
     is_state = next(iter(axes.tensors)).role == "state"
     views = [*(f"In{read}" for read in reads), f"{'In' * is_state}Out{out}"]
-    passed, needed = _words(kernel.body), _words([kernel.blocks])
+    shared = _shared(kernel, axes)
+    blocks = _TUNABLE.sub(rf"{job}_config::\g<0>", kernel.blocks) if shared else kernel.blocks
+    passed, needed = _words(kernel.body), _words([blocks]).difference(shared)
     lines = [
         cpp.call(f"void launch_{job}", ["const Launch& at", *views], " {"),
         *_constexpr(axes.constants, needed),
@@ -165,7 +181,7 @@ def _launcher(job: str, kernel: Kernel, axes: Axes) -> list[str]:
     if kernel.operands:
         arguments = [f"{job}_kernel", "at.stream", *kernel.operands, *arguments]
         return [*lines, *cpp.statement(f"{job}_config::Tiles::launch", arguments), "}"]
-    lines += cpp.wrap(f"const unsigned grid = {kernel.blocks};", "  ")
+    lines += cpp.wrap(f"const unsigned grid = {blocks};", "  ")
     block = "block_size, 0"
     if kernel.tiles:
         lines.insert(1, f"  using {TILES} = {job}_config::Tiles;")

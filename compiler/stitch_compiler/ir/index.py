@@ -58,12 +58,13 @@ def _order(atom: Atom) -> tuple[object, ...]:
 class Index:
     def __init__(self, terms: Mapping[Monomial, int]) -> None:
         self.terms = {monomial: factor for monomial, factor in terms.items() if factor}
+        self.constant = self.terms.get((), 0) if len(self.terms) == (() in self.terms) else None
 
     @staticmethod
     def of(value: IndexLike | Atom) -> Index:
         if isinstance(value, Index):
             return value
-        return Index({(): value} if isinstance(value, int) else {(value,): 1})
+        return _of_number(value) if isinstance(value, int) else Index({(value,): 1})
 
     def __hash__(self) -> int:
         return self._hash
@@ -95,10 +96,6 @@ class Index:
     def sort_key(self) -> tuple[object, ...]:
         return tuple((tuple(map(_order, atoms)), factor) for atoms, factor in self.sorted_terms)
 
-    @cached_property
-    def constant(self) -> int | None:
-        return self.terms.get((), 0) if self.terms.keys() <= {()} else None
-
     @property
     def atom(self) -> Atom | None:
         """The one atom that this is, if it is nothing more."""
@@ -123,9 +120,7 @@ class Index:
     @cached_property
     def example(self) -> int:
         """The value at the example's sizes, with every loop variable at 0."""
-        value = self.replace(lambda a: Index.of(a.example if isinstance(a, Size) else 0)).constant
-        assert value is not None
-        return value
+        return sum(n * math.prod(map(_atom_example, atoms)) for atoms, n in self.terms.items())
 
     def __add__(self, other: IndexLike) -> Index:
         terms = dict(self.terms)
@@ -134,8 +129,9 @@ class Index:
         return Index(terms)
 
     def __mul__(self, other: IndexLike) -> Index:
-        if isinstance(other, int):
-            return Index({monomial: factor * other for monomial, factor in self.terms.items()})
+        if (count := other if isinstance(other, int) else other.constant) is not None:
+            return Index({monomial: factor * count for monomial, factor in self.terms.items()})
+        assert isinstance(other, Index)
         terms: dict[Monomial, int] = {}
         for (a, p), (b, q) in itertools.product(self.terms.items(), other.terms.items()):
             monomial = tuple(sorted(a + b, key=_order)) if a and b else a + b
@@ -170,7 +166,9 @@ class Index:
 
         terms: dict[Monomial, int] = {}
         for atoms, factor in self.terms.items():
-            for monomial, count in product(map(swap, atoms)).terms.items():
+            is_kept = not any(isinstance(a, Binary) or leaf(a) is not None for a in atoms)
+            new = {atoms: 1} if is_kept else product(map(swap, atoms)).terms
+            for monomial, count in new.items():
                 terms[monomial] = terms.get(monomial, 0) + count * factor
         return Index(terms)
 
@@ -183,9 +181,16 @@ class Index:
         """How much this grows when `var` grows by 1, if that is the same everywhere."""
         if var not in self.variables:
             return ZERO
-        rate = self.substitute({var: ONE}) - self.substitute({var: ZERO})
-        linear = self == self.substitute({var: ZERO}) + rate * Index.of(var)
-        return rate if linear and not rate.variables else None
+        if var not in self._steps:
+            start = self.substitute({var: ZERO})
+            rate = self.substitute({var: ONE}) - start
+            is_linear = not rate.variables and self == start + rate * Index.of(var)
+            self._steps[var] = rate if is_linear else None
+        return self._steps[var]
+
+    @cached_property
+    def _steps(self) -> dict[Var, Index | None]:
+        return {}
 
     def is_multiple_of(self, count: int) -> bool:
         return all(factor % count == 0 for factor in self.terms.values())
@@ -224,6 +229,11 @@ class Index:
         return self.is_nonnegative and (Index.of(limit) - 1 - self).is_nonnegative
 
 
+@lru_cache(1 << 12, typed=True)
+def _of_number(value: int) -> Index:
+    return Index({(): value})
+
+
 IndexLike = Index | int
 ZERO, ONE = Index.of(0), Index.of(1)
 
@@ -259,6 +269,13 @@ _OPERATORS: dict[str, Callable[[Index, Index], Index]] = {
     "min": smaller,
     "max": larger,
 }
+
+
+def _atom_example(atom: Atom) -> int:
+    if isinstance(atom, Binary):
+        sides = Index.of(atom.left.example), Index.of(atom.right.example)
+        return _OPERATORS[atom.op](*sides).terms.get((), 0)
+    return atom.example if isinstance(atom, Size) else 0
 
 
 def _atom_is_nonnegative(atom: Atom) -> bool:

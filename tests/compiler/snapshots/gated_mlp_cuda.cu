@@ -13,9 +13,10 @@ using namespace stitch;
 // inv_rms = rsqrt(mean_c(x[b, t, c]^2) + 1e-06)
 // out[b, t, c] = x[b, t, c] * inv_rms * gain[c]
 //   out, x: [batch, T, C]   gain: [C]
+struct rms_norm_config { static constexpr int THREADS_PER_ROW = 32; };
 __global__ void rms_norm_kernel(float* __restrict__ out, const float* __restrict__ x,
                                 const float* __restrict__ gain, int64_t batch) {
-  constexpr int T = 64, C = 256, VEC = 4, THREADS_PER_ROW = 32;
+  constexpr int T = 64, C = 256, VEC = 4, THREADS_PER_ROW = rms_norm_config::THREADS_PER_ROW;
   wait_for_inputs();
   using threads = ThreadGroup<THREADS_PER_ROW>;
   const int64_t rows = batch * T;
@@ -44,9 +45,9 @@ __global__ void rms_norm_kernel(float* __restrict__ out, const float* __restrict
 }
 
 void launch_rms_norm(const Launch& at, In<float> x, In<float> gain, Out<float> out) {
-  constexpr int T = 64, THREADS_PER_ROW = 32;
+  constexpr int T = 64;
   const int64_t batch = out.size(0);
-  const unsigned grid = blocks_for(batch * T, block_size / THREADS_PER_ROW);
+  const unsigned grid = blocks_for(batch * T, block_size / rms_norm_config::THREADS_PER_ROW);
   launch_early(
       rms_norm_kernel, {grid, block_size, 0, at.stream}, out.data, x.data, gain.data, batch);
 }
@@ -85,8 +86,9 @@ void launch_linear(const Launch& at, In<float> x, In<float16> packed_weight, Out
 // gate:packed, up:packed
 // out[n, k] = weight[n, k]
 //   out: in tensor-core order   weight: [N, K]
+struct pack_weight_config { static constexpr int THREADS_PER_COL = 16; };
 __global__ void pack_weight_kernel(float16* __restrict__ out, const float* __restrict__ weight) {
-  constexpr int N = 704, K = 256, THREADS_PER_COL = 16;
+  constexpr int N = 704, K = 256, THREADS_PER_COL = pack_weight_config::THREADS_PER_COL;
   const auto prologue = [&](int64_t group, int64_t n, int k4) {
     return load<4>(weight + n * K + k4 * 4);
   };
@@ -94,8 +96,8 @@ __global__ void pack_weight_kernel(float16* __restrict__ out, const float* __res
 }
 
 void launch_pack_weight(const Launch& at, In<float> weight, Out<float16> out) {
-  constexpr int N = 704, THREADS_PER_COL = 16;
-  const unsigned grid = blocks_for(N, block_size / THREADS_PER_COL);
+  constexpr int N = 704;
+  const unsigned grid = blocks_for(N, block_size / pack_weight_config::THREADS_PER_COL);
   launch_early(pack_weight_kernel, {grid, block_size, 0, at.stream}, out.data, weight.data);
 }
 
@@ -177,9 +179,10 @@ void launch_linear_residual(const Launch& at, In<float> up_2, In<float> residual
 // down:packed
 // out[n, k] = weight[n, k]
 //   out: in tensor-core order   weight: [N, K]
+struct pack_weight_down_config { static constexpr int THREADS_PER_COL = 64; };
 __global__ void pack_weight_down_kernel(float16* __restrict__ out,
                                         const float* __restrict__ weight) {
-  constexpr int N = 256, K = 704, THREADS_PER_COL = 64;
+  constexpr int N = 256, K = 704, THREADS_PER_COL = pack_weight_down_config::THREADS_PER_COL;
   const auto prologue = [&](int64_t group, int64_t n, int k4) {
     return load<4>(weight + n * K + k4 * 4);
   };
@@ -187,8 +190,8 @@ __global__ void pack_weight_down_kernel(float16* __restrict__ out,
 }
 
 void launch_pack_weight_down(const Launch& at, In<float> weight, Out<float16> out) {
-  constexpr int N = 256, THREADS_PER_COL = 64;
-  const unsigned grid = blocks_for(N, block_size / THREADS_PER_COL);
+  constexpr int N = 256;
+  const unsigned grid = blocks_for(N, block_size / pack_weight_down_config::THREADS_PER_COL);
   launch_early(pack_weight_down_kernel, {grid, block_size, 0, at.stream}, out.data, weight.data);
 }
 

@@ -13,9 +13,10 @@ using namespace stitch;
 // embed_tokens
 // out[b, t, c] = weight[input_ids[b, t], c]
 //   out: [batch, T, C]   input_ids: [batch, T]   weight: [WEIGHT_ROWS, C]
+struct embedding_config { static constexpr int VEC = 8; };
 __global__ void embedding_kernel(bfloat16* __restrict__ out, const int64_t* __restrict__ input_ids,
                                  const bfloat16* __restrict__ weight, int64_t batch) {
-  constexpr int T = 256, C = 576, WEIGHT_ROWS = 8192, VEC = 8;
+  constexpr int T = 256, C = 576, WEIGHT_ROWS = 8192, VEC = embedding_config::VEC;
   wait_for_inputs();
   const int64_t thread = thread_index();
   if (thread >= batch * T * C / VEC) return;
@@ -27,9 +28,8 @@ __global__ void embedding_kernel(bfloat16* __restrict__ out, const int64_t* __re
 
 void launch_embedding(const Launch& at, In<int64_t> input_ids, In<bfloat16> weight,
                       Out<bfloat16> out) {
-  constexpr int VEC = 8;
   const int64_t batch = out.size(0);
-  const unsigned grid = blocks_for(out.numel() / VEC);
+  const unsigned grid = blocks_for(out.numel() / embedding_config::VEC);
   launch_early(
       embedding_kernel, {grid, block_size, 0, at.stream}, out.data, input_ids.data, weight.data,
       batch);
@@ -39,9 +39,11 @@ void launch_embedding(const Launch& at, In<int64_t> input_ids, In<bfloat16> weig
 // keep = positions[c] - (c < 1 ? positions[0] - 1 : positions[c - 1]) != 1
 // out[b, c] = running_sum_c(keep)
 //   out: [batch, C]   positions: [C]
+struct find_packed_sequence_indices_config { static constexpr int THREADS_PER_ROW = 128; };
 __global__ void find_packed_sequence_indices_kernel(int64_t* __restrict__ out,
     const int64_t* __restrict__ positions, int64_t batch) {
-  constexpr int C = 256, VEC = 2, THREADS_PER_ROW = 128;
+  constexpr int C = 256, VEC = 2,
+      THREADS_PER_ROW = find_packed_sequence_indices_config::THREADS_PER_ROW;
   wait_for_inputs();
   using threads = ThreadGroup<THREADS_PER_ROW>;
   const int64_t rows = batch;
@@ -67,9 +69,9 @@ __global__ void find_packed_sequence_indices_kernel(int64_t* __restrict__ out,
 
 void launch_find_packed_sequence_indices(const Launch& at, In<int64_t> positions,
                                          Out<int64_t> out) {
-  constexpr int THREADS_PER_ROW = 128;
   const int64_t batch = out.size(0);
-  const unsigned grid = blocks_for(batch, block_size / THREADS_PER_ROW);
+  const unsigned grid =
+      blocks_for(batch, block_size / find_packed_sequence_indices_config::THREADS_PER_ROW);
   launch_early(
       find_packed_sequence_indices_kernel, {grid, block_size, 0, at.stream}, out.data,
       positions.data, batch);
@@ -78,8 +80,9 @@ void launch_find_packed_sequence_indices(const Launch& at, In<int64_t> positions
 // add
 // out[c] = c
 //   out: [C]
+struct prepare_positions_config { static constexpr int VEC = 2; };
 __global__ void prepare_positions_kernel(int64_t* __restrict__ out) {
-  constexpr int C = 256, VEC = 2;
+  constexpr int C = 256, VEC = prepare_positions_config::VEC;
   wait_for_inputs();
   const int idx = thread_index() * VEC;
   if (idx >= C) return;
@@ -90,17 +93,17 @@ __global__ void prepare_positions_kernel(int64_t* __restrict__ out) {
 }
 
 void launch_prepare_positions(const Launch& at, Out<int64_t> out) {
-  constexpr int VEC = 2;
-  const unsigned grid = blocks_for(out.numel() / VEC);
+  const unsigned grid = blocks_for(out.numel() / prepare_positions_config::VEC);
   launch_early(prepare_positions_kernel, {grid, block_size, 0, at.stream}, out.data);
 }
 
 // arange_2
 // out[b, 0, t, s] = (positions[b, s] <= positions[b, t]) & (cumsum_out[b, t] == cumsum_out[b, s])
 //   out: [batch, 1, T, S]   positions: [batch, S] broadcast   cumsum_out: [batch, T]
+struct mask_config { static constexpr int VEC = 8; };
 __global__ void mask_kernel(bool* __restrict__ out, const int64_t* __restrict__ positions,
                             const int64_t* __restrict__ cumsum_out, int64_t batch) {
-  constexpr int T = 256, S = 256, VEC = 8;
+  constexpr int T = 256, S = 256, VEC = mask_config::VEC;
   wait_for_inputs();
   const int64_t thread = thread_index();
   if (thread >= batch * T * S / VEC) return;
@@ -121,9 +124,8 @@ __global__ void mask_kernel(bool* __restrict__ out, const int64_t* __restrict__ 
 }
 
 void launch_mask(const Launch& at, In<int64_t> positions, In<int64_t> cumsum_out, Out<bool> out) {
-  constexpr int VEC = 8;
   const int64_t batch = out.size(0);
-  const unsigned grid = blocks_for(out.numel() / VEC);
+  const unsigned grid = blocks_for(out.numel() / mask_config::VEC);
   launch_early(
       mask_kernel, {grid, block_size, 0, at.stream}, out.data, positions.data, cumsum_out.data,
       batch);
@@ -133,9 +135,10 @@ void launch_mask(const Launch& at, In<int64_t> positions, In<int64_t> cumsum_out
 // inv_rms = rsqrt(mean_c(x[b, t, c]^2) + 1e-06)
 // out[b, t, c] = weight[c] * (x[b, t, c] * inv_rms)
 //   out, x: [batch, T, C]   weight: [C]
+struct rms_norm_config { static constexpr int THREADS_PER_ROW = 32; };
 __global__ void rms_norm_kernel(bfloat16* __restrict__ out, const bfloat16* __restrict__ x,
                                 const bfloat16* __restrict__ weight, int64_t batch) {
-  constexpr int T = 256, C = 576, VEC = 8, THREADS_PER_ROW = 32;
+  constexpr int T = 256, C = 576, VEC = 8, THREADS_PER_ROW = rms_norm_config::THREADS_PER_ROW;
   wait_for_inputs();
   using threads = ThreadGroup<THREADS_PER_ROW>;
   const int64_t rows = batch * T;
@@ -164,9 +167,9 @@ __global__ void rms_norm_kernel(bfloat16* __restrict__ out, const bfloat16* __re
 }
 
 void launch_rms_norm(const Launch& at, In<bfloat16> x, In<bfloat16> weight, Out<bfloat16> out) {
-  constexpr int T = 256, THREADS_PER_ROW = 32;
+  constexpr int T = 256;
   const int64_t batch = out.size(0);
-  const unsigned grid = blocks_for(batch * T, block_size / THREADS_PER_ROW);
+  const unsigned grid = blocks_for(batch * T, block_size / rms_norm_config::THREADS_PER_ROW);
   launch_early(
       rms_norm_kernel, {grid, block_size, 0, at.stream}, out.data, x.data, weight.data, batch);
 }
@@ -178,11 +181,12 @@ void launch_rms_norm(const Launch& at, In<bfloat16> x, In<bfloat16> weight, Out<
 // out[b, kv_head, repeat, key, d] = roped
 //   out: in tensor-core order   k: [batch, KEYS, C]
 //   cos_table, sin_table: [1, KEYS, HEAD_DIM]
+struct rope_pack_keys_config { static constexpr int THREADS_PER_COL = 4; };
 __global__ void rope_pack_keys_kernel(float16* __restrict__ out, const bfloat16* __restrict__ k,
                                       const bfloat16* __restrict__ cos_table,
                                       const bfloat16* __restrict__ sin_table, int64_t batch) {
   constexpr int KV_HEADS = 3, REPEATS = 3, KEYS = 256, HEAD_DIM = 64, C = KV_HEADS * HEAD_DIM,
-      THREADS_PER_COL = 4;
+      THREADS_PER_COL = rope_pack_keys_config::THREADS_PER_COL;
   const auto prologue = [&](int64_t group, int64_t key, int k4) {
     const int64_t b = group / (KV_HEADS * REPEATS);
     const int rest = group % (KV_HEADS * REPEATS);
@@ -207,9 +211,10 @@ __global__ void rope_pack_keys_kernel(float16* __restrict__ out, const bfloat16*
 
 void launch_rope_pack_keys(const Launch& at, In<bfloat16> k, In<bfloat16> cos_table,
                            In<bfloat16> sin_table, Out<float16> out) {
-  constexpr int KV_HEADS = 3, REPEATS = 3, KEYS = 256, THREADS_PER_COL = 4;
+  constexpr int KV_HEADS = 3, REPEATS = 3, KEYS = 256;
   const int64_t batch = k.size(0);
-  const unsigned grid = blocks_for(batch * KV_HEADS * REPEATS * KEYS, block_size / THREADS_PER_COL);
+  const unsigned grid = blocks_for(batch * KV_HEADS * REPEATS * KEYS,
+      block_size / rope_pack_keys_config::THREADS_PER_COL);
   launch_early(
       rope_pack_keys_kernel, {grid, block_size, 0, at.stream}, out.data, k.data, cos_table.data,
       sin_table.data, batch);
@@ -219,10 +224,11 @@ void launch_rope_pack_keys(const Launch& at, In<bfloat16> k, In<bfloat16> cos_ta
 // selected = c < 32 ? positions[t] * inv_freq[c] : positions[t] * inv_freq[c - 32]
 // out[0, t, c] = cos(selected)
 //   out: [1, T, C]   positions: [T]   inv_freq: [INV_FREQ_C]
+struct prepare_cos_table_config { static constexpr int VEC = 8; };
 __global__ void prepare_cos_table_kernel(bfloat16* __restrict__ out,
                                          const int64_t* __restrict__ positions,
                                          const bfloat16* __restrict__ inv_freq) {
-  constexpr int T = 256, C = 64, INV_FREQ_C = 32, VEC = 8;
+  constexpr int T = 256, C = 64, INV_FREQ_C = 32, VEC = prepare_cos_table_config::VEC;
   wait_for_inputs();
   const int64_t thread = thread_index();
   if (thread >= T * C / VEC) return;
@@ -243,8 +249,7 @@ __global__ void prepare_cos_table_kernel(bfloat16* __restrict__ out,
 
 void launch_prepare_cos_table(const Launch& at, In<int64_t> positions, In<bfloat16> inv_freq,
                               Out<bfloat16> out) {
-  constexpr int VEC = 8;
-  const unsigned grid = blocks_for(out.numel() / VEC);
+  const unsigned grid = blocks_for(out.numel() / prepare_cos_table_config::VEC);
   launch_early(
       prepare_cos_table_kernel, {grid, block_size, 0, at.stream}, out.data, positions.data,
       inv_freq.data);
@@ -254,10 +259,11 @@ void launch_prepare_cos_table(const Launch& at, In<int64_t> positions, In<bfloat
 // selected = c < 32 ? positions[t] * inv_freq[c] : positions[t] * inv_freq[c - 32]
 // out[0, t, c] = sin(selected)
 //   out: [1, T, C]   positions: [T]   inv_freq: [INV_FREQ_C]
+struct prepare_sin_table_config { static constexpr int VEC = 8; };
 __global__ void prepare_sin_table_kernel(bfloat16* __restrict__ out,
                                          const int64_t* __restrict__ positions,
                                          const bfloat16* __restrict__ inv_freq) {
-  constexpr int T = 256, C = 64, INV_FREQ_C = 32, VEC = 8;
+  constexpr int T = 256, C = 64, INV_FREQ_C = 32, VEC = prepare_sin_table_config::VEC;
   wait_for_inputs();
   const int64_t thread = thread_index();
   if (thread >= T * C / VEC) return;
@@ -278,8 +284,7 @@ __global__ void prepare_sin_table_kernel(bfloat16* __restrict__ out,
 
 void launch_prepare_sin_table(const Launch& at, In<int64_t> positions, In<bfloat16> inv_freq,
                               Out<bfloat16> out) {
-  constexpr int VEC = 8;
-  const unsigned grid = blocks_for(out.numel() / VEC);
+  const unsigned grid = blocks_for(out.numel() / prepare_sin_table_config::VEC);
   launch_early(
       prepare_sin_table_kernel, {grid, block_size, 0, at.stream}, out.data, positions.data,
       inv_freq.data);
@@ -288,10 +293,11 @@ void launch_prepare_sin_table(const Launch& at, In<int64_t> positions, In<bfloat
 // layers.{i}.self_attn.scaled_dot_product_attention:values
 // out[b, kv_head, repeat, d, key] = v[b, key, kv_head * HEAD_DIM + d]
 //   out: in tensor-core order   v: [batch, KEYS, C]
+struct pack_values_config { static constexpr int THREADS_PER_COL = 16; };
 __global__ void pack_values_kernel(float16* __restrict__ out, const bfloat16* __restrict__ v,
                                    int64_t batch) {
   constexpr int KV_HEADS = 3, REPEATS = 3, KEYS = 256, HEAD_DIM = 64, C = KV_HEADS * HEAD_DIM,
-      THREADS_PER_COL = 16;
+      THREADS_PER_COL = pack_values_config::THREADS_PER_COL;
   const auto prologue = [&](int64_t group, int64_t d, int k4) {
     const int64_t b = group / (KV_HEADS * REPEATS);
     const int rest = group % (KV_HEADS * REPEATS);
@@ -308,10 +314,10 @@ __global__ void pack_values_kernel(float16* __restrict__ out, const bfloat16* __
 }
 
 void launch_pack_values(const Launch& at, In<bfloat16> v, Out<float16> out) {
-  constexpr int KV_HEADS = 3, REPEATS = 3, HEAD_DIM = 64, THREADS_PER_COL = 16;
+  constexpr int KV_HEADS = 3, REPEATS = 3, HEAD_DIM = 64;
   const int64_t batch = v.size(0);
-  const unsigned grid =
-      blocks_for(batch * KV_HEADS * REPEATS * HEAD_DIM, block_size / THREADS_PER_COL);
+  const unsigned grid = blocks_for(batch * KV_HEADS * REPEATS * HEAD_DIM,
+      block_size / pack_values_config::THREADS_PER_COL);
   launch_early(pack_values_kernel, {grid, block_size, 0, at.stream}, out.data, v.data, batch);
 }
 
@@ -385,9 +391,10 @@ void launch_rope_attention(const Launch& at, In<bfloat16> q, In<float16> keys, I
 // layers.{i}.mlp.act_fn.silu
 // out = silu(gate_proj) * up_proj
 //   out, gate_proj, up_proj: [batch, T, C]
+struct swiglu_config { static constexpr int VEC = 8; };
 __global__ void swiglu_kernel(bfloat16* __restrict__ out, const bfloat16* __restrict__ gate_proj,
                               const bfloat16* __restrict__ up_proj, int64_t batch) {
-  constexpr int T = 256, C = 1536, VEC = 8;
+  constexpr int T = 256, C = 1536, VEC = swiglu_config::VEC;
   wait_for_inputs();
   const int64_t idx = thread_index() * VEC;
   if (idx >= batch * T * C) return;
@@ -403,9 +410,8 @@ __global__ void swiglu_kernel(bfloat16* __restrict__ out, const bfloat16* __rest
 
 void launch_swiglu(const Launch& at, In<bfloat16> gate_proj, In<bfloat16> up_proj,
                    Out<bfloat16> out) {
-  constexpr int VEC = 8;
   const int64_t batch = out.size(0);
-  const unsigned grid = blocks_for(out.numel() / VEC);
+  const unsigned grid = blocks_for(out.numel() / swiglu_config::VEC);
   launch_early(
       swiglu_kernel, {grid, block_size, 0, at.stream}, out.data, gate_proj.data, up_proj.data,
       batch);

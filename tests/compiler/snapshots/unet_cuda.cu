@@ -15,10 +15,12 @@ using namespace stitch;
 // out[n, c, h, w] = sum_{c_in,r,s}(scaled) + bias[c]
 //   out: [batch, C, H, W] channels last   images: [batch, C_IN, H, W]
 //   weight: [C_IN, R, S, C]   bias: [C]
+struct conv2d_down_config { static constexpr int TILE_W = 4, TILE_C = 4; };
 __global__ void conv2d_down_kernel(float* __restrict__ out, const float* __restrict__ images,
                                    const float* __restrict__ weight, const float* __restrict__ bias,
                                    int64_t batch) {
-  constexpr int C = 16, H = 64, W = 64, R = 3, S = 3, C_IN = 3, TILE_C = 4, TILE_W = 4;
+  constexpr int C = 16, H = 64, W = 64, R = 3, S = 3, C_IN = 3, TILE_C = conv2d_down_config::TILE_C,
+      TILE_W = conv2d_down_config::TILE_W;
   wait_for_inputs();
   const int64_t thread = thread_index();
   if (thread >= batch * H * W * C / TILE_W / TILE_C) return;
@@ -62,9 +64,9 @@ __global__ void conv2d_down_kernel(float* __restrict__ out, const float* __restr
 
 void launch_conv2d_down(const Launch& at, In<float> images, In<float> weight, In<float> bias,
                         Out<float> out) {
-  constexpr int TILE_C = 4, TILE_W = 4;
   const int64_t batch = out.size(0);
-  const unsigned grid = blocks_for(out.numel() / TILE_W / TILE_C);
+  const unsigned grid =
+      blocks_for(out.numel() / conv2d_down_config::TILE_W / conv2d_down_config::TILE_C);
   launch_early(
       conv2d_down_kernel, {grid, block_size, 0, at.stream}, out.data, images.data, weight.data,
       bias.data, batch);
@@ -99,10 +101,12 @@ void launch_prepare_weight(const Launch& at, In<float> weight, Out<float> out) {
 // out[n, group, c, chunk, 0, stat] =
 //     stat == 0 ? mean : sum_{h,w}((x[n, group * C + c, chunk * H + h, w] - mean)^2)
 //   out: [batch, GROUPS, C, CHUNKS, 1, STAT]   x: [batch, C_IN, H_IN, W] channels last
+struct group_norm_partials_config { static constexpr int VEC = 4, THREADS_PER_ROW = 32; };
 __global__ void group_norm_partials_kernel(float* __restrict__ out, const float* __restrict__ x,
                                            int64_t batch) {
   constexpr int GROUPS = 4, C = 4, CHUNKS = 8, STAT = 2, H = 8, W = 64, C_IN = GROUPS * C,
-      H_IN = CHUNKS * H, VEC = 4, THREADS_PER_ROW = 32;
+      H_IN = CHUNKS * H, VEC = group_norm_partials_config::VEC,
+      THREADS_PER_ROW = group_norm_partials_config::THREADS_PER_ROW;
   wait_for_inputs();
   using threads = ThreadGroup<THREADS_PER_ROW, block_size / THREADS_PER_ROW>;
   const int64_t rows = batch * CHUNKS * GROUPS * C / VEC;
@@ -152,9 +156,10 @@ __global__ void group_norm_partials_kernel(float* __restrict__ out, const float*
 }
 
 void launch_group_norm_partials(const Launch& at, In<float> x, Out<float> out) {
-  constexpr int GROUPS = 4, C = 4, CHUNKS = 8, VEC = 4, THREADS_PER_ROW = 32;
+  constexpr int GROUPS = 4, C = 4, CHUNKS = 8;
   const int64_t batch = out.size(0);
-  const unsigned grid = blocks_for(batch * CHUNKS * GROUPS * C / VEC, block_size / THREADS_PER_ROW);
+  const unsigned grid = blocks_for(batch * CHUNKS * GROUPS * C / group_norm_partials_config::VEC,
+      block_size / group_norm_partials_config::THREADS_PER_ROW);
   launch_early(
       group_norm_partials_kernel, {grid, block_size, 0, at.stream}, out.data, x.data, batch);
 }
@@ -164,9 +169,11 @@ void launch_group_norm_partials(const Launch& at, In<float> x, Out<float> out) {
 // mean = sum_{r,chunk}(scaled) / 16384
 // out[n, c, 0, 0, 0] = partials[n, c, 0, 0, 0, 0] + mean
 //   out: [batch, C, 1, 1, 1]   partials: [batch, C, R, CHUNKS, 1, PARTIALS_STAT]
+struct group_norm_mean_config { static constexpr int THREADS_PER_ROW = 16; };
 __global__ void group_norm_mean_kernel(float* __restrict__ out, const float* __restrict__ partials,
                                        int64_t batch) {
-  constexpr int C = 4, R = 4, CHUNKS = 8, PARTIALS_STAT = 2, THREADS_PER_ROW = 16;
+  constexpr int C = 4, R = 4, CHUNKS = 8, PARTIALS_STAT = 2,
+      THREADS_PER_ROW = group_norm_mean_config::THREADS_PER_ROW;
   wait_for_inputs();
   using threads = ThreadGroup<THREADS_PER_ROW>;
   const int64_t rows = batch * C;
@@ -186,9 +193,9 @@ __global__ void group_norm_mean_kernel(float* __restrict__ out, const float* __r
 }
 
 void launch_group_norm_mean(const Launch& at, In<float> partials, Out<float> out) {
-  constexpr int C = 4, THREADS_PER_ROW = 16;
+  constexpr int C = 4;
   const int64_t batch = out.size(0);
-  const unsigned grid = blocks_for(batch * C, block_size / THREADS_PER_ROW);
+  const unsigned grid = blocks_for(batch * C, block_size / group_norm_mean_config::THREADS_PER_ROW);
   launch_early(
       group_norm_mean_kernel, {grid, block_size, 0, at.stream}, out.data, partials.data, batch);
 }
@@ -197,10 +204,12 @@ void launch_group_norm_mean(const Launch& at, In<float> partials, Out<float> out
 // scaled = (partials[n, c, r, chunk, 0, 0] - mean[n, c, 0, 0, 0])^2 * 512
 // out[n, c, 0, 0, 0] = sum_{r,chunk}(scaled + partials[n, c, r, chunk, 0, 1]) / 16384
 //   out, mean: [batch, C, 1, 1, 1]   partials: [batch, C, R, CHUNKS, 1, PARTIALS_STAT]
+struct group_norm_variance_config { static constexpr int THREADS_PER_ROW = 16; };
 __global__ void group_norm_variance_kernel(float* __restrict__ out,
                                            const float* __restrict__ partials,
                                            const float* __restrict__ mean, int64_t batch) {
-  constexpr int C = 4, R = 4, CHUNKS = 8, PARTIALS_STAT = 2, THREADS_PER_ROW = 16;
+  constexpr int C = 4, R = 4, CHUNKS = 8, PARTIALS_STAT = 2,
+      THREADS_PER_ROW = group_norm_variance_config::THREADS_PER_ROW;
   wait_for_inputs();
   using threads = ThreadGroup<THREADS_PER_ROW>;
   const int64_t rows = batch * C;
@@ -223,9 +232,10 @@ __global__ void group_norm_variance_kernel(float* __restrict__ out,
 
 void launch_group_norm_variance(const Launch& at, In<float> partials, In<float> mean,
                                 Out<float> out) {
-  constexpr int C = 4, THREADS_PER_ROW = 16;
+  constexpr int C = 4;
   const int64_t batch = out.size(0);
-  const unsigned grid = blocks_for(batch * C, block_size / THREADS_PER_ROW);
+  const unsigned grid =
+      blocks_for(batch * C, block_size / group_norm_variance_config::THREADS_PER_ROW);
   launch_early(
       group_norm_variance_kernel, {grid, block_size, 0, at.stream}, out.data, partials.data,
       mean.data, batch);
@@ -238,12 +248,14 @@ void launch_group_norm_variance(const Launch& at, In<float> partials, In<float> 
 // out[n, c_outer * C_INNER + c_inner, h, w] = silu(biased)
 //   out, x: [batch, C, H, W] channels last   mean, variance: [batch, C_OUTER, 1, 1, 1]
 //   weight, bias: [C]
+struct group_norm_silu_config { static constexpr int VEC = 4; };
 __global__ void group_norm_silu_kernel(float* __restrict__ out, const float* __restrict__ x,
                                        const float* __restrict__ mean,
                                        const float* __restrict__ variance,
                                        const float* __restrict__ weight,
                                        const float* __restrict__ bias, int64_t batch) {
-  constexpr int C_OUTER = 4, C_INNER = 4, H = 64, W = 64, C = C_OUTER * C_INNER, VEC = 4;
+  constexpr int C_OUTER = 4, C_INNER = 4, H = 64, W = 64, C = C_OUTER * C_INNER,
+      VEC = group_norm_silu_config::VEC;
   wait_for_inputs();
   const int64_t thread = thread_index();
   if (thread >= batch * H * W * C_OUTER) return;
@@ -268,9 +280,8 @@ __global__ void group_norm_silu_kernel(float* __restrict__ out, const float* __r
 
 void launch_group_norm_silu(const Launch& at, In<float> x, In<float> mean, In<float> variance,
                             In<float> weight, In<float> bias, Out<float> out) {
-  constexpr int VEC = 4;
   const int64_t batch = out.size(0);
-  const unsigned grid = blocks_for(out.numel() / VEC);
+  const unsigned grid = blocks_for(out.numel() / group_norm_silu_config::VEC);
   launch_early(
       group_norm_silu_kernel, {grid, block_size, 0, at.stream}, out.data, x.data, mean.data,
       variance.data, weight.data, bias.data, batch);
@@ -279,9 +290,10 @@ void launch_group_norm_silu(const Launch& at, In<float> x, In<float> mean, In<fl
 // avg_pool2d
 // out[n, c, h, w] = mean_{r,s}(x[n, c, h * R + r, w * S + s])
 //   out: [batch, C, H, W] channels last   x: [batch, C, 64, W_IN] channels last
+struct avg_pool2d_config { static constexpr int VEC = 4; };
 __global__ void avg_pool2d_kernel(float* __restrict__ out, const float* __restrict__ x,
                                   int64_t batch) {
-  constexpr int C = 16, H = 32, W = 32, R = 2, S = 2, W_IN = W * S, VEC = 4;
+  constexpr int C = 16, H = 32, W = 32, R = 2, S = 2, W_IN = W * S, VEC = avg_pool2d_config::VEC;
   wait_for_inputs();
   const int64_t thread = thread_index();
   if (thread >= batch * H * W * C / VEC) return;
@@ -306,9 +318,8 @@ __global__ void avg_pool2d_kernel(float* __restrict__ out, const float* __restri
 }
 
 void launch_avg_pool2d(const Launch& at, In<float> x, Out<float> out) {
-  constexpr int VEC = 4;
   const int64_t batch = out.size(0);
-  const unsigned grid = blocks_for(out.numel() / VEC);
+  const unsigned grid = blocks_for(out.numel() / avg_pool2d_config::VEC);
   launch_early(avg_pool2d_kernel, {grid, block_size, 0, at.stream}, out.data, x.data, batch);
 }
 
@@ -361,9 +372,11 @@ void launch_conv2d_middle(const Launch& at, In<float> x, In<float16> packed_weig
 // middle.0:packed
 // out[n, r, s, c_in] = weight[n, c_in, r, s]
 //   out: in tensor-core order   weight: [N, C_IN, R, S]
+struct pack_weight_middle_config { static constexpr int THREADS_PER_COL = 16; };
 __global__ void pack_weight_middle_kernel(float16* __restrict__ out,
                                           const float* __restrict__ weight) {
-  constexpr int N = 64, R = 3, S = 3, C_IN = 16, THREADS_PER_COL = 16;
+  constexpr int N = 64, R = 3, S = 3, C_IN = 16,
+      THREADS_PER_COL = pack_weight_middle_config::THREADS_PER_COL;
   const auto prologue = [&](int64_t group, int64_t n, int k4) {
     Vec<float, 4> result;
     #pragma unroll
@@ -376,8 +389,8 @@ __global__ void pack_weight_middle_kernel(float16* __restrict__ out,
 }
 
 void launch_pack_weight_middle(const Launch& at, In<float> weight, Out<float16> out) {
-  constexpr int N = 64, THREADS_PER_COL = 16;
-  const unsigned grid = blocks_for(N, block_size / THREADS_PER_COL);
+  constexpr int N = 64;
+  const unsigned grid = blocks_for(N, block_size / pack_weight_middle_config::THREADS_PER_COL);
   launch_early(pack_weight_middle_kernel, {grid, block_size, 0, at.stream}, out.data, weight.data);
 }
 
@@ -386,10 +399,11 @@ void launch_pack_weight_middle(const Launch& at, In<float> weight, Out<float16> 
 // out[n, group, c, 0, 0, stat] =
 //     stat == 0 ? mean : sum_{r,h,w}((x[n, group * 16 + c * R + r, h, w] - mean)^2)
 //   out: [batch, GROUPS, C, 1, 1, STAT]   x: [batch, C_IN, H, W] channels last
+struct group_norm_partials_middle_config { static constexpr int THREADS_PER_ROW = 256; };
 __global__ void group_norm_partials_middle_kernel(float* __restrict__ out,
     const float* __restrict__ x, int64_t batch) {
   constexpr int GROUPS = 4, C = 8, STAT = 2, R = 2, H = 32, W = 32, C_IN = GROUPS * C * R, VEC = 2,
-      THREADS_PER_ROW = 256;
+      THREADS_PER_ROW = group_norm_partials_middle_config::THREADS_PER_ROW;
   wait_for_inputs();
   using threads = ThreadGroup<THREADS_PER_ROW>;
   const int64_t rows = batch * GROUPS * C;
@@ -428,9 +442,10 @@ __global__ void group_norm_partials_middle_kernel(float* __restrict__ out,
 }
 
 void launch_group_norm_partials_middle(const Launch& at, In<float> x, Out<float> out) {
-  constexpr int GROUPS = 4, C = 8, THREADS_PER_ROW = 256;
+  constexpr int GROUPS = 4, C = 8;
   const int64_t batch = out.size(0);
-  const unsigned grid = blocks_for(batch * GROUPS * C, block_size / THREADS_PER_ROW);
+  const unsigned grid = blocks_for(batch * GROUPS * C,
+      block_size / group_norm_partials_middle_config::THREADS_PER_ROW);
   launch_early(
       group_norm_partials_middle_kernel, {grid, block_size, 0, at.stream}, out.data, x.data, batch);
 }
@@ -440,9 +455,11 @@ void launch_group_norm_partials_middle(const Launch& at, In<float> x, Out<float>
 // mean = sum_r(scaled) / 16384
 // out[n, c, 0, 0, 0] = partials[n, c, 0, 0, 0, 0] + mean
 //   out: [batch, C, 1, 1, 1]   partials: [batch, C, R, 1, 1, PARTIALS_STAT]
+struct group_norm_mean_middle_config { static constexpr int THREADS_PER_ROW = 4; };
 __global__ void group_norm_mean_middle_kernel(float* __restrict__ out,
     const float* __restrict__ partials, int64_t batch) {
-  constexpr int C = 4, R = 8, PARTIALS_STAT = 2, THREADS_PER_ROW = 4;
+  constexpr int C = 4, R = 8, PARTIALS_STAT = 2,
+      THREADS_PER_ROW = group_norm_mean_middle_config::THREADS_PER_ROW;
   wait_for_inputs();
   using threads = ThreadGroup<THREADS_PER_ROW>;
   const int64_t rows = batch * C;
@@ -461,9 +478,10 @@ __global__ void group_norm_mean_middle_kernel(float* __restrict__ out,
 }
 
 void launch_group_norm_mean_middle(const Launch& at, In<float> partials, Out<float> out) {
-  constexpr int C = 4, THREADS_PER_ROW = 4;
+  constexpr int C = 4;
   const int64_t batch = out.size(0);
-  const unsigned grid = blocks_for(batch * C, block_size / THREADS_PER_ROW);
+  const unsigned grid =
+      blocks_for(batch * C, block_size / group_norm_mean_middle_config::THREADS_PER_ROW);
   launch_early(
       group_norm_mean_middle_kernel, {grid, block_size, 0, at.stream}, out.data, partials.data,
       batch);
@@ -473,9 +491,11 @@ void launch_group_norm_mean_middle(const Launch& at, In<float> partials, Out<flo
 // total = (partials[n, c, r, 0, 0, 0] - mean[n, c, 0, 0, 0])^2 * 2048 + partials[n, c, r, 0, 0, 1]
 // out[n, c, 0, 0, 0] = sum_r(total) / 16384
 //   out, mean: [batch, C, 1, 1, 1]   partials: [batch, C, R, 1, 1, PARTIALS_STAT]
+struct group_norm_variance_middle_config { static constexpr int THREADS_PER_ROW = 4; };
 __global__ void group_norm_variance_middle_kernel(float* __restrict__ out,
     const float* __restrict__ partials, const float* __restrict__ mean, int64_t batch) {
-  constexpr int C = 4, R = 8, PARTIALS_STAT = 2, THREADS_PER_ROW = 4;
+  constexpr int C = 4, R = 8, PARTIALS_STAT = 2,
+      THREADS_PER_ROW = group_norm_variance_middle_config::THREADS_PER_ROW;
   wait_for_inputs();
   using threads = ThreadGroup<THREADS_PER_ROW>;
   const int64_t rows = batch * C;
@@ -497,9 +517,10 @@ __global__ void group_norm_variance_middle_kernel(float* __restrict__ out,
 
 void launch_group_norm_variance_middle(const Launch& at, In<float> partials, In<float> mean,
                                        Out<float> out) {
-  constexpr int C = 4, THREADS_PER_ROW = 4;
+  constexpr int C = 4;
   const int64_t batch = out.size(0);
-  const unsigned grid = blocks_for(batch * C, block_size / THREADS_PER_ROW);
+  const unsigned grid =
+      blocks_for(batch * C, block_size / group_norm_variance_middle_config::THREADS_PER_ROW);
   launch_early(
       group_norm_variance_middle_kernel, {grid, block_size, 0, at.stream}, out.data, partials.data,
       mean.data, batch);
@@ -508,8 +529,9 @@ void launch_group_norm_variance_middle(const Launch& at, In<float> partials, In<
 // cat
 // out = x
 //   out: [batch, C, H, W] strided   x: [batch, C, H, W] channels last
+struct cat_config { static constexpr int VEC = 4; };
 __global__ void cat_kernel(float* __restrict__ out, const float* __restrict__ x, int64_t batch) {
-  constexpr int C = 16, H = 64, W = 64, VEC = 4;
+  constexpr int C = 16, H = 64, W = 64, VEC = cat_config::VEC;
   wait_for_inputs();
   const int64_t thread = thread_index();
   if (thread >= batch * H * W * C / VEC) return;
@@ -520,9 +542,8 @@ __global__ void cat_kernel(float* __restrict__ out, const float* __restrict__ x,
 }
 
 void launch_cat(const Launch& at, In<float> x, Out<float> out) {
-  constexpr int VEC = 4;
   const int64_t batch = out.size(0);
-  const unsigned grid = blocks_for(out.numel() / VEC);
+  const unsigned grid = blocks_for(out.numel() / cat_config::VEC);
   launch_early(cat_kernel, {grid, block_size, 0, at.stream}, out.data, x.data, batch);
 }
 
@@ -536,12 +557,13 @@ void launch_cat(const Launch& at, In<float> x, Out<float> out) {
 //     silu(biased)
 //   out: [batch, C, H, W] strided   x: [batch, C_IN, H_OUTER, W_OUTER] channels last
 //   mean, variance: [batch, C_OUTER, 1, 1, 1]   weight: [64]   bias: [64]
+struct group_norm_silu_pixel_shuffle_config { static constexpr int VEC = 4; };
 __global__ void group_norm_silu_pixel_shuffle_kernel(float* __restrict__ out,
     const float* __restrict__ x, const float* __restrict__ mean, const float* __restrict__ variance,
     const float* __restrict__ weight, const float* __restrict__ bias, int64_t batch) {
   constexpr int C_OUTER = 4, C_INNER = 4, H_OUTER = 32, H_INNER = 2, W_OUTER = 32, W_INNER = 2,
       C = C_OUTER * C_INNER, H = H_OUTER * H_INNER, W = W_OUTER * W_INNER,
-      C_IN = C_OUTER * C_INNER * H_INNER * W_INNER, VEC = 4;
+      C_IN = C_OUTER * C_INNER * H_INNER * W_INNER, VEC = group_norm_silu_pixel_shuffle_config::VEC;
   wait_for_inputs();
   const int64_t thread = thread_index();
   if (thread >= batch * H_OUTER * H_INNER * W_OUTER * W_INNER * C_OUTER) return;
@@ -574,9 +596,8 @@ __global__ void group_norm_silu_pixel_shuffle_kernel(float* __restrict__ out,
 void launch_group_norm_silu_pixel_shuffle(const Launch& at, In<float> x, In<float> mean,
                                           In<float> variance, In<float> weight, In<float> bias,
                                           Out<float> out) {
-  constexpr int VEC = 4;
   const int64_t batch = out.size(0);
-  const unsigned grid = blocks_for(out.numel() / VEC);
+  const unsigned grid = blocks_for(out.numel() / group_norm_silu_pixel_shuffle_config::VEC);
   launch_early(
       group_norm_silu_pixel_shuffle_kernel, {grid, block_size, 0, at.stream}, out.data, x.data,
       mean.data, variance.data, weight.data, bias.data, batch);
@@ -631,8 +652,10 @@ void launch_conv2d_up(const Launch& at, In<float> x, In<float16> packed_weight, 
 // up.0:packed
 // out[n, r, s, c_in] = weight[n, c_in, r, s]
 //   out: in tensor-core order   weight: [N, C_IN, R, S]
+struct pack_weight_up_config { static constexpr int THREADS_PER_COL = 32; };
 __global__ void pack_weight_up_kernel(float16* __restrict__ out, const float* __restrict__ weight) {
-  constexpr int N = 16, R = 3, S = 3, C_IN = 32, THREADS_PER_COL = 32;
+  constexpr int N = 16, R = 3, S = 3, C_IN = 32,
+      THREADS_PER_COL = pack_weight_up_config::THREADS_PER_COL;
   const auto prologue = [&](int64_t group, int64_t n, int k4) {
     Vec<float, 4> result;
     #pragma unroll
@@ -645,8 +668,8 @@ __global__ void pack_weight_up_kernel(float16* __restrict__ out, const float* __
 }
 
 void launch_pack_weight_up(const Launch& at, In<float> weight, Out<float16> out) {
-  constexpr int N = 16, THREADS_PER_COL = 32;
-  const unsigned grid = blocks_for(N, block_size / THREADS_PER_COL);
+  constexpr int N = 16;
+  const unsigned grid = blocks_for(N, block_size / pack_weight_up_config::THREADS_PER_COL);
   launch_early(pack_weight_up_kernel, {grid, block_size, 0, at.stream}, out.data, weight.data);
 }
 
