@@ -9,9 +9,9 @@ from torch import nn
 
 from helpers import Function, assert_matches, randomised, stitch
 from stitch_runtime.engine import Engine
+from stitch_runtime.glance import Glance
 from stitch_runtime.weights import Watch
 from stitch_runtime.weights.flags import follow_multi_tensor_kernels
-from stitch_runtime.weights.glance import Glance
 
 
 @pytest.fixture(scope="module")

@@ -1,17 +1,16 @@
 """The Python values that a trace read, and a cheap test of whether they are still the same."""
 
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterable
-from itertools import chain, repeat
-from operator import is_
+from collections.abc import Iterable
+from operator import call
 from typing import Any
 
 import torch
 
+from stitch_runtime.glance import ObjectGlance, dict_version
 from stitch_runtime.paths import MISSING
 
 PLAIN = (bool, int, float, complex, str, bytes, type(None), torch.dtype, torch.device)
-_dict_version: Callable[[Any], int] = torch._C._dynamo.guards.dict_version
 
 
 def same(a: object, b: object) -> bool:
@@ -134,7 +133,7 @@ class Computed(Place):
 
 
 class Guards:
-    """Compares in a few loops in C, and looks closer only if some dict or list was touched.
+    """Takes a glance, and looks closer only if some dict, list or attribute was touched.
 
     It holds neither the module nor its `__dict__`, so that dropping the module frees it at once.
     """
@@ -157,39 +156,29 @@ class Guards:
         self._type = type(module)
         self._labels, self._objects = ([entry[n] for entry in objects] for n in range(2))
         self._types = list(map(type, self._objects))
-        self._computed = [place for place in self._places if isinstance(place, Computed)]
-        attributes = [place for place in self._places if isinstance(place, Attribute)]
-        self._owners = [place.owner for place in attributes]
-        self._attributes = [place.attribute for place in attributes]
+        computed = [place for place in self._places if isinstance(place, Computed)]
+        self._functions = [place.owner for place in computed]
+        self._results = [place.saved[None] for place in computed]
+        self._attributes = [
+            (p.owner, p.attribute) for p in self._places if isinstance(p, Attribute)
+        ]
         self._lists = [place.owner for place in self._places if isinstance(place, Items)]
-        self._dicts = [p.owner for p in self._places if isinstance(p, Entries) and p.owner]
-        self._empty = [p.owner for p in self._places if isinstance(p, Entries) and p.owner == {}]
+        self._dicts = [p.owner for p in self._places[1:] if isinstance(p, Entries)]
         self._version: int | None = None
-
-    def _values(self) -> Iterable[object]:
-        return chain(map(getattr, self._owners, self._attributes, repeat(MISSING)), *self._lists)
 
     def change(self, module: object) -> str | None:
         """What is no longer as it was, if anything."""
         is_untouched = (
-            _dict_version(vars(module)) == self._version
-            and list(map(_dict_version, self._dicts)) == self._versions
-            and not any(self._empty)
+            dict_version(vars(module)) == self._version
+            and self._glance.is_same()
             and type(module) is self._type
-            and list(map(type, self._objects)) == self._types
-            and list(map(len, self._lists)) == self._lengths
-            and all(map(is_, self._values(), self._seen))
-            and all(same(place.owner(), place.saved[None]) for place in self._computed)
+            and all(map(same, map(call, self._functions), self._results))
         )
         return None if is_untouched else self._look_closer(module)
 
     def _look_closer(self, module: object) -> str | None:
-        self._version, version = None, _dict_version(vars(module))
-        self._dicts += filter(None, self._empty)
-        self._empty = [entries for entries in self._empty if not entries]
-        self._versions: list[int] = list(map(_dict_version, self._dicts))
-        self._lengths: list[int] = list(map(len, self._lists))
-        self._seen: list[object] = list(self._values())
+        self._version, version = None, dict_version(vars(module))
+        self._glance = ObjectGlance(self._dicts, self._objects, self._attributes, self._lists)
         kinds = zip(self._labels, self._objects, self._types, strict=True)
         for label, value, kind in (("the module", module, self._type), *kinds):
             if type(value) is not kind:

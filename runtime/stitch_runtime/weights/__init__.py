@@ -14,9 +14,9 @@ from weakref import WeakSet
 
 import torch
 
+from stitch_runtime.glance import Glance
 from stitch_runtime.weights import replays
 from stitch_runtime.weights.flags import set_flag
-from stitch_runtime.weights.glance import Glance
 
 _C: Any = torch._C
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
