@@ -76,9 +76,13 @@ def _subclass(original: Any, generated: GeneratedClass) -> type:
 
         @functools.wraps(original.forward)
         def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-            if is_tracing() or not (may_leave_graph() or strict()):
+            if is_tracing():
                 return original.forward(self, *args, **kwargs)
-            return (between_graphs if torch.compiler.is_compiling() else run)(self, args, kwargs)
+            if not torch.compiler.is_compiling():
+                return run(self, args, kwargs)
+            if may_leave_graph() or strict():
+                return between_graphs(self, args, kwargs)
+            return original.forward(self, *args, **kwargs)
 
         def _apply(self: Any, *args: Any, **kwargs: Any) -> Any:
             result = super()._apply(*args, **kwargs)

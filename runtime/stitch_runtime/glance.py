@@ -40,7 +40,8 @@ class _Words:
         self._seen = _read(self._places).tobytes()
 
     def is_same(self) -> bool:
-        return bool(_read(self._places).tobytes() == self._seen)
+        is_same: bool = _read(self._places).tobytes() == self._seen
+        return is_same
 
 
 def _offset(owner: object, address: int) -> int:
@@ -150,6 +151,7 @@ class ObjectGlance:
         self._owners, self._names = ([entry[n] for entry in asked] for n in range(2))
         self._lists = lists
         self._counts, self._values = self._count(), [*self._ask()]
+        self.is_same = self._is_same if asked or lists or self._dicts else self._words.is_same
 
     def _count(self) -> list[int]:
         return [*map(dict_version, self._dicts), *map(len, self._lists)]
@@ -157,6 +159,6 @@ class ObjectGlance:
     def _ask(self) -> Iterable[object]:
         return chain(map(getattr, self._owners, self._names, repeat(MISSING)), *self._lists)
 
-    def is_same(self) -> bool:
+    def _is_same(self) -> bool:
         is_alike = self._words.is_same() and self._count() == self._counts
         return is_alike and all(map(is_, self._ask(), self._values))

@@ -16,10 +16,13 @@ from stitch_runtime.tracing.sharing import Shared, View
 
 def _view_of(base: torch.Tensor, view: View, dtype: torch.dtype) -> torch.Tensor:
     offset = (int(base.storage_offset()) * base.itemsize + view.start) // dtype.itemsize
-    if base.dtype is dtype:
-        return base.as_strided(view.shape, view.strides, offset)
-    empty = base.new_empty(0, dtype=dtype)
-    return empty.set_(base.untyped_storage(), offset, view.shape, view.strides)
+    if base.dtype is dtype and not (base.is_conj() or base.is_neg()):
+        plain = base.as_strided(view.shape, view.strides, offset)
+    else:
+        empty = base.new_empty(0, dtype=dtype)
+        plain = empty.set_(base.untyped_storage(), offset, view.shape, view.strides)
+    signed = torch._neg_view(plain) if view.is_neg else plain
+    return signed.conj() if view.is_conj else signed
 
 
 def _gathered(shared: Shared, tensors: list[torch.Tensor]) -> torch.Tensor:
@@ -27,7 +30,7 @@ def _gathered(shared: Shared, tensors: list[torch.Tensor]) -> torch.Tensor:
     for view in shared.views:
         tensor = tensors[view.result]
         is_whole = tensor.nbytes == shared.nbytes and not (view.start or layout_of(tensor)[1])
-        if is_whole and tensor.stride() == view.strides:
+        if is_whole and tensor.stride() == view.strides and not (view.is_conj or view.is_neg):
             return tensor
     base = tensor.new_empty(-(-shared.nbytes // tensor.itemsize))
     for view in shared.views:

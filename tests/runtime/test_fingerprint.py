@@ -14,6 +14,7 @@ import pytest
 import torch
 from torch import nn
 from torch._subclasses.fake_tensor import is_fake
+from torch.backends.cuda import enable_flash_sdp
 from torch.nn import functional
 
 from helpers import Function
@@ -236,3 +237,42 @@ def test_a_value_is_guarded_however_it_is_reached(make):
     assert guards.change(module) is None
     change()
     assert guards.change(module)
+
+
+def test_a_size_that_becomes_text_counts_unless_it_is_printed():
+    def prints(m, x):
+        print("rows", len(x), f"of {x.shape}")
+        print(
+            "and again",
+            str(len(x)),
+        )
+        torch._assert(x.ndim == 2, f"got {x.shape}")
+        return x * 2
+
+    assert fingerprint(prints) == fingerprint(lambda m, x: x * 2)
+    for branches in (
+        lambda m, x: x * (3 if str(len(x)) == "7" else 2),
+        lambda m, x: x * {"rows 7": 3}.get(f"rows {x.shape[0]}", 2),
+        lambda m, x: print(1) or x * (3 if "77" in repr(x.shape) else 2),
+    ):
+        assert fingerprint(branches) != fingerprint(prints)
+
+
+@pytest.mark.parametrize(
+    ("read", "flip"),
+    [
+        (lambda: torch.backends.cudnn.benchmark, torch._C._set_cudnn_benchmark),
+        (lambda: not torch.backends.cuda.flash_sdp_enabled(), lambda on: enable_flash_sdp(not on)),
+        (lambda: torch.is_anomaly_enabled(), lambda on: torch.set_anomaly_enabled(on, True)),
+        (lambda: torch.is_warn_always_enabled(), torch.set_warn_always),
+    ],
+)
+def test_a_setting_that_is_held_in_c_is_guarded(read, flip):
+    module = Function(lambda m, x: x * (3 if read() else 2))
+    guards = trace(Function.forward, module, (X,), {}).guards
+    assert guards.change(module) is None
+    flip(True)
+    try:
+        assert "() is " in guards.change(module)
+    finally:
+        flip(False)

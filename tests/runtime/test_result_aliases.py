@@ -53,3 +53,15 @@ def test_views_follow_the_batch_size(tmp_path, strict, device):
 def test_results_that_do_not_overlap_cost_nothing(parts):
     module = Function(lambda _, x: parts(x * 2))
     assert trace(Function.forward, module, (torch.empty(3, 4),), {}).sharing is None
+
+
+def test_a_conjugate_view_is_one(tmp_path, strict, device):
+    module = Function(lambda _, z: (z.conj(), z.conj().imag, z.real * 2))
+    modules = stitch(tmp_path, module, torch.randn(3, 4, dtype=torch.cfloat)).instances(device)
+    z, seen = torch.randn(3, 4, dtype=torch.cfloat, device=device), []
+    for module in modules:
+        conjugate, imaginary, _ = module(given := z.clone())
+        conjugate.add_(1j), imaginary.mul_(3)
+        assert conjugate.is_conj()
+        seen.append((torch.view_as_real(given), imaginary.resolve_neg()))
+    assert_matches(*seen)

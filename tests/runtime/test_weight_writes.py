@@ -86,8 +86,9 @@ def test_a_write_to_memory_that_pytorch_shares(stitched, strict, share):
     assert_noticed(module, lambda: array[9, 9:10].fill(array[9, 9] + 1))
 
 
-def test_a_write_through_dlpack(module):
-    alias = torch.from_dlpack(module.fc.weight.data)
+@pytest.mark.parametrize("export", [lambda x: x, lambda x: torch.utils.dlpack.to_dlpack(x)])
+def test_a_write_through_dlpack(module, export):
+    alias = torch.from_dlpack(export(module.fc.weight.data))
     assert_noticed(module, lambda: alias.mul_(2))
 
 

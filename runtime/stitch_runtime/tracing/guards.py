@@ -172,7 +172,7 @@ class Guards:
             dict_version(vars(module)) == self._version
             and self._glance.is_same()
             and type(module) is self._type
-            and all(map(same, map(call, self._functions), self._results))
+            and (not self._functions or all(map(same, map(call, self._functions), self._results)))
         )
         return None if is_untouched else self._look_closer(module)
 

@@ -33,6 +33,7 @@ from torch.utils import _pytree as pytree
 from stitch_runtime.paths import TABLES
 from stitch_runtime.tracing import guards
 from stitch_runtime.tracing.guards import Attribute, ClassEntries, Computed, Entries, Items, Place
+from stitch_runtime.tracing.switches import guard_of, is_getter
 
 TORCH = os.path.dirname(torch.__file__) + os.sep
 LOOKUPS = {"__getattr__", "__getattribute__", "__getitem__"}
@@ -68,6 +69,7 @@ class Reach:
         self.objects: list[tuple[str, object]] = []
         """Those whose class could be changed, with their labels."""
         self.caches: list[Any] = []
+        self.getters: list[Any] = []
         self.tensors: Counter[int] = Counter()
         """In how many ways each can be reached, by its id."""
         self.codes: set[CodeType] = set()
@@ -159,6 +161,8 @@ class Reach:
             self.caches.append(value)
             yield label, value.__wrapped__
             yield from ((label, part) for part in pytree.tree_leaves(gc.get_referents(value)))
+        elif is_getter(value):
+            self.getters.append(value)
         elif kind is BuiltinMethodType and not isinstance(value.__self__, ModuleType):
             yield label, value.__self__
         elif kind in (operator.attrgetter, operator.methodcaller):
@@ -274,6 +278,8 @@ class Reach:
                 place.is_guarded = False
         for cache in filter(_holds_a_setting, self.caches):
             self.places.append(Computed(f"{cache.__name__}()", cache))
+        # Read only now, since `forward` may have asked while it had changed one for a while.
+        self.places += filter(None, map(guard_of, self.getters))
         for place in self._entries.values():
             place.saved = place.counted(place.saved)
 

@@ -28,21 +28,32 @@ from stitch_runtime.errors import NotCompiledError
 from stitch_runtime.hooks import has_other_hooks
 from stitch_runtime.tracing.guards import Attribute, Computed, Place
 from stitch_runtime.tracing.reach import LOOKUPS, TORCH, Reach, is_torch_code
+from stitch_runtime.tracing.switches import is_getter
 
 _OURS = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _MODELLING = tuple(
     TORCH + part for part in ("nn", "ao", "backends", "distributed", "distributions")
 )
 """The parts of PyTorch that models are built of. The rest is machinery."""
+_SETTINGS = (TORCH + "backends", TORCH + "__init__.py")
+"""Their functions read settings from `torch._C`."""
+_SETTING = torch.backends.ContextProp.__get__.__code__
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 _MUTED = ("<frozen importlib", *(_STANDARD + name for name in ("logging", "warnings", "inspect")))
 _CALL, _ASSIGN = torch.nn.Module._call_impl.__code__, torch.nn.Module.__setattr__.__code__
 _MODULE_TABLES = [k for k, v in vars(torch.nn.Module()).items() if isinstance(v, dict | set)]
-_thread = threading.local()
+_PRINTERS = {"print", "write", "debug", "info", "warn", "warning", "warning_once", "_assert"}
+
+
+class _Thread(threading.local):
+    reads: "Reads | None" = None
+
+
+_thread = _Thread()
 
 
 def is_tracing() -> bool:
-    return getattr(_thread, "reads", None) is not None
+    return _thread.reads is not None
 
 
 def users_place() -> tuple[str, int]:
@@ -53,6 +64,34 @@ def users_place() -> tuple[str, int]:
             return frame.f_code.co_filename, frame.f_lineno
         frame = frame.f_back
     return "", 0
+
+
+def is_shown(frame: FrameType) -> bool:
+    """Whether text that this frame is making can only end in a message."""
+    code = frame.f_code
+    if code.co_filename.startswith((TORCH, _OURS)) or _is_standard(code.co_filename):
+        return True
+    spans = {each: _span(each) for each in dis.get_instructions(code)}
+    own = next(span for each, span in reversed(spans.items()) if each.offset <= frame.f_lasti)
+    printers = [
+        s for each, s in spans.items() if each.opcode in dis.hasname and each.argval in _PRINTERS
+    ]
+    calls = (s for each, s in spans.items() if each.opname.startswith("CALL"))
+    return any(
+        start <= printer[0] <= printer[1] <= own[1] <= end
+        for start, end in calls
+        for printer in printers
+    )
+
+
+def _is_standard(file: str) -> bool:
+    return file.startswith(_STANDARD) and "site-packages" not in file
+
+
+def _span(instruction: dis.Instruction) -> tuple[tuple[int, int], tuple[int, int]]:
+    """The line and column where its source begins, and where it ends."""
+    line, last_line, column, last_column = (n or 0 for n in instruction.positions or [0] * 4)
+    return (line, column), (last_line, last_column)
 
 
 def users_line() -> str:
@@ -97,7 +136,7 @@ def _names(code: CodeType) -> _Names:
 
 def _noting(builtin: Callable[..., Any]) -> Callable[..., Any]:
     def look_up(owner: object, name: str, /, *rest: object) -> Any:
-        if reads := getattr(_thread, "reads", None):
+        if reads := _thread.reads:
             reads.learn({name})
             if issubclass(type(owner), torch.Tensor) and not hasattr(type(owner), name):
                 reads.note_attribute(owner, name)
@@ -173,6 +212,8 @@ class Reads(Reach):
             path = self._paths.get(id(module)) or type(module).__name__
             self.refusal = NotCompiledError(f"{path} has forward hooks")
             raise self.refusal  # before a hook can keep a fake tensor
+        if code is _SETTING:
+            self._visit("", frame.f_locals["self"].getter)
         if code is _ASSIGN:
             attribute = id(frame.f_locals["self"]), frame.f_locals["name"]
             self.assignments.setdefault(attribute, users_place())
@@ -193,6 +234,9 @@ class Reads(Reach):
             return
         self.codes.add(code)
         self._release(code)
+        if file.startswith(_SETTINGS):
+            for getter in filter(is_getter, map(vars(torch._C).get, _names(code).attributes)):
+                self._visit("", getter)
         if is_torch_code(code) and not file.startswith(_MODELLING):
             return
         names = _names(code)

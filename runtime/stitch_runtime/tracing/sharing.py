@@ -23,6 +23,8 @@ class View:
     """In bytes, from the first element of its source."""
     same_as: int
     """The first result that is this very tensor, or -1 if the source is."""
+    is_conj: bool
+    is_neg: bool
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,10 @@ class Sharing:
 
 def _start(tensor: torch.Tensor) -> int:
     return int(tensor.storage_offset()) * tensor.itemsize
+
+
+def _bits(tensor: torch.Tensor) -> tuple[bool, bool]:
+    return tensor.is_conj(), tensor.is_neg()
 
 
 def _span(tensor: torch.Tensor, period: int) -> range:
@@ -86,7 +92,8 @@ def sharing_of(
         groups[id(recording.node(result).writes)].append(number)
 
     def is_same(a: torch.Tensor, b: torch.Tensor) -> bool:
-        return recording.node(a).value == recording.node(b).value and a.shape == b.shape
+        is_alike = (a.shape, _bits(a)) == (b.shape, _bits(b))
+        return is_alike and recording.node(a).value == recording.node(b).value
 
     storages: list[Shared] = []
     may_share = False
@@ -107,10 +114,11 @@ def sharing_of(
             else:
                 continue
             views = [
-                View(n, tuple(fake.shape), fake.stride(), _start(fake) - origin, first)
+                View(
+                    n, tuple(fake.shape), fake.stride(), _start(fake) - origin, first, *_bits(fake)
+                )
                 for n, fake in members.items()
                 for first in [next(k for k, other in known.items() if is_same(fake, other))]
-                if not (fake.is_conj() or fake.is_neg())
             ]
             storages.append(Shared(owner, memory.nbytes(), views))
     return Sharing(storages) if may_share else None

@@ -8,6 +8,7 @@ PyTorch's symbolic sizes do, and is spelled the same in every release.
 
 import math
 import operator
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,6 +16,7 @@ from typing import Any
 import torch
 
 from stitch_runtime.cache import digest
+from stitch_runtime.tracing.reads import is_shown
 
 _ARITHMETIC = ["add", "sub", "mul", "floordiv", "truediv", "mod", "pow"]
 _ARITHMETIC += ["and", "or", "xor", "lshift", "rshift"]
@@ -45,6 +47,18 @@ class Tracked:
         self.branches.tests.add(f"hash[{self.formula}]")
         return hash(self.value)
 
+    def __repr__(self) -> str:
+        return self._as_text("")
+
+    def __format__(self, specification: str) -> str:
+        return self._as_text(specification)
+
+    def _as_text(self, specification: str) -> str:
+        """No test of the text can be seen, so making it counts as one, unless it is printed."""
+        if not is_shown(sys._getframe(2)):
+            self.branches.tests.add(f"text[{self.formula}]")
+        return format(self.value, specification)
+
     def __reduce_ex__(self, _: object) -> tuple[Any, ...]:
         return type(self.value), (self.value,)
 
@@ -61,12 +75,6 @@ class _Opaque(Tracked):
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         return type(self.value)
-
-    def __repr__(self) -> str:
-        return repr(self.value)
-
-    def __format__(self, specification: str) -> str:
-        return format(self.value, specification)
 
 
 _KINDS: dict[tuple[bool, bool], Any] = {
@@ -101,7 +109,7 @@ def _method(name: str, function: Callable[..., Any], is_reflected: bool = False)
             return NotImplemented
         operands = (*others, self) if is_reflected else (self, *others)
         result = function(*(getattr(number, "value", number) for number in operands))
-        formula = f"{name}{[getattr(number, 'formula', str(number)) for number in operands]}"
+        formula = f"{name}{[n.formula if isinstance(n, Tracked) else str(n) for n in operands]}"
         if name not in _TESTS and name not in _CONVERSIONS:
             return track(result, formula, self.branches)
         self.branches.tests.add(f"{formula}={result}")

@@ -7,6 +7,7 @@ from weakref import WeakSet
 
 import torch
 from torch._C import DispatchKey
+from torch.utils import dlpack
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _DETOUR = torch._C.DispatchKeySet(DispatchKey.BackendSelect)
@@ -31,7 +32,7 @@ def set_flag(tensor: torch.Tensor) -> bool:
 
 @functools.cache
 def follow_exports() -> None:
-    """CuPy, JAX and Numba take a tensor's address by these two protocols, and may keep it."""
+    """CuPy, JAX and Numba take a tensor's address by these protocols, and may keep it."""
 
     def noting(export: Any) -> Any:
         @functools.wraps(export)
@@ -45,6 +46,7 @@ def follow_exports() -> None:
         return exporting
 
     tensor: Any = torch.Tensor
+    torch.to_dlpack = dlpack.to_dlpack = noting(dlpack.to_dlpack)  # type: ignore[attr-defined]
     tensor.__dlpack__ = noting(tensor.__dlpack__)
     tensor.__cuda_array_interface__ = property(noting(tensor.__cuda_array_interface__.fget))
 
