@@ -39,7 +39,7 @@ def graphed(call: Call) -> Call:
 
 
 def variants(module: torch.nn.Module, inputs: Sequence[Any]) -> dict[str, Call]:
-    """The plain call, one without guards or watching, and the same kernels with no Python at all."""
+    """The plain call, one without guards or watching, and the same kernels with no Python."""
     unchecked = copy.copy(module)
     binding_of(unchecked).trust()
     stitch_runtime.freeze(unchecked)
