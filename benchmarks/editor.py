@@ -1,7 +1,7 @@
 """The language server's start, latency and memory, and the time from a save to its verdict.
 
 python benchmarks/editor.py                        # start, code actions and memory
-python benchmarks/editor.py --save 9_ResNet18.py   # from saving that module's .cu to its verdict
+python benchmarks/editor.py --save 9_ResNet18.py   # from saving an edited kernel to its verdicts
 """
 
 import argparse
@@ -19,6 +19,8 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+from stitch_runtime.source.definitions import definitions
 
 Message = dict[str, Any]
 
@@ -147,8 +149,31 @@ def code_actions(root: Path) -> None:
         print(f"peak memory of the server: {server.peak_megabytes():.0f} MB")
 
 
-def saves(root: Path, module: Path, count: int) -> None:
-    """Each edit is new, so that no build comes from the cache."""
+def edited(text: str, number: int, *, launcher: bool) -> tuple[str, str]:
+    """With a new line in one kernel, which no build has seen, and that kernel's name."""
+    pieces = definitions(text)
+    kernels = [piece for piece in pieces if piece.is_kernel and "prepare" not in (piece.name or "")]
+    kernel = kernels[number * 3 % len(kernels)]
+    line = f"  if (blockIdx.z == {2**16 + time.time_ns() % 2**30}) return;\n"
+    changed = kernel.text.replace(") {\n", ") {\n" + line, 1)
+    following = pieces[pieces.index(kernel) + 1].text
+    after = following.replace(") {\n", f") {{\n  static_assert({time.time_ns()});\n", launcher)
+    return text.replace(kernel.text + following, changed + after), kernel.name or ""
+
+
+def save(server: Server, cuda: Path, text: str) -> None:
+    began = time.perf_counter()
+    cuda.write_text(text)
+    server.tell("Save", cuda)
+    said = ""
+    while not re.match(r"Verify \w+, in", said):
+        told = server.wait(lambda message: "params" in message)["params"] or {}
+        if said := told.get("value", {}).get("message") or told.get("message", ""):
+            print(f"  {time.perf_counter() - began:5.2f} s  {said}")
+
+
+def saves(root: Path, module: Path, count: int, pause: float) -> None:
+    """Every third edit changes the kernel's launcher too."""
     source = Path(shutil.copy(module, root / "model.py"))
     with serving(root) as server:
         run = {"command": "stitch.run", "arguments": [source.as_uri(), "Model"]}
@@ -157,29 +182,28 @@ def saves(root: Path, module: Path, count: int) -> None:
             raise SystemExit(f"The module was not stitched: {result['findings']}")
         cuda = Path(result["files"]["cuda"])
         server.tell("Open", cuda, text := cuda.read_text())
-        for _ in range(count):
-            edited = f"{text}__global__ void unused(int64_t* x) {{ *x = {time.time_ns()}; }}\n"
-            server.tell("Change", cuda, edited)
+        time.sleep(1)
+        for number in range(count):
+            text, kernel = edited(text, number, launcher=number % 3 == 2)
             began = time.perf_counter()
-            cuda.write_text(edited)
-            server.tell("Save", cuda)
-            while True:
-                told = server.wait(lambda message: "params" in message)["params"] or {}
-                if stage := told.get("value", {}).get("message"):
-                    print(f"  {time.perf_counter() - began:5.2f} s  {stage}")
-                if told.get("message", "").startswith("Verify"):
-                    break
-            print(f"save to verdict: {time.perf_counter() - began:.1f} s ({told['message']})")
+            server.tell("Change", cuda, text)
+            if number == 0:
+                server.wait(lambda message: "Ready for a save" in str(message))
+                print(f"ready {time.perf_counter() - began:.1f} s after the first keystroke")
+            time.sleep(pause)
+            print(f"an edit of {kernel}" + " and its launcher" * (number % 3 == 2))
+            save(server, cuda, text)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--save", type=Path, metavar="FILE", help="a file with a class Model")
     parser.add_argument("--count", type=int, default=3, help="how many saves")
+    parser.add_argument("--pause", type=float, default=10, help="seconds of typing before each")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         if options.save:
-            saves(Path(folder), options.save, options.count)
+            saves(Path(folder), options.save, options.count, options.pause)
         else:
             starts(Path(folder))
             code_actions(Path(folder))

@@ -17,6 +17,10 @@ from platformdirs import user_cache_path
 from stitch_runtime.errors import StitchError
 
 MAX_BYTES = 2 << 30
+SHARED_BUILDS = "STITCH_SHARED_BUILDS"
+"""Names the builds of another cache, for a process that can read them but not add to them."""
+_TRIMS = 64
+"""How often the cache is measured, on average, while builds of its whole size are added."""
 _LEAST_FREE = 1 << 20
 _CHECKSUM = ".crc"
 """A checksum beside each build shows what a power cut damaged, so builds need no fsync."""
@@ -89,28 +93,38 @@ def _is_whole(entry: Path) -> bool:
         return False
 
 
-def fetch(key: str, suffix: str, make: Callable[[Path], None]) -> Path:
+def find(key: str, suffix: str) -> Path | None:
+    """The file stored under `key`, unless it is absent or damaged."""
+    for place in filter(None, (str(folder("builds")), os.environ.get(SHARED_BUILDS))):
+        entry = Path(place, f"{key}{suffix}")
+        with suppress(OSError):  # it is absent, or the cache is read-only
+            os.utime(entry)
+        if _is_whole(entry):
+            return entry
+    return None
+
+
+def fetch(key: str, suffix: str, make: Callable[[Path], object]) -> Path:
     """The file stored under `key`. If it is absent or damaged, `make` writes it.
 
     One process does so, and the others wait.
     `make` must not call `fetch`. It may leave other files beside the path that it is given.
     """
+    if found := find(key, suffix):
+        return found
     entry = folder("builds") / f"{key}{suffix}"
-    with suppress(OSError):  # it is absent, or the cache is read-only
-        os.utime(entry)
-    if _is_whole(entry):
-        return entry
     try:
         with _lock(entry):
             if not _is_whole(entry):
                 _make(entry, make)
     except OSError as error:
         raise unusable(error.strerror) from error
-    _trim(keep=entry)
+    if zlib.crc32(key.encode()) % max(MAX_BYTES // _TRIMS, 1) <= entry.stat().st_size:
+        _trim(keep=entry)
     return entry
 
 
-def _make(entry: Path, make: Callable[[Path], None]) -> None:
+def _make(entry: Path, make: Callable[[Path], object]) -> None:
     # The folder is new each time, since the compiler of a killed build may still be writing.
     for left in entry.parent.glob(f"{entry.stem}.*.partial"):
         shutil.rmtree(left, ignore_errors=True)

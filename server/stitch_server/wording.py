@@ -2,7 +2,7 @@
 
 import re
 
-from stitch_agents.jobs import Result, Status
+from stitch_agents.jobs import EditedSteps, Result, Status
 
 _IN_THE_EDITOR = {
     r"`stitch run`": "Stitch to CUDA",
@@ -68,6 +68,25 @@ def speed(result: Result) -> str | None:
         + " (unreliable: another program was using the GPU)"
         * (not timing.reliable)
     )
+
+
+def _steps(steps: EditedSteps) -> str:
+    first, *others = steps.ids
+    return f"{first} and {len(others)} more" if others else first
+
+
+def _microseconds(steps: EditedSteps) -> str:
+    was = f", was {steps.was_us:.1f}" if steps.was_us else ""
+    return f": {steps.us:.1f} µs{' in all' * (len(steps.ids) > 1)}{was}" if steps.us else ""
+
+
+def step_time(steps: EditedSteps) -> str:
+    """Such as "fc1: 12.1 µs, was 17.4"."""
+    return _steps(steps) + _microseconds(steps)
+
+
+def edited(steps: EditedSteps) -> str:
+    return f"{_steps(steps)} passed a first trial{_microseconds(steps)}"
 
 
 def brief(result: Result) -> str:

@@ -18,7 +18,7 @@ from stitch_agents.jobs.requests import (
     Settings,
     Verify,
 )
-from stitch_agents.jobs.results import Gain, Measured, Result, Speedup, Timing
+from stitch_agents.jobs.results import EditedSteps, Gain, Measured, Result, Speedup, Timing
 from stitch_agents.jobs.targets import Target
 
 __all__ = [
@@ -27,6 +27,7 @@ __all__ = [
     "Bundle",
     "DeclaredPair",
     "Describe",
+    "EditedSteps",
     "Finding",
     "Gain",
     "Job",

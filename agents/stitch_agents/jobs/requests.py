@@ -90,6 +90,11 @@ class Verify:
     trusted_cuda: str | None = None
     """For a language model's edit: the user's own text. The edit may need no other symbols."""
     rival: Rival | None = None
+    keep_seconds: float = 0
+    """For how long the worker then waits for another such job on the same original, with its
+    import, its capture and its references. Jobs without a seed share one for as long."""
+    edits_first: bool = False
+    """With `keep_seconds`: check and time the steps that differ from the last job's first."""
     command: Literal["verify"] = "verify"
 
 
@@ -169,3 +174,9 @@ class Job:
     that ends the worker."""
     seen: dict[str, str | None] = field(default_factory=dict)
     """The `fingerprint` of files as the job began. It writes nothing once one has changed."""
+
+    @property
+    def keep_seconds(self) -> float:
+        """A declared pair's build can change its reference, so nothing is kept for it."""
+        request, is_declared = self.request, bool(self.settings.pairs)
+        return request.keep_seconds if isinstance(request, Verify) and not is_declared else 0

@@ -50,6 +50,17 @@ class Gain:
 
 
 @dataclass(frozen=True)
+class EditedSteps:
+    """Steps that differ from the last job's, and have passed one trial. This is no verdict."""
+
+    ids: tuple[str, ...]
+    us: float | None = None
+    """Microseconds on the GPU, for them all, at the example's size."""
+    was_us: float | None = None
+    """For the steps that they replace."""
+
+
+@dataclass(frozen=True)
 class Measured:
     """Medians in milliseconds. A peer that failed has its reason in `failures` instead."""
 

@@ -12,7 +12,7 @@ from typing import Literal
 
 from stitch_agents.jobs import JobError, Status
 from stitch_runtime.build.toolchain import output_of
-from stitch_runtime.cache import folder
+from stitch_runtime.cache import SHARED_BUILDS, folder
 
 _WRITABLE = (
     *("TMPDIR", "XDG_CACHE_HOME", "STITCH_CACHE_DIR", "CUDA_CACHE_PATH"),
@@ -72,15 +72,11 @@ class Sandbox:
     def environment(scratch: Path) -> dict[str, str]:
         """Sends the caches that a candidate may fill to the scratch folder.
 
-        Stitch's own starts with links to the real builds, and a copy of the tuning choices.
+        Stitch's own reads the real builds too, and starts with a copy of the tuning choices.
         """
-        (scratch / "builds").mkdir(exist_ok=True)
-        for built in filter(Path.is_file, folder("builds").iterdir()):
-            with suppress(FileExistsError):
-                (scratch / "builds" / built.name).symlink_to(built.absolute())
         with suppress(shutil.Error):  # another job may be replacing a file
             shutil.copytree(folder("tuning"), scratch / "tuning", dirs_exist_ok=True)
-        return dict.fromkeys(_WRITABLE, str(scratch))
+        return dict.fromkeys(_WRITABLE, str(scratch)) | {SHARED_BUILDS: str(folder("builds"))}
 
 
 @cache

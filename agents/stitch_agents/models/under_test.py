@@ -225,6 +225,10 @@ class ModelUnderTest:
         file, line = place_of(getattr(self._source, function, None)) or (self.target.file, 1)
         return blaming_input(f"{function}()", file, line)
 
+    def is_drop_in(self, kind: ModuleClass) -> bool:
+        """Whether an instance of the original can be made one of this class."""
+        return issubclass(kind, self.kind) and kind.__init__ is self.kind.__init__
+
     def _build_by_maker(self, seed: int, kind: ModuleClass | None) -> torch.nn.Module:
         constructor = self.kind.__init__
         calls: dict[int, tuple[Any, ...]] = {}
@@ -233,7 +237,7 @@ class ModelUnderTest:
             calls[id(module)] = (args, kwargs, torch.get_rng_state())
             constructor(module, *args, **kwargs)
 
-        is_drop_in = kind is None or (issubclass(kind, self.kind) and kind.__init__ is constructor)
+        is_drop_in = kind is None or self.is_drop_in(kind)
         if not is_drop_in:
             self.kind.__init__ = noting  # type: ignore[method-assign, assignment]
         try:

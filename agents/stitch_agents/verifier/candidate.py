@@ -1,21 +1,21 @@
 """The judge's side of the candidate's process. Whatever goes wrong there becomes a finding."""
 
 import re
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from stitch_agents.jobs import Finding, JobError, Status, Target
 from stitch_agents.jobs.workers.channel import ChannelError
-from stitch_agents.jobs.workers.forking import Ending, Request, Worker
+from stitch_agents.jobs.workers.forking import Ending
 from stitch_agents.jobs.workers.pool import IMPORT_FACTOR
 from stitch_agents.models.context import Context
 from stitch_agents.models.under_test import is_out_of_memory
 from stitch_agents.verifier.compiler_output import compiler_findings
 from stitch_agents.verifier.flags import float32_precisions, global_flags
 from stitch_agents.verifier.observation import memory_orders
+from stitch_agents.verifier.standby import Process
 from stitch_agents.verifier.transport import tensors as wire
 from stitch_agents.verifier.transport.tensors import Tensors
 from stitch_compiler.frontends.export import Call
@@ -34,14 +34,9 @@ class RefusalError(JobError):
 
 
 class Candidate:
-    def __init__(
-        self,
-        context: Context,
-        target: Target,
-        under: Sequence[str] = (),
-        environment: dict[str, str] | None = None,
-    ) -> None:
+    def __init__(self, context: Context, target: Target, process: Process) -> None:
         self._context, self.target = context, target
+        self._process, self._worker = process, process.worker
         self.where: tuple[str, int] = (target.file, 1)
         """Where findings go that have no better place."""
         self.is_generated = False
@@ -49,27 +44,13 @@ class Candidate:
         """It replaces submodules of the model under test, and not the whole."""
         self.allowance = context.job.settings.timeout
         """Seconds for one call."""
-        job = context.job
-        request = Request(
-            "stitch_agents.verifier.harness",
-            job.folder,
-            job.settings.environment | (environment or {}),
-            job.settings.memory_limit_gb,
-            list(under),
-        )
-        self._worker = Worker(context.template, request)
-        self._is_warming = context.on_gpu
-        if self._is_warming:  # it starts CUDA while the reference does, and `ask` takes the reply
-            with suppress(ChannelError):
-                wire.send(self._worker.channel, {"request": "warm", "device": str(context.device)})
 
     def stop(self, grace: float = 0) -> Ending:
-        return self._worker.stop(grace)
+        return self._process.stop(grace)
 
     def finish(self) -> Ending:
         """Let it end by itself, so that a tool around it can report."""
-        self._worker.channel.socket.close()
-        return self.stop(grace=30)
+        return self._worker.dismiss(grace=30)
 
     def error(self, status: Status, code: str, message: str) -> JobError:
         return JobError.of(status, code, message, *self.where)
@@ -107,12 +88,12 @@ class Candidate:
     ) -> tuple[dict[str, Any], Tensors]:
         """Have the harness do something. `exchange` answers the steps that it sends meanwhile."""
         channel, device = self._worker.channel, self._context.device
-        is_call = request in ("call", "steps", "time", "race")
+        is_call = request in ("call", "steps", "time", "time_steps", "race")
         seconds = self.allowance * (1 if is_call else IMPORT_FACTOR)
         channel.allow(seconds)
         try:
-            if self._is_warming:
-                self._is_warming = False
+            if self._process.owes_reply:
+                self._process.owes_reply = False
                 wire.receive(channel, device)
             wire.send(channel, {"request": request, **fields}, tensors)
             reply, results = wire.receive(channel, device)

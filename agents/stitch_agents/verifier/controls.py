@@ -1,6 +1,7 @@
 """Proves that the test can fail: answers that are known to be wrong must be rejected by it."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 
@@ -81,6 +82,10 @@ class Controls:
 
     def assess(self, draw: int = 1) -> Power:
         """Under the reference's present weights. Each `draw` tries other inputs."""
+        name = ("power", draw, self.other_weights is None)
+        return self._oracle.remembered(name, partial(self._assess, draw))
+
+    def _assess(self, draw: int) -> Power:
         reasons = []
         deaf: list[Expectation] = []  # trials whose output does not change at all with the input
         for usual in (EXAMPLE, MIXED_SIGNS, LARGE):  # after a wide average, only the last may show

@@ -2,7 +2,7 @@
 
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -18,6 +18,12 @@ from stitch_runtime.source.definitions import read_source
 from stitch_runtime.source.steps import outline
 
 _LIBRARY_HEADERS = ("conv.cuh", "matmul.cuh")
+_POLL_SECONDS = 0.05
+
+
+def reuse_for(context: Context) -> build.Reuse:
+    """A kept worker sees many versions of one file. Without a GPU there may be few cores, too."""
+    return "kernels" if context.job.keep_seconds and context.on_gpu else "parts"
 
 
 @dataclass(frozen=True)
@@ -58,43 +64,70 @@ class GeneratedModule:
         found = outline(read_source(self.cuda)).step(step)
         return found.site.line if found else 1
 
-    def _failure(self, error: BuildError) -> JobError:
-        whole = Finding("build-error", "error", str(error).strip()[-2000:], str(self.cuda), 1)
-        return JobError(Status.WRONG, *(compiler_findings(error.log, self.cuda) or [whole]))
-
     def start_building(self, context: Context) -> None:
-        """So that the compiler runs beside other work. `build` finds the result in the cache.
+        """So that the compiler runs beside other work. `Building` finds the result in the cache.
 
         It is a process, as a thread would wait for the interpreter after every file that it read.
+        A worker that was kept has no such work.
         """
-        command = [
-            sys.executable,
-            "-P",
-            "-m",
-            build.__name__,
-            str(self.cuda),
-            target_of(context.device),
-        ]
-        subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        if not context.kept.jobs:
+            command = [sys.executable, "-P", "-m", build.__name__, str(self.cuda)]
+            command += [target_of(context.device), reuse_for(context)]
+            subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
 
     def build(self, context: Context) -> list[Finding]:
-        """For the GPU. Without one, for the CPU, while nvcc shows that the file would build."""
-        context.report("Building" if context.on_gpu else "Building with nvcc, and for the CPU")
-        with ThreadPoolExecutor() as pool:
-            needed = pool.submit(build.build, self.cuda, target_of(context.device))
-            proof = needed if context.on_gpu else pool.submit(build.build, self.cuda, DEFAULT_ARCH)
-        if isinstance(problem := proof.exception(), BuildError):
+        return Building(self.cuda, context).finish()
+
+
+class Building:
+    """The library to run, and beside it a proof that nvcc takes the whole text.
+
+    They differ on the CPU, and where only the bodies of edited kernels are compiled at first.
+    """
+
+    def __init__(self, cuda: Path, context: Context) -> None:
+        self._cuda, self._context, self._is_reported = cuda, context, False
+        target, reuse, pool = target_of(context.device), reuse_for(context), ThreadPoolExecutor()
+        quickest: build.Reuse = "host code" if reuse == "kernels" else reuse
+        self._needed = self._proof = pool.submit(build.build, cuda, target, quickest)
+        if quickest != reuse or not context.on_gpu:
+            arch = target if context.on_gpu else DEFAULT_ARCH
+            self._proof = pool.submit(build.build, cuda, arch, reuse)
+        pool.shutdown(wait=False)
+
+    def _failure(self, error: BuildError) -> JobError:
+        whole = Finding("build-error", "error", str(error).strip()[-2000:], str(self._cuda), 1)
+        return JobError(Status.WRONG, *(compiler_findings(error.log, self._cuda) or [whole]))
+
+    def _await(self, future: Future[Path]) -> BaseException | None:
+        if not self._is_reported:
+            on_gpu, self._is_reported = self._context.on_gpu, True
+            self._context.report("Building" if on_gpu else "Building with nvcc, and for the CPU")
+        while not wait([future], _POLL_SECONDS).done:
+            self._context.heed()
+        return future.exception()
+
+    def library(self) -> Path:
+        """Does not wait for the proof."""
+        if self._await(self._needed):
+            self.finish()
+        return self._needed.result()
+
+    def finish(self) -> list[Finding]:
+        error, problem = self._await(self._needed), self._await(self._proof)
+        if isinstance(problem, BuildError):
             raise self._failure(problem)
-        if isinstance(error := needed.exception(), BuildError):
+        if isinstance(error, BuildError):
             failure = self._failure(error)
-            if problem:
+            if problem or self._context.on_gpu:
                 raise failure
             first = failure.findings[0]
             message = f"This builds with nvcc, but needs a GPU to be checked: {first.message}"
             raise JobError.of(Status.UNDECIDED, "needs-gpu", message, first.file, first.line)
-        if isinstance(error, StitchError):
+        if error := error or (problem if self._context.on_gpu else None):
+            if not isinstance(error, StitchError):
+                raise error
             code = "missing-tool" if isinstance(error, MissingToolError) else "bad-pair"
-            raise JobError.of(Status.UNDECIDED, code, str(error), self.cuda)
-        needed.result()
+            raise JobError.of(Status.UNDECIDED, code, str(error), self._cuda)
         message = f"The file was built for the CPU only. {problem}"
-        return [Finding("missing-tool", "warning", message, str(self.cuda), 1)] if problem else []
+        return [Finding("missing-tool", "warning", message, str(self._cuda), 1)] if problem else []

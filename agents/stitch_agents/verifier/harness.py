@@ -9,8 +9,9 @@ import itertools
 import os
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,6 +21,8 @@ from stitch_agents.jobs import Job, Target, parse
 from stitch_agents.jobs.workers.channel import Channel, ChannelError
 from stitch_agents.models.submodules import model_for
 from stitch_agents.models.under_test import (
+    EXAMPLE_SEED,
+    ModelUnderTest,
     find_class,
     is_out_of_memory,
     load_file,
@@ -31,11 +34,14 @@ from stitch_agents.verifier import flags, observation
 from stitch_agents.verifier.paired import Mode
 from stitch_agents.verifier.race import Entrant, Race, share_weights
 from stitch_agents.verifier.reference import load_weights
+from stitch_agents.verifier.step_times import step_times
 from stitch_agents.verifier.timer import RepeatedCalls, Timer
 from stitch_agents.verifier.transport import tensors as wire
 from stitch_agents.verifier.transport.tensors import Tensors
-from stitch_runtime import abi, dropin, paths, trees
+from stitch_agents.verifier.warmup import warm
+from stitch_runtime import abi, build, dropin, paths, trees
 from stitch_runtime.engine import Frame
+from stitch_runtime.errors import StitchError
 
 LARGE_REPLY = 1 << 30
 
@@ -76,9 +82,28 @@ class Harness:
         self._kept: Tensors = {}
         self._instruments = _instruments()
         self._orders = itertools.cycle(["forward", "reverse"])
+        self._imported: tuple[object, ModelUnderTest] | None = None
+        self._original: torch.nn.Module | None = None
+        """Constructed ahead, for a candidate that is a generated subclass."""
 
-    def warm(self, _: Tensors, device: str) -> Reply:
-        torch.empty(1, device=device).fill_(0)
+    def _import(self, job: Job) -> ModelUnderTest:
+        os.environ["STITCH_STRICT"] = "1"
+        subject = (job.target, job.settings.inputs, job.serving)
+        if self._imported is None or self._imported[0] != subject:
+            self._imported = self._original = None
+            self._imported = subject, model_for(job)
+        return self._imported[1]
+
+    def warm(self, _: Tensors, job: dict[str, Any], device: str, constructs: bool) -> Reply:
+        """All that takes time and needs no candidate."""
+        self.device, model = torch.device(device), self._import(parse(Job, job))
+        if constructs:
+            self._original = model.build(EXAMPLE_SEED).to(self.device)
+        if self.device.type == "cuda":
+            weights = self._original.parameters() if self._original is not None else ()
+            warm(self.device, (*{weight.dtype for weight in weights},) or (torch.float32,))
+            with observation.counting_operators([]):
+                torch.empty(1, device=self.device).fill_(0)
         return {}, {}
 
     def load(
@@ -92,10 +117,9 @@ class Harness:
         precisions: dict[str, str],
         swaps: bool,
     ) -> Reply:
-        os.environ["STITCH_STRICT"] = "1"
         settled, target = parse(Job, job), Target(**candidate)
         self.device, self._arguments = torch.device(device), ast.literal_eval(arguments)
-        self._model, self._swaps = model_for(settled), swaps
+        self._model, self._swaps = self._import(settled), swaps
         self._memory_orders = orders
         flags.set_float32_precisions(precisions)
         usual = ("ModelNew", self._model.name, "Model")
@@ -103,12 +127,29 @@ class Harness:
         return {}, {}
 
     def construct(self, _: Tensors, seed: int) -> Reply:
-        self._module = self._model.build(seed, None if self._swaps else self._kind).to(self.device)
-        self._kept = {}
+        original, self._original, self._kept = self._original, None, {}
+        is_generated = hasattr(self._kind, "_stitch_class") and self._model.is_drop_in(self._kind)
+        if original is not None and is_generated and not self._swaps:
+            self._module, original.__class__ = original, self._kind
+        else:
+            del original
+            kind = None if self._swaps else self._kind
+            self._module = self._model.build(seed, kind).to(self.device)
         if self._swaps:
             dropin.swap(self._module, self._kind)
         entries = self._module.state_dict().items()
         return {"weights": {k: list(v.shape) for k, v in entries if torch.is_tensor(v)}}, {}
+
+    def provide(self, _: Tensors, libraries: dict[str, str | None]) -> Reply:
+        for source, library in libraries.items():
+            build.provide(Path(source), Path(library) if library else None)
+        return {}, {}
+
+    def rehearse(self, tensors: Tensors) -> Reply:
+        """Has the runtime trace `forward`, as far as it gets while the program is being built."""
+        with suppress(StitchError):
+            self._call(partial(dropin.tune, self._module), tensors)
+        return {}, {}
 
     def set_weights(self, weights: Tensors) -> Reply:
         load_weights(self._module, weights)
@@ -189,11 +230,13 @@ class Harness:
         return {}, {}
 
     def describe(self, _: Tensors) -> Reply:
-        """The name and type of each tensor that a generated module's steps write, in order."""
+        """A generated module's tensors, and which of them each step reads and writes."""
         library = dropin.binding_of(self._module).generated.library(self.device)
         program = abi.Context(library).describe()
-        written = [program.tensors[index] for step in program.steps for index in step.writes]
-        return {"written": [(tensor.name, tensor.dtype) for tensor in written]}, {}
+        return {
+            "described": [(tensor.name, tensor.dtype, tensor.base) for tensor in program.tensors],
+            "uses": [(step.reads, step.writes) for step in program.steps],
+        }, {}
 
     def steps(self, tensors: Tensors, seed: int, names: list[str]) -> Reply:
         """Send each named tensor as its step writes it, and go on with the values sent back."""
@@ -218,6 +261,10 @@ class Harness:
     def time(self, _: Tensors, seeds: list[int]) -> Reply:
         times, samples = self._repeated.run(seeds)
         return {"times": times}, samples
+
+    def time_steps(self, _: Tensors, seed: int) -> Reply:
+        """After `start_timing`."""
+        return {"times": step_times(Entrant(self._module, self._call), self._repeated, seed)}, {}
 
     def load_rival(
         self,

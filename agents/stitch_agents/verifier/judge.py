@@ -18,6 +18,8 @@ from stitch_agents.verifier.transport.tensors import Tensors
 from stitch_agents.verifier.trials import Trial
 
 WEIGHT_SAMPLE = 1 << 20
+_OWN_WEIGHTS = "the module's own weights"
+_WATCHES = ("count", "poison", "none")
 
 
 class Judge:
@@ -27,7 +29,7 @@ class Judge:
         self.evidence = evidence
         self._context, self._reference, self._oracle = context, reference, oracle
         self.example = reference.example
-        self.weights = "the module's own weights"
+        self.weights = _OWN_WEIGHTS
         self.shares_weights = True
         self.step_check: StepCheck | None = None
         self.steps_are_conclusive = False
@@ -35,7 +37,14 @@ class Judge:
         """The most that PyTorch ran in one call of the candidate."""
         self.last: tuple[Trial, Tensors] | None = None
         self._earlier: Tensors = {}
-        self._watches = itertools.cycle(["count", "poison", "none"])
+        self._watches = itertools.cycle(_WATCHES)
+
+    def begin_again(self, candidate: Candidate) -> None:
+        """After a trial that was run ahead of its turn."""
+        self.weights, self._watches = _OWN_WEIGHTS, itertools.cycle(_WATCHES)
+        self.evidence.trials = 0
+        self._reference.use_own_weights()
+        self.send_weights(candidate)
 
     def construct(self, candidate: Candidate) -> dict[str, list[int]]:
         self._earlier = {}

@@ -6,9 +6,10 @@ difference would pass for PyTorch's rounding error, and widen the tolerance unti
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from typing import TypeVar
 
 import torch
 
@@ -21,6 +22,8 @@ from stitch_agents.verifier.neighbours import jittered, neighbours
 from stitch_agents.verifier.reference import Reference
 from stitch_agents.verifier.transport.tensors import Tensors
 from stitch_agents.verifier.trials import EXAMPLE, SEQUENCE, Trial
+
+T = TypeVar("T")
 
 RERUNS = 6
 """For a tie or a mismatch to show again."""
@@ -69,6 +72,24 @@ class Oracle:
 
     def expect(self, trial: Trial) -> Expectation:
         """Raises `LeftOutError` where the original fails, or none of its results is stable."""
+
+        def outcome() -> Expectation | tuple[str, Expectation | None]:
+            try:
+                return self._expect(trial)
+            except LeftOutError as cause:
+                return str(cause), cause.unstable
+
+        found = self.remembered(replace(trial, may_refuse=False, checks_steps=False), outcome)
+        if isinstance(found, tuple):
+            raise LeftOutError(*found)
+        return replace(found, trial=trial)
+
+    def remembered(self, name: Hashable, make: Callable[[], T]) -> T:
+        """For what depends only on its name, the present weights, the seed and the batch size."""
+        reference, inputs = self._reference, self._inputs
+        return reference.memo.once((name, reference.version, inputs.seed, inputs.batch), make)
+
+    def _expect(self, trial: Trial) -> Expectation:
         reference, seed = self._reference, self._inputs.seed_of(trial)
         if trial.spreads and reference.spreads_unlike_a_gpu:
             raise LeftOutError("grid_sample treats it otherwise on a GPU")

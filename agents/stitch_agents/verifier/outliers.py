@@ -45,10 +45,11 @@ class _IgnoringNan(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def zero_weights(reference: Reference, marked: Tensors) -> bool:
+def zero_weights(reference: Reference, trial: Trial, marked: Tensors) -> bool:
     """Make the first layers ignore the column that is NaN here. False if no weight changed."""
     with _IgnoringNan(reference.module) as mode, suppress(Exception):  # it may refuse a NaN
         reference.pytorch([marked], 0, plain=True)
+    reference.version = (reference.version, trial.name)  # the same weights lose the same columns
     return bool(mode.has_zeroed)
 
 

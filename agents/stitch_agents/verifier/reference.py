@@ -4,7 +4,7 @@ It shares a process with the judge. It defines the right answer, so it has nothi
 and its float64 results, which can be many gigabytes, need not cross a socket.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
@@ -20,6 +20,7 @@ from stitch_agents.verifier.interpreter import (
     is_narrowing_cast,
     widen,
 )
+from stitch_agents.verifier.memo import Memo
 from stitch_agents.verifier.observation import held_tensors, laid_out, memory_orders, outputs_of
 from stitch_agents.verifier.survey import Survey, take_survey
 from stitch_agents.verifier.transport.tensors import Tensors
@@ -27,6 +28,8 @@ from stitch_compiler.frontends.export import Call, Captured
 from stitch_compiler.frontends.sizes import Axes, batch_guesses
 from stitch_runtime import abi, paths
 from stitch_runtime.requirements import precision_flags
+
+_OWN = "the module's own weights"
 
 
 def _widened(calls: Iterable[Tensors]) -> list[Tensors]:
@@ -40,8 +43,12 @@ class Reference:
         captured: Captured | None,
         precision: Precision,
         device: torch.device,
+        memo: Memo,
     ) -> None:
-        self.model, self.captured = model, captured
+        self.model, self.captured, self.memo = model, captured, memo
+        self.version: Hashable = object()
+        """Equal only for the very same weights. It belongs in the key of whatever they decide."""
+        self._own_version = self.version
         self.device, self.precision = device, precision
         self.module = self._build()
         example = captured.example if captured else model.draw(self.module, EXAMPLE_SEED)
@@ -81,10 +88,15 @@ class Reference:
         return (self.module if module is None else module)(*call.args, **call.kwargs)
 
     def take_survey(self, tensors: Tensors) -> None:
+        updated = held_tensors(self.module, self.captured.updates if self.captured else ())
+        start = {path: tensor.clone() for path, tensor in updated.items()}
         self.survey = take_survey(
             self.model, self.module, self.call, tensors, self.captured, self.device
         )
-        if self.survey.is_stateful:
+        if self.shows_state and start.keys() >= {*self.survey.state}:
+            self._start = {path: start[path] for path in self.survey.state}
+            self.restart()
+        elif self.survey.is_stateful:
             self.rebuild()
 
     def works_as_written(self) -> bool:
@@ -97,20 +109,56 @@ class Reference:
         return False
 
     def rebuild(self) -> None:
-        """Go back to the module's own weights."""
+        self.memo.clear()
+        self.module = torch.nn.Module()  # the old one's memory is free for the new
         self.module = self._build()
         self._adopt_weights()
+        self._own_version = self.version
+
+    def use_own_weights(self) -> None:
+        if self.version != self._own_version and not self._recall(_OWN):
+            self.rebuild()
 
     def condition(self, level: str, typical: Tensors, seed: int) -> None:
+        """Starts from the module's own weights."""
+
         def run() -> None:
             self.call({name: tensor.clone() for name, tensor in typical.items()})
 
-        with self.model.serving(self.device):
-            condition(self.module, level, self.survey.state, run, seed)
-        self._adopt_weights()
+        name = (level, seed, *(tensor.shape for tensor in typical.values()))
+        if not self._recall(name):
+            self.use_own_weights()
+            self.restart()
+            self._save(_OWN)
+            with self.model.serving(self.device):
+                condition(self.module, level, self.survey.state, run, seed)
+            self._adopt_weights()
+            self._save(name)
+
+    def _conditionable(self) -> Tensors:
+        """But for the state, which `_start` has."""
+        held = (*self.module.named_parameters(), *self.module.named_buffers())
+        return {path: tensor for path, tensor in held if path not in self.survey.state}
+
+    def _save(self, name: Hashable) -> None:
+        weights, memo = self._conditionable(), self.memo
+        fits = sum(tensor.nbytes for tensor in weights.values()) <= memo.room / 2
+        if memo.is_lasting and fits and memo.get(name) is None:
+            copies = {path: tensor.clone() for path, tensor in weights.items()}
+            memo.offer(name, (self.version, copies, self._start))
+
+    def _recall(self, name: Hashable) -> bool:
+        if (saved := self.memo.get(name)) is None:
+            return False
+        self.version, copies, self._start = saved
+        for path, tensor in self._conditionable().items():
+            tensor.copy_(copies.get(path, tensor))
+        self.restart()
+        return True
 
     def _adopt_weights(self) -> None:
         """Take the module as it is now for the start of every trial."""
+        self.version = object()
         if self.survey.is_stateful:
             start = self.state() if self.shows_state else self.weights()
             self._start = {name: tensor.clone() for name, tensor in start.items()}

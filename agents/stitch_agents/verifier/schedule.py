@@ -7,7 +7,6 @@ import torch
 
 from stitch_agents.jobs import Finding, JobError, Run, Severity, Status, Verify
 from stitch_agents.models.context import Context
-from stitch_agents.models.under_test import EXAMPLE_SEED
 from stitch_agents.verifier import gpu_lock, outliers, trials
 from stitch_agents.verifier.candidate import Candidate
 from stitch_agents.verifier.compare import LOOSE
@@ -29,11 +28,6 @@ LARGE_BYTES = 4e9
 """The GPU memory for one trial from which a job queues for it."""
 PROOF_DRAWS = 3
 """Of inputs, for a trial that rejects the controls and that the candidate can be judged on."""
-
-
-def first_seed(context: Context) -> int:
-    """The verdict on a draft decides which program is written, so no job's seed may sway it."""
-    return EXAMPLE_SEED if isinstance(context.job.request, Run) else context.seed
 
 
 class Schedule:
@@ -62,7 +56,7 @@ class Schedule:
     def hold(self, is_timed: bool) -> None:
         """Returns if the candidate is correct."""
         try:
-            power = self._condition(self._first_trial())
+            power = self.condition(self._first_trial())
             for name in power.ignored:
                 message = f"The output does not depend on {name}. Is that intended?"
                 self.note("ignored-input", "warning", message, self.source)
@@ -99,7 +93,7 @@ class Schedule:
     def _affordable(self, batch: int | None, calls: int = 1) -> bool:
         return self.context.on_gpu or self.work_per_sample * (batch or 1) * calls <= CPU_WORK
 
-    def _make_room(self, batch: int | None) -> None:
+    def make_room(self, batch: int | None) -> None:
         """From its first large call to its end, a job holds the memory for its full size."""
         needed = self.bytes_per_sample * (batch or self.inputs.batch or 1)
         if needed > LARGE_BYTES and not self.is_large:
@@ -109,9 +103,9 @@ class Schedule:
             self.stack.callback(self.candidate.stop)
             self.is_large = True
 
-    def _run(self, trial: Trial, known: Expectation | None = None) -> Expectation:
+    def run(self, trial: Trial, known: Expectation | None = None) -> Expectation:
         """The expectation that the candidate met. Raises its failure, or `LeftOutError`."""
-        self._make_room(trial.batch)
+        self.make_room(trial.batch)
         self.context.report(f"Checking: {trial.name}")
         with gpu_lock.using(self.context.device):
             expected = known or self.oracle.expect(trial)
@@ -121,13 +115,13 @@ class Schedule:
 
     def _try(self, trial: Trial, known: Expectation | None = None) -> Expectation | None:
         with suppress(LeftOutError):
-            return self._run(trial, known)
+            return self.run(trial, known)
         return None
 
     def _try_example(self, trial: Trial) -> Expectation | None:
         """The user's own case is never left out in silence, and its steps may still be stable."""
         try:
-            passed = self._run(trial)
+            passed = self.run(trial)
             if (unstable := passed.whole) is None:
                 return passed
             what, reason = "Part of the result", unstable.instability
@@ -150,7 +144,7 @@ class Schedule:
         inputs.batch = inputs.full_batch
         return self._try_example(EXAMPLE)
 
-    def _condition(self, first: Expectation | None) -> Power:
+    def condition(self, first: Expectation | None) -> Power:
         """Change the reference's weights until the controls are rejected, and pass them on."""
         reference, judge, inputs = self.reference, self.judge, self.inputs
         self.context.report("Conditioning the weights")
@@ -164,12 +158,11 @@ class Schedule:
             mixed = self.oracle.attempt(trials.MIXED_SIGNS)
             in_domain = mixed and all(t.isfinite().all() for t in mixed.truth[0].values())
             typical = inputs.make(trials.MIXED_SIGNS if in_domain else EXAMPLE)
-            reference.restart()
             for level in (*LEVELS, None):
-                if level != LEVELS[0]:
-                    reference.rebuild()
                 if level:
                     reference.condition(level, typical, inputs.seed)
+                else:
+                    reference.use_own_weights()
                 if (power := self.controls.assess()).proof:
                     break
             judge.weights = f"{level} weights, reloaded" if level else judge.weights
@@ -208,7 +201,7 @@ class Schedule:
         for trial in filter(self.inputs.suit, trials.IGNORED_COLUMNS):
             with gpu_lock.using(self.context.device):
                 (marked,) = self.oracle.marked_calls(trial)
-                if not outliers.zero_weights(self.reference, marked):
+                if not outliers.zero_weights(self.reference, trial, marked):
                     continue
                 self.judge.send_weights(self.candidate)
             self._try(trial)

@@ -1,20 +1,18 @@
-"""Starts a candidate's process, constructs the candidate there, and gives it the weights."""
+"""Takes a process for a candidate, constructs the candidate there, and gives it the weights."""
 
-import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack
-from pathlib import Path
 
 import torch
 
 from stitch_agents.jobs import Finding, Target
-from stitch_agents.jobs.sandbox import find_sandbox
 from stitch_agents.models.context import Context
 from stitch_agents.models.under_test import definition_line
 from stitch_agents.verifier.candidate import Candidate
 from stitch_agents.verifier.generated import GeneratedModule
 from stitch_agents.verifier.judge import Judge
 from stitch_agents.verifier.reference import Reference
+from stitch_agents.verifier.standby import Process, Standby
 
 
 def start_candidate(
@@ -26,13 +24,8 @@ def start_candidate(
     environment: dict[str, str] | None,
 ) -> Candidate:
     """It ends when `stack` closes."""
-    environment = dict(environment or {})
-    if context.job.sandbox:
-        sandbox = find_sandbox()
-        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="stitch-")))
-        under = [*sandbox.command(scratch), *under]
-        environment |= sandbox.environment(scratch)
-    candidate = Candidate(context, target, under, environment)
+    ready = None if under else Standby.of(context).take()
+    candidate = Candidate(context, target, ready or Process(context, False, under, environment))
     stack.callback(candidate.stop)
     if generated:
         candidate.is_generated, candidate.where = True, (str(generated.cuda), 1)

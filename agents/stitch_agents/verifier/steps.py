@@ -4,9 +4,10 @@ In a deep or 16-bit model, PyTorch's own error can hide a wrong layer from any e
 The reference runs in lockstep with the candidate, so that only live tensors are ever held.
 """
 
+import math
 import re
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter, defaultdict, deque
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -55,6 +56,17 @@ class _Expected(NamedTuple):
     name: str
     truth: torch.Tensor
     pytorch: torch.Tensor
+    tolerance: Tolerance
+    is_overflowed: bool
+
+
+@dataclass(frozen=True)
+class _Checked:
+    """Which of the original's tensors a program writes."""
+
+    kinds: dict[str, torch.dtype]
+    recomputed: dict[str, frozenset[str]]
+    """For each, the others that it follows from, and that its step computes rather than reads."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +80,36 @@ class _Miss:
 
 def _original(name: str) -> str:
     return name.partition("@")[0]
+
+
+def _nearest(captured: Captured, names: Collection[str]) -> dict[str, frozenset[str]]:
+    """For each of these tensors, those of them that reach it through no other."""
+    behind: dict[fx.Node, frozenset[str]] = {}
+    found = {}
+    for node in captured.graph.nodes:
+        origin, value = captured.origins.get(node), node.meta.get("val")
+        given = node.all_input_nodes if isinstance(value, torch.Tensor | tuple | list) else ()
+        behind[node] = frozenset().union(*(behind[each] for each in given))
+        if origin and origin.name in names and isinstance(value, torch.Tensor):
+            found[origin.name], behind[node] = behind[node], frozenset([origin.name])
+    return found
+
+
+def recomputed(
+    nearest: Mapping[str, frozenset[str]],
+    tensors: Sequence[tuple[str, str, int]],
+    uses: Sequence[tuple[Sequence[int], Sequence[int]]],
+) -> dict[str, frozenset[str]]:
+    """`tensors` has each one's name, type and base, and `uses` each step's reads and writes."""
+    holds, found = defaultdict[int, set[str]](set), {}
+    for reads, writes in uses:
+        fed = set[str]().union(*(holds[tensors[index][2]] for index in reads))
+        for full_name, _, base in (tensors[index] for index in writes):
+            name = _original(full_name)
+            holds[base] |= {name} if name in nearest else fed
+            if name in nearest and name not in fed and (unread := nearest[name] - fed):
+                found[name] = unread
+    return found
 
 
 def _is_conclusive(captured: Captured, tolerances: Mapping[str, Tolerance]) -> bool:
@@ -101,10 +143,14 @@ class StepCheck:
         self._origins = {origin.name: origin for origin in captured.origins.values()}
 
     def _lockstep(
-        self, inputs: Tensors, seed: int, kinds: Mapping[str, torch.dtype]
+        self, inputs: Tensors, seed: int, checked: _Checked, *, spreads: bool
     ) -> Iterator[_Expected]:
-        """The tensors named in `kinds`, in the graph's order."""
-        reference = self._reference
+        """In the graph's order.
+
+        A step that computes a tensor again is not fed its truth, and so has the error of that
+        tensor too, even where PyTorch only copies it and has none.
+        """
+        reference, kinds, errors = self._reference, checked.kinds, dict[str, Tolerance]()
         exact, own = (reference.interpreter(exact=e).given(inputs) for e in (True, False))
         seed_everything(seed)
         for node in self._captured.graph.nodes:
@@ -116,23 +162,42 @@ class StepCheck:
                 pytorch = own.run_node(node)
             origin = self._captured.origins.get(node)
             if origin and origin.name in kinds and isinstance(truth, torch.Tensor):
-                yield _Expected(origin.name, truth, pytorch)
+                error = measure(pytorch, truth, pytorch, spreads=spreads)
+                tolerance = errors[origin.name] = Tolerance.around(error, reference.precision)
+                for name in errors.keys() & checked.recomputed.get(origin.name, ()):
+                    tolerance = tolerance.wider(errors[name])
+                yield _Expected(origin.name, truth, pytorch, tolerance, overflowed(truth, pytorch))
                 truth = truth.to(kinds[origin.name])
                 pytorch = truth.to(pytorch.dtype)
             exact.store(node, truth)
             own.store(node, pytorch)
 
-    def _tolerance(self, expected: _Expected, *, spreads: bool) -> Tolerance:
-        own = measure(expected.pytorch, expected.truth, expected.pytorch, spreads=spreads)
-        return Tolerance.around(own, self._reference.precision)
+    def _remembered(self, key: object, lockstep: Iterator[_Expected]) -> Iterator[_Expected]:
+        memo = self._reference.memo
+        if (known := memo.get(key)) is not None:
+            yield from known
+            return
+        gathered, size = list[_Expected](), 0 if memo.is_lasting else math.inf
+        for expected in lockstep:
+            size += expected.truth.nbytes + expected.pytorch.nbytes
+            gathered = [*gathered, expected] if size <= memo.room else []
+            yield expected
+        if gathered:
+            memo.offer(key, gathered)
 
     def run(self, inputs: Tensors, seed: int, when: str, *, spreads: bool) -> StepReport:
-        """Both modules must be at the start of a trial."""
-        described, _ = self._candidate.ask("describe", when)
-        written = [(k, dtype) for k, dtype in described["written"] if _original(k) in self._origins]
+        """Both modules must be at the start of a trial, and `seed` must be that of `inputs`."""
+        reply, _ = self._candidate.ask("describe", when)
+        described, steps = reply["described"], reply["uses"]
+        results = (described[index][:2] for _, writes in steps for index in writes)
+        written = [(name, dtype) for name, dtype in results if _original(name) in self._origins]
         kinds = {_original(name): getattr(torch, dtype) for name, dtype in reversed(written)}
+        named = _Checked(kinds, recomputed(_nearest(self._captured, kinds), described, steps))
         uses = Counter(_original(name) for name, _ in written)
-        lockstep, waiting = self._lockstep(inputs, seed, kinds), dict[str, _Expected]()
+        shapes = (*(tensor.shape for tensor in inputs.values()),)
+        key = (self._reference.version, seed, shapes, *kinds.items(), *named.recomputed.items())
+        lockstep = self._remembered(key, self._lockstep(inputs, seed, named, spreads=spreads))
+        waiting = dict[str, _Expected]()
         checked, tolerances, misses = set[str](), dict[str, Tolerance](), list[_Miss]()
 
         def take(name: str) -> _Expected | None:
@@ -147,9 +212,9 @@ class StepCheck:
             expected = take(name)
             if expected is None or result.shape != expected.truth.shape:
                 return tensors
-            if not overflowed(expected.truth, expected.pytorch):
+            if not expected.is_overflowed:
                 checked.add(step)
-                tolerances[name] = tolerance = self._tolerance(expected, spreads=spreads)
+                tolerances[name] = tolerance = expected.tolerance
                 distance = measure(result, expected.truth, expected.pytorch, spreads=spreads)
                 if not tolerance.admits(distance):
                     element = worst_element(result, expected.truth, distance)
@@ -157,23 +222,24 @@ class StepCheck:
             return {full_name: expected.truth.to(kinds[name])}
 
         self._candidate.ask("steps", when, inputs, exchange, seed=seed, names=[*dict(written)])
+        if self._reference.memo.is_lasting:
+            deque(lockstep, 0)
         if misses:
             with neighbours(self._reference, [inputs], self._free, seed) as nearby:
                 for count, (moved,) in enumerate(nearby, 1):
-                    sample = self._lockstep(moved, seed, kinds)
-                    misses = self._remaining(misses, sample, spreads=spreads)
+                    sample = self._lockstep(moved, seed, named, spreads=spreads)
+                    misses = self._remaining(misses, sample)
                     if not misses or (count >= FEW_SAMPLES and _is_hopeless(misses[0])):
                         break
         findings = self._findings(misses[0], when) if misses else ()
         return StepReport(len(checked), _is_conclusive(self._captured, tolerances), findings)
 
-    def _remaining(
-        self, misses: list[_Miss], sample: Iterator[_Expected], *, spreads: bool
-    ) -> list[_Miss]:
+    @staticmethod
+    def _remaining(misses: list[_Miss], sample: Iterator[_Expected]) -> list[_Miss]:
         """After one more sample of PyTorch's error."""
         names, found = {miss.name for miss in misses}, {}
         for expected in (each for each in sample if each.name in names):
-            found[expected.name] = self._tolerance(expected, spreads=spreads)
+            found[expected.name] = expected.tolerance
             if len(found) == len(names):
                 break
         wider = (replace(m, tolerance=m.tolerance.wider(found[m.name])) for m in misses)

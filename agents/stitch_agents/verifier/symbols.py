@@ -7,7 +7,7 @@ from pathlib import Path
 from stitch_agents.coder.edits import screen
 from stitch_agents.jobs import JobError, Status
 from stitch_agents.models.context import Context
-from stitch_agents.verifier.generated import GeneratedModule
+from stitch_agents.verifier.generated import GeneratedModule, reuse_for
 from stitch_runtime import build
 from stitch_runtime.build.toolchain import output_of
 from stitch_runtime.generated import target_of
@@ -19,7 +19,7 @@ def _symbols(compiled: Path, kind: str) -> set[str]:
 
 
 def _undefined(context: Context, cuda: Path) -> set[str]:
-    objects = build.compile_unit(cuda.resolve(), target_of(context.device))
+    objects = build.compile_unit(cuda.resolve(), target_of(context.device), reuse_for(context))
     needed = [_symbols(compiled, "--undefined-only") for compiled in objects]
     # Every part of a program calls something, so an empty list means that nm did not run.
     if not all(needed):

@@ -1,8 +1,10 @@
 """The whole verification, from the build to the verdict."""
 
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 
 import torch
 
@@ -12,15 +14,14 @@ from stitch_agents.models.errors import as_job_error
 from stitch_agents.models.submodules import Part
 from stitch_agents.models.under_test import ModelUnderTest
 from stitch_agents.verifier import gpu_lock
+from stitch_agents.verifier.baseline import Baseline
 from stitch_agents.verifier.candidate import Candidate
+from stitch_agents.verifier.edited_steps import EditCheck
 from stitch_agents.verifier.evidence import Evidence
-from stitch_agents.verifier.generated import GeneratedModule
-from stitch_agents.verifier.inputs import Inputs
+from stitch_agents.verifier.generated import Building, GeneratedModule
 from stitch_agents.verifier.judge import Judge
-from stitch_agents.verifier.oracle import Oracle
-from stitch_agents.verifier.reference import Reference
 from stitch_agents.verifier.sanitizer import sanitize
-from stitch_agents.verifier.schedule import Schedule, first_seed
+from stitch_agents.verifier.schedule import Schedule
 from stitch_agents.verifier.startup import load_candidate, start_candidate
 from stitch_agents.verifier.steps import StepCheck
 from stitch_agents.verifier.trials import EXAMPLE
@@ -49,18 +50,20 @@ class _Verification:
         if self.generated:
             self._adopt(self.generated)
         self.candidate = self.start()
+        self.cuda = generated.cuda if generated else None
 
-        context.report("Constructing the original", user_code=True)
-        self.reference = reference = Reference(model, captured, evidence.precision, context.device)
-        reference.simulates_tf32 = bool(
-            generated and "tf32" in generated.record.needs and not context.on_gpu
+        tf32 = bool(generated and "tf32" in generated.record.needs and not context.on_gpu)
+        baseline = context.kept.once(
+            "parent's baseline" if is_swapped else "baseline",
+            (model.mode, context.job.settings.dynamic, evidence.precision, tf32),
+            partial(Baseline, context, model, captured, evidence.precision, tf32),
         )
-        example = reference.example.tensors
-        seed = first_seed(context)
-        self.inputs = inputs = Inputs(example, reference.draw, reference.axes, seed, context.device)
-        torch.cuda.empty_cache()
-        self.oracle = Oracle(reference, inputs)
+        baseline.restart(context)
+        self.reference, self.inputs = reference, inputs = baseline.reference, baseline.inputs
+        self.oracle = baseline.oracle
         self.judge = Judge(context, reference, self.oracle, evidence)
+        if not context.on_gpu:
+            self.candidate.allowance += reference.survey.work / 1e8
         if self.generated and captured:
             self.judge.step_check = StepCheck(
                 reference, captured, self.candidate, self.generated, inputs.free
@@ -79,43 +82,24 @@ class _Verification:
         candidate.is_swapped = self.is_swapped
         return candidate
 
-    def _run_original(self) -> None:
-        inputs, reference = self.inputs, self.reference
-        if inputs.batch != inputs.full_batch:
-            with suppress(JobError):
-                return reference.take_survey(inputs.make(EXAMPLE))
-            inputs.batch = inputs.full_batch  # it takes no smaller batch
-            reference.rebuild()
-        try:
-            return reference.take_survey(inputs.make(EXAMPLE))
-        except JobError as failure:
-            first = failure.findings[0]
-            if first.code != "bad-module" or not reference.works_as_written():
-                raise
-        place = ", with all its tensors on the GPU" if self.context.on_gpu else ""
-        message = (
-            f"{self.model.name} works as written, but Stitch must call it many times, without "
-            f"gradients{place}. {first.message}"
-        )
-        raise JobError.of(Status.UNDECIDED, "cannot-judge", message, first.file, first.line)
+    def _provide(self, libraries: dict[Path, Path | None]) -> None:
+        named = {str(source): library and str(library) for source, library in libraries.items()}
+        self.candidate.ask("provide", "while being loaded", libraries=named)
 
-    def _survey(self) -> None:
-        if self.context.on_gpu:  # a wait for another job must not count against the module's time
-            self.context.report("Waiting for the GPU")
+    def _start_building(self) -> dict[Path, Building]:
+        request = self.context.job.request
+        rival = request.rival if isinstance(request, Verify) and self.generated else None
+        raced = GeneratedModule.at(rival.target.path) if rival else None
+        sources = filter(None, (self.cuda, raced.cuda if raced else None))
+        return {source: Building(source, self.context) for source in sources}
+
+    def _rehearse(self, generated: GeneratedModule) -> None:
+        """What need not wait for the build: the runtime's trace, and the first reference."""
+        self._provide({generated.cuda: None})
         with gpu_lock.using(self.context.device):
-            self.context.report("Running the original", user_code=True)
-            self._run_original()
-            self.context.report("Running the original in float64")
-            self.oracle.settle_casts()
-        if not self.context.on_gpu:
-            self.candidate.allowance += self.reference.survey.work / 1e8
-
-    def _await_build(self, generated: GeneratedModule) -> None:
-        """Meanwhile, the kernels that the float64 reference needs are loaded onto the GPU."""
-        if self.context.on_gpu:
-            with gpu_lock.using(self.context.device):
+            self.candidate.ask("rehearse", "while being traced", self.inputs.make(EXAMPLE))
+            if self.context.on_gpu:
                 self.oracle.attempt(EXAMPLE)
-        self.evidence.findings += generated.build(self.context)
 
     def _tune(self) -> None:
         if self.generated and self.is_tuned and self.generated.calls_libraries:
@@ -125,14 +109,37 @@ class _Verification:
             with gpu_lock.using(self.context.device, alone=True):
                 self.candidate.ask("tune", "while choosing algorithms", example, shapes=shapes)
 
-    def check(self) -> None:
-        self._survey()
-        load_candidate(self.context, self.candidate, self.reference, self.judge)
-        if self.generated:
-            self._await_build(self.generated)
-        self._tune()
+    def _hold(self, builds: dict[Path, Building]) -> None:
+        context, generated, request = self.context, self.generated, self.context.job.request
+        load_candidate(context, self.candidate, self.reference, self.judge)
         parts = (self.reference, self.inputs, self.oracle, self.judge, self.candidate)
-        Schedule(self.context, *parts, self.stack).hold(self.is_timed)
+        schedule, edits = Schedule(context, *parts, self.stack), None
+        if generated:
+            self._rehearse(generated)
+            if isinstance(request, Verify) and request.edits_first:
+                edits = EditCheck(schedule, generated)
+        if not context.job.keep_seconds:
+            self._finish(builds)
+        self._provide({source: building.library() for source, building in builds.items()})
+        self._tune()
+        if edits:
+            edits.run()
+        schedule.hold(self.is_timed)
+        if edits:
+            edits.note()
+
+    def _finish(self, builds: dict[Path, Building]) -> None:
+        self.evidence.findings += (note for each in builds.values() for note in each.finish())
+
+    def check(self) -> None:
+        builds = self._start_building()
+        try:
+            self._hold(builds)
+        except JobError as failure:
+            if self.evidence.trials and failure.status == Status.WRONG:
+                self._finish(builds)  # an error of the compiler's says more
+            raise
+        self._finish(builds)
 
     def run(self) -> None:
         try:

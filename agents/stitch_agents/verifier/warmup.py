@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional
 
 
-def _warm(device: torch.device, dtypes: tuple[torch.dtype, ...]) -> None:
+def warm(device: torch.device, dtypes: tuple[torch.dtype, ...]) -> None:
     with suppress(Exception):  # whatever is wrong shows again in the real work, with its cause
         for dtype in dtypes:
             image = torch.zeros(2, 8, 8, 8, dtype=dtype, device=device)
@@ -19,4 +19,4 @@ def start_warming(device: torch.device) -> None:
     """For the reference, in its own precision and in float64. It draws no random number."""
     if device.type == "cuda":
         dtypes = (torch.float32, torch.float64)
-        threading.Thread(target=_warm, args=(device, dtypes), daemon=True).start()
+        threading.Thread(target=warm, args=(device, dtypes), daemon=True).start()

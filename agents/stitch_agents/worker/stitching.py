@@ -3,6 +3,7 @@
 import tempfile
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from stitch_agents.coder.compiler import CompilerCoder, wrapper_path
@@ -19,9 +20,11 @@ from stitch_agents.verifier.coverage import fallback_findings
 from stitch_agents.verifier.generated import GeneratedModule
 from stitch_agents.verifier.rules import RuleVerifier
 from stitch_agents.verifier.staleness import out_of_date
+from stitch_agents.verifier.standby import Standby
 from stitch_agents.verifier.symbols import screen_symbols
 from stitch_agents.verifier.verify import verify_with_parent
 from stitch_agents.verifier.warmup import start_warming
+from stitch_compiler.frontends.export import Captured
 
 _ABOUT_THE_CUDA = ("build-error", "wrong-result", "step-diverges")
 """Failures that say nothing of the Python: a module that is out of date never runs its program."""
@@ -31,6 +34,7 @@ def run(context: Context, request: Run) -> Result:
     start_warming(context.device)
     model = load_model(context)
     publisher = Publisher(context, request, model)
+    Standby.of(context).start(context, constructs=True)
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="stitch-")))
         survey = stack.enter_context(Survey(context)) if context.on_gpu and request.survey else None
@@ -49,20 +53,29 @@ def run(context: Context, request: Run) -> Result:
         )
 
 
-def _as_stitched(context: Context, model: ModelUnderTest, generated: GeneratedModule) -> Context:
+def _as_stitched(context: Context, generated: GeneratedModule) -> Context:
     """A generated module is checked in the mode, and for the sizes, that it was stitched for."""
     serving = generated.serving(context.job.serving)
-    model.mode = replace(model.mode, training=serving.training, autocast=serving.autocast)
-    if isinstance(model, Part):
-        model.parent.mode = model.mode
     axes = [f"{name}:{axis}" for name, axis in generated.record.open_axes()]
     settings = replace(context.job.settings, dynamic=axes)
     return replace(context, job=replace(context.job, serving=serving, settings=settings))
 
 
+def _capture(context: Context, model: ModelUnderTest) -> Captured | None:
+    """With None, the reference runs as it is, cast to float64."""
+    try:
+        return capture_model(context, model)
+    except JobError as failure:
+        if failure.findings[0].code != "cannot-capture":
+            raise
+    return None
+
+
 def verify(context: Context, request: Verify) -> Result:
-    start_warming(context.device)
-    model, candidate = load_model(context), context.job.candidate
+    if not context.kept.jobs:
+        start_warming(context.device)
+    model = context.kept.once("model", None, partial(load_model, context))
+    candidate = context.job.candidate
     if candidate is None:
         wrapper = wrapper_path(context.job, model)
         if not wrapper.is_file():
@@ -70,18 +83,17 @@ def verify(context: Context, request: Verify) -> Result:
             raise JobError.of(Status.BAD_INPUT, "no-pair", message, model.target.file, model.line)
         candidate = Target(str(wrapper), model.name)
     if generated := GeneratedModule.at(candidate.path):
-        if request.trusted_cuda is not None:
-            screen_symbols(context, generated, request.trusted_cuda)
+        context = _as_stitched(context, generated)
+    serving, axes = context.job.serving, context.job.settings.dynamic
+    model.mode = replace(model.mode, training=serving.training, autocast=serving.autocast)
+    if isinstance(model, Part):
+        model.parent.mode = model.mode
+    Standby.of(context).start(context, constructs=generated is not None)
+    if generated and request.trusted_cuda is not None:
+        screen_symbols(context, generated, request.trusted_cuda)
+    elif generated:
         generated.start_building(context)
-        if request.rival and (rival := GeneratedModule.at(request.rival.target.path)):
-            rival.build(context)
-        context = _as_stitched(context, model, generated)
-    try:
-        captured = capture_model(context, model)
-    except JobError as failure:
-        if failure.findings[0].code != "cannot-capture":
-            raise
-        captured = None  # the reference then runs as it is, cast to float64
+    captured = context.kept.once("capture", (serving, axes), partial(_capture, context, model))
     verdict = verify_with_parent(context, model, captured, candidate)
     if generated is None:
         return verdict

@@ -1,6 +1,8 @@
 """The commands that compile and link CUDA source: nvcc's for a GPU, and g++'s for the host."""
 
 import os
+import re
+import shutil
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
@@ -21,6 +23,9 @@ SHIM = Path(__file__).with_name("shim")
 class Compiler(Protocol):
     identity: list[str]
     """All that decides its output, besides the sources."""
+
+    def prepare(self) -> None:
+        """Before `compile`, which may run within `cache.fetch` and so cannot call it."""
 
     def compile(self, source: Path, out: Path) -> None: ...
     def link(self, objects: list[Path], out: Path) -> None: ...
@@ -49,7 +54,28 @@ class Nvcc:
         programs = [str(nvcc.path), toolchain.arch_flag(arch), "-ccbin", str(nvcc.host.path)]
         self.identity = [nvcc.version, nvcc.host.version, *programs, *self._compile, *self._link]
 
+    def prepare(self) -> None:
+        pass
+
     def compile(self, source: Path, out: Path) -> None:
+        self._translate(source, "-c", out)
+
+    @staticmethod
+    def has_separable_kernels(compiled: Path) -> bool:
+        """Whether the object's host code asks its GPU code for nothing but kernels of fixed names.
+
+        The names of variables and of anonymous namespaces can hold a hash of the file.
+        """
+        found = re.search(rb"__cudaRegister(Managed)?Var|_GLOBAL__N_", compiled.read_bytes())
+        return not found and shutil.which("objcopy") is not None
+
+    def compile_kernels(self, source: Path, host_code: Path, out: Path) -> None:
+        """As `compile`, given the object of a text that differs only in its kernels' bodies."""
+        self._translate(source, "-fatbin", kernels := out.with_suffix(".fatbin"))
+        section = f"--update-section=.nv_fatbin={kernels}"
+        run(["objcopy", section, str(host_code)], f"compile {source.name}", out, naming=())
+
+    def _translate(self, source: Path, phase: str, out: Path) -> None:
         given, flags = source, self._compile
         # An #include reaches no shell, and is not cut at commas.
         if SHELL_CHARACTERS.search(name := str(source)) or "," in name:
@@ -59,7 +85,7 @@ class Nvcc:
             (given := out.with_suffix(".cu")).write_bytes(os.fsencode(f"#include {quoted}\n"))
         if '"' in name:  # it would end the file's name in the PTX
             flags = [flag for flag in flags if flag != "-lineinfo"]
-        run_nvcc([*self._base, *flags, "-c", str(given)], f"compile {source.name}", out)
+        run_nvcc([*self._base, *flags, phase, str(given)], f"compile {source.name}", out)
 
     def link(self, objects: list[Path], out: Path) -> None:
         command = [*self._base, "-shared", "-Xlinker=--no-undefined", *map(str, objects)]
@@ -83,7 +109,10 @@ class Host:
         shim = [*sorted(SHIM.iterdir()), Path(__file__).with_name("hostify.py")]
         self.identity = [compiler.version, *self._base, cache.digest(*map(Path.read_bytes, shim))]
         self._precompiled: Path | None = None
-        if "clang" not in compiler.version:
+        self._can_precompile = "clang" not in compiler.version
+
+    def prepare(self) -> None:
+        if self._can_precompile:
             with suppress(BuildError):
                 place = (cache.root(), key := cache.digest(*self.identity))
                 if place not in self._HEADERS:

@@ -39,6 +39,19 @@ class Part:
         head = _SUPPORT.sub(lambda found: f"{found[0]}{folder}/", self.head)
         return f'{head}\n#line {self.line} "{name}"\n{self.body}\n'.encode("latin-1")
 
+    def host_code(self) -> str:
+        """All but the bodies of its kernels."""
+        return "".join(
+            _signature(piece) if piece.is_kernel else piece.text[len(piece.lead) :]
+            for piece in definitions(self.head + self.body)
+        )
+
+
+def _signature(kernel: Definition) -> str:
+    code = kernel.code
+    braces = (found.start() for found in re.finditer("{", code))
+    return code[: next((n for n in braces if code.count("(", 0, n) == code.count(")", 0, n)), None)]
+
 
 def _is_opening(piece: Definition) -> bool:
     """A header of the user's own may hold state, of which each part would get a copy."""
@@ -50,14 +63,14 @@ def _is_plain(piece: Definition) -> bool:
     return bool(piece.name and piece.name.isidentifier() and not _ACTS_UNNAMED.search(piece.code))
 
 
-def _runs(pieces: Sequence[Definition]) -> Iterator[Sequence[Definition]]:
+def _runs(pieces: Sequence[Definition], least: int) -> Iterator[Sequence[Definition]]:
     """Each has enough kernels, and goes on as far as the last use of anything that it defines."""
     last_use = {word: index for index, piece in enumerate(pieces) for word in piece.words}
     start = reach = kernels = 0
     for index, piece in enumerate(pieces):
         reach = max(reach, last_use.get(piece.name or "", index))
         kernels += piece.is_kernel
-        if (kernels >= KERNELS and reach == index) or index == len(pieces) - 1:
+        if (kernels >= least and reach == index) or index == len(pieces) - 1:
             yield pieces[start : index + 1]
             start, kernels = index + 1, 0
 
@@ -69,10 +82,10 @@ def _prototypes(pieces: Sequence[Definition], forward: Sequence[Definition]) -> 
     return [f"{found[0]};" for found in used if found] if all(used) else None
 
 
-def partition(source: Path, content: bytes) -> list[Part]:
+def partition(source: Path, content: bytes, kernels: int = KERNELS) -> list[Part]:
     """None at all if the program is short, or if a cut could change what it means."""
     text = content.removeprefix(b"\xef\xbb\xbf").decode("latin-1")
-    if text.count("__global__") <= KERNELS or _UNQUOTABLE.search(str(source)):
+    if text.count("__global__") <= kernels or _UNQUOTABLE.search(str(source)):
         return []
     pieces = [piece for piece in definitions(text) if piece.code]
     start = next((index for index, piece in enumerate(pieces) if not _is_opening(piece)), None)
@@ -82,7 +95,7 @@ def partition(source: Path, content: bytes) -> list[Part]:
     while end > start and states_steps(pieces[end - 1]):
         end -= 1
     head, middle = joined(pieces[:start]), pieces[start:end]
-    prototypes, runs = _prototypes(middle, pieces[end:]), list(_runs(middle))
+    prototypes, runs = _prototypes(middle, pieces[end:]), list(_runs(middle, kernels))
     if not all(map(_is_plain, middle)) or prototypes is None or len(runs) < 2:
         return []
 

@@ -19,12 +19,13 @@ def check_nvcc_arguments(arguments: Iterable[str]) -> None:
         raise StitchError(f"nvcc cannot take a path with a quote, $, ` or \\ in it: {odd}")
 
 
-def run(command: list[str], doing: str, out: Path) -> None:
+def run(command: list[str], doing: str, out: Path, naming: Iterable[str] = ("-o",)) -> None:
+    """`naming` comes before `out` on the command line."""
     environment = {**os.environ, "LC_ALL": "C"}
     if "," not in str(out):  # nvcc would cut the names of its temporary files there
         environment["TMPDIR"] = str(out.parent)  # where the next build clears what a kill leaves
     done = subprocess.run(
-        [*command, "-o", str(out)],
+        [*command, *naming, str(out)],
         capture_output=True,
         encoding="utf-8",
         errors="replace",

@@ -7,12 +7,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
-from stitch_agents.jobs import JobError
+from stitch_agents.jobs import EditedSteps, JobError
 from stitch_server.lsp.board import Snapshot
 from stitch_server.lsp.units import Key, Unit
 
 T = TypeVar("T")
-Doing = Literal["waiting", "building", "checking", "profiling", "stitching", "optimizing"]
+Doing = Literal[
+    "preparing", "waiting", "building", "checking", "profiling", "stitching", "optimizing"
+]
 
 
 @dataclass
@@ -26,6 +28,8 @@ class Activity:
     """Under autosave: when, on the event loop's clock, it may start. Typing puts that off."""
     is_asking: bool = False
     """Whether it waits for the user's answer."""
+    edited: EditedSteps | None = None
+    """What its check has found so far."""
     task: "asyncio.Task[Any] | None" = None
 
     def may_write(self, path: Path) -> bool:
@@ -52,6 +56,11 @@ class Activities:
     def of(self, unit: Unit) -> Activity | None:
         activity = self._current.get(unit.key)
         return None if activity is None or activity.is_cancelled else activity
+
+    def shown(self, unit: Unit) -> Activity | None:
+        """Nobody waits for one that only prepares for a save."""
+        activity = self.of(unit)
+        return None if activity and activity.doing == "preparing" else activity
 
     def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         """The event loop itself keeps no hold on a task, and says nothing if it fails."""

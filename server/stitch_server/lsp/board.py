@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from stitch_agents.jobs import Finding, Result
+from stitch_agents.jobs import EditedSteps, Finding, Result
 from stitch_agents.jobs.files import fingerprint
 from stitch_agents.profiling.findings import findings_of
 from stitch_profiles.records import Profile
@@ -31,6 +31,7 @@ class Report:
     result: Result
     files: Snapshot
     is_build_only: bool = False
+    edited: EditedSteps | None = None
     is_outdated: bool = False
     """Whether one of its files now has other text on disk. That can be undone."""
 

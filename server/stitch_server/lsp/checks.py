@@ -1,6 +1,7 @@
 """Decides what a save, an edit or a change on disk sets going, and what it stops."""
 
 import asyncio
+import math
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from functools import partial
@@ -39,6 +40,8 @@ class Checks:
         """Whether each was autosaved."""
         self._burst_ends = 0.0
         self._interruptions = Counter[Key]()
+        self._readied: dict[Key, float] = {}
+        """When each last got ready for a save."""
 
     def will_save(self, path: Path, *, is_automatic: bool) -> None:
         (self._being_autosaved.add if is_automatic else self._being_autosaved.discard)(path)
@@ -62,6 +65,20 @@ class Checks:
             is_threatened = activity.may_write(path) and session.documents.is_unsaved(path)
             if is_threatened and not activity.is_cancelled:
                 self._stop(activity, f"you are editing {path.name}")
+        if path.suffix in (".cu", ".cuh") and session.documents.is_unsaved(path):
+            self._get_ready(path, now)
+
+    def _get_ready(self, path: Path, now: float) -> None:
+        """Only while nothing else runs, whose times it would disturb."""
+        session, preferences = self._session, self._session.preferences
+        units = (unit for unit in session.index.depending_on(path) if unit.record)
+        unit = next(filter(session.may_run, units), None)
+        if unit is None or preferences.on_save in ("off", "build") or any(session.activities):
+            return
+        if now - self._readied.get(unit.key, -math.inf) > preferences.keep_seconds / 4:
+            self._readied[unit.key] = now
+            activity = Activity(unit, "preparing", is_automatic=True)
+            session.activities.begin(activity, self._runner.get_ready)
 
     def _stop(self, activity: Activity, reason: str) -> None:
         activity.cancel()
@@ -118,7 +135,7 @@ class Checks:
         session = self._session
         is_resumed = unit.key in session.unfinished
         depth = min(depth, "build", key=DEPTHS.index) if unit.is_lone_cuda else depth
-        lesser = ("waiting", "building") if depth in ("verify", "profile") else ("waiting",)
+        lesser = ("preparing", "waiting", *["building"] * (depth in ("verify", "profile")))
         if (running := session.activities.of(unit)) and running.doing not in lesser:
             return  # it is about this very text, or it would have been cancelled
         if self._interruptions[unit.key] > MAX_INTERRUPTIONS:

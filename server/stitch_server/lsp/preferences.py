@@ -21,6 +21,7 @@ class Preferences:
     on_save: Depth = "profile"
     on_auto_save: Depth = "profile"
     quiet_seconds: Annotated[float, Field(ge=0, le=1000)] = 2.0
+    keep_seconds: Annotated[float, Field(ge=0, le=86400)] = 120
     hotspots: Annotated[int, Field(ge=0, le=1000)] = 5
     code_lens: bool = True
     inlay_hints: bool = True

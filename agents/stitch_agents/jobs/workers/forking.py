@@ -86,6 +86,14 @@ class Worker:
         with suppress(OSError):
             self._status.send(_PAUSE if is_paused else _RESUME)
 
+    def has_ended(self) -> bool:
+        return self._ending is not None or bool(select.select([self._status], [], [], 0)[0])
+
+    def dismiss(self, grace: float) -> Ending:
+        """Close its channel, and let it end by itself."""
+        self.channel.socket.close()
+        return self.stop(grace)
+
     def has_flooded(self) -> bool:
         return os.fstat(self._log.fileno()).st_size > MAX_OUTPUT
 

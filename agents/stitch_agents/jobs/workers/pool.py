@@ -1,4 +1,4 @@
-"""Runs jobs for a client, each in a process of its own. Free of torch."""
+"""Runs jobs for a client, each in a new process or in one that was kept. Free of torch."""
 
 import signal
 import subprocess
@@ -6,17 +6,19 @@ import sys
 import tempfile
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from types import TracebackType
-from typing import Self
+from typing import Any, Self
 
-from stitch_agents.jobs import Job, JobError, Result, Status, parse
+from stitch_agents.jobs import EditedSteps, Job, JobError, Result, Status, parse
 from stitch_agents.jobs.files import fingerprint
 from stitch_agents.jobs.workers import crash_stack
 from stitch_agents.jobs.workers.channel import ChannelError
 from stitch_agents.jobs.workers.environment import scrubbed
 from stitch_agents.jobs.workers.forking import Request, Template, Worker, packet_pair
+from stitch_agents.jobs.workers.idle import IdleWorkers
 from stitch_agents.jobs.workers.pausing import Quiet
 from stitch_runtime import cache
 
@@ -24,43 +26,92 @@ Progress = Callable[[str], None]
 
 IMPORT_FACTOR = 5
 """Imports and builds get this many times the time limit of a call."""
+GRACE_SECONDS = 2
+"""For a kept worker to put down a job that was cancelled, or to end. Then it is killed."""
 
 
 class RunningJob:
-    def __init__(
-        self, job: Job, worker: Worker, quiet: Quiet, start_up_output: Callable[[], str]
-    ) -> None:
-        self._job, self._worker, self._start_up_output = job, worker, start_up_output
-        self._quiet, self._cancelled = quiet, False
+    def __init__(self, job: Job, pool: "Pool") -> None:
+        self._job, self._pool, self._lock = job, pool, threading.RLock()
+        kept = pool.idle.take(job)
+        self._worker, self._was_kept = kept or pool.fork(job), kept is not None
+        self._displaced = pool.idle.displaced_by(job)
+        self._cancelled = self._is_over = False
+        self._heeds: bool | None = None if kept else False
+        """Whether the worker will soon read a message. None until it has been sent the job."""
 
     def cancel(self) -> None:
-        """From any thread. The job's processes end, and `wait` returns."""
-        self._cancelled = True
-        self._worker.interrupt()
+        """From any thread. `wait` returns, and the job's processes end unless they can be kept."""
+        with self._lock:
+            self._cancelled = True
+            if self._heeds is False:
+                self._interrupt()
+            elif self._heeds and not self._is_over:
+                with suppress(ChannelError, TimeoutError):
+                    self._worker.channel.send({})
+                (timer := threading.Timer(GRACE_SECONDS, self._interrupt)).daemon = True
+                timer.start()
 
-    def wait(self, progress: Progress = lambda _: None) -> Result:
-        channel, stage, known = self._worker.channel, "Starting", {}
-        in_user_code = False
+    def _interrupt(self) -> None:
+        with self._lock:
+            if not self._is_over:
+                self._worker.interrupt()
+
+    def _first_message(self) -> dict[str, Any]:
+        """A kept worker may have ended, or may end now since a file has changed."""
+        if self._was_kept:
+            with suppress(ChannelError):
+                self._worker.channel.send(asdict(self._job))
+                with self._lock:
+                    self._heeds = True
+                    if self._cancelled:
+                        self.cancel()
+                return self._worker.channel.receive()
+            self._worker.stop(GRACE_SECONDS)
+            with self._lock:
+                if self._cancelled:
+                    raise ChannelError
+                self._worker, self._heeds = self._pool.fork(self._job), False
+        self._worker.channel.send(asdict(self._job))
+        return self._worker.channel.receive()
+
+    def wait(
+        self,
+        progress: Progress = lambda _: None,
+        edits_passed: Callable[[EditedSteps], None] = lambda _: None,
+    ) -> Result:
+        stage, in_user_code, known, is_kept = "Starting", False, {}, False
         try:
-            channel.allow(None)
-            channel.send(asdict(self._job))
-            while "result" not in (message := channel.receive()):
-                stage, in_user_code, known = (
-                    message["stage"],
-                    message["user_code"],
-                    message["known"],
-                )
-                self._quiet.note(self._worker, message["quiet"])
-                progress(stage)
+            for worker in self._displaced:
+                worker.dismiss(GRACE_SECONDS)
+            message = self._first_message()
+            channel = self._worker.channel
+            while "result" not in message:
+                if "edited" in message:
+                    edits_passed(parse(EditedSteps, message["edited"]))
+                else:
+                    stage, known = message["stage"], message["known"]
+                    in_user_code = message["user_code"]
+                    self._heeds = bool(self._job.keep_seconds) and not in_user_code
+                    self._pool.quiet.note(self._worker, message["quiet"])
+                    progress(stage)
                 # Elsewhere the worker keeps time itself, or waits its turn for the GPU.
                 channel.allow(self._job.settings.timeout * IMPORT_FACTOR if in_user_code else None)
+                message = channel.receive()
+            channel.allow(None)
+            is_kept = message["is_kept"]
             return parse(Result, message["result"])
         except (ChannelError, TimeoutError) as failure:
             error = self._ended(stage, in_user_code, is_late=isinstance(failure, TimeoutError))
             return Result(error.status, error.findings, **known)
         finally:
-            self._quiet.forget(self._worker)
-            self._worker.stop()
+            with self._lock:
+                self._is_over = True
+            self._pool.quiet.forget(self._worker)
+            if is_kept:
+                self._pool.idle.add(self._job, self._worker)
+            else:
+                self._worker.stop()
 
     def _ended(self, stage: str, in_user_code: bool, is_late: bool) -> JobError:
         target = self._job.target
@@ -70,7 +121,7 @@ class RunningJob:
         if self._cancelled:
             return JobError.of(Status.UNDECIDED, "cancelled", "Cancelled.", target.file)
         folders = [target.path.resolve().parent, Path(self._job.folder).resolve()]
-        output, place = crash_stack.read(ending.output or self._start_up_output(), folders)
+        output, place = crash_stack.read(ending.output or self._pool.output(), folders)
         what = ending.describe()
         if is_late:
             what = (
@@ -91,7 +142,7 @@ class Pool:
     """Keeps a warm template, and starts another if that one dies."""
 
     def __init__(self) -> None:
-        self._lock, self._quiet = threading.Lock(), Quiet()
+        self._lock, self.quiet, self.idle = threading.Lock(), Quiet(), IdleWorkers()
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
         self._warm: tuple[subprocess.Popen[bytes], Template] | None = None
 
@@ -114,7 +165,8 @@ class Pool:
             self._warm = (process, Template(ours))
         return self._warm[1]
 
-    def _output(self) -> str:
+    def output(self) -> str:
+        """What the template has printed."""
         self._log.seek(0)
         return self._log.read().decode(errors="replace")
 
@@ -123,16 +175,21 @@ class Pool:
         with self._lock:
             self._template()
 
-    def start(self, job: Job) -> RunningJob:
-        job = replace(job, seen={job.target.file: fingerprint(job.target.path)} | job.seen)
+    def fork(self, job: Job) -> Worker:
         settings = job.settings
         request = Request(
             "stitch_agents.worker.main", job.folder, settings.environment, settings.memory_limit_gb
         )
         with self._lock:
-            return RunningJob(job, Worker(self._template(), request), self._quiet, self._output)
+            return Worker(self._template(), request)
+
+    def start(self, job: Job) -> RunningJob:
+        seen = {job.target.file: fingerprint(job.target.path)} | job.seen
+        return RunningJob(replace(job, seen=seen), self)
 
     def close(self) -> None:
+        for worker in self.idle.displaced_by(None):
+            worker.dismiss(GRACE_SECONDS)
         if self._warm:
             process, template = self._warm
             template.close()

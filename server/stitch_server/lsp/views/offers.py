@@ -49,7 +49,7 @@ def _row(
     session: Session, unit: Unit, path: Path, line: int, name: str | None
 ) -> list[types.CodeLens]:
     state, is_pair = state_of(session, unit), unit.candidate is not None
-    is_stoppable = session.activities.of(unit) or unit.key in session.unfinished
+    is_stoppable = session.activities.shown(unit) or unit.key in session.unfinished
     profile = session.board.profiles.get(unit.key)
     has_report = profile and profile.profile and not profile.is_outdated
     fallback = unit.fallback_cause()

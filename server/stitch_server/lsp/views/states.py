@@ -16,13 +16,18 @@ class State:
     text: str
 
 
+def _gain(report: Report) -> str:
+    edited = report.edited
+    return f"; {wording.step_time(edited)}" if edited and edited.us else ""
+
+
 def _of_report(report: Report) -> State:
     result = report.result
     if result.correct:
         return (
             State("idle", "builds, not verified")
             if report.is_build_only
-            else State("good", wording.brief(result))
+            else State("good", wording.brief(result) + _gain(report))
         )
     if report.draft:
         return State("bad", "not stitched: the draft did not pass")
@@ -37,10 +42,12 @@ def _of_report(report: Report) -> State:
 
 def state_of(session: Session, unit: Unit) -> State | None:
     """None for a class about which there is nothing to say."""
-    activity, report = session.activities.of(unit), session.board.verdicts.get(unit.key)
+    activity, report = session.activities.shown(unit), session.board.verdicts.get(unit.key)
     known = _of_report(report) if report and not report.is_outdated else None
     if activity and activity.is_asking:
         return State("doubtful", "waiting for your answer")
+    if activity and activity.edited and activity.doing == "checking":
+        return State("busy", f"{wording.edited(activity.edited)}; full check under way…")
     if activity:
         doing = "checking soon" if activity.doing == "waiting" else activity.doing
         stands = known and activity.doing in ("profiling", "optimizing")

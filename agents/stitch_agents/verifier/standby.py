@@ -1,0 +1,86 @@
+"""A candidate's process is started before it is needed, since it takes seconds to get ready.
+
+Until it is given a candidate it starts CUDA, imports the original and constructs it. It is never
+used for a second candidate.
+"""
+
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import asdict, replace
+from pathlib import Path
+
+from stitch_agents.jobs import Verify
+from stitch_agents.jobs.sandbox import find_sandbox
+from stitch_agents.jobs.workers.channel import ChannelError
+from stitch_agents.jobs.workers.forking import Ending, Request, Worker
+from stitch_agents.models.context import Context
+from stitch_agents.verifier.transport import tensors as wire
+
+
+class Process:
+    def __init__(
+        self,
+        context: Context,
+        constructs: bool,
+        under: Sequence[str] = (),
+        environment: dict[str, str] | None = None,
+    ) -> None:
+        """It `constructs` the original if the candidate will be a generated subclass of that."""
+        job, self._scratch = context.job, ExitStack()
+        environment = job.settings.environment | (environment or {})
+        if job.sandbox:
+            sandbox, folder = find_sandbox(), tempfile.TemporaryDirectory(prefix="stitch-")
+            scratch = Path(self._scratch.enter_context(folder))
+            under = [*sandbox.command(scratch), *under]
+            environment |= sandbox.environment(scratch)
+        module, limit = "stitch_agents.verifier.harness", job.settings.memory_limit_gb
+        self.worker = Worker(
+            context.template, Request(module, job.folder, environment, limit, [*under])
+        )
+        self.owes_reply = True
+        """To the message below. What failed there fails again when it is asked for."""
+        fields = {"job": asdict(replace(job, request=Verify())), "constructs": constructs}
+        with suppress(ChannelError):
+            wire.send(
+                self.worker.channel, {"request": "warm", "device": str(context.device), **fields}
+            )
+
+    def stop(self, grace: float = 0) -> Ending:
+        with self._scratch:
+            return self.worker.stop(grace)
+
+
+class Standby:
+    """Holds the process for the worker's next candidate."""
+
+    def __init__(self) -> None:
+        self._process: Process | None = None
+        self._last: tuple[Context, bool] | None = None
+
+    @staticmethod
+    def of(context: Context) -> "Standby":
+        def make() -> Standby:
+            context.kept.stack.callback((standby := Standby()).close)
+            return standby
+
+        return context.kept.once("standby", None, make)
+
+    def start(self, context: Context, *, constructs: bool) -> None:
+        self._last = context, constructs
+        if self._process is None or self._process.worker.has_ended():
+            self.close()
+            self._process = Process(context, constructs)
+
+    def start_again(self) -> None:
+        """For a job like the last. A sandbox imports torch anew, on cores that a CPU run needs."""
+        if self._last and (self._last[0].on_gpu or not self._last[0].job.sandbox):
+            self.start(self._last[0], constructs=self._last[1])
+
+    def take(self) -> Process | None:
+        process, self._process = self._process, None
+        return process
+
+    def close(self) -> None:
+        if process := self.take():
+            process.stop()
