@@ -10,8 +10,8 @@ import ctypes
 import functools
 import sys
 from collections.abc import Callable, Collection, Iterable, Sequence
-from itertools import chain, repeat
-from operator import is_
+from itertools import chain, compress, count, repeat
+from operator import is_, ne
 from types import CellType
 from typing import Any
 
@@ -42,6 +42,15 @@ class _Words:
     def is_same(self) -> bool:
         is_same: bool = _read(self._places).tobytes() == self._seen
         return is_same
+
+    def renew(self) -> list[int]:
+        """Which have changed since the last time."""
+        now = _read(self._places)
+        if (seen := now.tobytes()) == self._seen:
+            return []
+        before, self._seen = np.frombuffer(self._seen, now.dtype), seen
+        changed: list[int] = (now != before).nonzero()[0].tolist()
+        return changed
 
 
 def _offset(owner: object, address: int) -> int:
@@ -102,9 +111,9 @@ def _sees_objects() -> bool:
         return False
     first, second = (type("Trial", (), {}) for _ in range(2))
     attributes, seen = vars(trial := first()), []
-    for count in range(64):  # by when the interpreter has specialised the assignment
+    for number in range(64):  # by when the interpreter has specialised the assignment
         version = _Words(([id(attributes)], [_DICT_VERSION]))
-        trial.count = count
+        trial.number = number
         seen.append(not version.is_same())
     kind = _Words(([id(trial)], [_CLASS]))
     trial.__class__ = second
@@ -149,16 +158,21 @@ class ObjectGlance:
             self._words = _Words(*parts, *((owners, [at]) for at, owners in fields.items()))
             self._dicts = ()
         self._owners, self._names = ([entry[n] for entry in asked] for n in range(2))
-        self._lists = lists
-        self._counts, self._values = self._count(), [*self._ask()]
-        self.is_same = self._is_same if asked or lists or self._dicts else self._words.is_same
-
-    def _count(self) -> list[int]:
-        return [*map(dict_version, self._dicts), *map(len, self._lists)]
+        self._lists, self._dict_count = lists, len(dicts)
+        self._versions, self._lengths = [*map(dict_version, self._dicts)], [*map(len, lists)]
+        self._values = [*self._ask()]
 
     def _ask(self) -> Iterable[object]:
         return chain(map(getattr, self._owners, self._names, repeat(MISSING)), *self._lists)
 
-    def _is_same(self) -> bool:
-        is_alike = self._words.is_same() and self._count() == self._counts
-        return is_alike and all(map(is_, self._ask(), self._values))
+    def touched(self) -> list[int] | None:
+        """Which dicts have been written to since the last time. None if anything else has."""
+        if (self._owners or self._lists) and not (
+            [*map(len, self._lists)] == self._lengths and all(map(is_, self._ask(), self._values))
+        ):
+            return None
+        if not self._dicts:
+            changed = self._words.renew()
+            return None if changed and changed[-1] >= self._dict_count else changed
+        before, self._versions = self._versions, [*map(dict_version, self._dicts)]
+        return [*compress(count(), map(ne, before, self._versions))]

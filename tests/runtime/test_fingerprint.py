@@ -276,3 +276,24 @@ def test_a_setting_that_is_held_in_c_is_guarded(read, flip):
         assert "() is " in guards.change(module)
     finally:
         flip(False)
+
+
+@pytest.mark.parametrize("reads_words", [True, False])
+def test_a_scripts_own_loop_has_only_its_globals_looked_at(reads_words, monkeypatch):
+    monkeypatch.setattr("stitch_runtime.glance._sees_objects", lambda: reads_words)
+    script = {"GAIN": 2}
+    exec("def scaled(m, x): return m.fc(x) * GAIN", script)
+    module = Function(script["scaled"], fc=nn.Linear(4, 4))
+    guards = trace(Function.forward, module, (X,), {}).guards
+    assert guards.change(module) is None
+    seen, look = [], guards._first_change
+    monkeypatch.setattr(guards, "_first_change", lambda place: seen.append(place) or look(place))
+    for script["step"] in range(3):
+        assert guards.change(module) is None
+    assert len(seen) == 3 and all(place.owner is script for place in seen)
+    script["GAIN"] = 3
+    assert [guards.change(module), guards.change(module)] == ["the global GAIN is 3"] * 2
+    script["GAIN"] = 2
+    assert guards.change(module) is None
+    module.fc.__class__ = nn.Identity
+    assert guards.change(module) == "fc has another class"

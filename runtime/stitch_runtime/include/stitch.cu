@@ -26,7 +26,9 @@ struct stitch_context {
     }
     for (auto it = others.end(); others.size() >= max_instances && it != others.begin();)
       if (!(--it)->pinned) it = others.erase(it);
-    return others.emplace_front(session, sizes);
+    const stitch::Instance& last = others.empty() ? *example : others.front();
+    others.emplace_front(session, sizes).inherit(last);
+    return others.front();
   }
 
   // No exception may cross the C interface.

@@ -1,8 +1,9 @@
 """The Python values that a trace read, and a cheap test of whether they are still the same."""
 
 from collections import OrderedDict, deque
-from collections.abc import Iterable
-from operator import call
+from collections.abc import Iterable, Sequence
+from itertools import repeat
+from operator import call, is_
 from typing import Any
 
 import torch
@@ -25,9 +26,11 @@ def form_of(tensor: torch.Tensor) -> tuple[object, ...]:
     return tuple(tensor.shape), tensor.dtype, tensor.device
 
 
-def _items(entries: dict[Any, Any]) -> list[tuple[Any, Any]]:
+def _copy(entries: dict[Any, Any]) -> dict[Any, Any]:
     """Without a subclass's own methods."""
-    return list(OrderedDict.items(entries) if type(entries) is OrderedDict else dict.items(entries))
+    if type(entries) is dict:
+        return entries.copy()
+    return dict(OrderedDict.items(entries) if type(entries) is OrderedDict else dict.items(entries))
 
 
 class Place:
@@ -48,7 +51,12 @@ class Place:
         """Undo a change of `forward`'s, where that can be done."""
 
     def changes(self) -> dict[Any, Any]:
-        now, saved = self.read(), self.counted(self.saved)
+        now, saved = self.read(), self.saved
+        if len(now) == len(saved) and all(
+            map(is_, map(now.get, saved, repeat(now)), saved.values())
+        ):
+            return {}
+        saved = self.counted(saved)
         values = ((key, now.get(key, MISSING)) for key in saved | now)
         return {key: value for key, value in values if not same(value, saved.get(key, MISSING))}
 
@@ -70,7 +78,7 @@ class Entries(Place):
         return {key: entries[key] for key in keys if key not in self.ignored}
 
     def read(self) -> dict[Any, Any]:
-        return self.counted(dict(_items(self.owner)))
+        return self.counted(_copy(self.owner))
 
     def restore(self, key: Any) -> None:
         if key in self.saved:
@@ -163,32 +171,45 @@ class Guards:
             (p.owner, p.attribute) for p in self._places if isinstance(p, Attribute)
         ]
         self._lists = [place.owner for place in self._places if isinstance(place, Items)]
-        self._dicts = [p.owner for p in self._places[1:] if isinstance(p, Entries)]
-        self._version: int | None = None
+        self._entries = [place for place in self._places[1:] if isinstance(place, Entries)]
+        self._glance: ObjectGlance | None = None
+        """None until all has been found as it was, and again once something is not."""
+        self._version = 0
 
     def change(self, module: object) -> str | None:
         """What is no longer as it was, if anything."""
-        is_untouched = (
-            dict_version(vars(module)) == self._version
-            and self._glance.is_same()
-            and type(module) is self._type
-            and (not self._functions or all(map(same, map(call, self._functions), self._results)))
-        )
-        return None if is_untouched else self._look_closer(module)
+        version, touched = dict_version(vars(module)), self._glance and self._glance.touched()
+        if (
+            touched is None
+            or type(module) is not self._type
+            or (self._functions and not all(map(same, map(call, self._functions), self._results)))
+        ):
+            dicts = [place.owner for place in self._entries]
+            self._glance = ObjectGlance(dicts, self._objects, self._attributes, self._lists)
+            change = self._new_class(module) or self._look_closer(module, self._places)
+        elif touched or version != self._version:  # as a script's own loop writes to its globals
+            places = [self._own] * (version != self._version) + [self._entries[n] for n in touched]
+            change = self._look_closer(module, places)
+        else:
+            return None
+        self._version, self._glance = version, None if change else self._glance
+        return change
 
-    def _look_closer(self, module: object) -> str | None:
-        self._version, version = None, dict_version(vars(module))
-        self._glance = ObjectGlance(self._dicts, self._objects, self._attributes, self._lists)
+    def _new_class(self, module: object) -> str | None:
         kinds = zip(self._labels, self._objects, self._types, strict=True)
         for label, value, kind in (("the module", module, self._type), *kinds):
             if type(value) is not kind:
                 return f"{label} has another class"
+        return None
+
+    def _look_closer(self, module: object, places: Sequence[Place]) -> str | None:
+        glance, self._glance = self._glance, None  # in case this is interrupted
         self._own.owner = vars(module)
         try:
-            change = next(filter(None, map(self._first_change, self._places)), None)
+            change = next(filter(None, map(self._first_change, places)), None)
         finally:
             self._own.owner = None
-        self._version = None if change else version
+        self._glance = glance
         return change
 
     def _first_change(self, place: Place) -> str | None:

@@ -218,9 +218,12 @@ class Reach:
                     yield from self._named(
                         name, prefix + name, Attribute(prefix + name, value, name)
                     )
-        has_attributes = kind.__dictoffset__ or issubclass(kind, threading.local)
-        if has_attributes and (vars(value) or not kind.__flags__ & _IMMUTABLE_TYPE):
-            yield from self._attributes(self._place(prefix, vars(value)), kind)
+        attributes = None
+        if kind.__dictoffset__ or issubclass(kind, threading.local):
+            with suppress(TypeError):  # Python 3.12's `TypeVar` has a dict, and does not show it
+                attributes = vars(value)
+        if attributes is not None and (attributes or not kind.__flags__ & _IMMUTABLE_TYPE):
+            yield from self._attributes(self._place(prefix, attributes), kind)
 
     def _attributes(self, place: Entries, kind: type | None = None) -> Iterator[tuple[str, object]]:
         self._by_attribute[id(place.owner)] = kind

@@ -57,6 +57,21 @@ class Instance {
     }
   }
 
+  // Takes over the library plans that the new sizes leave as they are. As a cache grows, that is all.
+  void inherit(const Instance& other) {
+    for (size_t s = 0; s < minimum(program.steps.size(), other.program.steps.size()); ++s) {
+      Step& step = program.steps[s];
+      const Step& like = other.program.steps[s];
+      const auto is_alike = [&](TensorId a, TensorId b) {
+        return a.index < 0 || b.index < 0 ? a.index == b.index
+                                          : lie_alike(program.tensors[a.index].view, other.program.tensors[b.index].view);
+      };
+      if (step.library && like.library && step.library->is_same_as(*like.library) &&
+          std::equal(step.tensors.begin(), step.tensors.end(), like.tensors.begin(), like.tensors.end(), is_alike))
+        step.run = like.run;
+    }
+  }
+
   void forget_graphs() { replays_.clear(); }
 
   Definition program;
@@ -64,6 +79,11 @@ class Instance {
   bool pinned = false;  // a graph of the caller's refers to these plans, so they must stay
 
  private:
+  static bool lie_alike(const View& a, const View& b) {
+    return a.type == b.type && a.alignment == b.alignment && std::equal(a.sizes, a.sizes + a.rank, b.sizes, b.sizes + b.rank) &&
+           std::equal(a.strides, a.strides + a.rank, b.strides);
+  }
+
   std::vector<View>& shapes(const Step& step) {
     operands_.clear();
     for (const TensorId id : step.tensors)

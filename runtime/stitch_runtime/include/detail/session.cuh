@@ -20,6 +20,7 @@ struct Session {
 struct LibraryCall {
   virtual ~LibraryCall() = default;
   virtual Runner plan(Session&, const View*) const = 0;
+  virtual bool is_same_as(const LibraryCall&) const { return false; }
   virtual void tune(Session&, const View*) const = 0;
 };
 

@@ -12,6 +12,8 @@
 //   std::vector<Family> families(Session&)        on the GPU only
 #pragma once
 
+#include <cstring>
+
 #include "../../abi.h"
 #include "epilogue.cuh"
 #include "../../detail/session.cuh"
@@ -127,6 +129,12 @@ class Call : public LibraryCall {
     if (problem.operands.out.numel() > 0 && !session.choices.count(key))
       session.choices[key] = fastest(problem, problem.families(session));
 #endif
+  }
+
+  bool is_same_as(const LibraryCall& call) const override {
+    const auto* other = dynamic_cast<const Call*>(&call);
+    return other && !std::memcmp(&op_, &other->op_, sizeof op_) &&
+           !std::memcmp(&activation_, &other->activation_, sizeof activation_);
   }
 
  private:
