@@ -27,7 +27,7 @@ _TENSOR, _STORAGE = range(16, 168, _WORD), range(16, 48, _WORD)
 """After the reference counts, to past a `TensorImpl`'s offset and a `StorageImpl`'s deleter."""
 
 # All of memory as an array, from its second word on. Only this method is kept, so none prints it.
-_read = np.frombuffer((ctypes.c_uint64 * 2**54).from_address(_WORD), np.uint64).__getitem__
+_read = np.ctypeslib.as_array((ctypes.c_uint64 * 2**54).from_address(_WORD)).__getitem__
 
 
 class _Words:
@@ -157,7 +157,7 @@ class ObjectGlance:
             parts = (map(id, dicts), [_DICT_VERSION]), (map(id, objects), [_CLASS])
             self._words = _Words(*parts, *((owners, [at]) for at, owners in fields.items()))
             self._dicts = ()
-        self._owners, self._names = ([entry[n] for entry in asked] for n in range(2))
+        self._owners, self._names = [owner for owner, _ in asked], [name for _, name in asked]
         self._lists, self._dict_count = lists, len(dicts)
         self._versions, self._lengths = [*map(dict_version, self._dicts)], [*map(len, lists)]
         self._values = [*self._ask()]

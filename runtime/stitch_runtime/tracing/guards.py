@@ -178,7 +178,8 @@ class Guards:
 
     def change(self, module: object) -> str | None:
         """What is no longer as it was, if anything."""
-        version, touched = dict_version(vars(module)), self._glance and self._glance.touched()
+        version = dict_version(vars(module))
+        touched = self._glance.touched() if self._glance else None
         if (
             touched is None
             or type(module) is not self._type

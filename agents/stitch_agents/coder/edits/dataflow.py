@@ -21,7 +21,7 @@ _ALIAS = re.compile(r"[^=]*=\s*(?:\w+\.view[^,]*,\s*(\w+)\s*,.*|(\w+)\s*;)", re.
 
 def signatures(pieces: Iterable[Definition]) -> Signatures:
     heads = ((piece.name, piece.code.partition("{")[0]) for piece in pieces)
-    return {name: re.findall(r"\b(In|Out)\s*<", head) for name, head in heads if name}
+    return {name: re.findall(r"\b(InOut|In|Out)\s*<", head) for name, head in heads if name}
 
 
 def _written_by(step: Statement, launchers: Signatures) -> frozenset[str]:
@@ -32,7 +32,7 @@ def _written_by(step: Statement, launchers: Signatures) -> frozenset[str]:
         case [reads, results] | [_, reads, results] if reads[:1] == results[:1] == "{":
             written = [results]
         case [launcher, *tensors] if len(kinds := launchers.get(launcher, ())) == len(tensors):
-            written = [tensor for tensor, kind in zip(tensors, kinds, strict=True) if kind == "Out"]
+            written = [tensor for tensor, kind in zip(tensors, kinds, strict=True) if kind != "In"]
         case [operation, _, _, out, *_] if operation.endswith("}"):
             written = [out]
         case _:
