@@ -18,7 +18,8 @@ from stitch_agents.jobs import Job, Precision, Run, Serving, Settings, Target
 from stitch_agents.jobs.workers.pool import Pool
 from stitch_agents.serving.backend import COMPILED
 from stitch_agents.serving.calls import serve, stop_serving, summary_of
-from stitch_agents.serving.store import Options
+from stitch_agents.serving.decoding import look_ahead
+from stitch_agents.serving.store import Options, warm
 from stitch_agents.serving.summary import Summary
 from stitch_compiler.frontends.origins import is_library_file
 from stitch_runtime.errors import NotCompiledError, StitchError
@@ -126,6 +127,9 @@ def stitch(
         )
     if args is None and kwargs is None:
         serve(inner := _uncompiled(module), Options.of(out, precision))
+        look_ahead(inner)
+        if torch.cuda.is_initialized():
+            warm()
         if inner is not module:  # its compiler would go straight to the original's `forward`
             module.forward = inner.__call__
     elif out is None:

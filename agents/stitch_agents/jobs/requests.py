@@ -170,8 +170,8 @@ class Job:
     sandbox: bool = False
     serving: Serving = field(default_factory=Serving)
     keeps_lengths: bool = False
-    """Try no lengths but the examples'. At others an index could be out of range, and on a GPU
-    that ends the worker."""
+    """For a graph of Dynamo's. Open no other axes, and try no lengths but the examples'. At others
+    an index could be out of range, and on a GPU that ends the worker."""
     seen: dict[str, str | None] = field(default_factory=dict)
     """The `fingerprint` of files as the job began. It writes nothing once one has changed."""
 

@@ -90,7 +90,7 @@ def _stitchable_parts(context: Context, model: ModelUnderTest) -> list[str]:
 
 def refusal(context: Context, model: ModelUnderTest, error: CaptureError) -> JobError:
     message = str(error)
-    if isinstance(context.job.request, Run):
+    if isinstance(context.job.request, Run) and not context.job.keeps_lengths:
         context.report("Trying its submodules", user_code=True)
         with suppress(JobError):
             whole = model.parent if isinstance(model, Part) else model
@@ -108,13 +108,14 @@ def capture_model(context: Context, model: ModelUnderTest) -> Captured:
     module = model.build(EXAMPLE_SEED)
     examples = model.examples(module, EXAMPLE_SEED)
     example, device = examples[0], context.device
+    is_traced = context.job.keeps_lengths  # it has no branch, and says which sizes are open
     try:
         # Autocast's rules differ from device to device.
         if device.type != "cpu" and (
-            model.mode.autocast or depends_on_device(module, example, device)
+            model.mode.autocast or (not is_traced and depends_on_device(module, example, device))
         ):
             module, example = module.to(device), replace(example, device=device)
         with model.serving(device):
-            return capture(module, example, open_axes(context, model, examples))
+            return capture(module, example, open_axes(context, model, examples), is_traced)
     except CaptureError as error:
         raise refusal(context, model, error) from error

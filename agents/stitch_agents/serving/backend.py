@@ -1,6 +1,8 @@
 """The backend of `torch.compile`, which `stitch()` uses too."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,9 +10,11 @@ import torch
 from torch import fx
 from torch._guards import TracingContext
 
+from stitch_agents.serving import rehearsal
+from stitch_agents.serving.buffers import Caches
 from stitch_agents.serving.program import Program
-from stitch_agents.serving.store import Options, SizesError
-from stitch_agents.serving.summary import Call, Summary
+from stitch_agents.serving.store import Options, SizesError, Suited
+from stitch_agents.serving.summary import Abandoned, Call, Summary, thread
 from stitch_compiler.errors import CaptureError
 from stitch_compiler.frontends.dynamo import Standalone, standalone
 from stitch_compiler.frontends.origins import is_users_file
@@ -20,6 +24,8 @@ from stitch_runtime.errors import NotCompiledError
 _ASKS_IF_COMPILING = {"is_compiling", "is_dynamo_compiling"}
 MAX_FIXED = 4
 """Programs of one graph for sizes that its general program does not take."""
+BATCHES = (8, 16)
+"""The kernels for few rows suit a batch up to one of these, so each range has its own program."""
 COMPILED = Summary("torch.compile")
 """Of the graphs that users compile themselves. Each run of one counts as a call."""
 
@@ -40,6 +46,8 @@ class Backend:
     """The first value of each, where Dynamo leaves them all open whether they change or not."""
     is_as_eager: bool = False
     """Whether results must be eager's. Those of `torch.compile` are its graph's."""
+    is_whole: bool = False
+    """Whether each graph is a whole call, whose caller takes an `Unchecked` or an `Untrue`."""
 
     def varies(self, name: str, value: int) -> bool:
         return self.integers is None or self.integers.setdefault(name, value) != value
@@ -47,10 +55,21 @@ class Backend:
     def __call__(self, traced: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
         if self.is_as_eager:
             _refuse_branches_on_compiling()
-        return _Graph(traced, self).run
+        return Graph(traced, self).run
 
 
-class _Graph:
+class Unchecked(BaseException):
+    """Raised by a graph that is yet to be compared with eager PyTorch, before it has run."""
+
+    def __init__(self, graph: "Graph") -> None:
+        self.graph = graph
+
+
+class Untrue(BaseException):
+    """Raised by one that differed, with the cause."""
+
+
+class Graph:
     """Dynamo's guards decide which calls come here."""
 
     def __init__(self, traced: fx.GraphModule, backend: Backend) -> None:
@@ -59,42 +78,97 @@ class _Graph:
         self._refusal: str | None = None
         self._programs: dict[object, Program] = {}
         self._is_new = True
+        self._writes_only_arguments = rehearsal.writes_only_arguments(traced.graph)
+        self._can_rehearse = (
+            backend.is_whole and self._writes_only_arguments and rehearsal.changes_only_arguments()
+        )
+        self.is_unchecked = self._can_rehearse
+        self.tolerance = rehearsal.tolerance_of(traced.graph)
+        self.difference: str | None = None
+        """Where its results differed from eager's."""
         try:
-            self._graph = standalone(traced, backend.varies)
+            self._graph = standalone(traced, backend.varies, grows=backend.is_whole)
         except CaptureError as error:
             self._refusal = str(error)
+        growth = self._graph and self._graph.growth
+        self._caches = Caches(growth) if growth else None
 
     def run(self, *inputs: Any) -> Any:
-        summary = self._backend.summary
-        with summary.counting() as call:
-            call.has_compiled |= self._is_new
-            call.graphs += 1
-            self._is_new, cause = False, self._refusal
-            try:
-                if graph := self._graph:
-                    return graph.finish(*inputs, *self._launch(graph, inputs, call))
-            except NotCompiledError as miss:
-                cause = str(miss)
-            if cause:
-                summary.miss(call, cause)
-            return self._traced(*inputs)
+        if thread.call is None:
+            with self._backend.summary.counting():
+                return self.run(*inputs)
+        call, cause = thread.call, self._refusal
+        call.has_compiled |= self._is_new
+        self._is_new = False
+        if self.is_unchecked:
+            raise Unchecked(self)
+        if self.difference:
+            raise Untrue(f"Dynamo's graph and eager PyTorch differ in {self.difference}")
+        call.graphs += 1
+        if thread.is_rehearsing:
+            return self._rehearse(inputs)
+        try:
+            if self._graph:
+                return self._launch(self._graph, inputs, call)
+        except NotCompiledError as miss:
+            cause = str(miss)
+        if cause:
+            self._backend.summary.miss(call, cause)
+        elif thread.doubt is not None:
+            thread.doubt.settle()
+        return self._traced(*inputs)
+
+    def _rehearse(self, inputs: Sequence[Any]) -> Any:
+        if not self._can_rehearse:
+            raise Abandoned
+        if (graph := self._graph) and not (program := self._general(graph, inputs)).has_started:
+            with suppress(NotCompiledError):
+                check_device(graph.device)
+                stand_ins = self._caches.buffers_for(inputs, []).stand_ins if self._caches else {}
+                program.start(inputs, graph.arguments_among(inputs, stand_ins))
+        return self._traced(*inputs)
 
     def _launch(self, graph: Standalone, inputs: Sequence[Any], call: Call) -> Any:
+        """A call in doubt is launched first, unless its writes could be seen."""
         check_device(graph.device)
-        with torch.no_grad():
-            arguments = graph.arguments_among(inputs)
-            try:
-                return self._program(graph, None).run(inputs, arguments, call)
-            except SizesError:  # as in the one step at which a sliding window becomes full
-                shapes = tuple(tuple(tensor.shape) for tensor in arguments)
-                if shapes not in self._programs and len(self._programs) > MAX_FIXED:
-                    raise
-                return self._program(graph, shapes).run(inputs, arguments, call)
+        if torch.is_grad_enabled():
+            with torch.no_grad():
+                return self._launch(graph, inputs, call)
+        caches, doubt = self._caches, thread.doubt
+        buffers = caches and caches.buffers_for(inputs, call.superseded)
+        arguments = graph.arguments_among(inputs, buffers.stand_ins if buffers else {})
+        may_hide = self._writes_only_arguments
+        if graph.written and doubt is not None and not (may_hide and doubt.is_private):
+            doubt.settle()
+        results = self._run_program(graph, inputs, arguments, call)
+        if doubt is not None:
+            doubt.settle()
+        grown = caches.grown(buffers, inputs) if caches and buffers else ()
+        return graph.finish(*inputs, *grown, *results)
 
-    def _program(self, graph: Standalone, shapes: object) -> Program:
-        if shapes not in self._programs:
-            self._programs[shapes] = Program(graph, self._backend.options, shapes)
-        return self._programs[shapes]
+    def _run_program(
+        self,
+        graph: Standalone,
+        inputs: Sequence[Any],
+        arguments: tuple[torch.Tensor, ...],
+        call: Call,
+    ) -> Any:
+        try:
+            return self._general(graph, inputs).run(inputs, arguments, call)
+        except SizesError:  # as in the one step at which a sliding window becomes full
+            shapes = tuple(tuple(tensor.shape) for tensor in arguments)
+            fixed = sum(isinstance(key, tuple) for key in self._programs)
+            if shapes not in self._programs and fixed >= MAX_FIXED:
+                raise
+            return self._program(graph, shapes).run(inputs, arguments, call)
+
+    def _general(self, graph: Standalone, inputs: Sequence[Any]) -> Program:
+        return self._program(graph, bisect_left(BATCHES, sum(graph.rows(inputs))))
+
+    def _program(self, graph: Standalone, sizes: Suited) -> Program:
+        if sizes not in self._programs:
+            self._programs[sizes] = Program(graph, self._backend.options, sizes)
+        return self._programs[sizes]
 
 
 def compile_graph(

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from stitch_agents.serving.store import Options, SizesError, Stored
+from stitch_agents.serving.store import Options, SizesError, Stored, Suited
 from stitch_agents.serving.summary import Call
 from stitch_compiler.frontends.dynamo import Standalone
 from stitch_runtime.dropin import binding_of
@@ -31,21 +31,30 @@ def _alias(weight: torch.Tensor) -> torch.Tensor:
 
 
 class Program:
-    def __init__(self, graph: Standalone, options: Options, shapes: object = None) -> None:
-        """With `shapes`, it is for arguments of just those."""
-        self._graph, self._options, self._shapes = graph, options, shapes
+    def __init__(self, graph: Standalone, options: Options, sizes: Suited) -> None:
+        self._graph, self._stored = graph, Stored(graph, options, sizes)
         self._generated: Any = None
         self._refusal: tuple[type[NotCompiledError], str] | None = None
         self._instances: dict[int, _Instance] = {}
+        self.has_started = False
+
+    def _weights(self, inputs: Sequence[Any]) -> list[torch.Tensor]:
+        return [*map(inputs.__getitem__, self._graph.weights.values())]
+
+    def start(self, inputs: Sequence[Any], arguments: tuple[torch.Tensor, ...]) -> None:
+        """Have it compiled and verified on these tensors, unless it has been, without waiting."""
+        self._stored.start(self._aliases(self._weights(inputs)), arguments)
+        self.has_started = True
 
     def run(self, inputs: Sequence[Any], arguments: tuple[torch.Tensor, ...], call: Call) -> Any:
         """Raises `NotCompiledError` before anything has been written."""
-        weights = [inputs[position] for position in self._graph.weights.values()]
+        weights = self._weights(inputs)
         if self._generated is None and self._refusal is None:
             call.has_compiled = True
             try:
-                stored = Stored(self._graph, self._options, self._shapes)
-                self._generated = stored.load(self._aliases(weights), arguments)
+                if not self.has_started:
+                    self.start(inputs, arguments)
+                self._generated = self._stored.wait()
             except NotCompiledError as error:
                 self._refusal = type(error), str(error)
         if self._refusal:
@@ -73,6 +82,7 @@ class Program:
         if key not in instances:
             watch = weakref.ref(weights[0], lambda _: instances.pop(key, None)) if weights else None
             instances[key] = _Instance(self._generated(self._aliases(weights)).eval(), now, watch)
+            binding_of(instances[key].module).trust()
         instance = instances[key]
         if instance.addresses != now:
             changes = zip(self._graph.weights, weights, instance.addresses, now, strict=True)
@@ -81,4 +91,5 @@ class Program:
                     owner, _, name = path.rpartition(".")
                     setattr(instance.module.get_submodule(owner), name, _alias(weight))
             instance.addresses = now
+            binding_of(instance.module).invalidate()
         return instance.module

@@ -3,7 +3,10 @@
 import atexit
 import os
 import tempfile
+import threading
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -16,6 +19,7 @@ from stitch_agents.coder.compiler import wrapper_name
 from stitch_agents.jobs import Finding, Job, Precision, Run, Serving, Settings, Target, Verify
 from stitch_agents.jobs.versions import code_version
 from stitch_agents.jobs.workers.pool import Pool
+from stitch_agents.serving.handover import Calls, has_room, offering
 from stitch_compiler.frontends.dynamo import Standalone
 from stitch_runtime import build, support
 from stitch_runtime import cache as disk
@@ -25,18 +29,20 @@ from stitch_runtime.importing import forget, import_file
 from stitch_runtime.requirements import autocast_state
 
 _EXAMPLES = """\
-import torch
-
+from stitch_agents.serving.handover import take
 from {module} import Model
 
 
 def examples():
-    weights, calls = torch.load({saved!r}, "cpu", mmap=True)
+    weights, calls = take({saved!r})
     model = Model(weights)
     return [(model, call) for call in calls]
 """
+_large_job = threading.Lock()
 _failures: dict[str, Finding] = {}
 """Why a program did not pass, by its verdict's key. Another process tries again."""
+Suited = int | tuple[tuple[int, ...], ...]
+"""The sizes that a program is for: the number of a range of batch sizes, or just these shapes."""
 
 
 class SizesError(NotCompiledError):
@@ -63,6 +69,11 @@ def _pool(process: int) -> Pool:
     return pool
 
 
+def warm() -> None:
+    """A worker imports torch while Dynamo traces."""
+    _pool(os.getpid()).warm()
+
+
 def _version() -> str:
     ours = code_version("stitch_agents", "stitch_compiler", "stitch_runtime")
     return disk.digest(ours, torch.__version__)
@@ -78,15 +89,16 @@ def _repeated(tensor: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
 class Stored:
     """A graph's source and its generated module, in the cache or in the user's folder."""
 
-    def __init__(self, graph: Standalone, options: Options, shapes: object) -> None:
+    def __init__(self, graph: Standalone, options: Options, sizes: Suited) -> None:
         self._graph, self._precision = graph, options.precision
-        self._open_axes = [] if shapes else graph.open_axes
+        self._open_axes = [] if isinstance(sizes, tuple) else graph.open_axes
         autocast = autocast_state(graph.device.type)
         self._serving = Serving(autocast=autocast[1] if autocast else None)
-        key = disk.digest(graph.source, options.precision, graph.forms, str((autocast, shapes)))
+        key = disk.digest(graph.source, options.precision, graph.forms, str((autocast, sizes)))
         self._folder = options.out or disk.folder("programs") / _version()
         self._source = self._folder / f"graph_{key[:16]}.py"
         self._wrapper = self._folder / wrapper_name(self._source, "Model")
+        self._loaded: Future[str] = Future()
 
     def _write_source(self) -> None:
         """Not if it is there, since a folder that was shipped may be read-only."""
@@ -106,16 +118,43 @@ class Stored:
         texts = self._texts()
         return disk.digest(_version(), target_of(self._graph.device), self._source.name, *texts)
 
-    def load(self, weights: Mapping[str, torch.Tensor], call: Sequence[torch.Tensor]) -> Any:
-        """The generated class. If it has yet to be verified, that is done on these tensors."""
+    def start(self, weights: Mapping[str, torch.Tensor], call: Sequence[torch.Tensor]) -> None:
+        """If the program has yet to be verified, that is done on these tensors, in a thread."""
+        calls = [[tensor.detach().clone() for tensor in call]]
+        if self._open_axes and (shapes := self._graph.longer_shapes):
+            calls.append([*map(_repeated, calls[0], shapes)])
+        if self._graph.device.type == "cuda":
+            torch.cuda.synchronize(self._graph.device)
+
+        def work() -> None:
+            try:
+                self._loaded.set_result(self._verified(weights, calls))
+            except BaseException as error:
+                self._loaded.set_exception(error)
+
+        threading.Thread(target=work, daemon=True).start()
+
+    def _verified(self, weights: Mapping[str, torch.Tensor], calls: Calls) -> str:
+        """The key of the files that passed."""
+        with self._lock():
+            self._write_source()
+            if not (disk.folder("verdicts") / (key := self._verdict_key())).exists():
+                if failure := _failures.get(key) or self._verify(weights, calls):
+                    _failures[key] = failure
+                    raise self._refusal(failure)
+                (disk.folder("verdicts") / (key := self._verdict_key())).touch()
+            return key
+
+    def _lock(self) -> FileLock:
+        return FileLock(disk.folder("locks") / self._source.stem)
+
+    def wait(self) -> Any:
+        """The generated class."""
         try:
-            with FileLock(disk.folder("locks") / self._source.stem):
-                self._write_source()
-                if not (disk.folder("verdicts") / (key := self._verdict_key())).exists():
-                    if failure := _failures.get(key) or self._verify(weights, call):
-                        _failures[key] = failure
-                        raise self._refusal(failure)
-                    (disk.folder("verdicts") / self._verdict_key()).touch()
+            key = self._loaded.result()
+            with self._lock():
+                if key != self._verdict_key():
+                    raise NotCompiledError("its files have changed since they were verified")
                 forget(self._wrapper)
                 generated = import_file(self._wrapper).Model
                 generated._stitch_class.library(self._graph.device)  # from the text that passed
@@ -125,16 +164,14 @@ class Stored:
             raise NotCompiledError(f"its program cannot be stored or built ({error})") from error
         return generated
 
-    def _verify(
-        self, weights: Mapping[str, torch.Tensor], call: Sequence[torch.Tensor]
-    ) -> Finding | None:
+    def _verify(self, weights: Mapping[str, torch.Tensor], calls: Calls) -> Finding | None:
         """Why it did not pass, if it did not. The user's values leave with the scratch folder."""
-        calls = [[tensor.detach().clone() for tensor in call]]
-        if self._open_axes and (shapes := self._graph.longer_shapes):
-            calls.append([*map(_repeated, calls[0], shapes)])
-        with tempfile.TemporaryDirectory(prefix="stitch-") as scratch:
+        with ExitStack() as stack:
+            if not has_room(weights, self._graph.device):
+                stack.enter_context(_large_job)
+            scratch = stack.enter_context(tempfile.TemporaryDirectory(prefix="stitch-"))
             saved, inputs = Path(scratch, "examples.pt"), Path(scratch, "stitch_examples.py")
-            torch.save((dict(weights), calls), saved)
+            stack.enter_context(offering(weights, calls, saved, self._graph.device))
             inputs.write_text(_EXAMPLES.format(module=self._source.stem, saved=str(saved)))
             job = Job(
                 Verify() if self._texts() else Run(survey=False, timed=False),

@@ -2,10 +2,14 @@
 
 import threading
 import time
+import weakref
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import Protocol
+
+import torch
 
 from stitch_runtime.dropin import fall_back
 
@@ -20,12 +24,31 @@ class Call:
     operators: set[str] = field(default_factory=set)
     """Those that its programs handed to PyTorch."""
     has_compiled: bool = False
+    superseded: list[weakref.ref[torch.Tensor]] = field(default_factory=list)
+    """The views of buffers that it has appended to."""
+
+
+class Abandoned(BaseException):
+    """Ends a call that has had no effect yet, and turns out not to be wanted."""
+
+
+class Doubt(Protocol):
+    """Whether a call is wanted at all, which the GPU has yet to tell."""
+
+    is_private: bool
+    """Whether nobody could see what an unwanted call wrote to its arguments."""
+
+    def settle(self) -> None:
+        """Wait, and raise `Abandoned` if it is not."""
 
 
 class _Thread(threading.local):
     is_serving = False
     """A flag of its own, since Dynamo guards on it."""
     call: Call | None = None
+    doubt: Doubt | None = None
+    is_rehearsing = False
+    """Graphs then start compiling, and run in PyTorch. Any that would have effects is abandoned."""
 
 
 thread = _Thread()
@@ -57,10 +80,26 @@ class Summary:
         return "\n".join(lines)
 
     def miss(self, call: Call, cause: str) -> None:
-        """Warns of each cause once. Raises if STITCH_STRICT is set."""
+        """Before the call runs in PyTorch. Warns of each cause once, or raises if strict."""
+        if thread.is_rehearsing:
+            raise Abandoned
+        if thread.doubt is not None:
+            thread.doubt.settle()
         if cause not in call.causes:
             fall_back(self.name, self.causes, cause)
             call.causes.append(cause)
+
+    @contextmanager
+    def rehearsing(self) -> Iterator[None]:
+        """Calls within it do not count, and its time is that of compiling."""
+        start, before = time.perf_counter(), (thread.call, thread.is_rehearsing)
+        thread.call, thread.is_rehearsing = Call(), True
+        try:
+            yield
+        finally:
+            thread.call, thread.is_rehearsing = before
+            if not thread.call:
+                self.compiling_seconds += time.perf_counter() - start
 
     @contextmanager
     def counting(self) -> Iterator[Call]:

@@ -91,15 +91,22 @@ def depends_on_device(module: torch.nn.Module, example: Call, device: torch.devi
     return fingerprint(device) not in (None, fingerprint(torch.device("cpu")))
 
 
-def capture(module: torch.nn.Module, example: Call, axes: Axes | None = None) -> Captured:
-    """`axes` are left open, and so is the batch axis if it can be."""
+def capture(
+    module: torch.nn.Module, example: Call, axes: Axes | None = None, is_traced: bool = False
+) -> Captured:
+    """`axes` are left open, and so is the batch axis if it can be.
+
+    Not so if the module `is_traced`: written from a graph, with its sizes and its length settled.
+    """
     _check_parts(module)
     example, wanted = example.lightened(), dict(axes or {})
-    batches = [] if "batch" in wanted.values() else batch_guesses(module, example.tensors, wanted)
+    is_known = is_traced or "batch" in wanted.values()
+    batches = [] if is_known else batch_guesses(module, example.tensors, wanted)
     guesses = [*(wanted | dict(batch) for batch in batches), wanted]
     is_open = False
     with quietly(), keeping_precision_flags():
-        _check_length(module, example)
+        if not is_traced:
+            _check_length(module, example)
         for guess in guesses:
             if is_open and guess is not wanted:  # the batch axis was found, and must stay fixed
                 continue

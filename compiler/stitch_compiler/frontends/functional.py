@@ -1,11 +1,12 @@
 """Makes an exported graph functional without tracing it again, where that is plainly safe.
 
-Most models change in place only what nothing else can see, as `relu_` after a convolution does.
-PyTorch's general pass handles the rest, and takes twice as long as the export itself.
+Most models change in place only what nothing else can see, as `relu_` after a convolution does,
+or an input itself, as with a key-value cache. PyTorch's general pass handles the rest, and takes
+twice as long as the export itself.
 """
 
 import operator
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -15,6 +16,7 @@ import torch
 from torch import fx
 from torch._ops import OpOverload
 from torch.export import ExportedProgram, exported_program
+from torch.export.graph_signature import InputKind, OutputKind, OutputSpec, TensorArgument
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.utils import _pytree as pytree
 
@@ -28,6 +30,12 @@ _DECLARED_VIEWS: dict[object, OpOverload] = {
     aten.unsafe_chunk.default: aten.chunk.default,
     aten.unsafe_split.Tensor: aten.split.Tensor,
     aten.unsafe_split_with_sizes.default: aten.split_with_sizes.default,
+}
+_STORES = (aten.index_copy_, aten.index_put_)
+"""Their indices have no bearing on the type of the result."""
+_MUTATIONS = {
+    InputKind.USER_INPUT: OutputKind.USER_INPUT_MUTATION,
+    InputKind.BUFFER: OutputKind.BUFFER_MUTATION,
 }
 _UPDATES_UNSEEN = {"batch_norm": 5, "instance_norm": 5}
 """These write to running statistics when the argument at this position is true."""
@@ -84,15 +92,39 @@ def _replacements(graph: fx.Graph) -> dict[fx.Node, OpOverload] | None:
                     return None
                 fakes = (given.meta["val"] for given in node.all_input_nodes)
                 dtypes = {fake.dtype for fake in fakes if isinstance(fake, torch.Tensor)}
-                if len(dtypes) > 1 or any(last_use[s] > ranks[node] for s in storages(target)):
+                is_mixed = len(dtypes) > 1 and op.overloadpacket not in _STORES
+                if is_mixed or any(last_use[s] > ranks[node] for s in storages(target)):
                     return None
                 found[node] = pure
         elif node.op == "call_function" and storages(node) and op is not operator.getitem:
             return None
-        uses = [len(ranks)] if node.op == "placeholder" else map(ranks.__getitem__, node.users)
-        last = max(uses, default=0)
+        last = max(map(ranks.__getitem__, node.users), default=0)
         for storage in storages(node):
             last_use[storage] = max(last_use[storage], last)
+    return found
+
+
+def _updates(program: ExportedProgram) -> list[tuple[fx.Node, OutputSpec]] | None:
+    """The last write to each input. None if one goes through a view, or to a parameter."""
+    inputs = program.graph.find_nodes(op="placeholder")
+    owners = {storage: node for node in inputs for storage in storages(node)}
+    holders = Counter(storage for node in inputs for storage in storages(node))
+    latest: dict[fx.Node, fx.Node] = {}
+    for node in program.graph.nodes:
+        targets = written_by(node) if isinstance(node.target, OpOverload) else []
+        for target in targets:
+            for owner in (owners[storage] for storage in storages(target) & owners.keys()):
+                is_shared = any(holders[storage] > 1 for storage in storages(owner))
+                if targets != [latest.get(owner, owner)] or is_shared:
+                    return None
+                latest[owner] = node
+    found = []
+    for owner, spec in zip(inputs, program.graph_signature.input_specs, strict=True):
+        if node := latest.get(owner):
+            if spec.kind not in _MUTATIONS:
+                return None
+            name = spec.target or owner.name
+            found.append((node, OutputSpec(_MUTATIONS[spec.kind], TensorArgument(node.name), name)))
     return found
 
 
@@ -151,8 +183,12 @@ def functional(program: ExportedProgram) -> ExportedProgram:
     # Autocast's casts appear only when the graph is traced again.
     is_autocast = torch.is_autocast_enabled("cuda") or torch.is_autocast_enabled("cpu")
     found = None if is_autocast else _replacements(program.graph)
-    if found is None:
+    if found is None or (updates := _updates(program)) is None:
         return _traced_again(program)
+    output = program.graph.output_node()
+    results: Any = output.args[0]
+    output.args = ((*(node for node, _ in updates), *results),)
+    program.graph_signature.output_specs[:0] = [spec for _, spec in updates]
     for node, op in found.items():
         node.target = op
         if op is aten.alias.default:

@@ -23,10 +23,10 @@ def _driver() -> ctypes.CDLL:
 
 
 @contextmanager
-def offering() -> Iterator[tuple[int, str | None]]:
+def offering(count: int = BYTES) -> Iterator[tuple[int, str | None]]:
     """The address of new memory, and the handle that opens it elsewhere, if there can be one."""
     driver, address, handle = _driver(), ctypes.c_uint64(), _Handle()
-    if driver.cuMemAlloc_v2(ctypes.byref(address), ctypes.c_size_t(BYTES)):
+    if driver.cuMemAlloc_v2(ctypes.byref(address), ctypes.c_size_t(count)):
         yield 0, None
         return
     try:

@@ -6,17 +6,19 @@ That file needs only torch, holds no values, and is stitched like any other.
 
 import operator
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import sympy
 import torch
 from torch import fx
 
 from stitch_compiler.errors import CaptureError
-from stitch_compiler.frontends.dynamo.sizes import Sizes, Varies
+from stitch_compiler.frontends.dynamo.growth import Growth, with_buffers
+from stitch_compiler.frontends.dynamo.sizes import Sizes, Varies, expression_of, reader, share_sizes
 from stitch_compiler.frontends.dynamo.source import source_of
-from stitch_compiler.frontends.dynamo.views import split_views, tensors_of, value_of
+from stitch_compiler.frontends.dynamo.views import is_written, split_views, tensors_of, value_of
 
 _TABLE = re.compile(r"_(?:modules|parameters|buffers)_")
 _NO_ARITHMETIC = (torch._C._log_api_usage_once, torch._C._set_grad_enabled)
@@ -39,16 +41,25 @@ class Standalone:
     """Of the arguments in another call that the graph holds for."""
     finish: Callable[..., Any]
     """Gives the graph's results from its inputs, followed by the module's results."""
+    written: list[int]
+    """The inputs that Dynamo's graph changes."""
+    rows: Callable[[Sequence[Any]], tuple[int, ...]]
+    """The batch size, where it alone gives the rows of 16-bit matmuls, as in decoding."""
+    growth: Growth | None
 
-    def arguments_among(self, inputs: Sequence[Any]) -> tuple[torch.Tensor, ...]:
+    def arguments_among(
+        self, inputs: Sequence[Any], stand_ins: Mapping[int, torch.Tensor]
+    ) -> tuple[torch.Tensor, ...]:
         """The module's arguments. An integer travels as the length of a tensor with no elements."""
-        given = (inputs[position] for position in self.arguments.values())
         return tuple(
-            torch.empty(value, 0, dtype=torch.bool, device=self.device)
-            if isinstance(value, int)
-            else value.to(self.device)
-            for value in given
+            stand_ins[position] if position in stand_ins else self._as_tensor(inputs[position])
+            for position in self.arguments.values()
         )
+
+    def _as_tensor(self, value: int | torch.Tensor) -> torch.Tensor:
+        if isinstance(value, int):
+            return torch.empty(value, 0, dtype=torch.bool, device=self.device)
+        return value if value.device == self.device else value.to(self.device)
 
 
 def _check_supported(graph: fx.Graph) -> None:
@@ -68,15 +79,11 @@ def _check_supported(graph: fx.Graph) -> None:
         raise CaptureError("it turns gradients on or off for its caller")
 
 
-def _is_written(node: fx.Node) -> bool:
-    return any(tensor.is_inference() or tensor._version for tensor in tensors_of(node))
-
-
 def _one_device(graph: fx.Graph) -> torch.device:
     """Work on the CPU that only leads to a GPU's, as a counter's does, is moved to the GPU."""
     devices = {tensor.device for node in graph.nodes for tensor in tensors_of(node)}
     device = max(devices, key=lambda each: each.type != "cpu", default=torch.device("cpu"))
-    seen = [*filter(_is_written, graph.find_nodes(op="placeholder"))]
+    seen = [*filter(is_written, graph.find_nodes(op="placeholder"))]
     seen += graph.output_node().all_input_nodes
     if devices - {device, torch.device("cpu")} or any(
         tensor.device != device for node in seen for tensor in tensors_of(node)
@@ -90,13 +97,16 @@ def _one_device(graph: fx.Graph) -> torch.device:
     return device
 
 
+def _is_held(node: fx.Node) -> bool:
+    return isinstance(value_of(node), torch.nn.Parameter) or "_buffers_" in str(node.target)
+
+
 def _weight_paths(inputs: Sequence[fx.Node], device: torch.device) -> dict[fx.Node, str]:
     """Dynamo names an input after the way to it. A wrong guess of its role only costs time."""
     paths: dict[fx.Node, str] = {}
     for node in inputs:
         value, name = value_of(node), str(node.target).removesuffix("_")
-        is_held = isinstance(value, torch.nn.Parameter) or "_buffers_" in name
-        if is_held and value.device == device and all(type(n) is int for n in value.shape):
+        if _is_held(node) and value.device == device and all(type(n) is int for n in value.shape):
             parts = _TABLE.split(name)[1:]
             path = ".".join(parts)
             is_taken = any(
@@ -120,32 +130,50 @@ def _tidy(graph: fx.Graph) -> None:
     for node in reversed(graph.nodes):
         value = value_of(node)
         is_size = node.op != "placeholder" and isinstance(value, int | torch.SymInt)
-        if node.target == "to" and _is_written(node) and value is value_of(node.all_input_nodes[0]):
+        if node.target == "to" and is_written(node) and value is value_of(node.all_input_nodes[0]):
             node.replace_all_uses_with(node.all_input_nodes[0])
             graph.erase_node(node)
         elif not node.users and (is_size or node.target in _NO_ARITHMETIC):
             graph.erase_node(node)
 
 
-def standalone(traced: fx.GraphModule, varies: Varies) -> Standalone | None:
-    """None if it computes nothing. Call it from a backend, since it adds to Dynamo's guards."""
+def _batch_rows(graph: fx.Graph) -> list[sympy.Expr]:
+    for node in graph.find_nodes(op="call_function", target=torch._C._nn.linear)[:1]:
+        x, (batch, *others) = value_of(node), map(expression_of, value_of(node).shape)
+        is_open = batch.is_Symbol and x.shape[0].node.hint is not None
+        if x.itemsize == 2 and is_open and all(size.is_Integer for size in others):
+            return [batch]
+    return []
+
+
+def standalone(traced: fx.GraphModule, varies: Varies, grows: bool = False) -> Standalone | None:
+    """None if it computes nothing. Call it from a backend, since it adds to Dynamo's guards.
+
+    With `grows`, the caller can keep what the graph appends to in buffers.
+    """
     _check_supported(traced.graph)
     graph = fx.Graph()
     graph.output(graph.graph_copy(traced.graph, {}))
     _fix_floats(graph)
     _tidy(graph)
-    inputs = graph.find_nodes(op="placeholder")
-    finish = split_views(graph)
-    if not (
-        any(map(tensors_of, graph.output_node().all_input_nodes)) or any(map(_is_written, inputs))
-    ):
+    inputs = kept = graph.find_nodes(op="placeholder")
+    written = [place for place, node in enumerate(inputs) if is_written(node)]
+    share_sizes([node for node in inputs if not _is_held(node)], varies)
+    if made := grows and with_buffers(graph):
+        graph, inputs, kept = made.graph, made.inputs, made.kept
+        _tidy(graph)
+    numbers, given, lengths = (made.numbers, made.given, made.lengths) if made else ([], [], set())
+    rows = reader(inputs, _batch_rows(graph))
+    finish = split_views(graph, inputs + given)
+    if not (any(map(tensors_of, graph.output_node().all_input_nodes)) or written or made):
         return None
     device = _one_device(graph)
     weights = _weight_paths(inputs, device)
-    needed = (node for node in inputs if node.users or getattr(value_of(node), "ndim", 1))
-    sizes = Sizes([node for node in needed if node not in weights], varies)
+    needed = (node for node in kept + numbers if node.users or getattr(value_of(node), "ndim", 1))
+    sizes = Sizes([node for node in needed if node not in weights], lengths)
     if not (sizes.arguments or weights):
         raise CaptureError("its graph takes no tensor")
+    inputs += numbers
     return Standalone(
         source_of(graph, weights, sizes),
         repr([(t.dtype, n in weights and [*t.shape]) for n in inputs for t in tensors_of(n)]),
@@ -155,4 +183,7 @@ def standalone(traced: fx.GraphModule, varies: Varies) -> Standalone | None:
         sizes.open_axes(),
         sizes.longer_shapes(),
         finish,
+        written,
+        rows,
+        made.growth if made else None,
     )

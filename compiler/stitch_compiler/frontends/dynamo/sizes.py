@@ -1,7 +1,8 @@
 """The arguments of a graph of Dynamo's, and the run-time sizes that they carry."""
 
+import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import sympy
@@ -9,7 +10,7 @@ import torch
 from torch import fx
 from torch.utils._sympy.printers import PythonPrinter
 
-from stitch_compiler.errors import CaptureError
+from stitch_compiler.errors import CaptureError, UnsupportedError
 from stitch_compiler.frontends.dynamo.views import value_of
 
 Varies = Callable[[str, int], bool]
@@ -20,7 +21,7 @@ _GROWTHS = (9, 16, 32, 1)
 _WAY = re.compile(r"^[LG]_(kw)?(args_(?=\D))?")
 
 
-def _expr(size: Any) -> sympy.Expr:
+def expression_of(size: Any) -> sympy.Expr:
     return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
 
 
@@ -32,24 +33,27 @@ def _example(size: Any) -> int:
     return int(size.node.hint if isinstance(size, torch.SymInt) else size)
 
 
-def _share_sizes(inputs: Sequence[fx.Node], varies: Varies) -> None:
+def share_sizes(inputs: Sequence[fx.Node], varies: Varies) -> None:
     """Have Dynamo guard that tensors of one shape keep one shape, as the layers of a cache do.
 
     Otherwise each would bring sizes of its own. Each comparison here is such a guard.
     """
+    sizes = (size for value in map(value_of, inputs) for size in _shape(value))
+    if any(isinstance(size, torch.SymInt) and size.node.hint is None for size in sizes):
+        raise CaptureError("a size depends on a tensor's values")
     alike: dict[tuple[int, ...], list[Any]] = {}
     lengths: dict[int, Any] = {}
     for shape in (_shape(value) for value in map(value_of, inputs) if torch.is_tensor(value)):
         for size, first in zip(
             shape, alike.setdefault((*map(_example, shape),), shape), strict=True
         ):
-            if _expr(size).is_Symbol and _expr(first).is_Symbol:
+            if expression_of(size).is_Symbol and expression_of(first).is_Symbol:
                 bool(size == first)
-        lengths |= {_example(size): size for size in shape[1:] if _expr(size).is_Symbol}
-    axes = {symbol for shape in alike.values() for n in shape for symbol in _expr(n).free_symbols}
+        lengths |= {_example(size): size for size in shape[1:] if expression_of(size).is_Symbol}
+    axes = {s for shape in alike.values() for n in shape for s in expression_of(n).free_symbols}
     for node in inputs:
         number = value_of(node)
-        if isinstance(number, torch.SymInt) and _expr(number).free_symbols - axes:
+        if isinstance(number, torch.SymInt) and expression_of(number).free_symbols - axes:
             example = _example(number)
             is_open = example in lengths or varies(str(node.target), example)
             if is_open and number >= 2:  # as every open size is
@@ -58,24 +62,40 @@ def _share_sizes(inputs: Sequence[fx.Node], varies: Varies) -> None:
                 int(number)
 
 
+def reader(
+    inputs: Sequence[fx.Node], wanted: Sequence[sympy.Expr]
+) -> Callable[[Sequence[Any]], tuple[int, ...]]:
+    """A function that works these sizes out from a call's inputs."""
+    ways: dict[sympy.Expr, str] = {}
+    for place, value in enumerate(map(value_of, inputs)):
+        for axis, size in enumerate(map(expression_of, _shape(value))):
+            way = f"inputs[{place}]" + f".shape[{axis}]" * torch.is_tensor(value)
+            if len(size.free_symbols) == 1 and (excess := size - min(size.free_symbols)).is_Integer:
+                ways.setdefault(size - excess, f"({way} - {excess})")
+    if not all(size.free_symbols <= ways.keys() for size in wanted):
+        raise UnsupportedError("a size is no axis of an input")
+    names = {symbol: sympy.Symbol(way, integer=True) for symbol, way in ways.items()}
+    texts = (f"{PythonPrinter().doprint(size.xreplace(names))}, " for size in wanted)
+    function: Callable[..., Any] = eval(f"lambda inputs: ({''.join(texts)})", {"math": math})
+    return function
+
+
 class Sizes:
-    def __init__(self, inputs: Sequence[fx.Node], varies: Varies) -> None:
-        """`inputs` are those that are no weights."""
+    def __init__(self, inputs: Sequence[fx.Node], free: Collection[sympy.Symbol] = ()) -> None:
+        """`inputs` are those that are no weights. Dynamo's guards say nothing of `free` sizes."""
         values = list(map(value_of, inputs))
         open_sizes = [n for value in values for n in _shape(value) if isinstance(n, torch.SymInt)]
-        if any(size.node.hint is None for size in open_sizes):
-            raise CaptureError("a size depends on a tensor's values")
-        _share_sizes(inputs, varies)
+        self._free = free
         self.arguments: dict[fx.Node, str] = {}
         """The tensors, and then the integers that are not among their sizes, with their names."""
         self._places: dict[sympy.Expr, tuple[fx.Node, int]] = {}
         for node in sorted(inputs, key=lambda node: isinstance(value_of(node), torch.SymInt)):
             value = value_of(node)
             if isinstance(value, torch.Tensor) or (
-                _expr(value).is_Symbol and _expr(value) not in self._places
+                expression_of(value).is_Symbol and expression_of(value) not in self._places
             ):
                 self.arguments[node] = self._name(node)
-                for axis, size in enumerate(map(_expr, _shape(value))):
+                for axis, size in enumerate(map(expression_of, _shape(value))):
                     if size.is_Symbol:
                         self._places.setdefault(size, (node, axis))
         self.names = {symbol: f"size_{n}" for n, symbol in enumerate(self._places)}
@@ -94,12 +114,12 @@ class Sizes:
         tests = [symbol >= 2 for symbol in self._places]
         for guard in environment.guards:
             test = environment.replace(guard.expr)
-            if test.free_symbols and test.free_symbols <= self._places.keys():
+            if test.free_symbols and test.free_symbols <= self._places.keys() - self._free:
                 tests.append(test)
         return list(dict.fromkeys(tests))
 
     def python(self, size: Any) -> str:
-        expression = size if isinstance(size, sympy.Basic) else _expr(size)
+        expression = size if isinstance(size, sympy.Basic) else expression_of(size)
         if not expression.free_symbols <= self.names.keys():
             raise CaptureError(f"the size {expression} is no axis of an argument")
         names = {symbol: sympy.Symbol(name, integer=True) for symbol, name in self.names.items()}
@@ -115,7 +135,7 @@ class Sizes:
         for node, name in self.arguments.items():
             shape = _shape(value_of(node))
             for axis, size in enumerate(shape):
-                if not _expr(size).is_Atom:  # a program's axis is a size, and no formula of sizes
+                if not expression_of(size).is_Atom:  # a program's axis is no formula of sizes
                     lines.append(f"{name} = {name}.narrow({axis}, 0, {self.python(size)})")
             lines.append(f"assert [*{name}.shape] == [{', '.join(map(self.python, shape))}]")
         return lines
@@ -125,7 +145,7 @@ class Sizes:
             f"{name}:{axis}"
             for node, name in self.arguments.items()
             for axis, size in enumerate(_shape(value_of(node)))
-            if _expr(size).free_symbols
+            if expression_of(size).free_symbols
         ]
 
     def longer_shapes(self) -> list[list[int]] | None:
@@ -135,5 +155,7 @@ class Sizes:
             sizes = {symbol: sympy.Integer(size + growth) for symbol, size in examples.items()}
             if all(test.xreplace(sizes) for test in self._tests):
                 shapes = (_shape(value_of(node)) for node in self.arguments)
-                return [[int(_expr(size).xreplace(sizes)) for size in shape] for shape in shapes]
+                return [
+                    [int(expression_of(size).xreplace(sizes)) for size in shape] for shape in shapes
+                ]
         return None

@@ -4,7 +4,7 @@ A generated module would trace `forward` to find them, for each new shape: that 
 """
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
@@ -23,16 +23,20 @@ def tensors_of(node: fx.Node) -> list[torch.Tensor]:
     return list(trees.tensors_in(value_of(node)))
 
 
+def is_written(node: fx.Node) -> bool:
+    return any(tensor.is_inference() or tensor._version for tensor in tensors_of(node))
+
+
 def _storages(node: fx.Node) -> set[int]:
     return set(map(memory, tensors_of(node)))
 
 
-def split_views(graph: fx.Graph) -> Callable[..., Any]:
+def split_views(graph: fx.Graph, inputs: Sequence[fx.Node]) -> Callable[..., Any]:
     """Have the graph return what such results are views of.
 
-    The function that is returned takes its inputs and those results, and makes the views again.
+    The function that is returned takes `inputs` and those results, and makes the views again.
     """
-    inputs, output = graph.find_nodes(op="placeholder"), graph.output_node()
+    output = graph.output_node()
     holders = Counter(s for node in {*inputs, *output.all_input_nodes} for s in _storages(node))
     views, results = fx.Graph(), list[fx.Node]()
     given = {node: views.placeholder(f"input_{n}") for n, node in enumerate(inputs)}

@@ -1,0 +1,176 @@
+"""Keeps the GPU busy under transformers' `generate()`, whose loop waits for it after each token.
+
+The loop stays the library's own, so processors, criteria and sampling run as they always do. It is
+only told later that it should stop: it goes on to prepare the next call while the GPU works, and
+that call is abandoned, before it has had any effect, if the answer turns out to be yes. The loop
+has a place for this, where it skips the rest of a step for `synced_gpus`.
+"""
+
+import copy
+import functools
+import inspect
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from types import FunctionType
+from typing import Any
+
+import torch
+
+from stitch_agents.serving.calls import Served
+from stitch_agents.serving.rehearsal import copy_of
+from stitch_agents.serving.summary import Abandoned, thread
+from stitch_compiler.frontends.origins import is_library_file
+
+REHEARSED_TOKENS = 3
+"""After so many, a decoder has shown all its signatures."""
+
+
+class _Stop:
+    """Stands for the loop's check, and for its answer, which is worked out when it is needed."""
+
+    def __init__(self, check: Any, last: float, is_private: bool) -> None:
+        """From the length `last` on, a further step might be out of range, and so it waits."""
+        self._check, self._last, self.is_private = check, last, is_private
+        self._step: tuple[torch.Tensor, torch.Tensor, int] | None = None
+        self._copied: torch.cuda.Event | None = None
+        self.has_stopped = False
+
+    def __call__(self, unfinished: torch.Tensor, tokens: torch.Tensor, length: int) -> "_Stop":
+        if length >= self._last:
+            self.has_stopped = self._check(unfinished, tokens, length)
+            return self
+        if self._check.streamer is not None:
+            tokens = tokens.to("cpu", non_blocking=True)
+        self._step = unfinished.to("cpu", non_blocking=True), tokens, length
+        if unfinished.is_cuda:
+            self._copied = self._copied or torch.cuda.Event()
+            self._copied.record(torch.cuda.current_stream(unfinished.device))
+        return self
+
+    def _is_finished(self) -> bool:
+        if self._step and self._copied:
+            self._copied.synchronize()
+        return bool(self._step and not any(self._step[0].tolist()))
+
+    def settle(self) -> None:
+        if self._is_finished():
+            raise Abandoned
+
+    def __bool__(self) -> bool:
+        if self._step:
+            self.has_stopped = self._is_finished()
+            step, self._step = self._step, None
+            if self._check.streamer is not None:
+                self._check(*step)
+        return self.has_stopped
+
+    def finish(self) -> Any:
+        return self._check.finish()
+
+
+class _Model:
+    """What the loop takes for the model."""
+
+    def __init__(self, model: Any, stop: _Stop, length: float = math.inf) -> None:
+        self._model, self._stop, self._steps = model, stop, length
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)
+
+    def __call__(self, /, **inputs: Any) -> Any:
+        thread.doubt = self._stop
+        try:
+            return self._model(**inputs)
+        except Abandoned:
+            if thread.is_rehearsing:
+                raise
+            return None
+        except Exception:
+            if self._stop:  # the streamer gets its last token, and a call too many is no fault
+                return None
+            raise
+        finally:
+            thread.doubt = None
+
+    def _update_model_kwargs_for_generation(self, outputs: Any, kwargs: Any, **more: Any) -> Any:
+        if outputs is None:
+            return kwargs
+        return self._model._update_model_kwargs_for_generation(outputs, kwargs, **more)
+
+    def _has_unfinished_sequences(self, *_: Any, **__: Any) -> bool:
+        self._steps -= 1
+        return self._steps >= 0 and not self._stop.has_stopped
+
+    def _valid_auto_compile_criteria(self, *_: Any) -> bool:
+        return False
+
+
+def _run(loop: Any, model: _Model, call: dict[str, Any], kwargs: dict[str, Any]) -> Any:
+    names = loop.__globals__ | {"StopCheck": lambda _: model._stop}
+    own = FunctionType(loop.__code__, names, None, loop.__defaults__, loop.__closure__)
+    return own(model, **call | {"synced_gpus": True}, **kwargs)
+
+
+def _rehearse(loop: Any, served: Served, call: dict[str, Any], kwargs: dict[str, Any]) -> None:
+    """Run a few steps on copies, in PyTorch, so that their programs are compiled side by side."""
+    ids, config = call["input_ids"], copy.copy(call["generation_config"])
+    kind = (len(ids), *map(type, kwargs.values()))
+    if kind in served.rehearsed:
+        return
+    served.rehearsed.add(kind)
+    if (copied := copy_of(kwargs, served.module)) is not None:
+        config.do_sample = False
+        plain = {key: type(call[key])() for key in ("logits_processor", "stopping_criteria")}
+        steps = min(REHEARSED_TOKENS, _last_length(call["stopping_criteria"]) - ids.shape[-1])
+        model = _Model(served.module, _Stop(loop.__globals__["StopCheck"](None), 0, True), steps)
+        with served.backend.summary.rehearsing(), suppress(Abandoned):
+            _run(loop, model, call | plain | {"generation_config": config}, copied)
+
+
+def _last_length(criteria: Any) -> float:
+    names = ("max_length", "max_position_embeddings")
+    limits = (getattr(each, name, None) for each in criteria for name in names)
+    return min((limit for limit in limits if isinstance(limit, int)), default=math.inf)
+
+
+def _is_the_librarys(model: Any) -> bool:
+    """Whether what runs between a token and the next call is known to have no effects."""
+    prepare = inspect.unwrap(model.prepare_inputs_for_generation)
+    is_plain = type(model).__call__ is torch.nn.Module.__call__
+    return is_plain and is_library_file(
+        getattr(getattr(prepare, "__code__", None), "co_filename", "")
+    )
+
+
+def _looking_ahead(loop: Any) -> Callable[..., Any]:
+    signature = inspect.signature(loop)
+
+    @functools.wraps(loop)
+    def sample(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+        served = model._compiled_call_impl
+        if not (isinstance(served, Served) and served.is_whole() and _is_the_librarys(model)):
+            return loop(model, *args, **kwargs)
+        _, *given = signature.bind(model, *args, **kwargs).arguments.items()
+        call = dict(given)
+        rest, streamer = call.pop("model_kwargs", {}), call.get("streamer")
+        if call.get("synced_gpus"):
+            return loop(model, *args, **kwargs)
+        _rehearse(loop, served, call, rest)
+        is_users = any(getattr(value, "_is_user_defined", False) for value in rest.values())
+        is_private = not (is_users or call["generation_config"].return_dict_in_generate)
+        # A streamer may look at the user's cache, or end the loop by raising.
+        last = 0 if is_users and streamer is not None else _last_length(call["stopping_criteria"])
+        stop = _Stop(loop.__globals__["StopCheck"](streamer), last, is_private)
+        return _run(loop, _Model(model, stop), call, rest)
+
+    return sample
+
+
+def look_ahead(model: torch.nn.Module) -> None:
+    """Wrap the library's loop, which it looks up in the class. Other models pass through."""
+    for kind in {base for part in model.modules() for base in type(part).__mro__}:
+        loop = vars(kind).get("_sample")
+        is_known = isinstance(loop, FunctionType) and loop.__module__.startswith("transformers.")
+        if is_known and "StopCheck" in loop.__code__.co_names:
+            kind._sample = _looking_ahead(loop)  # type: ignore[attr-defined]

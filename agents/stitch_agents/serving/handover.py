@@ -1,0 +1,67 @@
+"""Hands a graph's weights and example calls to a worker, which makes copies of its own."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from itertools import accumulate
+from pathlib import Path
+
+import torch
+
+from stitch_agents.verifier.transport import gpu_buffer
+from stitch_runtime.errors import StitchError
+
+Calls = list[list[torch.Tensor]]
+Weights = Mapping[str, torch.Tensor]
+
+COPIES = 12
+"""Of the weights, for which there must be room if two jobs are to have them on the GPU at once."""
+
+
+def has_room(weights: Weights, device: torch.device) -> bool:
+    needed = COPIES * sum(weight.nbytes for weight in weights.values())
+    return device.type != "cuda" or torch.cuda.mem_get_info(device)[0] > needed
+
+
+def _like(weight: torch.Tensor, device: str) -> torch.Tensor:
+    made = torch.empty_like(weight, device=device)
+    return torch.nn.Parameter(made, False) if isinstance(weight, torch.nn.Parameter) else made
+
+
+def _offsets(weights: Weights) -> list[int]:
+    return [0, *accumulate(weight.nbytes for weight in weights.values())]
+
+
+@contextmanager
+def offering(weights: Weights, calls: Calls, saved: Path, device: torch.device) -> Iterator[None]:
+    """Weights stay on the GPU where they can, which takes milliseconds in place of seconds."""
+    is_plain = all(type(weight.data) is torch.Tensor for weight in weights.values())
+    is_shared = device.type == "cuda" and torch.cuda.device_count() == 1
+    with ExitStack() as stack:
+        handle, offsets = None, _offsets(weights)
+        if weights and is_plain and is_shared and has_room(weights, device):
+            torch.cuda.synchronize()  # which gives this thread the context
+            address, handle = stack.enter_context(gpu_buffer.offering(offsets[-1]))
+            for weight, offset in zip(weights.values(), offsets, strict=False):
+                dense = weight.clone()
+                if not (
+                    handle and gpu_buffer.copy(address + offset, dense.data_ptr(), dense.nbytes)
+                ):
+                    handle = None
+        forms = {path: _like(weight, "meta") for path, weight in weights.items()} if handle else {}
+        torch.save((forms or dict(weights), calls, handle), saved)
+        yield
+
+
+def take(saved: str) -> tuple[Weights, Calls]:
+    """In the worker."""
+    weights, calls, handle = torch.load(saved, lambda storage, _: storage, mmap=True)
+    if handle:
+        weights = {path: _like(form, "cuda") for path, form in weights.items()}
+        with gpu_buffer.opening(handle) as address:
+            places = zip(weights.values(), _offsets(weights), strict=False)
+            if not address or not all(
+                gpu_buffer.copy(weight.data_ptr(), address + offset, weight.nbytes)
+                for weight, offset in places
+            ):
+                raise StitchError("This system does not let a worker read the GPU's memory.")
+    return weights, calls

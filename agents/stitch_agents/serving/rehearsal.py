@@ -1,0 +1,126 @@
+"""Runs a call on copies of its arguments, to check Dynamo's graph against eager PyTorch.
+
+The Verifier shows that a program computes its graph. But Dynamo may have traced something other
+than what Python does, and libraries take other paths while they are being traced.
+"""
+
+import copy
+import math
+import re
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.variables.base import AttributeMutationNew, ValueMutationNew
+
+from stitch_compiler.frontends.dynamo.views import is_written, tensors_of
+from stitch_compiler.frontends.origins import is_library_file
+from stitch_runtime.abi import TF32_MATMUL
+from stitch_runtime.requirements import precision_flags
+
+_ARGUMENT = re.compile(r"L(_|\[')(kw)?args")
+_GLOBAL = re.compile(r"G\['__import_(\w+)'\]")
+_TF32_EPSILON = 2.0**-10
+
+
+def _is_private(way: str) -> bool:
+    """Whether it leads into an argument, or into a library's own bookkeeping."""
+    if found := _GLOBAL.search(way):
+        module = sys.modules.get(found[1].replace("_dot_", "."))
+        return is_library_file(getattr(module, "__file__", None) or "")
+    return bool(_ARGUMENT.search(way))
+
+
+def writes_only_arguments(graph: fx.Graph) -> bool:
+    inputs = graph.find_nodes(op="placeholder")
+    return all(_ARGUMENT.match(str(node.target)) for node in inputs if is_written(node))
+
+
+def changes_only_arguments() -> bool:
+    """Whether the frame that Dynamo has just traced could be run twice, on copies of those."""
+    changed = InstructionTranslator.current_tx().output.side_effects._get_modified_vars()
+    made = (AttributeMutationNew, ValueMutationNew)
+    sources = (each.source for each in changed if not isinstance(each.mutation_type, made))
+    return all(source and _is_private(source.name) for source in sources)
+
+
+def tolerance_of(graph: fx.Graph) -> float:
+    """Half the digits of its coarsest type, since eager may choose other kernels."""
+    types = {tensor.dtype for node in graph.nodes for tensor in tensors_of(node)}
+    steps = [torch.finfo(dtype).eps for dtype in types if dtype.is_floating_point]
+    return math.sqrt(max([*steps, _TF32_EPSILON * bool(precision_flags() & TF32_MATMUL)]))
+
+
+def copy_of(given: Any, module: torch.nn.Module) -> Any:
+    """None if it cannot be copied. What belongs to the module is not."""
+    held = (*module.modules(), *module.parameters(), *module.buffers())
+    try:
+        return copy.deepcopy(given, {id(each): each for each in held})
+    except Exception:  # whatever a user's class raises, or a lack of memory
+        return None
+
+
+def _are_close(got: torch.Tensor, want: torch.Tensor, tolerance: float) -> bool:
+    if (got.shape, got.dtype, got.device) != (want.shape, want.dtype, want.device):
+        return False
+    if got.layout is not torch.strided or got.is_nested or got.is_meta or torch.equal(got, want):
+        return True
+    if not (got.is_floating_point() or got.is_complex()):  # an argmax may fall either way
+        return int((got != want).sum()) <= tolerance * got.numel()
+    is_finite = want.isfinite()
+    if not torch.equal(got.isfinite(), is_finite):
+        return False
+    wide = torch.promote_types(got.dtype, torch.float32)
+    error, size = (
+        torch.linalg.vector_norm(each.where(is_finite, 0), dtype=wide)
+        for each in (got - want, want)
+    )
+    return not error > tolerance * size
+
+
+def _parts(value: object) -> Mapping[Any, Any] | None:
+    if isinstance(value, Mapping):
+        return value
+    if isinstance(value, list | tuple):
+        return dict(enumerate(value))
+    return getattr(value, "__dict__", None)
+
+
+def _differences(got: Any, want: Any, way: str, tolerance: float, seen: set[int]) -> Iterator[str]:
+    if got is want:
+        return
+    if isinstance(got, torch.Tensor) and isinstance(want, torch.Tensor):
+        yield from [] if _are_close(got, want, tolerance) else [way]
+    elif isinstance(want, float) and isinstance(got, float):
+        is_close = math.isclose(got, want, rel_tol=tolerance) or (got != got and want != want)
+        yield from [] if is_close else [way]
+    elif isinstance(want, int | str | torch.Tensor | None) or type(got) is not type(want):
+        yield from [] if type(got) is type(want) and got == want else [way]
+    elif id(want) not in seen and (theirs := _parts(want)) is not None:
+        seen.add(id(want))
+        ours = _parts(got) or {}
+        for key in {*ours, *theirs}:
+            yield from _differences(ours.get(key), theirs.get(key), f"{way}.{key}", tolerance, seen)
+
+
+def first_difference(
+    module: torch.nn.Module,
+    arguments: Sequence[Any],
+    calls: Sequence[Callable[..., Any]],
+    tolerance: float,
+) -> str | None:
+    """Where two ways to call the module differ: in the result, or in what they do to arguments."""
+    outcomes = []
+    devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
+    for call in calls:
+        if (copied := copy_of(arguments, module)) is None:
+            return None
+        with torch.random.fork_rng(devices):
+            outcomes.append(
+                {"result": call(module, *copied), "args": copied[0], "kwargs": copied[1]}
+            )
+    want, got = outcomes
+    return min((way[1:] for way in _differences(got, want, "", tolerance, set())), default=None)
