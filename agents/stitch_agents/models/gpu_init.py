@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-LARGE = 1 << 22
+LARGE = 1 << 19
 _DRAWS = (torch.ops.aten.uniform_.default, torch.ops.aten.normal_.default)
 
 

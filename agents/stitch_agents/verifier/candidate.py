@@ -16,7 +16,6 @@ from stitch_agents.verifier.compiler_output import compiler_findings
 from stitch_agents.verifier.flags import float32_precisions, global_flags
 from stitch_agents.verifier.observation import memory_orders
 from stitch_agents.verifier.standby import Process
-from stitch_agents.verifier.transport import tensors as wire
 from stitch_agents.verifier.transport.tensors import Tensors
 from stitch_compiler.frontends.export import Call
 from stitch_compiler.frontends.origins import user_frame
@@ -66,17 +65,20 @@ class Candidate:
                 )
             return {"tensor": names[id(value)]}
 
-        self.ask(
+        wire = self._process.wire
+        reply, _ = self.ask(
             "load",
             "while being imported",
             job=asdict(self._context.job),
             candidate=asdict(self.target),
             swaps=self.is_swapped,
-            device=str(self._context.device),
             orders=memory_orders(example.tensors),
             precisions=float32_precisions(),  # which get_inputs or a constructor may have set
             arguments=repr(trees.spell((example.args, example.kwargs), leaf)),
+            memory=wire.offer_memory(),
         )
+        if not reply["shares_memory"]:
+            wire.close_memory()
 
     def ask(
         self,
@@ -87,19 +89,19 @@ class Candidate:
         **fields: object,
     ) -> tuple[dict[str, Any], Tensors]:
         """Have the harness do something. `exchange` answers the steps that it sends meanwhile."""
-        channel, device = self._worker.channel, self._context.device
+        channel, wire = self._worker.channel, self._process.wire
         is_call = request in ("call", "steps", "time", "time_steps", "race")
         seconds = self.allowance * (1 if is_call else IMPORT_FACTOR)
         channel.allow(seconds)
         try:
             if self._process.owes_reply:
                 self._process.owes_reply = False
-                wire.receive(channel, device)
-            wire.send(channel, {"request": request, **fields}, tensors)
-            reply, results = wire.receive(channel, device)
+                wire.receive()
+            wire.send({"request": request, **fields}, tensors)
+            reply, results = wire.receive()
             while exchange and "step" in reply:
-                wire.send(channel, {}, exchange(reply, results))
-                reply, results = wire.receive(channel, device)
+                wire.send({}, exchange(reply, results))
+                reply, results = wire.receive()
             if self._worker.has_flooded():
                 raise ChannelError
         except TimeoutError:

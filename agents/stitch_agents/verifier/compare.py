@@ -1,7 +1,7 @@
 """How far a result is from the truth, and how far it may be."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -19,6 +19,9 @@ LOOSE = 1e-2
 """A `match` tolerance above this can hide a wrong layer."""
 CHUNK = 1 << 24
 
+Compared = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
+"""A result, the truth, and PyTorch's own result."""
+
 
 @dataclass(frozen=True)
 class Distance:
@@ -28,6 +31,8 @@ class Distance:
     """The largest difference of one element, relative to its own size plus the tensor's RMS."""
     position: int
     """Of that element, counted in row-major order."""
+    is_finite: bool = False
+    """Whether all three tensors are known to be finite everywhere."""
 
 
 @dataclass(frozen=True)
@@ -71,6 +76,42 @@ def measure(
 
     With `spreads`, an input was not finite, and `result` may be NaN in more places than the truth.
     """
+    return measure_each([(result, truth, pytorch)], spreads=spreads)[0]
+
+
+def _sums(result: torch.Tensor, truth: torch.Tensor, pytorch: torch.Tensor) -> list[torch.Tensor]:
+    """What `_measure` would find if all is finite, in a third of its operators."""
+    true = truth.double()
+    difference, norm = (result - true).reshape(-1), torch.linalg.vector_norm(true)
+    distance = torch.linalg.vector_norm(difference)
+    sizes = true.abs().reshape(-1).add_(norm, alpha=true.numel() ** -0.5)
+    peak, position = difference.abs_().div_(sizes).max(0)
+    return [distance, norm, peak, position, pytorch.sum(dtype=torch.float64)]
+
+
+def measure_each(compared: Sequence[Compared], *, spreads: bool = False) -> list[Distance]:
+    """As `measure`, with one wait for the device where all is finite."""
+
+    def is_usual(result: torch.Tensor, truth: torch.Tensor, pytorch: torch.Tensor) -> bool:
+        is_real = all(t.is_floating_point() and t.itemsize > 1 for t in (result, truth, pytorch))
+        return is_real and not spreads and 0 < truth.numel() <= CHUNK and truth.ndim > 0
+
+    usual = [
+        n for n, each in enumerate(compared) if is_usual(*each) and each[0].shape == each[1].shape
+    ]
+    sums = [each for n in usual for each in _sums(*compared[n])]
+    rows = torch.stack(sums).view(len(usual), -1).tolist() if usual else []
+    found = {
+        n: Distance(distance / norm, peak, int(position), is_finite=True)
+        for n, (distance, norm, peak, position, own) in zip(usual, rows, strict=True)
+        if norm and math.isfinite(distance + norm + peak + own)
+    }
+    return [found.get(n) or _measure(*each, spreads) for n, each in enumerate(compared)]
+
+
+def _measure(
+    result: torch.Tensor, truth: torch.Tensor, pytorch: torch.Tensor, spreads: bool
+) -> Distance:
     if truth.numel() == 0:
         return Distance(0, 0, 0)
     if not (truth.is_floating_point() or truth.is_complex()):
@@ -115,6 +156,21 @@ def is_identical(a: torch.Tensor, b: torch.Tensor) -> bool:
         return False
     b = b.to(a.device)
     return torch.equal(a, b) or bool(((a == b) | (a.isnan() & b.isnan())).all())
+
+
+def first_changed(
+    now: Mapping[str, torch.Tensor], before: Mapping[str, torch.Tensor]
+) -> str | None:
+    """The first of `before` that is missing or not identical, with one wait if there is none."""
+    alike = {
+        name: (now[name] == tensor.to(now[name].device)).all()
+        for name, tensor in before.items()
+        if name in now and (now[name].shape, now[name].dtype) == (tensor.shape, tensor.dtype)
+    }
+    flags = torch.stack([*alike.values()]).tolist() if alike else []
+    equal = {name for name, is_equal in zip(alike, flags, strict=True) if is_equal}
+    doubtful = (name for name in before if name not in equal)
+    return next((k for k in doubtful if k not in now or not is_identical(now[k], before[k])), None)
 
 
 def worst_element(result: torch.Tensor, truth: torch.Tensor, distance: Distance) -> str:

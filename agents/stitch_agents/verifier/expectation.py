@@ -1,6 +1,8 @@
 """What the original does in a trial, and how far from that each result may be."""
 
+import itertools
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
@@ -12,7 +14,7 @@ from stitch_agents.verifier.compare import (
     Distance,
     Tolerance,
     explain,
-    measure,
+    measure_each,
     overflowed,
     worst_element,
 )
@@ -55,9 +57,17 @@ class Expectation:
         mask = self.unreached[item.call][item.name]  # `measure` skips what is finite in one alone
         return truth.where(mask, math.nan), own.where(mask, 0)
 
+    def distances(self, items: Iterable[Item], results: list[Tensors]) -> dict[Item, Distance]:
+        found: dict[Item, Distance] = {}
+        for is_unreached, group in itertools.groupby(items, lambda item: item.is_unreached):
+            # Those that are masked are copies, and are made one at a time.
+            for batch in ([item] for item in group) if is_unreached else [[*group]]:
+                compared = [(results[i.call][i.name], *self._known(i)) for i in batch]
+                found |= zip(batch, measure_each(compared, spreads=self.trial.spreads), strict=True)
+        return found
+
     def distance(self, item: Item, results: list[Tensors]) -> Distance:
-        result = results[item.call][item.name]
-        return measure(result, *self._known(item), spreads=self.trial.spreads)
+        return self.distances([item], results)[item]
 
     def explain(self, item: Item, results: list[Tensors]) -> str:
         result, truth = results[item.call][item.name], self.truth[item.call][item.name]
@@ -72,9 +82,9 @@ class Expectation:
         items += [Item(call, k, True) for call, masks in enumerate(self.unreached) for k in masks]
         tolerances = {
             item: Tolerance(math.inf, math.inf)
-            if not self.trial.spreads and overflowed(*self._known(item))
-            else Tolerance.around(self.distance(item, self.pytorch), precision)
-            for item in items
+            if not (self.trial.spreads or own.is_finite) and overflowed(*self._known(item))
+            else Tolerance.around(own, precision)
+            for item, own in self.distances(items, self.pytorch).items()
         }
         return replace(self, tolerances=tolerances)
 
@@ -98,15 +108,12 @@ class Expectation:
 
     def misses(self, results: list[Tensors]) -> list[Item]:
         """A candidate need not keep its state where the original does."""
-        return [
-            item
-            for item, tolerance in self.tolerances.items()
-            if (result := results[item.call].get(item.name)) is not None
-            and not (
-                result.shape == self.truth[item.call][item.name].shape
-                and tolerance.admits(self.distance(item, results))
-            )
-        ]
+        given = [item for item in self.tolerances if item.name in results[item.call]]
+        fitting = (
+            i for i in given if results[i.call][i.name].shape == self.truth[i.call][i.name].shape
+        )
+        found = self.distances(fitting, results)
+        return [i for i in given if not (i in found and self.tolerances[i].admits(found[i]))]
 
     def admits(self, results: list[Tensors]) -> bool:
         return not self.misses(results)

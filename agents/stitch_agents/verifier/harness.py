@@ -36,8 +36,7 @@ from stitch_agents.verifier.race import Entrant, Race, share_weights
 from stitch_agents.verifier.reference import load_weights
 from stitch_agents.verifier.step_times import step_times
 from stitch_agents.verifier.timer import RepeatedCalls, Timer
-from stitch_agents.verifier.transport import tensors as wire
-from stitch_agents.verifier.transport.tensors import Tensors
+from stitch_agents.verifier.transport.tensors import Tensors, Wire
 from stitch_agents.verifier.warmup import warm
 from stitch_runtime import abi, build, dropin, paths, trees
 from stitch_runtime.engine import Frame
@@ -76,8 +75,7 @@ class Harness:
     """One method for each request. Each takes the request's tensors, and then its other fields."""
 
     def __init__(self, channel: Channel) -> None:
-        self._channel = channel
-        self.device = torch.device("cpu")
+        self.wire = Wire(channel, torch.device("cpu"))
         self._buffers: Tensors = {}
         self._kept: Tensors = {}
         self._instruments = _instruments()
@@ -85,6 +83,10 @@ class Harness:
         self._imported: tuple[object, ModelUnderTest] | None = None
         self._original: torch.nn.Module | None = None
         """Constructed ahead, for a candidate that is a generated subclass."""
+
+    @property
+    def device(self) -> torch.device:
+        return self.wire.device
 
     def _import(self, job: Job) -> ModelUnderTest:
         os.environ["STITCH_STRICT"] = "1"
@@ -96,7 +98,8 @@ class Harness:
 
     def warm(self, _: Tensors, job: dict[str, Any], device: str, constructs: bool) -> Reply:
         """All that takes time and needs no candidate."""
-        self.device, model = torch.device(device), self._import(parse(Job, job))
+        self.wire.device = torch.device(device)
+        model = self._import(parse(Job, job))
         if constructs:
             self._original = model.build(EXAMPLE_SEED).to(self.device)
         if self.device.type == "cuda":
@@ -111,20 +114,21 @@ class Harness:
         _: Tensors,
         job: dict[str, Any],
         candidate: dict[str, Any],
-        device: str,
         arguments: str,
         orders: dict[str, list[int]],
         precisions: dict[str, str],
         swaps: bool,
+        memory: str | None,
     ) -> Reply:
         settled, target = parse(Job, job), Target(**candidate)
-        self.device, self._arguments = torch.device(device), ast.literal_eval(arguments)
+        self._arguments = ast.literal_eval(arguments)
         self._model, self._swaps = self._import(settled), swaps
         self._memory_orders = orders
         flags.set_float32_precisions(precisions)
+        shares_memory = memory is not None and self.wire.open_memory(memory)
         usual = ("ModelNew", self._model.name, "Model")
         self._kind = find_class(load_file(target.path), target, usual)
-        return {}, {}
+        return {"shares_memory": shares_memory}, {}
 
     def construct(self, _: Tensors, seed: int) -> Reply:
         original, self._original, self._kept = self._original, None, {}
@@ -245,8 +249,8 @@ class Harness:
             for info in (frame.layout.description.tensors[index] for index in step.writes):
                 if info.name in names:
                     written = frame.view(info)
-                    wire.send(self._channel, {"step": step.id}, {info.name: written})
-                    written.copy_(wire.receive(self._channel, self.device)[1][info.name])
+                    self.wire.send({"step": step.id}, {info.name: written})
+                    written.copy_(self.wire.receive()[1][info.name])
 
         args, kwargs = self._bound(tensors)
         with self._conditions(seed), self._model.serving(self.device):
@@ -322,4 +326,4 @@ def main(channel: Channel) -> None:
     harness = Harness(channel)
     with torch.no_grad():
         while True:
-            wire.send(channel, *harness.answer(*wire.receive(channel, harness.device)))
+            harness.wire.send(*harness.answer(*harness.wire.receive()))

@@ -72,7 +72,6 @@ class Interpreter(fx.Interpreter):
         keeps_casts: bool,
     ) -> None:
         super().__init__(torch.nn.Module(), graph=captured.graph)
-        self.extra_traceback = False
         self._captured, self._owner, self._device = captured, module, device
         self._exact, self._keeps_casts = exact, keeps_casts
 
@@ -98,14 +97,20 @@ class Interpreter(fx.Interpreter):
 
     def call(self, tensors: Mapping[str, torch.Tensor]) -> tuple[Any, dict[str, torch.Tensor]]:
         """What `forward` returns, and what it updates."""
-        nodes: Any = self.graph.output_node().args[0]
-        results = self.run(initial_env=self.given(tensors).env, enable_io_processing=False)
-        values = dict(zip(nodes, results, strict=True))
+        self.given(tensors)
+        for node in self.graph.nodes:
+            if node.op not in ("placeholder", "output"):
+                self.store(node, self.run_node(node))
         parts = (self._captured.returns, self._captured.updates)
-        returned, updates = pytree.tree_map_only(fx.Node, values.__getitem__, parts)
+        returned, updates = pytree.tree_map_only(fx.Node, self.env.__getitem__, parts)
         for name, method, axes in self._captured.aliasing.get("reshaped", ()):
             updates[name] = getattr(updates.get(name, tensors[name]).detach(), method)(*axes)
+        self.env = {}
         return returned, updates
+
+    def _operand(self, given: Any) -> Any:
+        value = self.env[given] if isinstance(given, fx.Node) else given
+        return self._device if isinstance(value, torch.device) else value
 
     def run_node(self, n: fx.Node) -> Any:
         if n.op != "call_function":
@@ -113,8 +118,7 @@ class Interpreter(fx.Interpreter):
         op: Any = aten.reshape.default if n.target is aten.view.default else n.target
         if op is aten._assert_tensor_metadata.default:
             return None
-        operands = self.fetch_args_kwargs_from_env(n)
-        operands = pytree.tree_map_only(torch.device, lambda _: self._device, operands)
+        operands: Any = fx.node.map_aggregate((n.args, n.kwargs), self._operand)
         if _is_draw(n):
             # Drawn in the original's type, so that the same seed gives the same numbers.
             def narrow(value: Any, node: Any) -> Any:
@@ -124,7 +128,7 @@ class Interpreter(fx.Interpreter):
 
             operands = (tuple(map(narrow, operands[0], n.args)), operands[1])
         elif self._exact:
-            operands = pytree.tree_map(widen, operands)
+            operands = fx.node.map_aggregate(operands, widen)
         result = op(*operands[0], **operands[1])
         if self._keeps_casts and is_narrowing_cast(n):
             return result.to(n.meta["val"].dtype)

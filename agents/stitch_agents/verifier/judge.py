@@ -7,7 +7,7 @@ from stitch_agents.jobs import Finding, JobError, Run, Status
 from stitch_agents.models.context import Context
 from stitch_agents.models.under_test import EXAMPLE_SEED
 from stitch_agents.verifier.candidate import Candidate, RefusalError
-from stitch_agents.verifier.compare import is_identical
+from stitch_agents.verifier.compare import first_changed, is_identical
 from stitch_agents.verifier.evidence import Evidence
 from stitch_agents.verifier.expectation import Expectation, Item
 from stitch_agents.verifier.observation import KEPT_ELEMENTS, sample
@@ -71,13 +71,14 @@ class Judge:
             return
         seed, state = self._context.seed, self._reference.survey.state
         _, theirs = candidate.ask("get_weights", "at the end", seed=seed, count=WEIGHT_SAMPLE)
-        for name, weight in self._reference.weights().items():
-            ours = sample(weight, seed, WEIGHT_SAMPLE)
-            if name not in state and not (
-                name in theirs and is_identical(theirs[name], ours.to(theirs[name].dtype))
-            ):
-                message = f"The candidate changes its weight {name}, and the reference does not."
-                raise candidate.error(Status.WRONG, "changes-weights", message)
+        ours = {
+            name: sample(weight, seed, WEIGHT_SAMPLE).to(theirs.get(name, weight).dtype)
+            for name, weight in self._reference.weights().items()
+            if name not in state
+        }
+        if name := first_changed(theirs, ours):
+            message = f"The candidate changes its weight {name}, and the reference does not."
+            raise candidate.error(Status.WRONG, "changes-weights", message)
 
     def when(self, trial: Trial) -> str:
         return f'in trial "{trial.name}", with {self.weights}'
@@ -145,8 +146,9 @@ class Judge:
         """Keep the error of the first miss, or else the one that is nearest to its tolerance."""
         evidence = self.evidence
         evidence.trials += 1
-        for item in misses[:1] or (i for i in expected.tolerances if i.name in results[i.call]):
-            error, allowed = expected.distance(item, results).error, expected.tolerances[item].error
+        items = misses[:1] or (i for i in expected.tolerances if i.name in results[i.call])
+        for item, distance in expected.distances(items, results).items():
+            error, allowed = distance.error, expected.tolerances[item].error
             worst = (evidence.error or 0) / (evidence.bound or 1)
             if misses or evidence.error is None or error / allowed > worst:
                 evidence.error, evidence.bound = error, allowed

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
@@ -48,8 +49,13 @@ def sample(tensor: torch.Tensor, seed: int, count: int = SAMPLE) -> torch.Tensor
     total = tensor.numel()
     if total <= count:
         return tensor.detach().flatten().clone()
-    picks = torch.arange(count, device=tensor.device) * (total // count - 1 | 1) + seed % total
-    return torch.take(tensor.detach(), picks % total)
+    return torch.take(tensor.detach(), _picks(total, seed, count, tensor.device))
+
+
+@lru_cache(4)
+def _picks(total: int, seed: int, count: int, device: torch.device) -> torch.Tensor:
+    """A model's layers have few sizes."""
+    return (torch.arange(count, device=device) * (total // count - 1 | 1) + seed % total) % total
 
 
 def memory_orders(tensors: Tensors) -> dict[str, list[int]]:
@@ -73,6 +79,7 @@ def laid_out(tensor: torch.Tensor, layout: str, example_order: Sequence[int]) ->
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
+@cache
 def _works(name: str) -> bool:
     """Whether an ATen operator computes, as against viewing, copying, allocating or drawing."""
     packet = getattr(torch.ops.aten, name, None)

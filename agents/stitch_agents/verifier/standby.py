@@ -15,7 +15,7 @@ from stitch_agents.jobs.sandbox import find_sandbox
 from stitch_agents.jobs.workers.channel import ChannelError
 from stitch_agents.jobs.workers.forking import Ending, Request, Worker
 from stitch_agents.models.context import Context
-from stitch_agents.verifier.transport import tensors as wire
+from stitch_agents.verifier.transport.tensors import Wire
 
 
 class Process:
@@ -27,27 +27,27 @@ class Process:
         environment: dict[str, str] | None = None,
     ) -> None:
         """It `constructs` the original if the candidate will be a generated subclass of that."""
-        job, self._scratch = context.job, ExitStack()
+        job, self._held = context.job, ExitStack()
         environment = job.settings.environment | (environment or {})
         if job.sandbox:
             sandbox, folder = find_sandbox(), tempfile.TemporaryDirectory(prefix="stitch-")
-            scratch = Path(self._scratch.enter_context(folder))
+            scratch = Path(self._held.enter_context(folder))
             under = [*sandbox.command(scratch), *under]
             environment |= sandbox.environment(scratch)
         module, limit = "stitch_agents.verifier.harness", job.settings.memory_limit_gb
         self.worker = Worker(
             context.template, Request(module, job.folder, environment, limit, [*under])
         )
+        self.wire = Wire(self.worker.channel, context.device)
+        self._held.callback(self.wire.close_memory)
         self.owes_reply = True
         """To the message below. What failed there fails again when it is asked for."""
         fields = {"job": asdict(replace(job, request=Verify())), "constructs": constructs}
         with suppress(ChannelError):
-            wire.send(
-                self.worker.channel, {"request": "warm", "device": str(context.device), **fields}
-            )
+            self.wire.send({"request": "warm", "device": str(context.device), **fields})
 
     def stop(self, grace: float = 0) -> Ending:
-        with self._scratch:
+        with self._held:
             return self.worker.stop(grace)
 
 

@@ -166,7 +166,8 @@ class StepCheck:
                 tolerance = errors[origin.name] = Tolerance.around(error, reference.precision)
                 for name in errors.keys() & checked.recomputed.get(origin.name, ()):
                     tolerance = tolerance.wider(errors[name])
-                yield _Expected(origin.name, truth, pytorch, tolerance, overflowed(truth, pytorch))
+                is_overflowed = not error.is_finite and overflowed(truth, pytorch)
+                yield _Expected(origin.name, truth, pytorch, tolerance, is_overflowed)
                 truth = truth.to(kinds[origin.name])
                 pytorch = truth.to(pytorch.dtype)
             exact.store(node, truth)

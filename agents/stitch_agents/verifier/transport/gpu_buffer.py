@@ -4,13 +4,13 @@ It is an allocation of its own, since sharing one of PyTorch's would expose its 
 """
 
 import ctypes
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 
 import torch
 
-BYTES = 1 << 28
+BYTES = 1 << 27
 
 
 class _Handle(ctypes.Structure):
@@ -50,10 +50,23 @@ def opening(handle: str) -> Iterator[int | None]:
         driver.cuIpcCloseMemHandle(address)
 
 
-def copy(to: int, source: int, count: int) -> bool:
-    """Whether it worked. It waits for earlier work, and for itself."""
-    torch.cuda.synchronize()
-    addresses = map(ctypes.c_uint64, (to, source))
-    has_failed = _driver().cuMemcpyDtoD_v2(*addresses, ctypes.c_size_t(count))
+def clear(address: int, count: int) -> bool:
+    """Whether it worked. New memory can hold what this process has freed."""
+    has_failed = _driver().cuMemsetD8_v2(ctypes.c_uint64(address), 0, ctypes.c_size_t(count))
     torch.cuda.synchronize()
     return not has_failed
+
+
+def copy_all(copies: Iterable[tuple[int, int, int]]) -> bool:
+    """Whether each `(to, source, count)` worked. It waits for earlier work, and for itself."""
+    torch.cuda.synchronize()
+    failures = [
+        _driver().cuMemcpyDtoD_v2(*map(ctypes.c_uint64, (to, source)), ctypes.c_size_t(count))
+        for to, source, count in copies
+    ]
+    torch.cuda.synchronize()
+    return not any(failures)
+
+
+def copy(to: int, source: int, count: int) -> bool:
+    return copy_all([(to, source, count)])

@@ -1,7 +1,7 @@
 """Messages that carry tensors, as raw bytes after the JSON or through shared GPU memory."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import nullcontext
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -10,8 +10,6 @@ from stitch_agents.jobs.workers.channel import Channel, ChannelError
 from stitch_agents.verifier.transport import gpu_buffer
 
 CHUNK = 1 << 24
-LARGE = 1 << 25
-"""Bytes from which tensors on a GPU stay there."""
 
 Tensors = dict[str, torch.Tensor]
 
@@ -24,10 +22,6 @@ def _chunks(tensor: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor, 
         on_host = torch.frombuffer(buffer, dtype=torch.uint8)
         for piece in data.split(CHUNK):
             yield piece, on_host[: piece.numel()], memoryview(buffer)[: piece.numel()]
-
-
-def _is_large(tensors: Mapping[str, torch.Tensor]) -> bool:
-    return sum(tensor.nbytes for tensor in tensors.values() if tensor.is_cuda) >= LARGE
 
 
 def _flat(tensor: torch.Tensor) -> torch.Tensor:
@@ -49,63 +43,76 @@ def _loads(tensors: Iterable[torch.Tensor]) -> Iterator[list[tuple[torch.Tensor,
     yield load
 
 
-def _send_on_gpu(channel: Channel, tensors: Iterable[torch.Tensor], address: int) -> None:
-    for load in _loads(tensors):
-        if not all(gpu_buffer.copy(address + at, p.data_ptr(), len(p)) for p, at in load):
-            raise ChannelError("a copy on the GPU failed")
-        channel.send({})
-        channel.receive()
-    channel.receive()  # it has let go of the memory
+class Wire:
+    """One end. The two take turns, so one buffer of the judge's serves both ways."""
 
+    def __init__(self, channel: Channel, device: torch.device) -> None:
+        self.channel, self.device = channel, device
+        self._memory = ExitStack()
+        self._address: int | None = None
 
-def _receive_on_gpu(channel: Channel, tensors: Iterable[torch.Tensor], handle: str) -> bool:
-    with gpu_buffer.opening(handle) as address:
-        channel.send({"opened": address is not None})
+    def offer_memory(self) -> str | None:
+        """The handle for the other end's `open_memory`. This end uses it once that has."""
+        if self.device.type != "cuda":
+            return None
+        torch.cuda.synchronize(self.device)  # which gives this thread the context
+        address, handle = self._memory.enter_context(gpu_buffer.offering())
+        self._address = address if handle and gpu_buffer.clear(address, gpu_buffer.BYTES) else None
+        return handle if self._address else None
+
+    def open_memory(self, handle: str) -> bool:
+        torch.cuda.synchronize(self.device)
+        self._address = self._memory.enter_context(gpu_buffer.opening(handle))
+        return self._address is not None
+
+    def close_memory(self) -> None:
+        self._address = None
+        self._memory.close()
+
+    def send(
+        self, message: dict[str, Any], tensors: Mapping[str, torch.Tensor] | None = None
+    ) -> None:
+        tensors = tensors or {}
+        kinds = {name: [str(t.dtype).split(".")[1], list(t.shape)] for name, t in tensors.items()}
+        address = self._address if any(t.is_cuda for t in tensors.values()) else None
+        header = {**message, "tensors": kinds, "is_staged": address is not None}
         if address is None:
-            return False
-        for load in _loads(tensors):
-            channel.receive()
-            if not all(gpu_buffer.copy(p.data_ptr(), address + at, len(p)) for p, at in load):
-                raise ChannelError("a copy on the GPU failed")
-            channel.send({})
-    channel.send({})
-    return True
+            self.channel.send(header)
+            for tensor in tensors.values():
+                for piece, buffer, memory in _chunks(_flat(tensor)):
+                    buffer.copy_(piece)
+                    self.channel.write(memory)
+            return
+        for number, load in enumerate(_loads(tensors.values())):
+            if number:
+                self.channel.receive()  # it has taken the last
+            _copy((address + at, piece.data_ptr(), len(piece)) for piece, at in load)
+            self.channel.send({} if number else header)
+
+    def receive(self) -> tuple[dict[str, Any], Tensors]:
+        message, address = self.channel.receive(), self._address
+        try:
+            tensors = {
+                name: torch.empty(shape, dtype=getattr(torch, dtype), device=self.device)
+                for name, (dtype, shape) in message.pop("tensors").items()
+            }
+            is_staged = message.pop("is_staged")
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
+            raise ChannelError("a message was malformed") from error
+        if is_staged and address is not None:
+            for number, load in enumerate(_loads(tensors.values())):
+                if number:
+                    self.channel.send({})
+                    self.channel.receive()
+                _copy((piece.data_ptr(), address + at, len(piece)) for piece, at in load)
+            return message, tensors
+        for tensor in tensors.values():
+            for piece, buffer, memory in _chunks(tensor):
+                self.channel.read_into(memory)
+                piece.copy_(buffer)
+        return message, tensors
 
 
-def send(
-    channel: Channel, message: dict[str, Any], tensors: Mapping[str, torch.Tensor] | None = None
-) -> None:
-    tensors = tensors or {}
-    kinds = {name: [str(t.dtype).split(".")[1], list(t.shape)] for name, t in tensors.items()}
-    with (
-        gpu_buffer.offering() if _is_large(tensors) else nullcontext((0, None)) as (address, handle)
-    ):
-        channel.send({**message, "tensors": kinds, "staging": handle})
-        if handle and channel.receive().get("opened"):
-            return _send_on_gpu(channel, tensors.values(), address)
-    for tensor in tensors.values():
-        for piece, buffer, memory in _chunks(_flat(tensor)):
-            buffer.copy_(piece)
-            channel.write(memory)
-    return None
-
-
-def receive(channel: Channel, device: torch.device) -> tuple[dict[str, Any], Tensors]:
-    message = channel.receive()
-    try:
-        tensors = {
-            name: torch.empty(shape, dtype=getattr(torch, dtype), device=device)
-            for name, (dtype, shape) in message.pop("tensors").items()
-        }
-        if handle := message.pop("staging", None):
-            if device.type != "cuda":
-                channel.send({"opened": False})
-            elif _receive_on_gpu(channel, tensors.values(), handle):
-                return message, tensors
-    except (KeyError, TypeError, ValueError, AttributeError) as error:
-        raise ChannelError("a message was malformed") from error
-    for tensor in tensors.values():
-        for piece, buffer, memory in _chunks(tensor):
-            channel.read_into(memory)
-            piece.copy_(buffer)
-    return message, tensors
+def _copy(copies: Iterable[tuple[int, int, int]]) -> None:
+    if not gpu_buffer.copy_all(copies):
+        raise ChannelError("a copy on the GPU failed")

@@ -1,0 +1,42 @@
+import math
+
+import pytest
+import torch
+
+from stitch_agents.verifier import compare, steps
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
+def test_many_tensors_at_once_are_measured_as_each_alone(dtype, device):
+    torch.manual_seed(0)
+    compared = []
+    for scale in (1, 1e-30, 1e30, 0):
+        for place, value in ((0, 0.5), (0, math.nan), (1, math.inf), (2, math.nan), (2, -math.inf)):
+            truth = torch.randn(5, 3, 7, dtype=torch.float64, device=device).mT * scale
+            each = ((truth * 1.001).to(dtype).contiguous(), truth, truth.to(dtype, copy=True))
+            each[place][3, 4, 1] = value * scale
+            compared.append(each)
+    found = compare.measure_each(compared)
+    assert sum(distance.is_finite for distance in found) == 3
+    for distance, each in zip(found, compared, strict=True):
+        alone = compare._measure(*each, spreads=False)
+        assert (distance.error, distance.peak) == pytest.approx((alone.error, alone.peak), rel=1e-9)
+        assert distance.position == alone.position
+
+
+def test_the_first_changed_tensor_is_named_and_a_nan_is_no_change():
+    before = {"a": torch.tensor([1, math.nan]), "b": torch.ones(2), "c": torch.ones(2)}
+    assert compare.first_changed(before, before) is None
+    for other in (torch.tensor([1.0, 2]), torch.ones(1), torch.ones(2).double()):
+        assert compare.first_changed(before | {"c": other}, before) == "c"
+    assert compare.first_changed({"a": before["a"], "c": torch.zeros(2)}, before) == "b"
+
+
+def test_a_step_answers_for_the_error_only_of_tensors_that_it_computes_again():
+    names = ("x", "rope", "rope:view", "scores:part", "scores", "keys", "keys@transposed")
+    tensors = [
+        (name, "bfloat16", base) for name, base in zip(names, (0, 1, 1, 3, 4, 5, 6), strict=True)
+    ]
+    nearest = {"rope": frozenset(), "scores": frozenset(["rope"]), "keys": frozenset(["rope"])}
+    uses = [([0], [1]), ([2], [3]), ([3], [4]), ([0], [5]), ([5], [6])]
+    assert steps.recomputed(nearest, tensors, uses) == {"keys": {"rope"}}
