@@ -8,8 +8,10 @@ from pathlib import Path
 
 import pytest
 import pytest_lsp
+import torch
 from lsprotocol import types
 
+PASSED = "verified, " if torch.cuda.is_available() else "checked on the CPU"
 PATIENCE = 240
 """Seconds. It only keeps a broken test from hanging."""
 
@@ -55,7 +57,7 @@ class Editor:
     def __init__(self):
         self.client = client = pytest_lsp.make_test_lsp_client()
         self.buffers, self.pairs, self.questions, self.agrees = {}, [], [], True
-        self.refreshes = 0
+        self.refreshes, self.states = 0, []
         # lsprotocol's own hook takes every code action that has a command for a bare command.
         converter = client.protocol._converter
         converter.register_structure_hook(
@@ -72,6 +74,7 @@ class Editor:
         @client.feature("stitch/status")
         def status(params):
             self.pairs = params.pairs
+            self.states += (pair.text for pair in params.pairs)
 
         @client.feature(types.WINDOW_SHOW_MESSAGE_REQUEST)
         async def ask(params):

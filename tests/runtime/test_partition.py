@@ -1,3 +1,5 @@
+import time
+
 import pytest
 import torch
 from torch import nn
@@ -6,6 +8,7 @@ from helpers import Function, assert_matches, edit, line_with, stitch, write
 from stitch_agents.coder.edits import screen
 from stitch_agents.verifier import symbols
 from stitch_runtime import build, support
+from stitch_runtime.build.compilers import Nvcc
 from stitch_runtime.build.partition import KERNELS, partition
 from stitch_runtime.errors import BuildError
 
@@ -93,6 +96,33 @@ def test_an_edit_compiles_one_part_again_and_an_error_names_its_line(source, tar
         build.compile_unit(source, target)
     line = line_with(source, "missing")
     assert (f"long.cu:{line}:" if target == build.HOST else f"long.cu({line})") in failure.value.log
+
+
+def test_a_check_compiles_only_the_edited_kernel_and_at_first_only_its_body(source, monkeypatch):
+    head, forward = source.read_text().split(kernel(0))[0], "void stitch::define(Program& p) {}\n"
+    source.write_text(head + kernel(0) + kernel(1) + forward)
+    first = build.compile_unit(source, "sm_80", "kernels")
+    monkeypatch.setattr(Nvcc, "compile", lambda *_: pytest.fail("The host code is the same."))
+    edit(source, "*x += 0.0f;", f"*x += 0.0f;\n  *x *= {time.time_ns()}.0f;")
+    second = build.compile_unit(source, "sm_80", "host code")
+    assert [old == new for old, new in zip(first, second, strict=True)] == [False, True, True]
+    assert first[0].read_bytes() != second[0].read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "is_same"),
+    [
+        ("*x += 3.0f", "{ *x -= 3.0f; }", True),
+        ("// step 3\n", "// Another comment.\n", True),
+        ("add_3(float* x)", "add_3(float* x, int2 n = {})", False),
+        ("void add_3", "void __launch_bounds__(32) add_3", False),
+        ("add_3<<<1, 1", "add_3<<<1, 2", False),
+    ],
+)
+def test_host_code_is_all_but_the_kernels_bodies(source, old, new, is_same):
+    before = partition(source, source.read_bytes(), 1)[3].host_code()
+    edit(source, old, new)
+    assert (partition(source, source.read_bytes(), 1)[3].host_code() == before) == is_same
 
 
 def test_no_text_is_left_out(source):

@@ -5,7 +5,6 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
-import torch
 from lsprotocol import types
 
 from helpers import ROOT, SMALL_MODEL, edit, line_with, write
@@ -13,12 +12,10 @@ from stitch_agents.jobs import Run, Serving
 
 pytest.importorskip("pytest_lsp")
 
-from editing import editing, until
+from editing import PASSED, editing, until
 from scripted import ScriptedServer, Stall
 from stitch_server.lsp.jobs import make_job
 from stitch_server.lsp.units import read_manifest
-
-PASSED = "verified, " if torch.cuda.is_available() else "checked on the CPU"
 
 
 def lines(diagnostics):

@@ -14,6 +14,7 @@ from stitch_runtime.build.compilers import Compiler, Nvcc, compiler_for
 from stitch_runtime.build.partition import KERNELS, Part, partition
 from stitch_runtime.build.sources import Texts, contents, includes, read_sources
 from stitch_runtime.errors import BuildError, StitchError
+from stitch_runtime.source.waits import races
 
 MAX_COMPILERS = 16
 
@@ -80,6 +81,13 @@ class _Unit:
         return compiled
 
 
+def _refuse_races(source: Path, content: bytes) -> None:
+    """On every target, and in a compiler's words, so that the editor shows the line."""
+    found = races(content.decode("utf-8-sig", "replace"))
+    if log := "\n".join(f"{source}:{line}:1: error: {message}" for line, message in found):
+        raise BuildError(f"{source.name} has a race:", log)
+
+
 def objects(units: Sequence[Texts], target: str, portable: bool, reuse: Reuse) -> list[Path]:
     """Each unit is cached by its content, so the support code is built once for all programs."""
 
@@ -87,6 +95,7 @@ def objects(units: Sequence[Texts], target: str, portable: bool, reuse: Reuse) -
         with ThreadPoolExecutor(min(len(os.sched_getaffinity(0)), MAX_COMPILERS)) as pool:
             return list(pool.map(lambda job: job(), work))
 
+    _refuse_races(*next(iter(units[0].items())))
     program, *others = (_Unit(texts, target, portable) for texts in units)
     rest, kernels = [unit.whole for unit in others], KERNELS if reuse == "parts" else 1
     if parts := partition(program.source, units[0][program.source], kernels):
@@ -97,7 +106,7 @@ def objects(units: Sequence[Texts], target: str, portable: bool, reuse: Reuse) -
 
 def library(units: dict[Path, Texts], target: str, portable: bool, reuse: Reuse) -> Path:
     linker = _compiler(target, units.values(), portable)
-    key = cache.digest(*linker.identity, reuse, *contents(units.values()))
+    key = cache.digest(reuse, *linker.identity, *contents(units.values()))
     if found := cache.find(key, ".so"):
         return found
     compiled = objects([*units.values()], target, portable, reuse)

@@ -83,9 +83,12 @@ def _prototypes(pieces: Sequence[Definition], forward: Sequence[Definition]) -> 
 
 
 def partition(source: Path, content: bytes, kernels: int = KERNELS) -> list[Part]:
-    """None at all if the program is short, or if a cut could change what it means."""
+    """None at all if the program is short, or if a cut could change what it means.
+
+    `kernels` is the least in a part. If that is one, no program is too short.
+    """
     text = content.removeprefix(b"\xef\xbb\xbf").decode("latin-1")
-    if text.count("__global__") <= kernels or _UNQUOTABLE.search(str(source)):
+    if (kernels > 1 and text.count("__global__") <= kernels) or _UNQUOTABLE.search(str(source)):
         return []
     pieces = [piece for piece in definitions(text) if piece.code]
     start = next((index for index, piece in enumerate(pieces) if not _is_opening(piece)), None)
@@ -96,7 +99,7 @@ def partition(source: Path, content: bytes, kernels: int = KERNELS) -> list[Part
         end -= 1
     head, middle = joined(pieces[:start]), pieces[start:end]
     prototypes, runs = _prototypes(middle, pieces[end:]), list(_runs(middle, kernels))
-    if not all(map(_is_plain, middle)) or prototypes is None or len(runs) < 2:
+    if not all(map(_is_plain, middle)) or prototypes is None or len(runs) < min(kernels, 2):
         return []
 
     parts, line = [], 1 + head.count("\n")
