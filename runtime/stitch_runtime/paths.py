@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from stitch_runtime.hooks import derived_weights
+from stitch_runtime.subclasses import plain_tensors
 
 MISSING: Any = type("Missing", (), {"__repr__": lambda _: "<missing>"})()
 TABLES = ("_parameters", "_buffers", "_modules")
@@ -34,12 +35,12 @@ def resolve(root: object, path: str) -> Any:
 
 
 def held_tensors(root: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
-    """Every path to a tensor, through lists, dicts and objects too."""
+    """Every path to a tensor, through lists, dicts, objects and tensor subclasses too."""
 
     def visit(owner: object, path: str, depth: int) -> Iterator[tuple[str, torch.Tensor]]:
         parts: Iterable[tuple[object, object]] = ()
         if isinstance(owner, torch.Tensor):
-            yield path, owner
+            yield from plain_tensors({path: owner}).items()
         elif isinstance(owner, tuple | list):
             parts = enumerate(owner)
         elif isinstance(owner, dict):

@@ -24,6 +24,7 @@ from stitch_agents.verifier.timer import Timer
 from stitch_profiles import gpus
 from stitch_profiles.counting import FlopCounter
 from stitch_runtime import dropin
+from stitch_runtime.subclasses import plain_tensors
 
 ROUNDS, CALLS, WARM_UP = 5, 8, 4
 BLOCK_MS = 50
@@ -73,8 +74,10 @@ def _peak_mb(call: Call) -> float:
 
 def _bytes(tree: object, *, narrowed: bool = False) -> int:
     """If `narrowed`, float32 counts as the 16 bits that it can be kept in."""
-    tensors = (leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor))
-    return sum(t.nbytes // (2 if narrowed and t.dtype == torch.float32 else 1) for t in tensors)
+    tensors = plain_tensors((str(n), leaf) for n, leaf in enumerate(pytree.tree_leaves(tree)))
+    return sum(
+        t.nbytes // (2 if narrowed and t.dtype == torch.float32 else 1) for t in tensors.values()
+    )
 
 
 class _Bench:

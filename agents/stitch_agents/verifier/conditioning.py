@@ -11,7 +11,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from stitch_agents.verifier.codes import is_real, vary_codes
 from stitch_agents.verifier.observation import held_tensors
+from stitch_runtime.subclasses import is_wrapper, plain_tensors
 
 LEVELS = ("calibrated", "perturbed", "centred")
 """Tried in order, until the controls are rejected."""
@@ -30,22 +32,23 @@ def _spread(tensor: torch.Tensor) -> float:
 
 def _loadable_buffers(module: nn.Module, state: Collection[str]) -> list[torch.Tensor]:
     """Those that a checkpoint can change, but for running statistics, state and masks."""
-    saved = module.state_dict().keys()
+    saved = plain_tensors(module.state_dict()).keys()
     return [
         buffer
-        for path, buffer in module.named_buffers()
+        for path, buffer in plain_tensors(module.named_buffers()).items()
         if path in saved
         and path not in state
         and not path.endswith(("running_mean", "running_var"))
-        and buffer.is_floating_point()
+        and is_real(buffer)
         and (buffer.squeeze().ndim < 2 or buffer.float().unique().numel() > 2)
     ]
 
 
 def _perturb(module: nn.Module, state: Collection[str], generator: torch.Generator) -> None:
     """Each weight keeps its sign, its zeros among others, and roughly its size."""
-    for parameter in module.parameters():
-        if parameter.is_floating_point():
+    vary_codes(module, set(state), generator)
+    for parameter in plain_tensors(module.named_parameters()).values():
+        if is_real(parameter):
             noise = _noise(parameter, generator)
             if _spread(parameter) == 0:
                 parameter.copy_(
@@ -54,9 +57,7 @@ def _perturb(module: nn.Module, state: Collection[str], generator: torch.Generat
             else:
                 parameter.mul_(noise.mul_(0.3).exp_().to(parameter.dtype))
     for tensor in held_tensors(module, state).values():
-        if (
-            tensor.is_floating_point() and _spread(tensor) == 0
-        ):  # an empty cache would hide its reads
+        if is_real(tensor) and _spread(tensor) == 0:  # an empty cache would hide its reads
             tensor.copy_(_noise(tensor, generator))
     for buffer in _loadable_buffers(module, state):
         # Shrunk, or raised from zero, so that probabilities and scales stay in their domain.
@@ -78,13 +79,14 @@ def _statistics(norm: Any) -> tuple[torch.Tensor, torch.Tensor]:
 
 def _is_linear(part: Any) -> bool:
     kinds = nn.Linear | nn.modules.conv._ConvNd
-    return isinstance(part, kinds) and part._parameters.get("weight") is not None
+    weight = part._parameters.get("weight")
+    return isinstance(part, kinds) and weight is not None and is_real(weight)
 
 
 def _centre(part: Any) -> None:
     """Take away what all inputs share, which can drown what they do not, or saturate a clamp."""
     axis = 0 if getattr(part, "transposed", False) else 1
-    if _is_linear(part) and part.weight.shape[axis] > 2:
+    if _is_linear(part) and not is_wrapper(part.weight) and part.weight.shape[axis] > 2:
         part.weight.sub_(part.weight.mean(axis, keepdim=True))
     if part._parameters.get("bias") is not None:
         part.bias.mul_(1e-3)
@@ -119,8 +121,10 @@ def _calibrate(
         done.add(id(layer.weight))
         if not 1e-20 < (spread := _spread(output)) < 1e20:
             return output
-        for parameter in layer.parameters(recurse=False):
-            parameter.div_(spread)
+        for path, parameter in plain_tensors(layer.named_parameters(recurse=False)).items():
+            inner = path.partition(".")[2]  # a quantised weight shrinks with its scales
+            if not inner or inner.startswith("scale"):
+                parameter.div_(spread)
         return output / spread
 
     with ExitStack() as hooks:

@@ -31,6 +31,7 @@ from stitch_agents.models.under_test import (
     summarise,
 )
 from stitch_agents.verifier import flags, observation
+from stitch_agents.verifier.codes import is_real
 from stitch_agents.verifier.paired import Mode
 from stitch_agents.verifier.race import Entrant, Race, share_weights
 from stitch_agents.verifier.reference import load_weights
@@ -41,6 +42,7 @@ from stitch_agents.verifier.warmup import warm
 from stitch_runtime import abi, build, dropin, paths, trees
 from stitch_runtime.engine import Frame
 from stitch_runtime.errors import StitchError
+from stitch_runtime.subclasses import plain_tensors
 
 LARGE_REPLY = 1 << 30
 
@@ -104,7 +106,7 @@ class Harness:
             self._original = model.build(EXAMPLE_SEED).to(self.device)
         if self.device.type == "cuda":
             weights = self._original.parameters() if self._original is not None else ()
-            warm(self.device, (*{weight.dtype for weight in weights},) or (torch.float32,))
+            warm(self.device, (*{w.dtype for w in weights if is_real(w)},) or (torch.float32,))
             with observation.counting_operators([]):
                 torch.empty(1, device=self.device).fill_(0)
         return {}, {}
@@ -141,8 +143,8 @@ class Harness:
             self._module = self._model.build(seed, kind).to(self.device)
         if self._swaps:
             dropin.swap(self._module, self._kind)
-        entries = self._module.state_dict().items()
-        return {"weights": {k: list(v.shape) for k, v in entries if torch.is_tensor(v)}}, {}
+        entries = plain_tensors(self._module.state_dict()).items()
+        return {"weights": {k: list(v.shape) for k, v in entries}}, {}
 
     def provide(self, _: Tensors, libraries: dict[str, str | None]) -> Reply:
         for source, library in libraries.items():
@@ -160,8 +162,8 @@ class Harness:
         return {}, {}
 
     def get_weights(self, _: Tensors, seed: int, count: int) -> Reply:
-        entries = self._module.state_dict().items()
-        return {}, {k: observation.sample(v, seed, count) for k, v in entries if torch.is_tensor(v)}
+        entries = plain_tensors(self._module.state_dict()).items()
+        return {}, {k: observation.sample(v, seed, count) for k, v in entries}
 
     def _bound(self, tensors: Tensors) -> Any:
         namespace = paths.namespace(type(self._module))

@@ -11,6 +11,7 @@ from torch.utils import _pytree as pytree
 
 from stitch_compiler.frontends.export import Captured
 from stitch_compiler.frontends.origins import is_random
+from stitch_compiler.frontends.quantised import FORMULAS
 from stitch_runtime import paths
 
 aten = torch.ops.aten
@@ -21,6 +22,8 @@ _WIDER = {
 _CONVOLUTIONS = ("convolution", *(f"conv{kind}{n}d" for kind in ("", "_transpose") for n in "123"))
 
 _CASTS = (aten._to_copy, aten.to, aten.type_as)
+_EXACT = FORMULAS | {aten._int_mm.default: lambda a, b: a.double() @ b.double()}
+"""For the operators that take no float64."""
 
 
 def widen(value: Any) -> Any:
@@ -74,6 +77,8 @@ class Interpreter(fx.Interpreter):
         super().__init__(torch.nn.Module(), graph=captured.graph)
         self._captured, self._owner, self._device = captured, module, device
         self._exact, self._keeps_casts = exact, keeps_casts
+        self.unrounded = {node for chain in captured.roundings for node in chain if exact}
+        """The operators that would round an activation to codes, and here do not."""
 
     def given(self, tensors: Mapping[str, torch.Tensor]) -> Self:
         """Start a call. `tensors` has the arguments, and overrides the module's own."""
@@ -119,6 +124,8 @@ class Interpreter(fx.Interpreter):
         if op is aten._assert_tensor_metadata.default:
             return None
         operands: Any = fx.node.map_aggregate((n.args, n.kwargs), self._operand)
+        if n in self.unrounded and op.overloadpacket in (aten.round, *_CASTS):
+            return operands[0][0]
         if _is_draw(n):
             # Drawn in the original's type, so that the same seed gives the same numbers.
             def narrow(value: Any, node: Any) -> Any:
@@ -128,7 +135,7 @@ class Interpreter(fx.Interpreter):
 
             operands = (tuple(map(narrow, operands[0], n.args)), operands[1])
         elif self._exact:
-            operands = fx.node.map_aggregate(operands, widen)
+            op, operands = _EXACT.get(op, op), fx.node.map_aggregate(operands, widen)
         result = op(*operands[0], **operands[1])
         if self._keeps_casts and is_narrowing_cast(n):
             return result.to(n.meta["val"].dtype)

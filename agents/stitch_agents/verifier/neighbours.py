@@ -9,8 +9,10 @@ from contextlib import contextmanager
 
 import torch
 
+from stitch_agents.verifier.codes import is_real
 from stitch_agents.verifier.reference import Reference
 from stitch_agents.verifier.transport.tensors import Tensors
+from stitch_runtime.subclasses import plain_tensors
 
 SAMPLES = 32
 """Of PyTorch's error. With one output and equal accuracy, 3 times their largest is exceeded about
@@ -46,8 +48,8 @@ def neighbours(
 
     weights = [
         (weight, weight.detach().clone())
-        for weight in reference.module.parameters()
-        if weight.is_floating_point() and weight.itemsize > 1
+        for weight in plain_tensors(reference.module.named_parameters()).values()
+        if is_real(weight)
     ]
 
     def variants() -> Iterator[list[Tensors]]:

@@ -9,6 +9,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 from torch.utils import _pytree as pytree
 
+from stitch_agents.verifier.codes import bits
 from stitch_agents.verifier.transport.tensors import Tensors
 from stitch_compiler.frontends.origins import is_random, moves_only
 from stitch_runtime.paths import resolve
@@ -46,7 +47,7 @@ def held_tensors(module: torch.nn.Module, paths: Iterable[str]) -> Tensors:
 
 def sample(tensor: torch.Tensor, seed: int, count: int = SAMPLE) -> torch.Tensor:
     """A copy of all of a small tensor, or of evenly spread elements that `seed` picks."""
-    total = tensor.numel()
+    tensor, total = bits(tensor), tensor.numel()
     if total <= count:
         return tensor.detach().flatten().clone()
     return torch.take(tensor.detach(), _picks(total, seed, count, tensor.device))

@@ -16,6 +16,7 @@ from stitch_agents.verifier.observation import shares_memory
 from stitch_agents.verifier.reference import Reference
 from stitch_agents.verifier.transport.tensors import Tensors
 from stitch_agents.verifier.trials import Trial
+from stitch_runtime.subclasses import is_wrapper, plain_tensors
 
 _FEATURE_AXES = {
     "linear": (-1, 1),
@@ -30,12 +31,13 @@ class _IgnoringNan(TorchFunctionMode):
     """A layer that is given NaN in a few features gets zeros there, in its weights too."""
 
     def __init__(self, module: torch.nn.Module) -> None:
-        self._weights: Tensors = dict(module.named_parameters())
+        self._weights = plain_tensors(module.named_parameters())
         self.has_zeroed = False
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         axes = _FEATURE_AXES.get(getattr(func, "__name__", ""))
-        if axes and len(args) > 1 and args[1].ndim > 1 and shares_memory(args[1], self._weights):
+        is_plain = len(args) > 1 and not is_wrapper(args[1])
+        if axes and is_plain and args[1].ndim > 1 and shares_memory(args[1], self._weights):
             x, weight = args[0].movedim(axes[0], 0), args[1].movedim(axes[1], 0)
             is_nan = x.isnan().reshape(len(x), -1).any(1)
             if len(x) == len(weight) and 0 < 2 * int(is_nan.sum()) <= len(x):

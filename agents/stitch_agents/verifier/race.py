@@ -13,6 +13,7 @@ from stitch_agents.verifier.timer import RepeatedCalls, events, joined
 from stitch_agents.verifier.transport.tensors import Tensors
 from stitch_runtime import abi, dropin
 from stitch_runtime.engine import Frame
+from stitch_runtime.subclasses import plain_tensors
 
 Span = tuple[str | None, str | None]
 """From the end of one step to the end of another. None is the start of the call."""
@@ -45,12 +46,13 @@ def share_weights(
 ) -> None:
     """The rival reads the candidate's own parameters, so that their place in memory favours
     neither. It gets a copy of the rest, since each must advance its own state."""
-    shared = {name: p for name, p in candidate.named_parameters() if name not in state}
-    for name, parameter in rival.named_parameters():
+    own = plain_tensors(candidate.named_parameters()).items()
+    shared = {name: p for name, p in own if name not in state}
+    for name, parameter in plain_tensors(rival.named_parameters()).items():
         if name in shared:
             parameter.data = shared[name].data
     everywhere = {id(parameter) for parameter in shared.values()}
-    entries = candidate.state_dict(keep_vars=True).items()
+    entries = plain_tensors(candidate.state_dict(keep_vars=True)).items()
     load_weights(rival.to(device), {k: v for k, v in entries if id(v) not in everywhere})
 
 

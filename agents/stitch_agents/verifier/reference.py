@@ -28,6 +28,7 @@ from stitch_compiler.frontends.export import Call, Captured
 from stitch_compiler.frontends.sizes import Axes, batch_guesses
 from stitch_runtime import abi, paths
 from stitch_runtime.requirements import precision_flags
+from stitch_runtime.subclasses import plain_tensors
 
 _OWN = "the module's own weights"
 
@@ -137,8 +138,8 @@ class Reference:
 
     def _conditionable(self) -> Tensors:
         """But for the state, which `_start` has."""
-        held = (*self.module.named_parameters(), *self.module.named_buffers())
-        return {path: tensor for path, tensor in held if path not in self.survey.state}
+        held = plain_tensors((*self.module.named_parameters(), *self.module.named_buffers()))
+        return {path: tensor for path, tensor in held.items() if path not in self.survey.state}
 
     def _save(self, name: Hashable) -> None:
         weights, memo = self._conditionable(), self.memo
@@ -202,7 +203,7 @@ class Reference:
 
     def weights(self) -> Tensors:
         """The `state_dict`, and any state that is kept outside it."""
-        entries = {k: v for k, v in self.module.state_dict().items() if isinstance(v, torch.Tensor)}
+        entries = plain_tensors(self.module.state_dict())
         return held_tensors(self.module, self.survey.state) | entries
 
     def restart(self) -> None:

@@ -3,8 +3,6 @@
 from collections.abc import Sequence
 from contextlib import ExitStack
 
-import torch
-
 from stitch_agents.jobs import Finding, Target
 from stitch_agents.models.context import Context
 from stitch_agents.models.under_test import definition_line
@@ -13,6 +11,7 @@ from stitch_agents.verifier.generated import GeneratedModule
 from stitch_agents.verifier.judge import Judge
 from stitch_agents.verifier.reference import Reference
 from stitch_agents.verifier.standby import Process, Standby
+from stitch_runtime.subclasses import plain_tensors
 
 
 def start_candidate(
@@ -43,8 +42,8 @@ def load_candidate(
         lines = (definition_line(target.path, name, "forward") for name in names)
         candidate.where = (target.file, next((line for line in lines if line > 1), 1))
     theirs = judge.construct(candidate)
-    entries = reference.module.state_dict().items()
-    ours = {name: list(value.shape) for name, value in entries if torch.is_tensor(value)}
+    entries = plain_tensors(reference.module.state_dict()).items()
+    ours = {name: list(value.shape) for name, value in entries}
     if theirs != ours:
         judge.shares_weights = False
         differing = sorted(k for k in ours.keys() | theirs.keys() if ours.get(k) != theirs.get(k))

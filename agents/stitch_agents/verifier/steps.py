@@ -17,6 +17,7 @@ from torch import fx
 from stitch_agents.jobs import Finding
 from stitch_agents.models.under_test import seed_everything
 from stitch_agents.verifier.candidate import Candidate
+from stitch_agents.verifier.codes import before_rounding, rounded
 from stitch_agents.verifier.compare import (
     LOOSE,
     Distance,
@@ -58,6 +59,11 @@ class _Expected(NamedTuple):
     pytorch: torch.Tensor
     tolerance: Tolerance
     is_overflowed: bool
+    is_codes: bool = False
+    """It is a quantised activation, of which these two have yet to be rounded."""
+
+    def stored(self, dtype: torch.dtype) -> torch.Tensor:
+        return rounded(self.truth, dtype) if self.is_codes else self.truth.to(dtype)
 
 
 @dataclass(frozen=True)
@@ -152,6 +158,9 @@ class StepCheck:
         """
         reference, kinds, errors = self._reference, checked.kinds, dict[str, Tolerance]()
         exact, own = (reference.interpreter(exact=e).given(inputs) for e in (True, False))
+        for chain in self._captured.roundings:
+            if self._captured.name(chain[-1]) in kinds:
+                own.unrounded.update(chain)
         seed_everything(seed)
         for node in self._captured.graph.nodes:
             if node.op in ("placeholder", "output"):
@@ -167,9 +176,11 @@ class StepCheck:
                 for name in errors.keys() & checked.recomputed.get(origin.name, ()):
                     tolerance = tolerance.wider(errors[name])
                 is_overflowed = not error.is_finite and overflowed(truth, pytorch)
-                yield _Expected(origin.name, truth, pytorch, tolerance, is_overflowed)
-                truth = truth.to(kinds[origin.name])
-                pytorch = truth.to(pytorch.dtype)
+                facts = (tolerance, is_overflowed, node in own.unrounded)
+                expected = _Expected(origin.name, truth, pytorch, *facts)
+                yield expected
+                truth = expected.stored(kinds[origin.name])
+                pytorch = truth.to(node.meta["val"].dtype if expected.is_codes else pytorch.dtype)
             exact.store(node, truth)
             own.store(node, pytorch)
 
@@ -216,11 +227,12 @@ class StepCheck:
             if not expected.is_overflowed:
                 checked.add(step)
                 tolerances[name] = tolerance = expected.tolerance
-                distance = measure(result, expected.truth, expected.pytorch, spreads=spreads)
+                judged = before_rounding(result, expected.truth) if expected.is_codes else result
+                distance = measure(judged, expected.truth, expected.pytorch, spreads=spreads)
                 if not tolerance.admits(distance):
                     element = worst_element(result, expected.truth, distance)
                     misses.append(_Miss(step, name, distance, tolerance, element))
-            return {full_name: expected.truth.to(kinds[name])}
+            return {full_name: expected.stored(kinds[name])}
 
         self._candidate.ask("steps", when, inputs, exchange, seed=seed, names=[*dict(written)])
         if self._reference.memo.is_lasting:

@@ -27,6 +27,7 @@ from stitch_compiler.frontends.export import Captured
 from stitch_compiler.frontends.tensors import tensor_paths
 from stitch_profiles.counting import FlopCounter
 from stitch_runtime import trees
+from stitch_runtime.subclasses import plain_tensors
 
 
 @dataclass(frozen=True)
@@ -87,7 +88,7 @@ def take_survey(
             where = (model.target.file, model.line)
             raise JobError.of(Status.UNDECIDED, "cannot-judge", message, *where) from None
 
-    parameters = dict(module.named_parameters())
+    parameters = plain_tensors(module.named_parameters())
     before = _copies({path: t for path, t in _held(module).items() if path not in parameters})
     given, counts, peaks = _copies(tensors), list[int](), list[int]()
     with model.serving(device):

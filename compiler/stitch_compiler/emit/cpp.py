@@ -19,6 +19,8 @@ C_TYPES = {
     torch.float64: "double",
     torch.float16: "float16",
     torch.bfloat16: "bfloat16",
+    torch.float8_e4m3fn: "float8_e4m3fn",
+    torch.float8_e5m2: "float8_e5m2",
     torch.int64: "int64_t",
     torch.int32: "int32_t",
     torch.int16: "int16_t",
@@ -66,6 +68,8 @@ FUNCTIONS: dict[str, tuple[str, int]] = {
     "where": ("{} ? {} : {}", CHOICE),
     "as_float16": ("round_to<float16>({})", ATOM),
     "as_bfloat16": ("round_to<bfloat16>({})", ATOM),
+    "as_float8_e4m3fn": ("round_to<float8_e4m3fn>({})", ATOM),
+    "as_float8_e5m2": ("round_to<float8_e5m2>({})", ATOM),
 }
 """Any other function is called by its own name."""
 

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, redirect_stderr
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from io import StringIO
 from typing import Any
 
@@ -21,12 +21,14 @@ from stitch_compiler.errors import CaptureError
 from stitch_compiler.frontends.functional import functional
 from stitch_compiler.frontends.origins import name_nodes, user_frame
 from stitch_compiler.frontends.probe import probe
+from stitch_compiler.frontends.quantised import activation_roundings, merge_repeats
 from stitch_compiler.frontends.signature import (
     Placeholder,
     outputs_of,
     placeholders_of,
 )
 from stitch_compiler.frontends.sizes import Axes, Symbols, open_sizes
+from stitch_compiler.frontends.subclasses import failing_subclass
 from stitch_compiler.frontends.tracer import Tracer, is_about_values
 from stitch_compiler.ir.graph import Origin
 from stitch_runtime import arguments, trees
@@ -121,6 +123,12 @@ class Captured:
     """The new value of each argument or state tensor that `forward` changes."""
     aliasing: AliasRecord
 
+    @cached_property
+    def roundings(self) -> list[list[fx.Node]]:
+        """The operators of each place where an activation is quantised."""
+        inputs = {n for n, each in self.placeholders.items() if each.kind in ("argument", "state")}
+        return activation_roundings(self.graph, inputs)
+
     def name(self, node: fx.Node) -> str:
         return (self.placeholders.get(node) or self.origins[node]).name
 
@@ -159,12 +167,15 @@ def place_of(error: Exception, module: torch.nn.Module) -> tuple[str, int]:
 
 def explain(error: Exception, module: torch.nn.Module) -> CaptureError:
     where = place_of(error, module)
+    cause = next(iter(str(error).strip().splitlines()), "")
+    if kind := failing_subclass(error):
+        message = f"The weight format {kind} is not supported here: tracing it raised {cause:.200}"
+        return CaptureError(message, *where)
     if is_about_values(error):
         advice = "Use torch.where in place of a branch, or a mask in place of a selection."
         if any("/torch/distributions/" in file for file, _ in _frames(error)):
             advice = "Give the distribution validate_args=False."
         return CaptureError(f"This line depends on a tensor's values. {advice}", *where)
-    cause = next(iter(str(error).strip().splitlines()), "")
     if re.match(r"Constant \S+ is mutated", cause):
         advice = "Make it a buffer."
         return CaptureError(f"forward writes to a tensor that is no attribute. {advice}", *where)
@@ -200,6 +211,7 @@ def _export(module: torch.nn.Module, example: Call, axes: Axes) -> Captured | No
     if known is None:
         return None
 
+    merge_repeats(program.graph)
     taken = {placeholder.name for placeholder in placeholders.values()}
     origins = name_nodes(program.graph, module, taken, class_location(module))
     returns, updates = outputs_of(program, placeholders)

@@ -15,6 +15,7 @@ import torch
 from torch import fx
 
 from stitch_compiler.ir.graph import Origin, Scope
+from stitch_runtime.subclasses import is_wrapper
 
 _FRAME = re.compile(r'File "(.+)", line (\d+), in (.*)')
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
@@ -109,7 +110,9 @@ def _base_name(node: fx.Node, module: torch.nn.Module) -> str:
     path, kind = stack[-1] if stack else ("", "")
     path = re.sub(r"@\d+", "", path)
     try:
-        is_layer = str(kind).startswith("torch.nn.") and not module.get_submodule(path)._modules
+        part = module.get_submodule(path)
+        has_parts = part._modules or any(map(is_wrapper, part._parameters.values()))
+        is_layer = str(kind).startswith("torch.nn.") and not has_parts
     except AttributeError:
         is_layer = False
     return path if is_layer and path else f"{path}.{_operator_name(node)}".lstrip(".")

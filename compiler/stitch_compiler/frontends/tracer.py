@@ -23,6 +23,7 @@ from stitch_compiler.frontends.origins import (
     model_frames,
     stack_trace,
 )
+from stitch_compiler.frontends.subclasses import unwrapping
 from stitch_compiler.frontends.substitutes import namespaces, tracing
 from stitch_compiler.frontends.tensors import attributes_as_buffers, dropping_new_attributes
 
@@ -161,7 +162,7 @@ class Tracer:
         def run(forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
             aliases.begin(self.names, (args, kwargs), [*module.parameters(), *module.buffers()])
             watching = watch.watching(inspect.currentframe())
-            with _seeming_eager(variables, is_misled), aliases, watching:
+            with wrapped_again(), _seeming_eager(variables, is_misled), aliases, watching:
                 result = forward(*args, **kwargs)
             aliases.finish((args, kwargs, result, [*module.buffers()]))
             return result
@@ -170,6 +171,7 @@ class Tracer:
             dropping_new_attributes(module),
             tracing(module),
             attributes_as_buffers(module),
+            unwrapping(module) as wrapped_again,
             _calling_through(module, self.kwargs, run),
             _recording(inspect.currentframe()) as operators,
         ):

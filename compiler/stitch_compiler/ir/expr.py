@@ -1,7 +1,7 @@
 """Scalar expressions: what one element of a tensor is, in terms of elements of others.
 
 Equal expressions are the same object, so shared work is found by identity and every traversal is
-linear. An expression has the type that it is computed in, which is float32 for 16-bit floats.
+linear. An expression has the type that it is computed in, which is float32 for narrower floats.
 """
 
 from __future__ import annotations
@@ -24,7 +24,12 @@ Reducer = Literal["sum", "prod", "max", "min", "logsumexp"]
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:
-    return torch.float32 if dtype in (torch.float16, torch.bfloat16) else dtype
+    return torch.float32 if dtype.is_floating_point and dtype.itemsize < 4 else dtype
+
+
+def rounding(dtype: torch.dtype) -> str:
+    """The name of the function that rounds a float32 to this narrower type."""
+    return f"as_{str(dtype).removeprefix('torch.')}"
 
 
 class _Interned(type):

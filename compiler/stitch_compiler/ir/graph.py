@@ -22,6 +22,7 @@ from stitch_compiler.ir.index import (
     recombine,
     total,
 )
+from stitch_compiler.ir.quantised import Encoding
 from stitch_runtime.record import Tree
 
 Shape = tuple[Index, ...]
@@ -31,6 +32,7 @@ Order = tuple[int, ...]
 DTYPES = frozenset(
     {
         *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+        *(torch.float8_e4m3fn, torch.float8_e5m2),
         *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
         *(torch.complex64, torch.complex128),
     }
@@ -119,6 +121,8 @@ class Value:
     order: Order | None = None
     """Set early, it also means that the tensor must exist in memory."""
     alias: Alias | None = None
+    encoding: Encoding | None = None
+    """For a matmul's operand that is decoded from codes: how, for a kernel that does so itself."""
 
     @property
     def rank(self) -> int:
@@ -232,6 +236,8 @@ class Compute:
     """For one part of a concatenation, written in place: the result, the dimension, the start."""
     whole: bool = False
     """It keeps a kernel of its own: it is neither fused into its users nor replaced by strides."""
+    decodes: bool = False
+    """It decodes quantised weights, and does so in each call, since its result is far larger."""
     prefers_channels_last: bool = False
     lead: Origin | None = None
     """The operator whose reduction it holds, if it holds any."""

@@ -18,6 +18,7 @@ from stitch_compiler.errors import CaptureError, UnsupportedError, require
 from stitch_compiler.frontends.export import Captured, quietly
 from stitch_compiler.frontends.functional import out_of_place
 from stitch_compiler.frontends.origins import is_random
+from stitch_compiler.frontends.quantised import FORMULAS
 from stitch_compiler.ir.graph import (
     DTYPES,
     Compute,
@@ -138,7 +139,7 @@ class _Operator(TorchDispatchMode):
         try:
             with self:
                 # A composite first: its parts are nearer to our rules than the table's are.
-                parts = op.decompose(*args, **kwargs)
+                parts: Any = (FORMULAS.get(op) or op.decompose)(*args, **kwargs)
                 if parts is NotImplemented and op in decomposition_table:
                     parts = decomposition_table[op](*args, **kwargs)
         finally:
@@ -323,6 +324,9 @@ def lower(captured: Captured) -> tuple[Graph, Tree]:
                 )
                 where = origin.place if origin else (None, None)
                 raise CaptureError(message, *where) from None
+    for *_, codes in captured.roundings:  # stay in memory, where the Verifier can check them
+        value = lowering.value(codes)
+        value.order = value.order or contiguous(value.rank)
     for update in captured.updates.values():
         lowering.output(update)
     return lowering.graph, trees.spell(captured.returns, lowering.output)

@@ -225,7 +225,7 @@ def copy(site: Site, _: object, a: Operand, *__: Any) -> Value:
     if expr.wide(site.dtype) == site.dtype or (isinstance(a, Value) and a.dtype == site.dtype):
         return _map(site, lambda x: x, a)
     # The result may never be stored, and must be rounded all the same.
-    return _map(site, lambda x: apply(f"as_{str(site.dtype).split('.')[1]}", x), a)
+    return _map(site, lambda x: apply(expr.rounding(site.dtype), x), a)
 
 
 @lowers("aten.fill", "aten.full", "aten.full_like")

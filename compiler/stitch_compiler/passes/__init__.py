@@ -18,6 +18,7 @@ from stitch_compiler.passes.narrow_conv import (
 )
 from stitch_compiler.passes.operands import pad_evenly, pin_operands
 from stitch_compiler.passes.precision import narrow_images, set_precision
+from stitch_compiler.passes.quantised import recognise_quantised
 from stitch_compiler.passes.siblings import join_siblings
 from stitch_compiler.passes.simplify import simplify
 from stitch_compiler.passes.stores import make_stores, order_stores
@@ -37,6 +38,9 @@ def pipeline(options: Options) -> list[tuple[str, Pass]]:
         ("remove dead", remove_dead),
         # While the iterations still look alike.
         ("roll loops", roll_loops),
+        ("remove dead", remove_dead),
+        # Before constants are marked, which would fold codes and scales into full-width weights.
+        ("recognise quantised", recognise_quantised),
         ("remove dead", remove_dead),
         # Before epilogues, which fold only what depends on weights alone.
         ("mark constants", mark_constants),

@@ -37,7 +37,9 @@ def mark_constants(graph: Graph) -> None:
 
     def is_fixed(node: Compute) -> bool:
         has_fixed_reads = all(value.is_constant or value in patterns for value in node.reads)
-        return node.out.role == "temp" and has_fixed_reads and not _uses_sizes(node)
+        return (
+            node.out.role == "temp" and has_fixed_reads and not (node.decodes or _uses_sizes(node))
+        )
 
     def move(node: Compute) -> None:
         moved = [node]

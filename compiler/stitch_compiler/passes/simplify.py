@@ -12,7 +12,6 @@ from stitch_compiler.ir.expr import Const, Expr, IndexValue, Load, Number, Op, S
 from stitch_compiler.ir.graph import Compute, Graph
 from stitch_compiler.ir.index import Index, Var
 
-_ROUNDINGS = {torch.float16: "as_float16", torch.bfloat16: "as_bfloat16"}
 _IDENTITIES = {"logical_and": True, "bitwise_and": True, "logical_or": False, "bitwise_or": False}
 
 
@@ -72,7 +71,7 @@ def simplify(graph: Graph) -> None:
     for node in graph.nodes:
         if isinstance(node, Compute):
             body = expr.rewrite(node.body, _simplified)
-            rounding = None if node.scan else _ROUNDINGS.get(node.out.dtype)
+            rounding = None if node.scan else expr.rounding(node.out.dtype)
             match body:  # the store rounds it
                 case Op(name, (value,)) if name == rounding:
                     body = value

@@ -10,6 +10,8 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "detail/float8.cuh"
+
 namespace stitch {
 
 // Throws, with the texts joined. The C interface turns that into an error message.
@@ -44,6 +46,8 @@ STITCH_DTYPE(float, "float32")
 STITCH_DTYPE(double, "float64")
 STITCH_DTYPE(float16, "float16")
 STITCH_DTYPE(bfloat16, "bfloat16")
+STITCH_DTYPE(float8_e4m3fn, "float8_e4m3fn")
+STITCH_DTYPE(float8_e5m2, "float8_e5m2")
 STITCH_DTYPE(int64_t, "int64")
 STITCH_DTYPE(int32_t, "int32")
 STITCH_DTYPE(int16_t, "int16")

@@ -18,9 +18,12 @@ inline unsigned blocks_for(int64_t count, int per_block = block_size) {
 
 __device__ inline int64_t thread_index() { return int64_t(blockIdx.x) * blockDim.x + threadIdx.x; }
 
-// 16-bit floats are stored as such and computed as float.
 template <class T>
-using Wide = std::conditional_t<std::is_same_v<T, float16> || std::is_same_v<T, bfloat16>, float, T>;
+constexpr bool is_float8 = std::is_same_v<T, float8_e4m3fn> || std::is_same_v<T, float8_e5m2>;
+
+// Floats of 8 and 16 bits are stored as such and computed as float.
+template <class T>
+using Wide = std::conditional_t<std::is_same_v<T, float16> || std::is_same_v<T, bfloat16> || is_float8<T>, float, T>;
 
 template <class T, int N>
 struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vec {

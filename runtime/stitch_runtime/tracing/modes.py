@@ -21,6 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 
 from stitch_runtime import abi, trees
 from stitch_runtime.requirements import precision_flags
+from stitch_runtime.subclasses import is_wrapper
 from stitch_runtime.tracing.fingerprint import Recording
 from stitch_runtime.tracing.reach import is_torch_code
 from stitch_runtime.tracing.reads import Reads, users_line
@@ -86,6 +87,9 @@ class Operators(TorchDispatchMode):
         with _unwatched():
             if op.namespace in ("prim", "profiler"):
                 return op(*args, **kwargs or {})
+            if any(map(is_wrapper, trees.tensors_in((args, kwargs)))):
+                with self:  # as in eager, a subclass gets the parts of a composite operator
+                    return op.decompose(*args, **kwargs or {})
             return self._run(op, args, kwargs or {})
 
     def _run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -135,7 +139,7 @@ class Functions(TorchFunctionMode):
         self._operators.sizes = [*_sizes_in((args, [*kwargs.values()]))]
         if name == "multi_head_attention_forward":
             return self._attention(func, args, kwargs)
-        if args and isinstance(args[0], torch.Tensor):
+        if args and isinstance(args[0], torch.Tensor) and not is_wrapper(args[0]):
             return self._method(name, func, args, kwargs, sys._getframe(1))
         return _call(func, args, kwargs)
 

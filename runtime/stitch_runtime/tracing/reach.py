@@ -31,6 +31,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from stitch_runtime.paths import TABLES
+from stitch_runtime.subclasses import is_wrapper
 from stitch_runtime.tracing import guards
 from stitch_runtime.tracing.guards import Attribute, ClassEntries, Computed, Entries, Items, Place
 from stitch_runtime.tracing.switches import guard_of, is_getter
@@ -138,6 +139,9 @@ class Reach:
         elif isinstance(value, Place):  # a slot, which has now been named
             self.places.append(value)
             yield label, value.saved[None]
+        elif issubclass(kind, torch.Tensor) and is_wrapper(value):
+            self.places.append(Attribute(label, value, "__dict__"))  # which `to` exchanges
+            yield from self._object_parts(label, value)
         elif issubclass(kind, torch.Tensor):
             for name in list(vars(value)):
                 yield from self._named(name, label, vars(value))

@@ -1,0 +1,53 @@
+"""Quantised tensors in the trials: varying a weight's codes, and judging an activation's.
+
+An activation that lies between two codes may rightly round either way, and the flip is far larger
+than the error that caused it. So the float64 run does not round activations to codes. To it that is
+rounding error like any other, of which PyTorch has as much as any right program, whatever its luck.
+That tolerance is wide, and the check of each step is what stays tight: codes are judged by the
+value that they were rounded from, and the next step starts from the reference's codes.
+"""
+
+import torch
+from torch import nn
+
+from stitch_compiler.ir.quantised import CODE_TYPES
+from stitch_runtime.subclasses import plain_tensors
+
+_SAMPLE = 1 << 16
+
+
+def is_real(tensor: torch.Tensor) -> bool:
+    """Whether it holds numbers that can be moved a little, as codes cannot."""
+    return tensor.is_floating_point() and tensor.itemsize > 1
+
+
+def bits(tensor: torch.Tensor) -> torch.Tensor:
+    """Few operators take 8-bit floats, and those that only move them can take their bytes."""
+    return tensor if is_real(tensor) or not tensor.is_floating_point() else tensor.view(torch.uint8)
+
+
+def vary_codes(module: nn.Module, state: set[str], generator: torch.Generator) -> None:
+    """Codes change places, which keeps them in any format's range. Equal zero points come apart."""
+    for path, tensor in plain_tensors(module.state_dict()).items():
+        if tensor.dtype not in CODE_TYPES or path in state or not tensor.numel():
+            continue
+        codes, place = bits(tensor), generator.device
+        kinds = codes.flatten()[:_SAMPLE].unique()
+        if len(kinds) > 2 and codes.ndim > 1:  # with two, it may be a mask
+            rows = torch.randperm(len(codes), generator=generator, device=place)
+            codes.copy_(codes[rows.to(codes.device)].flip(-1))
+        elif len(kinds) == 1 and tensor.dtype in (torch.int8, torch.uint8):
+            steps = torch.randint(2, codes.shape, generator=generator, device=place)
+            codes.add_(steps.to(codes), alpha=1 if kinds[0] < 127 else -1)
+
+
+def rounded(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """To the nearest code. Any type but an 8-bit float holds whole numbers."""
+    is_float8 = dtype.is_floating_point and dtype.itemsize == 1
+    return (values if is_float8 else values.round()).to(dtype)
+
+
+def before_rounding(codes: torch.Tensor, truth: torch.Tensor) -> torch.Tensor:
+    """For each code, the value nearest to the truth that could have been rounded to it."""
+    given, nearest = codes.double(), rounded(truth, codes.dtype).double()
+    return truth.where(given == nearest, (given + nearest) / 2)
