@@ -156,7 +156,7 @@ def described(cuda):
     program = abi.Context(build.build(cuda, build.HOST)).describe()
     names = [tensor.name for tensor in program.tensors]
     tensors = {
-        t.name: replace(t, base=names[t.base], slot=t.slot * (t.role != "weight"))
+        t.name: t._replace(base=names[t.base], slot=t.slot * (t.role != "weight"))
         for t in program.tensors
     }
 

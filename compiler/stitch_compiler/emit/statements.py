@@ -122,8 +122,10 @@ class Statements:
         self._block: Block = []
         self.inputs = self._block
         self.blocks: list[Block] = []
+        held = {each.name for each in plan.captured.placeholders.values() if each.kind == "state"}
         for value in plan.graph.inputs:
-            self._declare(value)
+            if value.role != "state" or value.name not in held:  # which stands with its layer
+                self._declare(value)
         for step in plan.steps:
             if step.kind != "prepare":
                 self._block = []
