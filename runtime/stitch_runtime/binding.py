@@ -11,14 +11,15 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd import forward_ad
 
-from stitch_runtime import abi, paths, trees
-from stitch_runtime.aliasing import Flags, flag_name
+from stitch_runtime import paths, trees
+from stitch_runtime.aliasing import Flags
 from stitch_runtime.engine import Engine, Frame, Observer
 from stitch_runtime.errors import NotCompiledError
+from stitch_runtime.format_1_trial import confirm
 from stitch_runtime.generated import Call, GeneratedClass, Verdict
+from stitch_runtime.held import held_state, rebound_state, weight_of
 from stitch_runtime.layouts import ResultLayouts
 from stitch_runtime.overlaps import Written, span_of
-from stitch_runtime.record import Record
 from stitch_runtime.requirements import check_autocast, check_needs, precision_flags, settings
 from stitch_runtime.results import ResultAliases
 from stitch_runtime.shortcut import Shortcut, Tensors, suits_shortcut
@@ -178,6 +179,8 @@ class Binding:
         generated, device = self.generated, self._check_context(module, call.inputs)
         verdicts = self._check(module, call, device)
         engine = self._ready(module, device)
+        if generated.unconfirmed:
+            confirm(generated, module, call, engine, self._state)
         # Before the run, which may reshape an argument in place.
         sharing = self._aliases.of(module, call) if self._verdicts.returns_aliases else []
         frame = self._run(module, call, observer)
@@ -219,7 +222,7 @@ class Binding:
         record, engine, inputs = self.generated.record, self._engine, call.inputs | self._state
         assert engine is not None
         flags, untouched = self._flags.of(module, call, engine.device)
-        inputs.update((path, _current(module, path, engine)) for path in record.rebound)
+        inputs.update((path, rebound_state(module, path, engine)) for path in record.rebound)
         written = [name for name in record.updates if name not in (*record.rebound, *untouched)]
         _check_unshared({*written, *engine.written}, inputs, engine)
         frame = engine.run(inputs | flags, call.sizes, observer)
@@ -229,8 +232,7 @@ class Binding:
             updates = [frame.tensor(record.updates[name]) for name in written]
             copy_all([inputs[name] for name in written], updates)
         for path in record.rebound:
-            owner, _, name = path.rpartition(".")
-            setattr(module.get_submodule(owner), name, frame.tensor(record.updates[path]))
+            paths.assign(module, path, frame.tensor(record.updates[path]))
         for name, method, axes in record.aliasing.get("reshaped", ()):
             getattr(inputs[name], method)(*axes)
         return frame
@@ -333,51 +335,6 @@ def _find(
                 known.insert(0, known.pop(place))
             return each, tensors
     return None
-
-
-def held_state(record: Record, program: abi.Description) -> list[abi.TensorInfo]:
-    """The module's tensors that `forward` writes to, named by their paths as weights are."""
-    given = {leaf["tensor"] for leaf in record.argument_tensors()} | {*record.rebound}
-    given.update(map(flag_name, record.aliasing.get("flagged", ())))
-    return [info for info in program.declared("input", "state") if info.name not in given]
-
-
-def weight_of(
-    record: Record, module: torch.nn.Module, info: abi.TensorInfo, device: torch.device
-) -> torch.Tensor:
-    """The module's tensor, or the constant, that the program declares as `info`."""
-    if info.name in record.constants:
-        values = trees.build(record.constants[info.name], _no_tensor, {}, device)
-        literal = torch.tensor(values, dtype=getattr(torch, info.dtype), device="cpu")
-        return literal.reshape(info.shape)
-    return _checked(paths.resolve(module, info.name), info, device)
-
-
-def _no_tensor(name: str) -> torch.Tensor:
-    raise KeyError(name)
-
-
-def _checked(value: object, info: abi.TensorInfo, device: torch.device) -> torch.Tensor:
-    if not isinstance(value, torch.Tensor) or type(value.data) is not torch.Tensor:
-        raise NotCompiledError(f"{info.name} is a {type(value).__name__}, not a plain tensor")
-    if value.dtype is not getattr(torch, info.dtype) or list(value.shape) != info.shape:
-        raise NotCompiledError(
-            f"{info.name} is {value.dtype} {list(value.shape)}, "
-            f"and was compiled as {info.dtype} {info.shape}"
-        )
-    # A plain attribute does not follow .to(), and the original may move it in each call.
-    if value.device != device and (isinstance(value, torch.nn.Parameter) or info.role != "weight"):
-        raise NotCompiledError(f"{info.name} is on {value.device}, and the inputs are on {device}")
-    return value
-
-
-def _current(module: torch.nn.Module, path: str, engine: Engine) -> torch.Tensor:
-    """State that `forward` replaces. If it is a plain attribute, `.to()` has left it behind."""
-    value = paths.resolve(module, path)
-    info = next(info for info in engine.example.declared("input") if info.name == path)
-    if isinstance(value, torch.Tensor):
-        value = value.detach().to(engine.device)
-    return _checked(value, info, engine.device)
 
 
 def _check_unshared(written: set[str], inputs: Mapping[str, torch.Tensor], engine: Engine) -> None:

@@ -2,10 +2,12 @@
 
 A module that agrees with all of those is taken for the one that was stitched. Its trace then stands
 in for the missing one, so that later changes are noticed as they are in any other generated module.
+Code in files that it has no hash of may have changed too, which `format_1_trial.py` looks for.
 """
 
 import enum
 import inspect
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +16,7 @@ import torch
 from stitch_runtime import paths
 from stitch_runtime.errors import NotCompiledError
 from stitch_runtime.record import Record, Traced
+from stitch_runtime.tracing.reads import is_machinery
 
 _PLAIN = (bool, int, float, complex, str, bytes, range, slice, enum.Enum, torch.dtype, type(None))
 
@@ -43,6 +46,13 @@ def check(record: Record, folder: Path, module: torch.nn.Module, original: type)
         variables = paths.namespace(type(paths.resolve(module, path)))
         for name, expected in values.items():
             _expect(f"the global {name}", _spell(paths.resolve(variables, name)), expected)
+
+
+def unrecorded(record: Record, folder: Path, files: Iterable[str]) -> list[str]:
+    """The names of those files, whose code ran, that the record says nothing about."""
+    known = {(folder / name).resolve() for name in record.sources}
+    ran = (Path(file) for file in files if not is_machinery(file))
+    return sorted(path.name for path in ran if path.is_file() and path.resolve() not in known)
 
 
 def _expect(name: str, actual: str, expected: str) -> None:

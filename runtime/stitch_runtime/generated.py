@@ -79,6 +79,10 @@ class GeneratedClass:
         """The paths of the tensors that `forward` had used by its last index."""
         self.may_trap = True
         """Whether some input could end the CUDA context, as an index out of range does."""
+        self.unconfirmed: list[str] = []
+        """For format 1: files that may have changed unseen, until results have been compared."""
+        self.refusal: str | None = None
+        """If those differed."""
         self._libraries: dict[str, Path] = {}
         self._workspaces: WeakValueDictionary[torch.device, Workspaces] = WeakValueDictionary()
 
@@ -128,6 +132,7 @@ class GeneratedClass:
         try:
             if not record.traces:
                 format_1.check(record, self.cuda.parent, module, self.original)
+                self.unconfirmed = format_1.unrecorded(record, self.cuda.parent, seen.files)
                 expected["fingerprint"] = seen.fingerprint.digest
                 record.traces.extend([] if seen.error else [expected])
             self._compare(module, seen, expected)

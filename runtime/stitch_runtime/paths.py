@@ -34,6 +34,11 @@ def resolve(root: object, path: str) -> Any:
     return root
 
 
+def assign(root: torch.nn.Module, path: str, tensor: torch.Tensor) -> None:
+    owner, _, name = path.rpartition(".")
+    setattr(root.get_submodule(owner), name, tensor)
+
+
 def held_tensors(root: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
     """Every path to a tensor, through lists, dicts, objects and tensor subclasses too."""
 

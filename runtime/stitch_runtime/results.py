@@ -92,6 +92,5 @@ class ResultAliases:
         remaining = iter(tensors)
         result = trees.map_tensors(result, lambda _: next(remaining))
         for path, tensor in zip(self._rebound, remaining, strict=True):
-            owner, _, name = path.rpartition(".")
-            setattr(module.get_submodule(owner), name, tensor)
+            paths.assign(module, path, tensor)
         return result

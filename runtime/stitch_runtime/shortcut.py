@@ -53,7 +53,8 @@ def suits_shortcut(generated: GeneratedClass, call: Call, frame: Frame) -> bool:
     return (
         all(isinstance(value, (torch.Tensor, *PLAIN)) for value in values)
         and any(isinstance(value, torch.Tensor) for value in values)
-        and not (record.fallbacks or record.updates or record.aliasing or frame.has_input_copies)
+        and not (record.fallbacks or record.updates or frame.has_input_copies)
+        and not (record.aliasing.get("flagged") or record.aliasing.get("reshaped"))
         and 0 not in call.sizes.values()
         and "STITCH_POISON" not in os.environ
     )

@@ -48,3 +48,18 @@ def test_its_first_call_is_held_to_what_it_recorded(folder, change, cause):
     change(module, folder / "model.py")
     with pytest.raises(StitchError, match=cause):
         module(torch.randn(5, 4))
+
+
+@pytest.mark.parametrize("gain", [1, 1.01])
+def test_code_that_it_has_no_hash_of_is_held_to_its_results(folder, device, monkeypatch, gain):
+    forward = torch.nn.BatchNorm1d.forward
+    monkeypatch.setattr(torch.nn.BatchNorm1d, "forward", lambda *a: forward(*a) * gain)
+    module = import_file(folder / "model_cuda.py").Model().eval().to(device)
+    twin, x = copy.deepcopy(module), torch.randn(5, 4, device=device)
+    for _ in range(2):
+        if gain == 1:
+            assert_matches(module(x), import_file(folder / "model.py").Model.forward(twin, x))
+        else:
+            with pytest.raises(StitchError, match=r"test_format_1\.py may have changed"):
+                module(x)
+        assert_matches(module.seen, twin.seen)

@@ -11,9 +11,9 @@ from stitch_agents.models.context import Context
 from stitch_agents.models.submodules import load_model
 from stitch_agents.models.under_test import EXAMPLE_SEED
 from stitch_runtime import abi, support
-from stitch_runtime.binding import held_state, weight_of
 from stitch_runtime.errors import StitchError
 from stitch_runtime.generated import GeneratedClass
+from stitch_runtime.held import held_state, weight_of
 from stitch_runtime.importing import import_file
 
 _HEADER = """\

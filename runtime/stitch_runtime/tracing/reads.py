@@ -69,7 +69,7 @@ def users_place() -> tuple[str, int]:
 def is_shown(frame: FrameType) -> bool:
     """Whether text that this frame is making can only end in a message."""
     code = frame.f_code
-    if code.co_filename.startswith((TORCH, _OURS)) or _is_standard(code.co_filename):
+    if is_machinery(code.co_filename):
         return True
     spans = {each: _span(each) for each in dis.get_instructions(code)}
     own = next(span for each, span in reversed(spans.items()) if each.offset <= frame.f_lasti)
@@ -84,8 +84,10 @@ def is_shown(frame: FrameType) -> bool:
     )
 
 
-def _is_standard(file: str) -> bool:
-    return file.startswith(_STANDARD) and "site-packages" not in file
+def is_machinery(file: str) -> bool:
+    """Whether it is Python's, PyTorch's or Stitch's."""
+    is_standard = file.startswith(_STANDARD) and "site-packages" not in file
+    return is_standard or file.startswith((TORCH, _OURS))
 
 
 def _span(instruction: dis.Instruction) -> tuple[tuple[int, int], tuple[int, int]]:
