@@ -23,6 +23,7 @@ from stitch_runtime.overlaps import Written, span_of
 from stitch_runtime.requirements import check_autocast, check_needs, precision_flags, settings
 from stitch_runtime.results import ResultAliases
 from stitch_runtime.shortcut import Shortcut, Tensors, suits_shortcut
+from stitch_runtime.subclasses import is_wrapper
 from stitch_runtime.tracing.sharing import Shared
 from stitch_runtime.verdicts import Verdicts
 from stitch_runtime.weights import Addresses, Watch, replays
@@ -116,10 +117,12 @@ class Binding:
                 with torch.no_grad(), suppress(NotCompiledError):
                     self._bind(module, self._engine.device, self._engine.flags)
 
-    def release_if_moved(self) -> None:
+    def release_if_moved(self, module: torch.nn.Module) -> None:
         with self._lock:
-            held = self._prepared
-            if held is None or held.addresses.have_moved():
+            held, device = self._prepared, self._engine and self._engine.device
+            # A tensor subclass moves by getting other inner tensors.
+            has_left = any(is_wrapper(p) and p.device != device for p in module.parameters())
+            if held is None or has_left or held.addresses.have_moved():
                 self._engine, self._prepared, self._state = None, None, {}
                 self._verdicts.clear()
 

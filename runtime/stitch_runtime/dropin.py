@@ -86,7 +86,7 @@ def _subclass(original: Any, generated: GeneratedClass) -> type:
 
         def _apply(self: Any, *args: Any, **kwargs: Any) -> Any:
             result = super()._apply(*args, **kwargs)
-            binding_of(self).release_if_moved()
+            binding_of(self).release_if_moved(self)
             return result
 
         def _load_from_state_dict(self: Any, *args: Any, **kwargs: Any) -> Any:

@@ -37,3 +37,12 @@ def rewrapped(path: str, like: Any, inner: Callable[[str], torch.Tensor]) -> tor
     parts = {name: rewrapped(f"{path}.{name}", getattr(like, name), inner) for name in names}
     made: torch.Tensor = type(like).__tensor_unflatten__(parts, context, like.shape, like.stride())
     return made
+
+
+def format_of(tensor: Any) -> object:
+    """What a wrapper computes with, besides values. Its text is the same in every process."""
+    if not is_wrapper(tensor):
+        return tensor.dtype, [*tensor.shape]
+    names, context = tensor.__tensor_flatten__()
+    inner = {name: format_of(getattr(tensor, name)) for name in names}
+    return type(tensor), tensor.dtype, [*tensor.shape], context, inner

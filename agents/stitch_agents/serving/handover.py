@@ -9,6 +9,7 @@ import torch
 
 from stitch_agents.verifier.transport import gpu_buffer
 from stitch_runtime.errors import StitchError
+from stitch_runtime.subclasses import plain_tensors, rewrapped
 
 Calls = list[list[torch.Tensor]]
 Weights = Mapping[str, torch.Tensor]
@@ -18,30 +19,32 @@ COPIES = 12
 
 
 def has_room(weights: Weights, device: torch.device) -> bool:
-    needed = COPIES * sum(weight.nbytes for weight in weights.values())
+    needed = COPIES * _offsets(weights)[-1]
     return device.type != "cuda" or torch.cuda.mem_get_info(device)[0] > needed
 
 
 def _like(weight: torch.Tensor, device: str) -> torch.Tensor:
-    made = torch.empty_like(weight, device=device)
+    inner = plain_tensors({"": weight})
+    made = rewrapped("", weight, lambda path: torch.empty_like(inner[path], device=device))
     return torch.nn.Parameter(made, False) if isinstance(weight, torch.nn.Parameter) else made
 
 
 def _offsets(weights: Weights) -> list[int]:
-    return [0, *accumulate(weight.nbytes for weight in weights.values())]
+    return [0, *accumulate(weight.nbytes for weight in plain_tensors(weights).values())]
 
 
 @contextmanager
 def offering(weights: Weights, calls: Calls, saved: Path, device: torch.device) -> Iterator[None]:
     """Weights stay on the GPU where they can, which takes milliseconds in place of seconds."""
-    is_plain = all(type(weight.data) is torch.Tensor for weight in weights.values())
+    tensors = plain_tensors(weights).values()
+    is_plain = all(type(weight.data) is torch.Tensor for weight in tensors)
     is_shared = device.type == "cuda" and torch.cuda.device_count() == 1
     with ExitStack() as stack:
         handle, offsets = None, _offsets(weights)
         if weights and is_plain and is_shared and has_room(weights, device):
             torch.cuda.synchronize()  # which gives this thread the context
             address, handle = stack.enter_context(gpu_buffer.offering(offsets[-1]))
-            for weight, offset in zip(weights.values(), offsets, strict=False):
+            for weight, offset in zip(tensors, offsets, strict=False):
                 dense = weight.clone()
                 if not (
                     handle and gpu_buffer.copy(address + offset, dense.data_ptr(), dense.nbytes)
@@ -54,11 +57,12 @@ def offering(weights: Weights, calls: Calls, saved: Path, device: torch.device) 
 
 def take(saved: str) -> tuple[Weights, Calls]:
     """In the worker."""
-    weights, calls, handle = torch.load(saved, lambda storage, _: storage, mmap=True)
+    to_cpu = {f"cuda:{index}": "cpu" for index in range(torch.cuda.device_count())}
+    weights, calls, handle = torch.load(saved, to_cpu, mmap=True, weights_only=False)
     if handle:
         weights = {path: _like(form, "cuda") for path, form in weights.items()}
         with gpu_buffer.opening(handle) as address:
-            places = zip(weights.values(), _offsets(weights), strict=False)
+            places = zip(plain_tensors(weights).values(), _offsets(weights), strict=False)
             if not address or not all(
                 gpu_buffer.copy(weight.data_ptr(), address + offset, weight.nbytes)
                 for weight, offset in places

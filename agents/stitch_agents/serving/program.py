@@ -1,7 +1,7 @@
 """Runs one program of a graph, on whichever weights a call brings."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from stitch_agents.serving.summary import Call
 from stitch_compiler.frontends.dynamo import Standalone
 from stitch_runtime.dropin import binding_of
 from stitch_runtime.errors import NotCompiledError
+from stitch_runtime.subclasses import is_wrapper
 from stitch_runtime.weights import address
 
 
@@ -21,7 +22,7 @@ class _Instance:
     until then no other tensor can come to lie at their addresses."""
 
     module: torch.nn.Module
-    addresses: list[int]
+    addresses: list[object]
     first_weight: weakref.ref[torch.Tensor] | None
 
 
@@ -30,12 +31,19 @@ def _alias(weight: torch.Tensor) -> torch.Tensor:
     return torch.nn.Parameter(weight.detach(), False) if is_parameter else weight.detach()
 
 
+def _addresses(weight: torch.Tensor) -> object:
+    if not is_wrapper(weight):
+        return address(weight)
+    return [_addresses(part) for part in vars(weight).values() if isinstance(part, torch.Tensor)]
+
+
 class Program:
     def __init__(self, graph: Standalone, options: Options, sizes: Suited) -> None:
         self._graph, self._stored = graph, Stored(graph, options, sizes)
         self._generated: Any = None
         self._refusal: tuple[type[NotCompiledError], str] | None = None
         self._instances: dict[int, _Instance] = {}
+        self._locate: Callable[[torch.Tensor], object] | None = None
         self.has_started = False
 
     def _weights(self, inputs: Sequence[Any]) -> list[torch.Tensor]:
@@ -78,7 +86,9 @@ class Program:
     def _instance(self, weights: list[torch.Tensor]) -> torch.nn.Module:
         """Models of one class, and the layers of a model with graph breaks, share their graphs."""
         key, instances = id(weights[0]) if weights else 0, self._instances
-        now = list(map(address, weights))
+        if self._locate is None:
+            self._locate = _addresses if any(map(is_wrapper, weights)) else address
+        now = list(map(self._locate, weights))
         if key not in instances:
             watch = weakref.ref(weights[0], lambda _: instances.pop(key, None)) if weights else None
             instances[key] = _Instance(self._generated(self._aliases(weights)).eval(), now, watch)

@@ -19,6 +19,7 @@ from stitch_compiler.frontends.dynamo.growth import Growth, with_buffers
 from stitch_compiler.frontends.dynamo.sizes import Sizes, Varies, expression_of, reader, share_sizes
 from stitch_compiler.frontends.dynamo.source import source_of
 from stitch_compiler.frontends.dynamo.views import is_written, split_views, tensors_of, value_of
+from stitch_runtime.subclasses import format_of
 
 _TABLE = re.compile(r"_(?:modules|parameters|buffers)_")
 _NO_ARITHMETIC = (torch._C._log_api_usage_once, torch._C._set_grad_enabled)
@@ -176,7 +177,7 @@ def standalone(traced: fx.GraphModule, varies: Varies, grows: bool = False) -> S
     inputs += numbers
     return Standalone(
         source_of(graph, weights, sizes),
-        repr([(t.dtype, n in weights and [*t.shape]) for n in inputs for t in tensors_of(n)]),
+        repr([format_of(t) if n in weights else t.dtype for n in inputs for t in tensors_of(n)]),
         device,
         {name: inputs.index(node) for node, name in sizes.arguments.items()},
         {path: inputs.index(node) for node, path in weights.items()},
