@@ -18,7 +18,9 @@ from stitch_runtime.weights import address
 
 MAX_SHAPES = 64
 MAX_STREAMS = 8
-MAX_ROOM = 32 << 20
+MAX_KEPT_BYTES = 64 << 20
+"""A larger workspace goes back to PyTorch after each call, so that other programs can use it.
+Its address may then change, and a program that needs so much gains little from a graph."""
 
 
 _C: Any = torch._C
@@ -225,12 +227,12 @@ class Engine:
         return layout
 
     def _workspace(self, stream: int, count: int) -> torch.Tensor:
-        if self.capturing():  # the caller's graph then owns it
+        if count > MAX_KEPT_BYTES or self.capturing():  # the caller's graph then owns it
             return self._bytes(count)
         workspace = self._workspaces.pop(stream, None)
         if workspace is None or workspace.numel() < count:
             # Sizes that have grown once, as a cache's do, will grow again.
-            room = 0 if workspace is None else min(count // 8, MAX_ROOM)
+            room = 0 if workspace is None else count // 8
             del workspace
             workspace = self._bytes(count + room // 256 * 256)
             if len(self._workspaces) >= MAX_STREAMS:
@@ -297,13 +299,15 @@ class Engine:
             if observer:
                 observer(frame, step)
 
-    def place(self, layout: Layout) -> tuple[int, int] | None:
-        """The addresses of the workspace and the stream, if `run` has left them ready."""
-        stream = self._stream()
-        workspace = self._workspaces.get(stream)
-        if workspace is None or workspace.numel() < layout.workspace_bytes or self.capturing():
+    def place(self, layout: Layout) -> tuple[torch.Tensor, int] | None:
+        """The workspace and the stream. None while a graph is being captured."""
+        if self.capturing():
             return None
-        return workspace.data_ptr(), stream
+        stream, count = self._stream(), layout.workspace_bytes
+        kept = self._workspaces.get(stream)
+        if kept is None or kept.numel() < count:
+            return self._workspace(stream, count), stream
+        return kept, stream
 
     def allocate(self, forms: Sequence[Form]) -> Iterable[torch.Tensor]:
         """Past the dispatcher where that can be done, which takes a third of the time."""

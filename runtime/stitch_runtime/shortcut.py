@@ -126,9 +126,9 @@ class Shortcut:
         if self.writes:
             self._check_unshared(addresses)
             mark_written(self._written(arguments))
-        engine.context.run(
-            layout.sizes, self._pack(*addresses), place[0], layout.schedule[0], place[1]
-        )
+        workspace, stream = place
+        pointers = self._pack(*addresses)
+        engine.context.run(layout.sizes, pointers, workspace.data_ptr(), layout.schedule[0], stream)
         return arguments
 
     def result(self, arguments: Tensors) -> Any:

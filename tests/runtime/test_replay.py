@@ -48,7 +48,7 @@ def run(tmp_path, device):
     sizes, total, wanted = abi.integers([7]), torch.tensor(0, device=device), [0]
     workspace = torch.empty(context.workspace_size(sizes), dtype=torch.uint8, device=device)
 
-    def call(x, out):
+    def call(x, out, workspace=workspace):
         wanted[0] += STEPS * int(x.random_(100).sum())
         arguments = abi.pointers([tensor.data_ptr() for tensor in (x, total, out)])
         context.run(sizes, arguments, workspace.data_ptr(), abi.ALL_STEPS, 0)
@@ -85,3 +85,10 @@ def test_the_shapes_of_the_arguments_are_those_described(run):
     context, sizes = run.context, abi.integers([40])
     like, wanted = (context.describe(s).declared("input", "state", "output") for s in (None, sizes))
     assert context.arguments(sizes, like) == wanted and wanted[0].shape == [40]
+
+
+def test_a_workspace_that_keeps_moving_leaves_nothing_in_a_graph(run, device):
+    size = run.context.workspace_size(abi.integers([7]))
+    workspaces = [torch.zeros(size, dtype=torch.uint8, device=device) for _ in range(12)]
+    assert all(map(run, *tensors(12, device), workspaces))
+    assert not any(workspace.any() for workspace in workspaces)

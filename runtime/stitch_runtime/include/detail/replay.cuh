@@ -22,8 +22,9 @@ class Replay {
   using Steps = std::function<void(int first, int last, void* const* arguments, void* workspace, cudaStream_t)>;
 
   Replay(const Definition& program, const MemoryPlan& memory, int first, int last, Steps steps)
-      : first_(first), last_(last), steps_(std::move(steps)), memory_(memory), arguments_(program.argument_slots) {
+      : first_(first), last_(last), steps_(std::move(steps)), memory_(memory), arguments_(program.argument_slots + 1) {
     for (int s = first; s < last; ++s) {
+      arguments_.back().steps.push_back(s);
       for (const TensorId id : program.steps[s].tensors) {
         if (id.index < 0 || !is_argument(program.tensors[id.index].role)) continue;
         const TensorInfo& whole = program.tensors[program.tensors[id.index].base];
@@ -38,24 +39,23 @@ class Replay {
   // The first visit with a set of addresses launches directly, which also loads kernels and builds
   // library plans. The second records.
   void run(void* const* given, void* workspace, cudaStream_t stream) {
-    ++calls_;
-    note_still(given);
-    auto found = recordings_.begin();
-    while (found != recordings_.end() && !holds_for(*found, given, workspace)) ++found;
+    addresses_.assign(given, given + arguments_.size() - 1);
+    addresses_.push_back(workspace);
+    note_resting();
+    const auto found = std::find_if(recordings_.begin(), recordings_.end(), [&](auto& each) { return holds(each); });
     if (found == recordings_.end()) {
-      note_new(given, workspace);
+      note_new();
       return steps_(first_, last_, given, workspace, stream);
     }
     recordings_.splice(recordings_.begin(), recordings_, found);
 
     Staging staging;
-    addresses_.assign(given, given + arguments_.size());
     for (const auto& [slot, offset] : staged_) {
       char* const place = static_cast<char*>(workspace) + offset;
       staging.copies[staging.count++] = {static_cast<char*>(given[slot]), place, int(arguments_[slot].bytes)};
       addresses_[slot] = place;
     }
-    if (found->pieces.empty()) record(*found);
+    if (found->pieces.empty()) found->pieces = record();
     if (staging.count) stage(staging, stream);
     for (const Piece& piece : found->pieces) {
       if (piece.graph) piece.graph(stream);
@@ -86,28 +86,40 @@ class Replay {
   };
 
   struct Recording {
-    Addresses arguments;
-    void* workspace;
+    Addresses addresses;
     std::vector<Piece> pieces;
   };
 
-  bool differs(const Recording& recording, void* const* given, size_t slot) const {
+  bool differs(const Recording& recording, size_t slot) const {
     const Argument& argument = arguments_[slot];
-    return recording.arguments[slot] != given[slot] && !argument.moves && !argument.steps.empty();
+    return recording.addresses[slot] != addresses_[slot] && !argument.moves && !argument.steps.empty();
   }
 
-  bool holds_for(const Recording& recording, void* const* given, void* workspace) const {
+  bool holds(const Recording& recording) const {
     for (size_t slot = 0; slot < arguments_.size(); ++slot)
-      if (differs(recording, given, slot)) return false;
-    return recording.workspace == workspace;
+      if (differs(recording, slot)) return false;
+    return true;
   }
 
-  void note_still(void* const* given) {
+  void note_resting() {
+    ++calls_;
     for (size_t slot = 0; slot < arguments_.size(); ++slot) {
       Argument& argument = arguments_[slot];
-      if (argument.last != given[slot]) argument.last = given[slot], argument.since = calls_;
+      if (argument.last != addresses_[slot]) argument.last = addresses_[slot], argument.since = calls_;
       if (argument.moves && calls_ - argument.since > 2 * calm_calls) set_moves(argument, false);
     }
+  }
+
+  void note_new() {
+    for (size_t slot = 0; slot < arguments_.size() && !recordings_.empty(); ++slot) {
+      if (calls_ - last_new_ > calm_calls) arguments_[slot].changes = 0;
+      arguments_[slot].changes += differs(recordings_.front(), slot);
+    }
+    for (Argument& argument : arguments_)
+      if (argument.changes == max_changes) set_moves(argument, true);
+    last_new_ = calls_;
+    if (recordings_.size() == max_recordings) recordings_.pop_back();
+    recordings_.push_front({addresses_, {}});
   }
 
   void set_moves(Argument& argument, bool moves) {
@@ -115,18 +127,6 @@ class Replay {
     argument.changes = 0;
     recordings_.clear();
     choose_staged();
-  }
-
-  void note_new(void* const* given, void* workspace) {
-    for (size_t slot = 0; slot < arguments_.size() && !recordings_.empty(); ++slot) {
-      if (calls_ - last_new_ > calm_calls) arguments_[slot].changes = 0;
-      arguments_[slot].changes += differs(recordings_.front(), given, slot);
-    }
-    for (Argument& argument : arguments_)
-      if (argument.changes == max_changes) set_moves(argument, true);
-    last_new_ = calls_;
-    if (recordings_.size() == max_recordings) recordings_.pop_back();
-    recordings_.push_front({{given, given + arguments_.size()}, workspace, {}});
   }
 
   // The smallest first. One that only the first step reads is as well served by launching that.
@@ -143,10 +143,11 @@ class Replay {
       offset += padded_bytes(bytes);
       is_worthwhile |= arguments_[slot].steps.back() > first_;
     }
-    if (!is_worthwhile || last_ - first_ < min_staged_steps) staged_.clear();
+    if (!is_worthwhile || last_ - first_ < min_staged_steps || arguments_.back().moves) staged_.clear();
   }
 
-  void record(Recording& recording) const {
+  std::vector<Piece> record() const {
+    std::vector<Piece> pieces;
     std::vector<bool> is_direct(last_);
     for (int slot = 0; slot < int(arguments_.size()); ++slot) {
       const auto is_own = [slot](const auto& staged) { return staged.first == slot; };
@@ -155,27 +156,26 @@ class Replay {
     }
     for (int first = first_, last; first < last_; first = last) {
       for (last = first + 1; last < last_ && is_direct[last] == is_direct[first];) ++last;
-      recording.pieces.push_back({first, last, nullptr});
+      pieces.push_back({first, last, nullptr});
       if (is_direct[first] || last - first < min_graph_steps) continue;
       try {
-        recording.pieces.back().graph =
-            record_graph([steps = steps_, first, last, fixed = addresses_,
-                          workspace = recording.workspace](cudaStream_t on) {
-              steps(first, last, fixed.data(), workspace, on);
-            });
+        pieces.back().graph = record_graph([steps = steps_, first, last, fixed = addresses_](cudaStream_t on) {
+          steps(first, last, fixed.data(), fixed.back(), on);
+        });
       } catch (const Error&) {
         // A launcher may do what no graph can hold, such as wait. A real fault shows when it runs.
       }
     }
+    return pieces;
   }
 
   int first_, last_;
   Steps steps_;
   MemoryPlan memory_;
-  std::vector<Argument> arguments_;             // by slot
+  std::vector<Argument> arguments_;             // by slot, and then the workspace
   std::vector<std::pair<int, size_t>> staged_;  // slots, and their offsets in the workspace
   std::list<Recording> recordings_;             // the most recently used first
-  Addresses addresses_;                         // of this call, after staging
+  Addresses addresses_;                         // of this call
   int64_t calls_ = 0, last_new_ = 0;
 };
 
