@@ -20,6 +20,7 @@ from stitch_compiler.ir.contractions import (
     Pack,
     main_contraction,
 )
+from stitch_compiler.ir.decode_attention import DecodeAttention
 from stitch_compiler.ir.graph import Compute, Value
 from stitch_compiler.ir.index import Index, Size, Var, digits, product
 from stitch_compiler.scheduling.accesses import slowest_first
@@ -86,6 +87,7 @@ class Axes:
         has_images: bool,
     ) -> None:
         self.tensors, self.sizes, self._has_images = tensors, sizes, has_images
+        self.written = node.writes
         self.constants: dict[str, int] = {}
         self.definitions: dict[str, str] = {}
         """For a constant that is the product of others."""
@@ -193,8 +195,19 @@ class Axes:
             self._name(loops[2:], "repeat")
         self._name(loops[1:], "head")
 
+    def _name_decoding(self, node: Compute, main: DecodeAttention) -> None:
+        heads = _outer_first(node.at[-3]) if node.out.rank > 3 else []
+        for loop in heads:
+            name = "repeat" if loop in main.row.variables else "kv_head" if heads[1:] else "head"
+            self._name([loop], name)
+        for append in main.appends:
+            self._name(append.rows, "t_new")
+            self._name(append.columns, "d", "head_dim")
+
     def _name_by_role(self, node: Compute) -> None:
         main, hint = main_contraction(node.body), node.out.hint
+        if isinstance(main, DecodeAttention):
+            self._name_decoding(node, main)
         if isinstance(main, Attention):
             self._name_heads(main.position[0])
             self._name(_outer_first(main.row), "t")

@@ -14,14 +14,16 @@ from stitch_runtime import support
 _HEADERS = {
     "convolution": "library/conv",
     "matmul": "library/matmul",
-    "attention": "attention/attention",
     "recurrence": "library/recurrent",
 }
 _MAIN_LOOPS = {
+    "Attention": "attention/attention",
     "Gemm": "gemm/gemm",
     "DirectConv": "conv/direct",
     "TmaGemm": "gemm/tma_gemm",
     "TmaAttention": "attention/tma_attention",
+    "Gemv": "gemv/gemv",
+    "DecodeAttention": "attention/decode",
 }
 
 
@@ -38,9 +40,7 @@ def cuda_text(plan: Plan, wrapper_name: str, original: tuple[str, str]) -> str:
     kinds = {step.kind for step in plan.steps}
     headers = [header for kind, header in _HEADERS.items() if kind in kinds]
     kernels = "".join(launcher.kernel for launcher in forward.launchers.all())
-    headers += (
-        header for loop, header in _MAIN_LOOPS.items() if re.search(rf"(?<!Tma){loop}<", kernels)
-    )
+    headers += (header for loop, header in _MAIN_LOOPS.items() if re.search(rf"\b{loop}<", kernels))
     patterns = {id: s.pattern for loop in forward.loops for s in loop.body for id in s.ids}
     return render(
         "program.cu.jinja",

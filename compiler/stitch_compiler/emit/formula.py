@@ -12,7 +12,9 @@ from stitch_compiler.emit.cpp import AND, ATOM, UNARY, Code, Indices, Names, fun
 from stitch_compiler.emit.idioms import STATISTICS, local_name, shift_of, silu_argument, unrounded
 from stitch_compiler.ir import expr
 from stitch_compiler.ir.contractions import Attention, Contraction, DirectConv, Pack, contractions
+from stitch_compiler.ir.decode_attention import Append
 from stitch_compiler.ir.expr import Const, Expr, Guard, IndexValue, Load, Op, Reduce, Store
+from stitch_compiler.ir.gemv import Gemv
 from stitch_compiler.ir.graph import (
     Compute,
     Value,
@@ -81,18 +83,18 @@ class _Formula:
             else isinstance(part, Op | Const)
             for part in expr.nodes(body)
         )
-        result, at = self._write(body).text, node.at
-        if node.scan:
-            result = f"running_{node.scan[0]}_{self._position([at[node.scan[1]]])}({result})"
-        if isinstance(body, Pack):
-            at = _packed_at(at[0], at[2], body)
-        self.lines = [f"{name} = {text}" for text, name in self._defined.items()]
-        target = self._element(node.out, at)
+        appends = (part for part in expr.nodes(body) if isinstance(part, Append))
+        results = [self._store(a.body, a.target) for a in appends if isinstance(a.body, Store)]
         if isinstance(body, Store):
-            place = replace(node.out[at], picked=body.picked, picks=body.picks)
-            target = self._code(place).text
-            result += f", where {self._codes[body.when].text}" if body.when else ""
-        self.lines.append(f"{target} = {result}")
+            results.append(self._store(body, node.out[node.at]))
+        else:
+            result, at = self._write(body).text, node.at
+            if node.scan:
+                result = f"running_{node.scan[0]}_{self._position([at[node.scan[1]]])}({result})"
+            if isinstance(body, Pack):
+                at = _packed_at(at[0], at[2], body)
+            results.append(f"{self._element(node.out, at)} = {result}")
+        self.lines = [*(f"{name} = {text}" for text, name in self._defined.items()), *results]
 
     def _write(self, body: Expr) -> Code:
         """Parts that are shared, long or well known get a line of their own."""
@@ -195,9 +197,30 @@ class _Formula:
         )
         return function("add", [total, joined(biases, [node.column])]) if any(biases) else total
 
+    def _weight(self, node: Gemv) -> Code:
+        """As [n, k], whatever the format."""
+
+        def matrix(first: Load) -> str:
+            picks = "".join(f"[{self._write(pick).text}]" for pick in first.picks)
+            return self._axes.tensors[first.value] + picks
+
+        names = [matrix(each.tensors[0]) for each in node.matrices]
+        whole = f"cat({', '.join(names)})" if len(names) > 1 else names[0]
+        at = [node.column + node.matrices[0].first, *map(Index.of, node.over)]
+        return Code(f"{whole}[{self._position(at)}]")
+
+    def _store(self, store: Store, target: Load) -> str:
+        value = self._write(store).text
+        place = self._code(replace(target, picked=store.picked, picks=store.picks)).text
+        return f"{place} = {value}" + (
+            f", where {self._codes[store.when].text}" if store.when else ""
+        )
+
     def _contraction(self, node: Contraction, left: Code) -> Code:
         if isinstance(node, TmaGemm):
             return self._linear(node, left)
+        if isinstance(node, Gemv):
+            return self._over("sum", node, function("mul", [left, self._weight(node)]).text)
         group, _, column = node.position
         at = node.right.at if isinstance(node, InPlace) else _packed_at(group, column, node)
         if isinstance(node, DirectConv):
@@ -235,7 +258,7 @@ def _shapes(node: Compute, axes: Axes) -> list[str]:
 def formula(node: Compute, axes: Axes, operators: Sequence[str]) -> list[str]:
     """The comment's lines. A formula that is too long to help gives way to PyTorch's operators."""
     lines = [part for line in _Formula(node, axes).lines for part in cpp.wrap(line, "// ")]
-    if len(lines) > MAX_LINES:
+    if len(lines) > MAX_LINES * len(node.writes):
         summary = f"{axes.tensors[node.out]} is the result of {', '.join(operators)}, fused."
         lines = textwrap.wrap(summary, 100, initial_indent="// ", subsequent_indent="// ")
     rows = [""]

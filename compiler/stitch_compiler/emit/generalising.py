@@ -45,4 +45,4 @@ def generalised(node: Compute) -> tuple[Compute, dict[Value, Value]]:
     """The kernel to write, and for each tensor in it the one of the graph that it stands for."""
     if node.out.is_constant and (general := _with_open_sizes(node)):
         return general[0], {stand_in: value for value, stand_in in general[1].items()}
-    return node, {value: value for value in (*node.reads, node.out)}
+    return node, {value: value for value in (*node.reads, *node.writes)}

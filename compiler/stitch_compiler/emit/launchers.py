@@ -3,8 +3,9 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import starmap
 
-from stitch_compiler.emit import cpp
+from stitch_compiler.emit import cpp, streaming
 from stitch_compiler.emit.axes import Axes
 from stitch_compiler.emit.cpp import C_TYPES, Names
 from stitch_compiler.emit.formula import formula
@@ -44,7 +45,7 @@ def _sizes(node: Compute) -> list[Size]:
     """All that the kernel could need."""
     loops = [*node.axes, *(var for r in expr.reductions(node.body) for var in r.over)]
     indices = [index for part in expr.nodes(node.body) for index in part.indices]
-    indices += (index for v in (*node.reads, node.out) for index in (*v.shape, *v.strides))
+    indices += (index for v in (*node.reads, *node.writes) for index in (*v.shape, *v.strides))
     atoms = (a for index in (*indices, *(var.extent for var in loops)) for a in index.atoms())
     return sorted({atom for atom in atoms if isinstance(atom, Size)}, key=lambda size: size.name)
 
@@ -83,6 +84,7 @@ class _Use:
         self._general, actual = generalised(step.node)
         reads = (value for value in self._general.reads if value is not self._general.out)
         self._reads = sorted(reads, key=lambda value: value.is_constant)
+        self._reads += self._general.also
         self.reads = [actual[value] for value in self._reads]
 
     def write(self, job: str, parameters: Sequence[str]) -> tuple[str, str]:
@@ -98,7 +100,9 @@ class _Use:
             zip(self._reads, map(names.new, parameters), strict=True)
         )
         axes = Axes(node, tensors, sizes, has_images=self._has_images)
-        if any(isinstance(part, InPlace) for part in parts):
+        if streamed := streaming.writer_of(node):
+            kernel = streamed(node, axes, names).write()
+        elif any(isinstance(part, InPlace) for part in parts):
             kernel = TmaWriter(node, axes, names).write()
         elif is_tiled:
             kernel = TiledWriter(node, axes, names).write()
@@ -124,7 +128,7 @@ def _kernel(job: str, kernel: Kernel, axes: Axes) -> list[str]:
         kernel.operands
     )
     parameters += [
-        f"{'' if name == 'out' else 'const '}{C_TYPES[value.dtype]}* __restrict__ {name}"
+        f"{'' if value in axes.written else 'const '}{C_TYPES[value.dtype]}* __restrict__ {name}"
         for value, name in axes.tensors.items()
         if name in used or not kernel.operands
     ]
@@ -160,9 +164,13 @@ def _size_source(size: Size, tensors: Mapping[Value, str]) -> str:
 
 def _launcher(job: str, kernel: Kernel, axes: Axes) -> list[str]:
     """It takes the tensor that is written last, as the library's steps do."""
-    out, *reads = (f"<{C_TYPES[value.dtype]}> {name}" for value, name in axes.tensors.items())
-    is_state = next(iter(axes.tensors)).role == "state"
-    views = [*(f"In{read}" for read in reads), f"{'In' * is_state}Out{out}"]
+
+    def view(value: Value, name: str) -> str:
+        kind = "In" if value not in axes.written else "InOut" if value.role == "state" else "Out"
+        return f"{kind}<{C_TYPES[value.dtype]}> {name}"
+
+    out, *others = starmap(view, axes.tensors.items())
+    views = [*others, out]
     shared = _shared(kernel, axes)
     blocks = _TUNABLE.sub(rf"{job}_config::\g<0>", kernel.blocks) if shared else kernel.blocks
     passed, needed = _words(kernel.body), _words([blocks]).difference(shared)
@@ -181,12 +189,14 @@ def _launcher(job: str, kernel: Kernel, axes: Axes) -> list[str]:
     if kernel.operands:
         arguments = [f"{job}_kernel", "at.stream", *kernel.operands, *arguments]
         return [*lines, *cpp.statement(f"{job}_config::Tiles::launch", arguments), "}"]
-    lines += cpp.wrap(f"const unsigned grid = {blocks};", "  ")
+    kind, name = ("LaunchConfig", "config") if kernel.is_configured else ("unsigned", "grid")
+    lines += cpp.wrap(f"const {kind} {name} = {blocks};", "  ")
     block = "block_size, 0"
     if kernel.tiles:
         lines.insert(1, f"  using {TILES} = {job}_config::Tiles;")
         block = f"{TILES}::threads, {TILES}::shared_bytes"
-    arguments = [f"{job}_kernel", f"{{grid, {block}, at.stream}}", *arguments]
+    config = name if kernel.is_configured else f"{{grid, {block}, at.stream}}"
+    arguments = [f"{job}_kernel", config, *arguments]
     return [*lines, *cpp.statement("launch_early", arguments), "}"]
 
 

@@ -101,6 +101,8 @@ class Naming:
             return f"{rope}pack_{'weight' if node.out.hint == 'packed' else node.out.hint}"
         if isinstance(main_contraction(node.body), Attention):
             return f"{rope}attention"
+        if node.out.hint == "live_keys":
+            return "find_live_keys"
         label = self._label(node.out)
         if node.out.is_constant:
             return f"prepare_{label or 'constant'}"

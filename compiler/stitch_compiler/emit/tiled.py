@@ -33,6 +33,7 @@ WORDS = (
     *("group", "col", "col2", "col4", "k_tile", "k4", "pixel", "q_tile", "key2", "key4", "acc"),
     *("logits", "prologue", "epilogue", "score", "keys_seen", "pack"),
     *("operands", "col8", "gate", "up", "plain_keys"),
+    *("staged", "key_rows", "value_rows", "live_keys", "config"),
 )
 
 Counters = Mapping[str, Sequence[Var]]
@@ -47,9 +48,11 @@ class Kernel:
     """The main loop, which gives its threads and shared memory, if they are not the usual."""
     operands: tuple[str, ...] = ()
     """What it reads by TMA. Its main loop's `launch` takes these, and chooses the grid."""
+    is_configured: bool = False
+    """`blocks` gives a whole `LaunchConfig`."""
 
 
-class _Lambda(KernelWriter):
+class LambdaWriter(KernelWriter):
     def write_lambda(
         self,
         name: str,
@@ -75,14 +78,17 @@ class _Lambda(KernelWriter):
                     self._known[load] = given[load.value] + (self._subscripts(plan.lanes) or "[0]")
             if plan.inside:
                 self._line(f"if (!({' && '.join(self._indices.tests(plan.inside))})) return;")
-            if name == "epilogue":
-                self._store()
-            elif name in ("keys_seen", "plain_keys"):
-                self._line(f"return {self._scalar(plan.body).text};")
-            else:
-                self._return_vector()
+            self._finish(name)
         self._lines[-1] += ";"
         return self._wrapped()
+
+    def _finish(self, name: str) -> None:
+        if name == "epilogue":
+            self._store()
+        elif name in ("keys_seen", "plain_keys"):
+            self._line(f"return {self._scalar(self._plan.body).text};")
+        else:
+            self._return_vector()
 
     def _return_vector(self) -> None:
         self._prepare(self._plan.body, self._plan.lanes)
@@ -146,7 +152,7 @@ class TiledWriter:
             if position == len(counters) and plan.rows:
                 plan.tile(plan.rows[-1], width)
             merged[counter] = plan.rows
-        writer = _Lambda(plan, self._axes, self._names.inner())
+        writer = LambdaWriter(plan, self._axes, self._names.inner())
         self._lines += writer.write_lambda(name, parameters, merged, self._given, self._units)
 
     def _prologue(self, of: Contraction | Pack, block_k: int | None, counters: Counters) -> None:

@@ -14,6 +14,7 @@ from stitch_compiler.ir.index import Index, product
 
 MmaPrecision = Literal["bfloat16", "float16", "split"]
 """The form in which operands reach the tensor cores. See `arch/mma.cuh`."""
+Weights = Literal["scores", "softmax", "safe_softmax"]
 
 C = TypeVar("C", bound="Contraction")
 
@@ -109,7 +110,7 @@ class Attention(Contraction):
     See `attention/attention.cuh`.
     """
 
-    weights: Literal["scores", "softmax", "safe_softmax"]
+    weights: Weights
     """What the values are weighted by."""
     visible_keys: Expr
     """From this key on, the mask hides all from this row and the others of its tile."""

@@ -101,7 +101,7 @@ class Alias:
 
 
 _HELPER_HINTS = (
-    *("packed", "queries", "keys", "values", "is_last"),
+    *("packed", "queries", "keys", "values", "is_last", "live_keys"),
     *("visible_keys", "visible_keys_by_row", "plain_keys", "plain_keys_by_row"),
 )
 
@@ -249,6 +249,8 @@ class Compute:
     """What it is the last part of, if that is a softmax."""
     scatter: Scatter | None = None
     """The same result as writes to a tensor, from which `passes/stores.py` makes a store."""
+    also: tuple[Value, ...] = ()
+    """What it writes besides `out`, as an attention appends to its cache. `body` says how."""
 
     @staticmethod
     def define(
@@ -274,11 +276,12 @@ class Compute:
 
     @property
     def reads(self) -> list[Value]:
-        return list(dict.fromkeys(load.value for load in expr.loads(self.body)))
+        loaded = dict.fromkeys(load.value for load in expr.loads(self.body))
+        return [value for value in loaded if value not in self.also]
 
     @property
     def writes(self) -> list[Value]:
-        return [self.out]
+        return [self.out, *self.also]
 
     @property
     def is_view(self) -> bool:

@@ -319,13 +319,15 @@ def _divmod(value: Index, divisor: Index) -> tuple[Index, Index]:
     quotient, rest = _split_multiples(value, divisor)
     if rest == 0 or rest.is_below(divisor):
         return quotient, rest
-    if count := divisor.constant:
-        # (4a + b) // 8 is a // 2, if b < 4.
-        for common in sorted({math.gcd(f, count) for f in rest.terms.values()} - {1}, reverse=True):
-            coarse, fine = _split_multiples(rest, Index.of(common))
-            if common < count and fine.is_below(common):
+    if len(divisor.terms) == 1:
+        # (4a + b) // 8 is a // 2, if b < 4. So is (4an + b) // 8n, if b < 4n.
+        ((sizes, count),) = divisor.terms.items()
+        for common in sorted({math.gcd(f, count) for f in rest.terms.values()}, reverse=True):
+            unit = Index({sizes: common})
+            coarse, fine = _split_multiples(rest, unit)
+            if common < count and unit != 1 and fine.is_below(unit):
                 whole, part = _divmod(coarse, Index.of(count // common))
-                return quotient + whole, part * common + fine
+                return quotient + whole, part * unit + fine
     whole, part = Index.of(Binary("div", rest, divisor)), Index.of(Binary("mod", rest, divisor))
     match rest.atom:
         case Binary("div", inner, first):

@@ -8,8 +8,13 @@ from stitch_compiler.passes.algebra import average_first, reduce_tiny_matmuls
 from stitch_compiler.passes.attention import join_attention
 from stitch_compiler.passes.cleanup import mark_constants, name_tensors, remove_dead
 from stitch_compiler.passes.concat import concatenate_in_place
+from stitch_compiler.passes.decode_attention import use_decode_attention
+from stitch_compiler.passes.decode_fusion import fuse_decode_attention
+from stitch_compiler.passes.duplicates import share_duplicates
 from stitch_compiler.passes.epilogues import absorb_epilogues
 from stitch_compiler.passes.fusion import fuse
+from stitch_compiler.passes.gemv import use_gemv
+from stitch_compiler.passes.gemv_fusion import fuse_gemvs
 from stitch_compiler.passes.layout import choose_layouts
 from stitch_compiler.passes.loops import roll_loops
 from stitch_compiler.passes.narrow_conv import (
@@ -46,14 +51,16 @@ def pipeline(options: Options) -> list[tuple[str, Pass]]:
         ("mark constants", mark_constants),
         # Before epilogues, which then apply to the result in its own order.
         ("fold upsampling", fold_upsampling),
-        # Before epilogues, which would hide a mask that is added to the scores.
+        # These two before epilogues, which would hide a mask that is added to the scores.
+        ("use decode attention", lambda graph: use_decode_attention(graph, options)),
         ("join attention", lambda graph: join_attention(graph, options)),
         ("remove dead", remove_dead),
         ("reduce tiny matmuls", reduce_tiny_matmuls),
         ("absorb epilogues", absorb_epilogues),
         # After epilogues, so that a bias or BatchNorm is no obstacle.
         ("average first", average_first),
-        # After epilogues, so that these get folded weights too.
+        # These two after epilogues, so that they get folded weights too.
+        ("use GEMV", lambda graph: use_gemv(graph, options)),
         ("join siblings", lambda graph: join_siblings(graph, options)),
         ("reduce one-pixel convolutions", reduce_one_pixel_convolutions),
         ("use tensor cores", lambda graph: use_tensor_cores(graph, options)),
@@ -63,14 +70,19 @@ def pipeline(options: Options) -> list[tuple[str, Pass]]:
         ("mark constants", mark_constants),
         # After folding, so that weights are rounded once.
         ("set precision", lambda graph: set_precision(graph, options)),
+        ("use GEMV on rounded weights", lambda graph: use_gemv(graph, options)),
         ("remove dead", remove_dead),
         # Before fusion, which must know what has to exist in memory.
         ("pin operands", pin_operands),
         ("concatenate in place", concatenate_in_place),
         ("fuse", fuse),
+        ("share duplicates", share_duplicates),
         # These two after fusion, when it is known which tensors remain and what reads them.
         ("narrow images", lambda graph: narrow_images(graph, options)),
         ("choose layouts", choose_layouts),
+        # Attention first, or a GEMV would take in a store to its cache, and so not be joined.
+        ("fuse decode attention", fuse_decode_attention),
+        ("fuse GEMVs", fuse_gemvs),
         # These two after layouts, since TMA reads operands where they lie.
         ("use TMA GEMM", lambda graph: use_tma_gemm(graph, options)),
         ("use TMA attention", lambda graph: use_tma_attention(graph, options)),

@@ -5,14 +5,15 @@ with any mask, bias or cap, and with or without a softmax.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
 from stitch_compiler.ir import expr
 from stitch_compiler.ir.builders import fold
-from stitch_compiler.ir.contractions import Attention
+from stitch_compiler.ir.contractions import Attention, Weights
 from stitch_compiler.ir.expr import Const, Expr, Load, Op, apply, where
 from stitch_compiler.ir.graph import Compute, Graph, Matmul, Node, Value, loop
 from stitch_compiler.ir.index import Index, smaller
@@ -149,14 +150,30 @@ def _visible_keys(second: Matmul, at: Position, key: Index, hidden: Expr) -> tup
 def _suits(first: Matmul, second: Matmul, options: Options) -> bool:
     heads = (first.a.shape[-1].constant, second.out.shape[-1].constant)
     is_large = second.out.shape[-2].example >= MIN_ROWS and second.a.numel.example >= MIN_SCORES
-    fits = all(size and size <= MAX_HEAD for size in heads) and 1 not in second.a.shape[-2:]
+    fits = all(size and size <= MAX_HEAD for size in heads) and second.a.shape[-2] != 1
     return fits and (is_large or options.tensor_cores == "always")
 
 
-def _joined(chain: _Chain, second: Matmul, options: Options) -> list[Node] | None:
-    first, (*groups, rows, columns), keys = chain.first, second.out.shape, second.a.shape[-1]
-    node = Compute.define(second.out, lambda _: expr.constant(0, torch.float32), ())
-    (*group, row, column), key = node.at, loop("key", keys)
+@dataclass(frozen=True)
+class Pattern:
+    """An attention, in terms of the loops of `node`, which makes its result and has no body yet."""
+
+    first: Matmul
+    second: Matmul
+    node: Compute
+    key: Index
+    logit: Load
+    score: Expr
+    weights: Weights
+
+
+def _pattern(chain: _Chain, second: Matmul) -> Pattern | None:
+    first = chain.first
+    weights: Weights = "scores"
+    between = (origin for step in chain.steps.values() for origin in step.origins)
+    origins = dict.fromkeys([*first.origins, *between, *second.origins])
+    node = Compute.define(second.out, lambda _: expr.constant(0, torch.float32), origins)
+    (*group, row, _), key, node.lead = node.at, loop("key", second.a.shape[-1]), first.origins[0]
     score = chain.element(second.a, [*group, row, key])
     softmax = next((step for step in chain.steps.values() if step.softmax), None)
     if softmax and softmax.softmax:
@@ -164,6 +181,7 @@ def _joined(chain: _Chain, second: Matmul, options: Options) -> list[Node] | Non
             return None
         assert isinstance(score, Load)
         score = chain.element(softmax.softmax.source, score.at)
+        weights = "safe_softmax" if softmax.softmax.is_safe else "softmax"
     logit = _only_load(score, [first.out], key)
     if logit is None or any(row.variables & index.variables for index in logit.at[:-2]):
         return None
@@ -171,6 +189,25 @@ def _joined(chain: _Chain, second: Matmul, options: Options) -> list[Node] | Non
         isinstance(part, expr.Guard) and logit in expr.loads(part) for part in expr.nodes(score)
     ):
         return None
+    return Pattern(first, second, node, key, logit, score, weights)
+
+
+def patterns(graph: Graph, suits: Callable[[Matmul, Matmul], bool]) -> Iterator[Pattern]:
+    """Each attention whose two matmuls pass the test. No two share a matmul."""
+    producers, users, taken = graph.producers(), graph.users(), set[Matmul]()
+    for node in graph.nodes:
+        if isinstance(node, Matmul) and node.b.rank > 2 and not node.out.is_constant:
+            chain = _trace(node, producers, users)
+            has_keys = node.a.shape[-1] != 1
+            if chain and chain.first not in taken and has_keys and suits(chain.first, node):
+                taken.add(node)
+                yield from filter(None, [_pattern(chain, node)])
+
+
+def _joined(found: Pattern, options: Options) -> list[Node]:
+    first, second, node, key = found.first, found.second, found.node, found.key
+    (*groups, rows, columns), keys = second.out.shape, second.a.shape[-1]
+    (*group, row, column), logit, score = node.at, found.logit, found.score
 
     def key_of(other: Position, n: Index, at_k: Position) -> Expr:
         moved = {var: new for old, new in zip(group, other, strict=True) for var in old.variables}
@@ -198,27 +235,15 @@ def _joined(chain: _Chain, second: Matmul, options: Options) -> list[Node] | Non
         lambda at: expr.substitute(whole, dict.fromkeys(key.variables, at[0])),
     )
     nodes: list[Node] = [k.node, v.node]
-    weights, visible_keys = "scores", expr.number(keys)
-    if softmax and softmax.softmax:
-        weights = "safe_softmax" if softmax.softmax.is_safe else "softmax"
-    if hidden := _hidden(score, logit, -math.inf if softmax else 0):
+    visible_keys = expr.number(keys)
+    if hidden := _hidden(score, logit, 0 if found.weights == "scores" else -math.inf):
         table, visible_keys = _visible_keys(second, [*group, row], key, hidden)
         nodes.append(table)
-    node.body = weighted.to_kind(Attention, weights=weights, visible_keys=visible_keys)
-    between = (origin for step in chain.steps.values() for origin in step.origins)
-    origins = [*first.origins, *between, *second.origins]
-    node.origins, node.lead = tuple(dict.fromkeys(origins)), origin
+    node.body = weighted.to_kind(Attention, weights=found.weights, visible_keys=visible_keys)
     return [*nodes, node]
 
 
 def join_attention(graph: Graph, options: Options) -> None:
-    if options.tensor_cores == "never":
-        return
-    producers, users = graph.producers(), graph.users()
-    new: dict[Node, list[Node]] = {}
-    for node in graph.nodes:
-        if isinstance(node, Matmul) and node.b.rank > 2 and not node.out.is_constant:
-            chain = _trace(node, producers, users)
-            if chain and chain.first not in new and _suits(chain.first, node, options):
-                new[node] = _joined(chain, node, options) or [node]
-    graph.replace(new)
+    if options.tensor_cores != "never":
+        found = patterns(graph, partial(_suits, options=options))
+        graph.replace({each.second: _joined(each, options) for each in found})

@@ -4,7 +4,7 @@ from collections import Counter
 
 from stitch_compiler.ir import expr
 from stitch_compiler.ir.builders import matmul_as_reduction
-from stitch_compiler.ir.graph import Compute, Fallback, Graph, Matmul, Value
+from stitch_compiler.ir.graph import Compute, Fallback, Graph, Matmul, Node, Value
 from stitch_compiler.ir.index import Size
 
 MAX_PREPARED_MATMUL = 1e10
@@ -74,6 +74,17 @@ def tensors(graph: Graph) -> list[Value]:
     for value in (*graph.inputs, *(v for n in graph.nodes for v in (*n.reads, *n.writes))):
         add(value)
     return list(found)
+
+
+def _owner(value: Value) -> Value:
+    return _owner(value.alias.base) if value.alias else value
+
+
+def insert_early(nodes: list[Node], new: Node) -> None:
+    """Right after what it reads, so that a table which layers share stands in none of them."""
+    read = {*map(_owner, new.reads)}
+    writers = (n for n in reversed(range(len(nodes))) if read & {*map(_owner, nodes[n].writes)})
+    nodes.insert(next(writers, -1) + 1, new)
 
 
 def name_tensors(graph: Graph) -> None:

@@ -1,5 +1,7 @@
 """Has the kernels that make the parts of a concatenation write them straight into its result."""
 
+from collections import Counter
+
 from stitch_compiler.ir.graph import Compute, Graph, Node, Value
 from stitch_compiler.ir.index import total
 from stitch_compiler.passes.fusion import tails
@@ -47,7 +49,9 @@ def concatenate_in_place(graph: Graph) -> None:
     new: dict[Node, list[Node]] = {}
     for family in _families(graph):
         last, (dim, parts) = family[-1]
-        absorbs = any(part in reduced and len(users[part]) == 1 for part in parts)
+        # A reduction that several parts come from, as in RoPE after a norm, can join none of them.
+        heads = Counter(reduced[part] for part in parts if part in reduced)
+        absorbs = any(heads[reduced[p]] == len(users[p]) == 1 for p in parts if p in reduced)
         if len(family) == 1 and not absorbs and len(parts) <= MAX_FUSED_PARTS:
             continue
         written = 0

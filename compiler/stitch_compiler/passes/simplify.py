@@ -67,15 +67,20 @@ def _rows(body: Expr) -> list[frozenset[Var]]:
     return [reduction.variables for reduction in expr.reductions(body)]
 
 
+def left_to_store(body: Expr, dtype: torch.dtype) -> Expr:
+    """Without a last rounding that the store to this type does anyway."""
+    match body:
+        case Op(name, (value,)) if name == expr.rounding(dtype):
+            return value
+        case Store(value):
+            return replace(body, value=left_to_store(value, dtype))
+    return body
+
+
 def simplify(graph: Graph) -> None:
     for node in graph.nodes:
         if isinstance(node, Compute):
             body = expr.rewrite(node.body, _simplified)
-            rounding = None if node.scan else expr.rounding(node.out.dtype)
-            match body:  # the store rounds it
-                case Op(name, (value,)) if name == rounding:
-                    body = value
-                case Store(Op(name, (value,))) if name == rounding:
-                    body = replace(body, value=value)
+            body = body if node.scan else left_to_store(body, node.out.dtype)
             if _rows(body) == _rows(node.body):  # fusion relies on which loops each depends on
                 node.body = body

@@ -24,7 +24,7 @@ from stitch_compiler.ir.in_place import (
 )
 from stitch_compiler.ir.index import ZERO, Index, Var, digits, flatten, product, unflatten
 from stitch_compiler.options import Options
-from stitch_compiler.passes.cleanup import mark_constants
+from stitch_compiler.passes.cleanup import insert_early, mark_constants
 from stitch_compiler.passes.masks import KeyTables, Loops, Masking, masking_of
 from stitch_compiler.tuning.tma_tiles import attention_tile
 
@@ -203,26 +203,16 @@ class _Routing:
             self.new[self._producers[load.value]] = []
 
 
-def _owner(value: Value) -> Value:
-    return _owner(value.alias.base) if value.alias else value
-
-
-def _insert_early(nodes: list[Node], new: Node) -> None:
-    """Right after what it reads, so that a table which layers share stands in none of them."""
-    read = {*map(_owner, new.reads)}
-    writers = (n for n in reversed(range(len(nodes))) if read & {*map(_owner, nodes[n].writes)})
-    nodes.insert(next(writers, -1) + 1, new)
-
-
 def use_tma_attention(graph: Graph, options: Options) -> None:
     if not options.hopper_sms:
         return
     routing = _Routing(graph, options.hopper_sms)
     for node in graph.nodes:
-        if isinstance(node, Compute) and isinstance(main := main_contraction(node.body), Attention):
+        main = main_contraction(node.body) if isinstance(node, Compute) else None
+        if isinstance(node, Compute) and type(main) is Attention:
             routing.route(node, main)
     graph.replace(routing.new)
     tables: list[Node] = [*routing.tables.nodes]
     mark_constants(replace(graph, nodes=tables))
     for table in tables:
-        _insert_early(graph.nodes, table)
+        insert_early(graph.nodes, table)

@@ -1,5 +1,6 @@
 """Kernels in which a thread group shares each row: reductions and scans."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from stitch_compiler.ir import expr
@@ -59,3 +60,18 @@ def schedule_scan(plan: Schedule, along: Var) -> None:
     if plan.offset.step(along) == 1:
         plan.tile(along, vector_width(along, plan.out, plan.offset))
         plan.group_size = power_of_two(min(BLOCK, product(c.extent for c in plan.columns).example))
+
+
+def schedule_row(plan: Schedule) -> None:
+    """For a thread group whose size and row are given. Narrow vectors keep all its members busy."""
+
+    def tile(loops: Sequence[Var], widths: Iterable[int]) -> None:
+        each = product(var.extent for var in loops).example // plan.group_size
+        plan.tile(loops[-1], min(max(widths, default=1), power_of_two(each)))
+
+    for loops in (plan.columns, *{r.over: 0 for r in expr.reductions(plan.body)}):
+        plan.merge(loops)
+    for loops in {reduction.over: 0 for reduction in expr.reductions(plan.body)}:
+        own = [load for load in expr.loads(plan.body) if loops[-1] in load.variables]
+        tile(loops, (vector_width(loops[-1], load.value, load.at[0]) for load in own))
+    tile(plan.columns, [vector_width(plan.columns[-1], plan.out, plan.offset)])

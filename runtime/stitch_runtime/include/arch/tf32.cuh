@@ -49,14 +49,14 @@ __device__ __forceinline__ void mma_tf32(Quad& acc, const Quad& a0, const Quad& 
 #endif
 }
 
-// acc += a * b with float32's accuracy, by three MMAs of high and low parts. `b` is finite or NaN.
+// acc += a * b with float32's accuracy, by three MMAs of high and low parts.
 __device__ __forceinline__ void mma_3xtf32(Quad& acc, const Quad& a0, const Quad& a1, const Quad& b) {
   // An infinity has no low part, and must not meet one of 0.
   const auto finite = [](float value) { return fabsf(value) < INFINITY ? value : 0; };
   // Scaled up as far as cannot overflow, so that the low parts of the least values keep their bits.
   const auto low = [&](float value) { return (finite(value) - cut_to_tf32(finite(value))) * 0x1p9f; };
   Quad partial = {};  // apart from `acc`, since tensor cores round their sums towards zero
-  mma_tf32(partial, each(a0, low), each(a1, low), b);
+  mma_tf32(partial, each(a0, low), each(a1, low), each(b, finite));
   mma_tf32(partial, each(a0, finite), each(a1, finite), each(b, low));
   partial = each(partial, [](float value) { return value * 0x1p-9f; });
   mma_tf32(partial, a0, a1, b);
