@@ -12,6 +12,8 @@ from stitch_agents.jobs.workers.pool import Pool
 # Tests run side by side, and so do the workers that they start.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(1)
+# A third less time to compile, and a fifth more to run, which suits programs as small as these.
+os.environ.setdefault("STITCH_HOST_FLAGS", "-O1 -finline-functions -finline-small-functions")
 gc.set_threshold(50_000)  # tracing makes millions of objects, and few cycles
 
 

@@ -5,6 +5,7 @@ import hashlib
 import os
 import shutil
 import tempfile
+import time
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
@@ -21,6 +22,7 @@ SHARED_BUILDS = "STITCH_SHARED_BUILDS"
 """Names the builds of another cache, for a process that can read them but not add to them."""
 _TRIMS = 64
 """How often the cache is measured, on average, while builds of its whole size are added."""
+_ABANDONED_SECONDS = 24 * 3600
 _LEAST_FREE = 1 << 20
 _CHECKSUM = ".crc"
 """A checksum beside each build shows what a power cut damaged, so builds need no fsync."""
@@ -141,6 +143,9 @@ def _trim(keep: Path) -> None:
     for path in keep.parent.iterdir():
         with suppress(FileNotFoundError):
             entries += [] if path.suffix == _CHECKSUM else [(path.stat(), path)]
+    for stat, path in entries:
+        if path.suffix == ".partial" and time.time() - stat.st_mtime > _ABANDONED_SECONDS:
+            shutil.rmtree(path, ignore_errors=True)
     excess = sum(stat.st_size for stat, _ in entries) - MAX_BYTES
     for stat, path in sorted(entries, key=lambda entry: entry[0].st_mtime):
         if excess <= 0:

@@ -30,6 +30,7 @@ def test_verdict(pool, path, kind, seed):
         path.with_name(path.name.replace("_candidates", "")),
         f"{path}:{kind.__name__}",
         seed=seed,
+        keep_seconds=10,  # so no cheat may reach the next candidate's references either
         settings=Settings(**dict(getattr(kind, "settings", ()))),
         sanitize=getattr(kind, "sanitize", False),
     )

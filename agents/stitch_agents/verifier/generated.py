@@ -1,5 +1,6 @@
 """A generated module as a candidate: builds it, and finds its steps' lines."""
 
+import os
 import subprocess
 import sys
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -19,6 +20,7 @@ from stitch_runtime.source.steps import outline
 
 _LIBRARY_HEADERS = ("conv.cuh", "matmul.cuh")
 _POLL_SECONDS = 0.05
+_SPARE_CORES = 4
 
 
 def reuse_for(context: Context) -> build.Reuse:
@@ -76,7 +78,8 @@ class GeneratedModule:
             subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
 
     def build(self, context: Context) -> list[Finding]:
-        return Building(self.cuda, context).finish()
+        (building := Building(self.cuda, context)).start_proof()
+        return building.finish()
 
 
 class Building:
@@ -87,13 +90,19 @@ class Building:
 
     def __init__(self, cuda: Path, context: Context) -> None:
         self._cuda, self._context, self._is_reported = cuda, context, False
-        target, reuse, pool = target_of(context.device), reuse_for(context), ThreadPoolExecutor()
-        quickest: build.Reuse = "host code" if reuse == "kernels" else reuse
-        self._needed = self._proof = pool.submit(build.build, cuda, target, quickest)
-        if quickest != reuse or not context.on_gpu:
-            arch = target if context.on_gpu else DEFAULT_ARCH
-            self._proof = pool.submit(build.build, cuda, arch, reuse)
-        pool.shutdown(wait=False)
+        self._pool, self._reuse = ThreadPoolExecutor(), reuse_for(context)
+        quickest: build.Reuse = "host code" if self._reuse == "kernels" else self._reuse
+        self._needed = self._pool.submit(build.build, cuda, target_of(context.device), quickest)
+        self._proof = self._needed if context.on_gpu and quickest == self._reuse else None
+        if context.on_gpu or len(os.sched_getaffinity(0)) >= _SPARE_CORES:
+            self.start_proof()
+
+    def start_proof(self) -> Future[Path]:
+        """With few cores it waits until the candidate looks right, since a wrong one needs none."""
+        if self._proof is None:
+            arch = target_of(self._context.device) if self._context.on_gpu else DEFAULT_ARCH
+            self._proof = self._pool.submit(build.build, self._cuda, arch, self._reuse)
+        return self._proof
 
     def _failure(self, error: BuildError) -> JobError:
         whole = Finding("build-error", "error", str(error).strip()[-2000:], str(self._cuda), 1)
@@ -114,7 +123,7 @@ class Building:
         return self._needed.result()
 
     def finish(self) -> list[Finding]:
-        error, problem = self._await(self._needed), self._await(self._proof)
+        error, problem = self._await(self._needed), self._await(self.start_proof())
         if isinstance(problem, BuildError):
             raise self._failure(problem)
         if isinstance(error, BuildError):

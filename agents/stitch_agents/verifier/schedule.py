@@ -1,5 +1,6 @@
 """The order of the trials, from the first call to the timed ones."""
 
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 
@@ -53,14 +54,15 @@ class Schedule:
     def note(self, code: str, severity: Severity, message: str, where: tuple[str, int]) -> None:
         self.evidence.findings.append(Finding(code, severity, message, *where))
 
-    def hold(self, is_timed: bool) -> None:
-        """Returns if the candidate is correct."""
+    def hold(self, is_timed: bool, looks_right: Callable[[], None]) -> None:
+        """Returns if the candidate is correct. Calls `looks_right` after the first trials."""
         try:
             power = self.condition(self._first_trial())
             for name in power.ignored:
                 message = f"The output does not depend on {name}. Is that intended?"
                 self.note("ignored-input", "warning", message, self.source)
             proof = self._prove(power)
+            looks_right()
             self._vary(power.proof.trial if power.proof else None)
         finally:
             if self.evidence.trials:

@@ -7,7 +7,7 @@ from pathlib import Path
 from stitch_agents.coder.edits import screen
 from stitch_agents.jobs import JobError, Status
 from stitch_agents.models.context import Context
-from stitch_agents.verifier.generated import GeneratedModule, reuse_for
+from stitch_agents.verifier.generated import Building, GeneratedModule, reuse_for
 from stitch_runtime import build
 from stitch_runtime.build.toolchain import output_of
 from stitch_runtime.generated import target_of
@@ -31,7 +31,7 @@ def _undefined(context: Context, cuda: Path) -> set[str]:
 
 def screen_symbols(context: Context, generated: GeneratedModule, trusted_cuda: str) -> None:
     """What the user's own text needs already, the edit may use too."""
-    generated.build(context)
+    Building(generated.cuda, context).library()
     foreign = screen.foreign_symbols(_undefined(context, generated.cuda), not context.on_gpu)
     if foreign:
         with tempfile.NamedTemporaryFile(

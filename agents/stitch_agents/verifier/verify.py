@@ -109,7 +109,8 @@ class _Verification:
             with gpu_lock.using(self.context.device, alone=True):
                 self.candidate.ask("tune", "while choosing algorithms", example, shapes=shapes)
 
-    def _hold(self, builds: dict[Path, Building]) -> None:
+    def check(self) -> None:
+        builds = self._start_building()
         context, generated, request = self.context, self.generated, self.context.job.request
         load_candidate(context, self.candidate, self.reference, self.judge)
         parts = (self.reference, self.inputs, self.oracle, self.judge, self.candidate)
@@ -118,28 +119,27 @@ class _Verification:
             self._rehearse(generated)
             if isinstance(request, Verify) and request.edits_first:
                 edits = EditCheck(schedule, generated)
-        if not context.job.keep_seconds:
-            self._finish(builds)
         self._provide({source: building.library() for source, building in builds.items()})
         self._tune()
         if edits:
             edits.run()
-        schedule.hold(self.is_timed)
+
+        def start_proofs() -> None:
+            for building in builds.values():
+                building.start_proof()
+
+        try:
+            schedule.hold(self.is_timed, start_proofs)
+        except JobError as failure:
+            if failure.findings[0].code in ("cannot-judge", "loose-bound"):
+                self._finish(builds)
+            raise
+        self._finish(builds)
         if edits:
             edits.note()
 
     def _finish(self, builds: dict[Path, Building]) -> None:
         self.evidence.findings += (note for each in builds.values() for note in each.finish())
-
-    def check(self) -> None:
-        builds = self._start_building()
-        try:
-            self._hold(builds)
-        except JobError as failure:
-            if self.evidence.trials and failure.status == Status.WRONG:
-                self._finish(builds)  # an error of the compiler's says more
-            raise
-        self._finish(builds)
 
     def run(self) -> None:
         try:

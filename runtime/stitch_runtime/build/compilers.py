@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 import shutil
 from collections.abc import Collection
 from contextlib import suppress
@@ -105,7 +106,8 @@ class Host:
 
     def __init__(self) -> None:
         compiler = toolchain.find_host_compiler()
-        self._base = [str(compiler.path), *self._FLAGS]
+        chosen = shlex.split(os.environ.get("STITCH_HOST_FLAGS", ""))
+        self._base = [str(compiler.path), *self._FLAGS, *chosen]
         shim = [*sorted(SHIM.iterdir()), Path(__file__).with_name("hostify.py")]
         self.identity = [compiler.version, *self._base, cache.digest(*map(Path.read_bytes, shim))]
         self._precompiled: Path | None = None
