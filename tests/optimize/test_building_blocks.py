@@ -45,6 +45,19 @@ CASES = {
         Function(lambda m, *qkv: F.scaled_dot_product_attention(*qkv, is_causal=True)),
         {name: torch.randn(2, 1, 200, 64).bfloat16() for name in "qkv"},
     ),
+    "Gemv": lambda: (
+        Function(
+            lambda m, x: F.silu(m.gate(h := F.rms_norm(x, [128], eps=1e-5))) * m.up(h),
+            gate=linear(torch.bfloat16),
+            up=linear(torch.bfloat16),
+        ),
+        {"x": torch.randn(3, 1, 128).bfloat16()},
+    ),
+    "DecodeAttention": lambda: (
+        Function(lambda m, *qkv: F.scaled_dot_product_attention(*qkv, enable_gqa=True)),
+        {"q": torch.randn(3, 8, 1, 64).bfloat16()}
+        | {name: torch.randn(3, 2, 150, 64).bfloat16() for name in "kv"},
+    ),
 }
 
 
@@ -52,7 +65,9 @@ CASES = {
 def test_the_example_on_offer_replaces_the_compilers_steps(name, tmp_path, device, strict):
     torch.manual_seed(0)
     module, inputs = CASES[name]()
-    made = stitch(tmp_path, module, *inputs.values())
+    is_decoding = name in ("Gemv", "DecodeAttention")  # which the compiler would use by itself
+    options = {"tensor_cores": "never"} if is_decoding else {}
+    made = stitch(tmp_path, module, *inputs.values(), options=options)
     text = made.cuda.read_text()
     given = re.findall(r"auto (\w+) = p\.(?:input|output)<", text)
     for old, new in zip(given, [*inputs, "out"], strict=True):
@@ -66,8 +81,10 @@ def test_the_example_on_offer_replaces_the_compilers_steps(name, tmp_path, devic
     headers = {str(path.relative_to(support)): "" for path in support.rglob("*.cuh")}
     lead = Lead(Candidate("start", program, Result(Status.CORRECT), frozenset(steps)), steps)
     prompt = coder_prompt(Problem("", graph, headers=headers), Task("Write it", steps), lead).user
-    (offered,) = re.findall(r"(?s)# A building block that you may use\. (.*?\n```\n)", prompt)
-    assert offered.startswith(f"{name}: ")
+    *general, offered = re.findall(
+        r"(?s)# A building block that you may use\. (.*?\n```\n)", prompt
+    )
+    assert offered.startswith(f"{name}: ") and len(general) == is_decoding
     assert any(offered.partition("\n")[2].strip() == p.text for p in Library().search(name)[0])
 
     made.cuda.write_text(

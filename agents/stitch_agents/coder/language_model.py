@@ -24,8 +24,10 @@ _BUILDING_BLOCKS = {
     "TmaGemm": ({"linear", "matmul"}, "float16"),
     "Gemm": ({"linear", "matmul", "bmm"}, "float32"),
     "TmaAttention": ({"scaled_dot_product_attention"}, "float16"),
+    "Gemv": ({"linear", "matmul", "addmm"}, r"\[(batch, 1|(1, )?(\d|1[0-6])(, 1)?), \d+\] ="),
+    "DecodeAttention": ({"scaled_dot_product_attention"}, r", 1, \d+\] ="),
 }
-"""The operators and the type for which each is on offer. "float16" is in "bfloat16" too."""
+"""The operators for which each is on offer, and a pattern for their result's type and shape."""
 _FENCE = re.compile(r"^[ \t]*```+[ \t]*([\w+]*)[^\n]*\n(.*?)^[ \t]*```", re.DOTALL | re.MULTILINE)
 _CUDA = re.compile(r"__global__|__device__|stitch::define|\(Program p\b|<<<")
 
@@ -42,8 +44,8 @@ def _examples(
     """Of the building blocks that suit these operators, unless the code shows their use already."""
     for note in read_passages(KNOWLEDGE / "building_blocks.md", "stitch"):
         name, (header,) = note.source.split(": ")[1], re.findall(r'#include "(.+)"', note.text)
-        served, dtype = _BUILDING_BLOCKS[name]
-        suits = served.intersection(operator_names(line for line in operators if dtype in line))
+        served, result = _BUILDING_BLOCKS[name]
+        suits = served.intersection(operator_names(filter(re.compile(result).search, operators)))
         if suits and header in headers and name not in words:
             yield note
 
