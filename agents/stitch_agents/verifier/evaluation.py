@@ -1,5 +1,6 @@
 """Builds, checks, times and profiles programs, each as an ordinary job, and logs every result."""
 
+import secrets
 from dataclasses import replace
 
 from stitch_agents.coder.edits.handwritten import Handwritten
@@ -27,6 +28,9 @@ _CANARY = "stitch_reads_this_copy"
 FATAL = ("cluster-failed", "missing-tool", "too-large", "weak-sandbox")
 """No other candidate would fare better."""
 
+KEEP_SECONDS = 600
+"""For how long a worker keeps its references, while the model writes the next candidate."""
+
 
 def run_job(session: Session, runner: Runner, job: Job, doing: str) -> Result:
     """A job that was cancelled has no result, and ends the run."""
@@ -42,7 +46,8 @@ def run_job(session: Session, runner: Runner, job: Job, doing: str) -> Result:
 class Evaluator:
     def __init__(self, session: Session, runner: Runner, workspace: Workspace, start: Program):
         self._session, self._runner, self._workspace = session, runner, workspace
-        self._start = start
+        self._start, seed = start, workspace.job.seed
+        self._second_seed = secrets.randbelow(10**9) if seed is None else seed + 1
         self.profiles: dict[str, Profile] = {}
         """Those taken so far, by candidate."""
 
@@ -75,13 +80,14 @@ class Evaluator:
         candidate, and has another seed."""
         job, start = self._workspace.job, self._start
         sanitize = isinstance(job.request, Verify) and job.request.sanitize and against is not None
-        seed = job.seed + 1 if against and job.seed is not None else None
+        seed = self._second_seed if against else None
         trusted = start.files[start.cuda] if isinstance(start, Stitched) else None
         purpose = f"against {against}, checking" if against else "checking"
         raced = None
         if rival and rival.result.timing:
             raced = self._workspace.lay_out_rival(rival.id, rival.program, program)
-        return self._on_copy(purpose, name, program, Verify(sanitize, trusted, raced), seed)
+        request = Verify(sanitize, trusted, raced, KEEP_SECONDS)
+        return self._on_copy(purpose, name, program, request, seed)
 
     def profile(self, candidate: Candidate) -> Profile | None:
         """None without a GPU. A profiler's failure costs only its figures."""

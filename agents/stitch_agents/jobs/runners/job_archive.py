@@ -6,10 +6,10 @@ relative path between them.
 
 import json
 import tempfile
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
-from stitch_agents.jobs import Job, JobError, Result, Run, Status, parse
+from stitch_agents.jobs import Job, JobError, Result, Run, Status, Verify, parse
 from stitch_agents.jobs.files import keep_copy
 from stitch_agents.jobs.runners.base import Runner
 from stitch_agents.jobs.runners.dependencies import closure, files_of
@@ -40,6 +40,8 @@ def carry_out(parcel: Parcel, runner: Runner) -> Parcel:
     with tempfile.TemporaryDirectory(prefix="stitch-") as scratch:
         root = str(Path(scratch).resolve())
         job = moved_job(parse(Job, json.loads(text)), root.__add__)
+        if isinstance(job.request, Verify):  # no later job will have this folder
+            job = replace(job, request=replace(job.request, keep_seconds=0))
         Path(job.folder).mkdir(parents=True, exist_ok=True)
         write_atomically({Path(root + name): data for name, data in files.items()})
         result = runner.run(job)

@@ -29,6 +29,8 @@ Item = TypeVar("Item")
 Answer = TypeVar("Answer")
 
 _SCHEMA = "CREATE TABLE IF NOT EXISTS answers (key TEXT PRIMARY KEY, answer TEXT NOT NULL)"
+_KEEP_SECONDS = 20
+"""A worker's references serve the next reply of the same group."""
 _LASTING = ("timeout", "needs-gpu")
 """Reasons to be undecided that lie in the program, and not in the machine's state."""
 
@@ -144,7 +146,8 @@ class Checker:
                 workspace = problem.workspace(Path(copies))
                 job = workspace.lay_out("reply", program)
                 raced = workspace.lay_out_rival("parent", rival, program) if rival else None
-                request = Verify(trusted_cuda=problem.program.files[program.cuda], rival=raced)
+                trusted = problem.program.files[program.cuda]
+                request = Verify(trusted_cuda=trusted, rival=raced, keep_seconds=_KEEP_SECONDS)
                 result = self.run(replace(job, request=request, sandbox=True))
                 result = moved_back(result, workspace.folder_of("reply"), workspace.root)
             is_decided = result.correct is not None or result.findings[0].code in _LASTING
