@@ -18,7 +18,7 @@ _HEADERS = {
 }
 _MAIN_LOOPS = {
     "Attention": "attention/attention",
-    "Gemm": "gemm/gemm",
+    "(?:SmallK)?Gemm": "gemm/gemm",
     "DirectConv": "conv/direct",
     "TmaGemm": "gemm/tma_gemm",
     "TmaAttention": "attention/tma_attention",
