@@ -1,6 +1,7 @@
 """What the Planner can ask of the compiler."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Literal
 
 
@@ -10,7 +11,7 @@ class Options:
     tf32_convolutions: bool = True
     """False keeps float32 convolutions as exact as float32, whatever PyTorch's flags allow."""
     tf32_matmuls: bool = False
-    """PyTorch's flags allow TF32 for matmuls, so cuBLASLt is best left to do them."""
+    """PyTorch's flags allow TF32 for matmuls. Only `TmaGemm` and cuBLASLt use it."""
     tensor_cores: Literal["never", "where faster", "always"] = "where faster"
     """Whether matmuls, convolutions and attention get generated tensor-core kernels."""
     bfloat16: bool = True
@@ -18,7 +19,15 @@ class Options:
     splits_float32: bool = True
     """Whether the GPU computes a float32 matmul faster as three 16-bit ones."""
     hopper_sms: int | None = None
-    """The number of SMs, if the GPU is a Hopper. Only then are 16-bit TMA kernels generated."""
+    """The number of SMs, if the GPU is a Hopper. Only then are TMA kernels generated."""
+    folds_norms: bool = True
+    """Whether the GEMMs on either side of a norm may do its work."""
+    narrows_tf32: bool = True
+    """Whether matmuls that may use TF32 use float16, where their operands have bounds."""
+    gpu: str = ""
+    """Its name, which `winners` are recorded under."""
+    winners: Mapping[str, str] = field(default_factory=dict)
+    """The fastest candidate of each choice that was timed. See `tuning/choices.py`."""
 
     @property
     def rounds_to_bfloat16(self) -> bool:

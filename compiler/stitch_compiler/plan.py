@@ -27,6 +27,7 @@ from stitch_compiler.lowering import lower
 from stitch_compiler.options import Options
 from stitch_compiler.passes import pipeline
 from stitch_compiler.passes.cleanup import tensors
+from stitch_compiler.passes.narrow_tf32 import has_narrowed
 from stitch_runtime.record import Tree
 
 Kind = Literal[
@@ -62,7 +63,17 @@ class Plan:
         needs_tf32 = any(isinstance(each, Convolution) and each.needs_tf32 for each in found)
         convolutions = (node for node in self.graph.nodes if isinstance(node, Conv))
         needs_bfloat16 = any(node.a.dtype == torch.bfloat16 for node in convolutions)
-        return ["sm_80"] * (bool(found) or needs_bfloat16) + ["tf32"] * needs_tf32
+        needs = ["sm_80"] * (bool(found) or needs_bfloat16) + ["tf32"] * needs_tf32
+        in_tf32 = has_narrowed(self.graph) or any(each.precision == "tf32" for each in found)
+        return needs + ["tf32_matmul"] * in_tf32
+
+    @property
+    def chosen(self) -> dict[str, str]:
+        choices, winners = self.graph.choices, self.options.winners
+        return {key: winners.get(key, choice.default) for key, choice in choices.items()}
+
+    def of_graph(self, graph: Graph) -> "Plan":
+        return replace(self, graph=graph, steps=_steps(graph, self.captured))
 
     @property
     def uses_tf32(self) -> bool:
@@ -72,7 +83,7 @@ class Plan:
     @property
     def uses_16_bits(self) -> bool:
         kernels = [node for node in self.graph.nodes if isinstance(node, Compute)]
-        in_mma = any(c.precision != "split" for k in kernels for c in contractions(k.body))
+        in_mma = any(c.precision.endswith("16") for k in kernels for c in contractions(k.body))
         return in_mma or any(value.dtype == torch.bfloat16 for value in tensors(self.graph))
 
 

@@ -83,6 +83,8 @@ class Record:
     """Has "training" if it is for that mode, and "autocast" as a type of device and of element."""
     part_of: tuple[str, ...] = field(default_factory=tuple)
     """For a submodule: its parent's file and class, and the pattern that chose it."""
+    choices: dict[str, dict[str, str]] = field(default_factory=dict)
+    """For the GPU that it was planned for, what each choice came to. Stitching again keeps them."""
     format_1: dict[str, Any] = field(default_factory=dict)
     """The "modules" and "globals" that format 1 has in place of traces. See `format_1.py`."""
 

@@ -55,6 +55,8 @@ def check_autocast(record: Record, device: torch.device) -> None:
 def check_needs(record: Record, device: torch.device, flags: int) -> None:
     if "tf32" in record.needs and not flags & abi.TF32_CONV:
         raise NotCompiledError("TF32 is off for convolutions, and was on when it was stitched")
+    if "tf32_matmul" in record.needs and not flags & abi.TF32_MATMUL:
+        raise NotCompiledError("TF32 is off for matmuls, and was on when it was stitched")
     is_old = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
     if "sm_80" in record.needs and is_old:
         raise NotCompiledError("it was stitched for GPUs from sm_80 on: stitch it again here")

@@ -11,7 +11,8 @@ from stitch_agents.coder.edits import screen
 from stitch_agents.verifier import symbols
 from stitch_compiler.ir.contractions import contractions
 from stitch_compiler.ir.graph import Compute
-from stitch_compiler.ir.in_place import TmaAttention, TmaGemm
+from stitch_compiler.ir.in_place import TmaAttention
+from stitch_compiler.ir.tma_gemm import TmaGemm
 from stitch_runtime import build
 
 HOPPER = {"hopper_sms": 132}
@@ -31,8 +32,8 @@ def found(plan, kind):
 
 
 def gemms(plan):
-    """For each TMA kernel, the number of projections of each of its GEMMs."""
-    return [[len(gemm.projections) for gemm in own] for own in found(plan, TmaGemm) if own]
+    """For each TMA kernel, the number of its projections."""
+    return [len(own[0].weights) for own in found(plan, TmaGemm) if own]
 
 
 def attentions(plan):
@@ -63,7 +64,7 @@ def test_epilogues(check):
     weights = {"last": torch.randn(72, 24).to(BF16), "turned": torch.randn(48, 72).to(BF16) / 8}
     x = torch.randn(3, 35, 72).to(BF16)
     made = check(forward, x, options=HOPPER, tolerance=1e-2, **layers, **weights)
-    assert sorted(gemms(made.plan)) == [[1], [1], [1], [1, 1], [1, 1]]
+    assert sorted(gemms(made.plan)) == [1, 1, 1, 2, 2]
     assert kinds(made.plan).count("matmul") == 1
     text = made.cuda.read_text()
     assert "gelu_16bit(" in text and "gelu_tanh_16bit(" in text and "erf(" not in text
@@ -84,7 +85,7 @@ def test_causal_grouped_attention_with_rope_on_joined_projections(check):
     layers = {"q": linear(40, 160, half), "k": linear(40, 80, half, bias=False)}
     layers |= {"v": linear(40, 80, half), "angle": torch.randn(391, 80).half()}
     made = check(forward, torch.randn(2, 391, 40).half(), options=HOPPER, batches=(1,), **layers)
-    assert gemms(made.plan) == [[3]] and len(attentions(made.plan)) == 1
+    assert gemms(made.plan) == [3] and len(attentions(made.plan)) == 1
     assert kinds(made.plan) == ["kernel", "kernel", "kernel", "attention"]
     assert "Mask::skips_tiles" in made.cuda.read_text()
     for target in (build.HOST, "sm_90"):
@@ -112,7 +113,21 @@ def test_masks_are_tabulated_once_for_all_layers(check):
     first, second, third = attentions(made.plan)
     assert first.visible_keys.value is second.visible_keys.value
     assert first.plain_keys.value is second.plain_keys.value is not third.plain_keys.value
-    assert (first.scale, third.scale) == (0.125, 0.25)
+    assert (first.scale.value, third.scale.value) == (0.125, 0.25)
+
+
+def test_a_padding_mask_is_read_before_it_is_repeated(check):
+    def forward(m, x, keep):
+        x = heads(x, 2)
+        keep = (keep[:, None, None] > 0) & (torch.arange(100)[:, None] >= 0)
+        for _ in range(3):
+            x = F.scaled_dot_product_attention(x, x, x, keep)
+        return x
+
+    keep = (torch.arange(100) < torch.tensor([[90], [33]])).long()
+    made = check(forward, torch.randn(2, 100, 32).to(BF16), keep, options=HOPPER, batches=())
+    assert len(attentions(made.plan)) == 3
+    assert all(step.node.out.shape[-2:] != (100, 100) for step in made.plan.steps)
 
 
 def test_huge_scores_and_a_cap(check):
@@ -162,29 +177,43 @@ def mlp(m, x):
 @pytest.mark.parametrize(
     ("options", "dtype", "width", "wanted"),
     [
-        (HOPPER, BF16, 768, [[1]]),
+        (HOPPER, BF16, 768, [1, 1]),
         ({}, BF16, 768, []),
-        (HOPPER | {"tf32_matmuls": True}, torch.float32, 768, []),
+        (HOPPER | {"tf32_matmuls": True}, torch.float32, 768, [1, 1]),
         (HOPPER, BF16, 764, []),
     ],
 )
-def test_only_what_saves_a_kernel_on_hopper_leaves_the_library(options, dtype, width, wanted):
+def test_only_what_tma_can_read_on_hopper_leaves_the_library(options, dtype, width, wanted):
     layers = {"up": linear(width, 3072, dtype), "down": linear(3072, width, dtype)}
     plan = planned(Function(mlp, **layers), torch.empty(4096, width, dtype=dtype), options=options)
     assert gemms(plan) == wanted and kinds(plan).count("matmul") == 2 - len(wanted)
 
 
+def test_a_matmul_that_the_library_splits_stays_there():
+    module = Function(lambda m, x: F.gelu(m.fc(x)), fc=linear(1 << 15, 64))
+    assert gemms(planned(module, torch.empty(64, 1 << 15, dtype=BF16), options=HOPPER)) == []
+
+
 @pytest.mark.parametrize(
-    ("function", "k"),
+    "function",
     [
-        (lambda m, x: F.gelu(m.fc(x)), 1 << 15),  # cuBLASLt splits such a K
-        (lambda m, x: F.gelu(m.fc(x)).T.contiguous(), 64),
-        (lambda m, x: (F.gelu(y := m.fc(x)), y.sum(0)), 64),
-        (lambda m, x: F.gelu(m.fc(x))[:, :32] * 2, 64),
-        (lambda m, x: F.gelu(m.fc(x)).flip(1), 64),
-        (lambda m, x: F.pad(m.fc(x)[1:], (0, 0, 1, 0)), 64),
+        lambda m, x: F.gelu(m.fc(x)).T.contiguous(),
+        lambda m, x: (F.gelu(y := m.fc(x)), y.sum(0)),
+        lambda m, x: F.gelu(m.fc(x))[:, :32] * 2,
+        lambda m, x: F.gelu(m.fc(x)).flip(1),
+        lambda m, x: F.pad(m.fc(x)[1:], (0, 0, 1, 0)),
     ],
 )
-def test_what_would_not_gain_stays_with_the_library(function, k):
-    module = Function(function, fc=linear(k, 64))
-    assert gemms(planned(module, torch.empty(64, k, dtype=BF16), options=HOPPER)) == []
+def test_what_does_not_follow_the_tiles_is_no_epilogue(function):
+    module = Function(function, fc=linear(64, 64))
+    plan = planned(module, torch.empty(64, 64, dtype=BF16), options=HOPPER)
+    assert isinstance(plan.steps[0].node.body, TmaGemm) and len(plan.steps) > 1
+
+
+@pytest.mark.parametrize("rows", [128, 8192])
+def test_other_batch_sizes_get_tiles_of_their_own(rows):
+    module = Function(lambda m, x: F.gelu(m.fc(x)), fc=linear(768, 768))
+    plan = planned(module, torch.empty(rows // 128, 128, 768, dtype=BF16), options=HOPPER)
+    ((gemm,),) = found(plan, TmaGemm)
+    areas = [tile.m * tile.n for tile in gemm.tiles]
+    assert areas[0] <= 64 * 64 < areas[-1] and gemm.tiles[-1].most_rows is None

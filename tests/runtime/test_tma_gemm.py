@@ -1,4 +1,4 @@
-"""The 16-bit GEMM on the shim and on the GPU, called as a hand-written launcher would call it."""
+"""The TMA GEMM on the shim and on the GPU, called as a hand-written launcher would call it."""
 
 import ctypes
 
@@ -19,11 +19,13 @@ using namespace stitch;
 void stitch::fail(const char* text, const char*, const char*) { throw text; }
 
 template <class Tiles, class T>
-__launch_bounds__(Tiles::threads, 1)
-__global__ void kernel(const __grid_constant__ typename Tiles::Operands operands, T* out, int n) {
-  Tiles::run(operands, [&](int64_t row, int column, Vec<float, 8> first, auto... second) {
-    for (int i = 0; i < 8; ++i) first[i] = (first[i] - ... - second[i]);
-    store<8>(out + row * n + column * 8, first);
+__launch_bounds__(Tiles::threads, Tiles::blocks_per_sm)
+__global__ void kernel(const __grid_constant__ typename Tiles::Operands operands, const T* bias,
+                       T* out, int n) {
+  Tiles::run(operands, add_bias(bias), [&](int64_t row, int column, auto first, auto... second) {
+    constexpr int width = 16 / sizeof(T);
+    for (int i = 0; i < width; ++i) first[i] = (first[i] - ... - second[i]);
+    store<width>(out + row * n + column * width, first);
   });
 }
 
@@ -32,20 +34,13 @@ In<T> matrix(const T* data, int rows, int columns, int row_stride) {
   return {{2, {rows, columns}, {row_stride, 1}}, data};
 }
 
-// With three projections, the second has no bias and 8 columns.
-template <class T, int M, int N, int Count = 1, Projections Kind = Projections::concatenated>
+template <class T, class Projections, class... Tile>
 const char* gemm(T* x, T* w, T* b, T* out, int m, int n, int k, int stride) try {
-  using Tiles = TmaGemm<T, M, N, Count, Kind>;
-  const auto weight = [&](int first, int rows) { return matrix(w + first * k, rows, k, k); };
-  const auto biased = [&](int first, int rows) {
-    return Projection<T>(weight(first, rows), matrix(b + first, 1, rows, rows));
-  };
-  const auto launch = [&](const Projection<T> (&projections)[Count]) {
-    Tiles::launch(kernel<Tiles, T>, nullptr, matrix(x, m, k, stride), projections, out, n);
-  };
-  if constexpr (Count == 1) launch({biased(0, n)});
-  if constexpr (Count == 2) launch({biased(0, n), biased(n, n)});
-  if constexpr (Count == 3) launch({biased(0, 136), weight(136, 8), biased(144, n - 144)});
+  using Tiles = TmaGemm<T, T, Projections, Tile...>;
+  In<T> weights[Projections::kCount];
+  for (int i = 0; i < Projections::kCount; w += Projections::size(i++) * k)
+    weights[i] = matrix(w, Projections::kCount == 1 ? n : Projections::size(i), k, k);
+  Tiles::launch(kernel<Tiles, T>, nullptr, matrix(x, m, k, stride), weights, b, out, n);
   return cudaGetErrorString(cudaGetLastError());
 } catch (const char* text) {
   return text;
@@ -55,15 +50,16 @@ const char* gemm(T* x, T* w, T* b, T* out, int m, int n, int k, int stride) try 
   API const char* name(T* x, T* w, T* b, T* out, int m, int n, int k, int stride) { \
     return gemm<T, __VA_ARGS__>(x, w, b, out, m, n, k, stride);                     \
   }
-CASE(wide, bfloat16, 128, 256)
-CASE(small, float16, 64, 64)
-CASE(gated, float16, 192, 192, 2, Projections::gated)
-CASE(three, bfloat16, 128, 128, 3)
+CASE(three, bfloat16, Concatenated<136, 8, 120>, PingPong<128, 96>)
+CASE(small, float16, Concatenated<264>, Cooperative<32, 32, 300>, Cooperative<64, 96>)
+CASE(gated, float16, Gated<264>, Cooperative<64, 64, 1>, Cooperative<192, 192>)
+CASE(tf32, float, Concatenated<264>, Cooperative<128, 256>)
 
 __global__ void gelu_kernel(float* x) { x[blockIdx.x] = gelu_16bit(x[blockIdx.x]); }
 API void gelu(float* x, int n) { gelu_kernel<<<n, 1>>>(x); }
 """
-TYPES = {"wide": torch.bfloat16, "small": torch.half, "gated": torch.half, "three": torch.bfloat16}
+TYPES = {"three": torch.bfloat16, "small": torch.half, "gated": torch.half, "tf32": torch.float}
+N = 264
 
 
 def source_in(folder):
@@ -88,11 +84,10 @@ def run(library, case, m, n, k, device="cpu", gap=8):
     function.restype = ctypes.c_char_p
     pointers = (ctypes.c_void_p(tensor.data_ptr()) for tensor in (x, weight, bias, out))
     status = function(*pointers, m, n, k, k + gap).decode()
-    if case == "three":
-        bias[136:144] = 0
-    wanted = F.linear(x[:, :k].double(), weight.double(), bias.double()).to(x.dtype)
+    wanted = F.linear(x[:, :k].double(), weight.double(), bias.double())
     assert out[m].isinf().all()
-    return status, out[:m], wanted[:, :n] - wanted[:, n:] if case == "gated" else wanted
+    wanted = wanted[:, :n] - wanted[:, n:] if case == "gated" else wanted
+    return status, out[:m], wanted.to(x.dtype)
 
 
 def assert_exact(library, *problem):
@@ -105,9 +100,9 @@ def assert_exact(library, *problem):
 def test_every_tail_and_several_tiles_for_each_block(source, device, case, order, monkeypatch):
     monkeypatch.setenv("STITCH_HOST_ORDER", order)
     library = build.build(source, target_of(torch.device(device)))
-    large = [(5003, 2056, 1096)] * (device == "cuda")
-    for m, n, k in [(401, 520, 136), (1, 152, 584), (2200, 152, 8), (0, 152, 64), *large]:
-        assert_exact(library, case, m, n, k, device)
+    large = [(25003, 1096)] * (device == "cuda")
+    for m, k in [(401, 136), (41, 72), (1, 1608), (2200, 8), (0, 64), *large]:
+        assert_exact(library, case, m, N, k, device)
 
 
 def test_the_path_for_other_gpus(source, device):
@@ -115,34 +110,34 @@ def test_the_path_for_other_gpus(source, device):
     library = build.build(source, "sm_80")
     assert library.is_file()
     for case in TYPES if device == "cuda" else ():
-        assert_exact(library, case, 401, 520, 136, device)
+        assert_exact(library, case, 401, N, 136, device)
 
 
 def test_operands_that_tma_cannot_read_are_refused(source):
     library = build.build(source, build.HOST)
-    assert "multiples of 16 bytes" in run(library, "small", 4, 8, 64, gap=4)[0]
-    assert "multiples of 16 bytes" in run(library, "small", 4, 8, 60, gap=4)[0]
-    assert "multiple of 8" in run(library, "small", 4, 12, 64)[0]
+    assert "multiples of 16 bytes" in run(library, "small", 4, N, 64, gap=4)[0]
+    assert "multiples of 16 bytes" in run(library, "small", 4, N, 60, gap=4)[0]
+    assert "written for" in run(library, "small", 4, 16, 64)[0]
 
 
 @pytest.mark.parametrize(
     ("right", "wrong"),
     [
-        ("stages.wait_full();", ""),
+        ("ring_.wait_full();", ""),
         ("sm90::wgmma_wait<1>();", "sm90::wgmma_wait<2>();"),
-        ("staging.wait_empty();", ""),
+        ("turns_.take();", ""),
     ],
 )
 def test_the_shim_shows_a_missing_wait(tmp_path, right, wrong, monkeypatch):
     source = source_in(tmp_path)
     edit(source, "CASE(small", "// ")
     edit(source, "CASE(gated", "// ")
-    edit(source, "CASE(three", "// ")
-    edit(tmp_path / support.folder_name() / "gemm/tma_gemm.cuh", right, wrong)
+    edit(source, "CASE(tf32", "// ")
+    edit(tmp_path / support.folder_name() / "gemm/tma_mainloop.cuh", right, wrong)
     library, passes = build.build(source, build.HOST), []
     for order in ("forward", "reverse"):
         monkeypatch.setenv("STITCH_HOST_ORDER", order)
-        status, result, wanted = run(library, "wide", 401, 264, 328)
+        status, result, wanted = run(library, "three", 201, N, 648)
         passes.append(status == "no error" and torch.equal(result, wanted))
     assert not all(passes)
 

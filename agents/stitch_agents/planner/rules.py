@@ -2,10 +2,12 @@
 
 from dataclasses import replace
 
-from stitch_agents.jobs import Finding, Result
+from stitch_agents.coder.compiler import wrapper_path
+from stitch_agents.jobs import Finding, Result, Run
 from stitch_agents.models.capturing import refusal
 from stitch_agents.models.context import Context
 from stitch_agents.models.under_test import ModelUnderTest
+from stitch_agents.planner import autotuner
 from stitch_agents.planner.devices import for_device
 from stitch_agents.planner.summary import summary
 from stitch_agents.profiling.survey import Survey
@@ -13,11 +15,14 @@ from stitch_compiler.errors import CaptureError
 from stitch_compiler.frontends.export import Captured
 from stitch_compiler.ir.graph import Fallback
 from stitch_compiler.options import Options
+from stitch_compiler.passes.folded_norms import has_folded_norms
+from stitch_compiler.passes.narrow_tf32 import has_narrowed
 from stitch_compiler.plan import Plan, plan
 from stitch_profiles.gpus import Device
 from stitch_profiles.records import Profile
 from stitch_profiles.sinks import device_facts
 from stitch_runtime import abi
+from stitch_runtime.record import read_record
 from stitch_runtime.requirements import precision_flags
 
 _IMPRECISE = {"wrong-result", "step-diverges"}
@@ -31,6 +36,15 @@ def _first_options(context: Context) -> Options:
         tf32_matmuls=bool(flags & abi.TF32_MATMUL),
     )
     return for_device(options, Device(**device_facts())) if context.on_gpu else options
+
+
+def _with_winners(options: Options, context: Context, model: ModelUnderTest) -> Options:
+    """Those of the module that this one replaces, and else those that this GPU is known for."""
+    if not context.on_gpu:
+        return options
+    earlier = read_record(wrapper_path(context.job, model))
+    recorded = earlier.choices.get(options.gpu, {}) if earlier else {}
+    return replace(options, winners=autotuner.recall(context.device) | recorded)
 
 
 def _more_exact(context: Context, plan: Plan, failure: Finding) -> tuple[Options, str] | None:
@@ -47,6 +61,16 @@ def _more_exact(context: Context, plan: Plan, failure: Finding) -> tuple[Options
     if options.rounds_to_bfloat16 and plan.uses_16_bits:
         message = "Planned as for `match`: in 16 bits the error was outside the tolerance."
         return replace(options, bfloat16=False), message
+    if options.folds_norms and has_folded_norms(plan.graph):
+        message = "Norms keep kernels of their own: folded, the error was outside the tolerance."
+        return replace(options, folds_norms=False), message
+    if "tf32_matmul" in plan.needs:
+        if has_narrowed(plan.graph):
+            message = "Matmuls stay in TF32: in float16 the error was outside the tolerance."
+            return replace(options, narrows_tf32=False), message
+        # cuBLASLt runs some matmuls in float32 even where TF32 is allowed.
+        message = "Matmuls are as exact as float32: with TF32 the error was outside the tolerance."
+        return replace(options, tf32_matmuls=False), message
     # cuDNN runs some small convolutions in float32 even where TF32 is allowed. PyTorch is then
     # more exact than its flags demand, and so the program must be too. On the CPU, only
     # generated kernels round to TF32.
@@ -92,7 +116,8 @@ class RulePlanner:
 
     def plan(self, verdict: Result | None) -> Plan | None:
         if verdict is None:
-            return self._compile(_first_options(self._context))
+            options = _first_options(self._context)
+            return self._compile(_with_winners(options, self._context, self._model))
         if verdict.correct:
             return None
         if (retry := _more_exact(self._context, self.latest, cause := verdict.findings[0])) is None:
@@ -101,13 +126,24 @@ class RulePlanner:
         self._replans.append(Finding("replanned", "info", message, model.target.file, model.line))
         return self._compile(retry[0])
 
-    def _compile(self, options: Options) -> Plan:
+    def _planned(self, options: Options) -> Plan:
         self._context.report("Planning")
         try:
             with self._model.serving(self._context.device):
-                self._plans.append(plan(self._captured, options))
+                return plan(self._captured, options)
         except CaptureError as error:
             raise refusal(self._context, self._model, error) from error
+
+    def _compile(self, options: Options) -> Plan:
+        context, made = self._context, self._planned(options)
         if self._survey:  # it must have left the GPU before anything is timed
             self._profile = self._survey.finish()
-        return self.latest
+        request = context.job.request
+        may_time = context.on_gpu and isinstance(request, Run) and request.tuned
+        if may_time and not self._plans and (keys := autotuner.hottest(made)):
+            context.report("Timing kernels")
+            winners = autotuner.time_choices(made, keys, context.device)
+            if not winners.items() <= made.chosen.items():
+                made = self._planned(replace(options, winners=made.chosen | winners))
+        self._plans.append(made)
+        return made

@@ -23,8 +23,9 @@ from stitch_compiler.ir.graph import (
     dense_strides,
     same_strides,
 )
-from stitch_compiler.ir.in_place import InPlace, TmaGemm
+from stitch_compiler.ir.in_place import InPlace
 from stitch_compiler.ir.index import Index, product
+from stitch_compiler.ir.tma_gemm import TmaGemm
 from stitch_compiler.scheduling.accesses import slowest_first
 
 LONG = 60
@@ -186,16 +187,22 @@ class _Formula:
     def _linear(self, node: TmaGemm, left: Code) -> Code:
         """Several projections are written as one, of their concatenated weights."""
 
-        def joined(tensors: Sequence[Value | None], at: Sequence[Index]) -> Code:
-            names = [self._axes.tensors[tensor] if tensor else "0" for tensor in tensors]
-            whole = f"cat({', '.join(names)})" if len(names) > 1 else names[0]
-            return Code(f"{whole}[{self._position(at)}]")
-
-        weights, biases = zip(*node.projections, strict=True)
-        total = self._over(
-            "sum", node, function("mul", [left, joined(weights, node.right.at)]).text
+        names = [self._axes.tensors[weight] for weight in node.weights]
+        whole = f"cat({', '.join(names)})" if len(names) > 1 else names[0]
+        weight = (
+            f"{whole if node.half is None else names[node.half]}[{self._position(node.right.at)}]"
         )
-        return function("add", [total, joined(biases, [node.column])]) if any(biases) else total
+        code = self._over("sum", node, function("mul", [left, Code(weight)]).text)
+        for stage in node.stages:
+            tensors = [self._axes.tensors[tensor] for tensor in stage.tensors]
+            if stage.function in ("add_bias", "add_residual"):
+                assert isinstance(node.body, Load)
+                rows = node.body.at[:-1] if stage.function == "add_residual" else ()
+                at = self._position([*rows, node.column + (node.half or 0) * node.extent[2]])
+                code = function("add", [code, Code(f"{tensors[0]}[{at}]")])
+            elif stage.function != "prefetch_columns":
+                code = Code(f"{stage.function}({', '.join([code.text, *tensors])})")
+        return code
 
     def _weight(self, node: Gemv) -> Code:
         """As [n, k], whatever the format."""

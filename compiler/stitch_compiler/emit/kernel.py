@@ -13,6 +13,7 @@ from stitch_compiler.emit.idioms import local_name, shift_of
 from stitch_compiler.ir import expr
 from stitch_compiler.ir.builders import neutral
 from stitch_compiler.ir.expr import Expr, Guard, Load, Reduce, Reducer, Store
+from stitch_compiler.ir.graph import Value
 from stitch_compiler.ir.index import ZERO, Index, Var, product
 from stitch_compiler.scheduling.accesses import slowest_first
 from stitch_compiler.scheduling.nest import BLOCK
@@ -315,8 +316,14 @@ class KernelWriter(ArithmeticWriter):
         return self._known[key], near[base]
 
     def _store(self) -> None:
-        plan, store, target = self._plan, self._plan.store, self._plan.target
-        out, lanes = self._parameters[plan.out], self._lanes(target.variables)
+        store = self._plan.store
+        self._store_to(self._plan.out, store, "result")
+        if isinstance(store, expr.StoreTwice):
+            self._store_to(store.copy, Store(store.value * store.scale), self._names.new("scaled"))
+
+    def _store_to(self, tensor: Value, store: Store, result: str) -> None:
+        plan, target = self._plan, self._plan.target
+        out, lanes = self._parameters[tensor], self._lanes(target.variables)
         lane = self._vector_lane(target)
         lane = None if store.when and lane in store.when.variables else lane
         others = [other for other in lanes if other is not lane]
@@ -339,10 +346,10 @@ class KernelWriter(ArithmeticWriter):
             elif whole := self._whole_vector(store.value):
                 write(f"store({plus(out, offset())}, {whole});")
             else:
-                self._line(f"Vec<{C_TYPES[store.dtype]}, {self._length(lane)}> result;")
+                self._line(f"Vec<{C_TYPES[store.dtype]}, {self._length(lane)}> {result};")
                 with self._lane_loops([lane]):
-                    self._line(f"result[{self._name(lane)}] = {self._scalar(store.value).text};")
-                write(f"store({plus(out, offset())}, result);")
+                    self._line(f"{result}[{self._name(lane)}] = {self._scalar(store.value).text};")
+                write(f"store({plus(out, offset())}, {result});")
 
 
 def plus(pointer: str, offset: Code) -> str:

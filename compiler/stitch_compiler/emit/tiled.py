@@ -32,7 +32,7 @@ TILES = "Tiles"
 WORDS = (
     *("group", "col", "col2", "col4", "k_tile", "k4", "pixel", "q_tile", "key2", "key4", "acc"),
     *("logits", "prologue", "epilogue", "score", "keys_seen", "pack"),
-    *("operands", "col8", "gate", "up", "plain_keys"),
+    *("operands", "col8", "gate", "up", "plain_keys", "logit_scale"),
     *("staged", "key_rows", "value_rows", "live_keys", "config"),
 )
 
@@ -85,7 +85,7 @@ class LambdaWriter(KernelWriter):
     def _finish(self, name: str) -> None:
         if name == "epilogue":
             self._store()
-        elif name in ("keys_seen", "plain_keys"):
+        elif name in ("keys_seen", "plain_keys", "logit_scale"):
             self._line(f"return {self._scalar(self._plan.body).text};")
         else:
             self._return_vector()

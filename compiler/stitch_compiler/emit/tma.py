@@ -8,7 +8,11 @@ from stitch_compiler.emit import cpp
 from stitch_compiler.emit.tiled import TILES, Counters, Kernel, TiledWriter, loops_of
 from stitch_compiler.ir import expr
 from stitch_compiler.ir.contractions import Contraction, contractions
-from stitch_compiler.ir.in_place import VECTOR, InPlace, TmaAttention, TmaGemm
+from stitch_compiler.ir.expr import Const
+from stitch_compiler.ir.graph import Value
+from stitch_compiler.ir.in_place import VECTOR, InPlace, TmaAttention
+from stitch_compiler.ir.index import Index
+from stitch_compiler.ir.tma_gemm import Stage, TmaGemm
 from stitch_compiler.tuning.gemm_tiles import Tiles, padded
 
 
@@ -17,33 +21,44 @@ def _braces(items: Sequence[str]) -> str:
 
 
 class TmaWriter(TiledWriter):
-    def _vector_epilogue(self, results: dict[str, Contraction], counters: Counters) -> None:
+    def _vector_epilogue(
+        self, results: dict[str, Contraction], counters: Counters, width: int = VECTOR
+    ) -> None:
         """`results` are its parameters, which all have the same position."""
-        body, column = self._node.body, f"col{VECTOR}"
+        body, column = self._node.body, f"col{width}"
         for name, gemm in results.items():
             body = self._handed(body, gemm, name)
         parameters = [f"int64_t {name}" for name in counters]
-        parameters += [f"int {column}", *(f"Vec<float, {VECTOR}> {name}" for name in results)]
+        parameters += [f"int {column}", *(f"Vec<float, {width}> {name}" for name in results)]
         columns = loops_of(gemm.position[2], gemm.extent[2])
-        self._lambda("epilogue", ", ".join(parameters), body, {**counters, column: columns}, VECTOR)
+        self._lambda("epilogue", ", ".join(parameters), body, {**counters, column: columns}, width)
+
+    def _argument(self, argument: Value | Index | float) -> str:
+        if isinstance(argument, Value):
+            return self._tensors[argument]
+        if isinstance(argument, Index):
+            return self._axes.literal(argument).code.text
+        return cpp.literal(argument, torch.float32).text
+
+    def _stage(self, stage: Stage) -> str:
+        template = f"<{', '.join(map(str, stage.template))}>" * bool(stage.template)
+        return f"{stage.function}{template}({', '.join(map(self._argument, stage.arguments))})"
 
     def _tma_gemm(self, gemms: Sequence[TmaGemm]) -> Kernel:
-        main, is_gated = gemms[0], len(gemms) == 2
-        results = zip(("gate", "up") if is_gated else ("acc",), gemms, strict=True)
-        self._vector_epilogue(dict(results), {"row": loops_of(main.row, main.extent[1])})
-        projections = [
-            _braces([self._tensors[tensor] for tensor in projection.tensors])
-            for gemm in gemms
-            for projection in gemm.projections
-        ]
-        arguments = [main.precision, "BLOCK_M", "BLOCK_N"]
-        arguments += [str(len(projections))] * (len(projections) > 1)
-        arguments += ["Projections::gated"] * is_gated
-        sizes = dict(zip(("BLOCK_M", "BLOCK_N"), main.tile, strict=True))
+        main, stored = gemms[0], self._node.out.dtype
+        names = {None: "acc", 0: "gate", 1: "up"}
+        results = {names[gemm.half]: gemm for gemm in sorted(gemms, key=lambda g: g.half or 0)}
+        rows = {"row": loops_of(main.row, main.extent[1])}
+        self._vector_epilogue({**results}, rows, 4 if stored.itemsize >= 4 else VECTOR)
+        projections = f"Gated<{main.extent[2]}>"
+        if main.half is None:
+            projections = f"Concatenated<{', '.join(str(w.shape[0]) for w in main.weights)}>"
+        types = (cpp.C_TYPES[dtype] for dtype in (main.left.dtype, stored))
+        kind = ", ".join([*types, projections, *map(str, main.tiles)])
         return Kernel(
-            self._run(f"{TILES}::run", ["operands", "epilogue"]),
-            tiles=Tiles(f"TmaGemm<{', '.join(arguments)}>", sizes),
-            operands=(self._tensors[main.left], _braces(projections)),
+            self._run(f"{TILES}::run", ["operands", *map(self._stage, main.stages), "epilogue"]),
+            tiles=Tiles(f"TmaGemm<{kind}>", {}),
+            operands=(self._tensors[main.left], _braces([self._tensors[w] for w in main.weights])),
         )
 
     def _tma_attention(self, attention: TmaAttention) -> Kernel:
@@ -59,7 +74,10 @@ class TmaWriter(TiledWriter):
         self._score(attention, counters, key_width)
         self._vector_epilogue({"acc": attention}, counters)
 
-        scale = cpp.literal(attention.scale, torch.float32).text
+        if isinstance(attention.scale, Const):
+            scale = cpp.literal(attention.scale.value, torch.float32).text
+        else:
+            self._lambda(scale := "logit_scale", "", attention.scale, {})
         arguments = ["operands", scale, "keys_seen", "plain_keys", "score", "epilogue"]
         sizes = {"QK_DIM": padded(logits.k.example), "V_DIM": padded(attention.extent[2].example)}
         sizes |= zip(("BLOCK_M", "BLOCK_N"), attention.tile, strict=True)

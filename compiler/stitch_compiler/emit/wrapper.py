@@ -77,6 +77,7 @@ def record_of(plan: Plan, cuda: Path, original: tuple[str, str], part_of: Sequen
         needs=plan.needs,
         served={key: value for key, value in served.items() if value},
         part_of=tuple(part_of),
+        choices={plan.options.gpu: plan.chosen} if plan.chosen else {},
         updates={
             name: graph.outputs[captured.name(node)].name
             for name, node in copied_updates(captured, assumed).items()

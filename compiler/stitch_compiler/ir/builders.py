@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from stitch_compiler.ir.expr import Const, Expr, Reduce, Reducer, constant, guard
-from stitch_compiler.ir.graph import Compute, Matmul, Value, loop, variables
+from stitch_compiler.ir.graph import Compute, Matmul, Origin, Value, loop, variables
 from stitch_compiler.ir.index import ZERO, Index, IndexLike, total
 
 MAX_THIN = 7
@@ -44,15 +44,28 @@ def moved(at: Sequence[Index], dims: Sequence[int], to: Sequence[Index] = ()) ->
 
 
 def joined(
-    parts: Sequence[Value], dim: int, at: Sequence[Index], dtype: torch.dtype, start: Index = ZERO
+    parts: Sequence[Value | Index],
+    dim: int,
+    at: Sequence[Index],
+    dtype: torch.dtype,
+    start: Index = ZERO,
 ) -> Expr:
-    """An element of the parts' concatenation."""
+    """An element of the parts' concatenation. A length stands for that many zeros."""
     if len(parts) == 1:
+        if isinstance(parts[0], Index):
+            return constant(0, dtype)
         return parts[0][put(at, dim, at[dim] - start)].to(dtype)
     left, right = parts[: len(parts) // 2], parts[len(parts) // 2 :]
-    middle = start + total(part.shape[dim] for part in left)
+    middle = start + total(part if isinstance(part, Index) else part.shape[dim] for part in left)
     halves = joined(left, dim, at, dtype, start), joined(right, dim, at, dtype, middle)
     return guard([middle - 1 - at[dim]], *halves)
+
+
+def per_column(
+    name: str, length: Index, dtype: torch.dtype, element: Element, origins: Sequence[Origin]
+) -> Compute:
+    """Prepares a vector, for a pass that runs once layouts are chosen."""
+    return Compute.define(Value(name, (length,), dtype, "prepared", (0,)), element, origins)
 
 
 def matmul_as_reduction(call: Matmul) -> Compute:

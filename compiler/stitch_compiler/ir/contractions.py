@@ -12,8 +12,8 @@ from typing import Any, Literal, TypeVar
 from stitch_compiler.ir.expr import Expr, Load, Reduce, nodes
 from stitch_compiler.ir.index import Index, product
 
-MmaPrecision = Literal["bfloat16", "float16", "split"]
-"""The form in which operands reach the tensor cores. See `arch/mma.cuh`."""
+MmaPrecision = Literal["bfloat16", "float16", "split", "tf32"]
+"""The form in which operands reach the tensor cores. See `arch/mma.cuh`. TF32 is for TMA alone."""
 Weights = Literal["scores", "softmax", "safe_softmax"]
 
 C = TypeVar("C", bound="Contraction")

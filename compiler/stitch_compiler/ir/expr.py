@@ -220,6 +220,21 @@ class Store(Expr):
         return Store(children[0], self.picked, picks, self.when and children[-1])
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class StoreTwice(Store):
+    """It also writes `value` times `scale` to `copy`, which lies in memory as the result does."""
+
+    copy: Value
+    scale: Expr
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return (self.value, self.scale)
+
+    def rebuild(self, children: Sequence[Expr], index: Callable[[Index], Index]) -> Expr:
+        return replace(self, value=children[0], scale=children[1])
+
+
 def constant(value: Number, dtype: torch.dtype) -> Const:
     if dtype.is_floating_point:
         return Const(float(value), wide(dtype))

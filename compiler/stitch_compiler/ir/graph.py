@@ -10,6 +10,7 @@ from typing import Literal
 import torch
 
 from stitch_compiler.ir import expr
+from stitch_compiler.ir.choices import Choice
 from stitch_compiler.ir.expr import Expr, Load, Reducer, Store
 from stitch_compiler.ir.index import (
     ONE,
@@ -433,6 +434,7 @@ class Graph:
     """By the names that the captured graph gives them."""
     nodes: list[Node] = field(default_factory=list)
     """In an order that they can run in."""
+    choices: dict[str, Choice] = field(default_factory=dict)
     updates: dict[Value, Value] = field(default_factory=dict)
     """For each input that is to change in place, the tensor that has its new value."""
     versions: dict[Value, list[Value]] = field(default_factory=dict)

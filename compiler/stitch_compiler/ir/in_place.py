@@ -5,18 +5,21 @@ They have no prologue and no packed operand: `right`, and a GEMM's `body`, are p
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from stitch_compiler.ir.contractions import Attention, Contraction
 from stitch_compiler.ir.expr import Expr, Load
 from stitch_compiler.ir.graph import Alias, Value
-from stitch_compiler.ir.index import Index
+from stitch_compiler.ir.index import ONE, Index
 
 VECTOR = 8
 """Elements in 16 bytes: what an epilogue gets at a time, and what TMA aligns rows to."""
 
 Axis = tuple[Index, Index]
 """A size and a stride."""
+
+
+def axes_of(value: Value) -> list[Axis]:
+    return [*zip(value.shape, value.strides, strict=True)]
 
 
 def merged(axes: Sequence[Axis]) -> list[Axis]:
@@ -37,9 +40,14 @@ def strided_view(name: str, of: Value, axes: Sequence[Axis], offset: Index) -> V
 
 def suits_tma(value: Value) -> bool:
     """Whether its rows are contiguous, and each starts and ends on a multiple of 16 bytes."""
-    *outer, (length, step) = zip(value.shape, value.strides, strict=True)
+    *outer, (length, step) = axes_of(value)
     distances = [value.start, length, *(stride for size, stride in outer if size != 1)]
     return step == 1 and all(x.is_nonnegative and x.is_multiple_of(VECTOR) for x in distances)
+
+
+def is_dense(value: Value) -> bool:
+    """Whether it is contiguous, with rows that suit TMA."""
+    return suits_tma(value) and merged(axes_of(value)) == [(value.numel, ONE)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,41 +74,14 @@ class InPlace(Contraction):
         return replace(self, body=body, right=right, group=group, row=row, column=column)
 
 
-class Projection(NamedTuple):
-    weight: Value
-    """[N, K]."""
-    bias: Value | None
-
-    @property
-    def tensors(self) -> list[Value]:
-        return [self.weight, self.bias] if self.bias else [self.weight]
-
-
-@dataclass(frozen=True, eq=False)
-class TmaGemm(InPlace):
-    """What `nn.Linear` returns, with its bias and rounded. See `gemm/tma_gemm.cuh`.
-
-    The columns of the projections follow each other, and `right` loads the first one's weight. A
-    kernel may hold two of these, for the same columns of two projections of one x, as SwiGLU does.
-    """
-
-    projections: tuple[Projection, ...]
-    tile: tuple[int, int]
-    """BLOCK_M and BLOCK_N."""
-
-    @property
-    def children(self) -> tuple[Expr, ...]:
-        tensors = (tensor for projection in self.projections for tensor in projection.tensors)
-        return (self.body, *(tensor[self.right.at[: tensor.rank]] for tensor in tensors))
-
-
 @dataclass(frozen=True, eq=False)
 class TmaAttention(InPlace, Attention):
     """Its `logits` are `InPlace` too. See `attention/tma_attention.cuh`."""
 
     plain_keys: Expr
     """Up to this key, scores are `scale` times logits, for this row and the others of its tile."""
-    scale: float
+    scale: Expr
+    """It is the same everywhere, and positive."""
     tile: tuple[int, int]
 
     @property

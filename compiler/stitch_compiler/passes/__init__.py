@@ -12,6 +12,7 @@ from stitch_compiler.passes.decode_attention import use_decode_attention
 from stitch_compiler.passes.decode_fusion import fuse_decode_attention
 from stitch_compiler.passes.duplicates import share_duplicates
 from stitch_compiler.passes.epilogues import absorb_epilogues
+from stitch_compiler.passes.folded_norms import fold_norms
 from stitch_compiler.passes.fusion import fuse
 from stitch_compiler.passes.gemv import use_gemv
 from stitch_compiler.passes.gemv_fusion import fuse_gemvs
@@ -21,13 +22,16 @@ from stitch_compiler.passes.narrow_conv import (
     reduce_one_pixel_convolutions,
     reduce_thin_convolutions,
 )
+from stitch_compiler.passes.narrow_tf32 import narrow_to_float16, store_twice
 from stitch_compiler.passes.operands import pad_evenly, pin_operands
 from stitch_compiler.passes.precision import narrow_images, set_precision
 from stitch_compiler.passes.quantised import recognise_quantised
+from stitch_compiler.passes.rope import rotate_in_gemms
 from stitch_compiler.passes.siblings import join_siblings
 from stitch_compiler.passes.simplify import simplify
 from stitch_compiler.passes.stores import make_stores, order_stores
 from stitch_compiler.passes.tensor_cores import use_tensor_cores
+from stitch_compiler.passes.tile_choice import choose_tiles
 from stitch_compiler.passes.tma_attention import use_tma_attention
 from stitch_compiler.passes.tma_gemm import use_tma_gemm
 from stitch_compiler.passes.upsampling import fold_upsampling
@@ -51,6 +55,9 @@ def pipeline(options: Options) -> list[tuple[str, Pass]]:
         ("mark constants", mark_constants),
         # Before epilogues, which then apply to the result in its own order.
         ("fold upsampling", fold_upsampling),
+        # Before attention is joined, which goes by its operands' type.
+        ("narrow TF32", lambda graph: narrow_to_float16(graph, options)),
+        ("remove dead", remove_dead),
         # These two before epilogues, which would hide a mask that is added to the scores.
         ("use decode attention", lambda graph: use_decode_attention(graph, options)),
         ("join attention", lambda graph: join_attention(graph, options)),
@@ -83,8 +90,14 @@ def pipeline(options: Options) -> list[tuple[str, Pass]]:
         # Attention first, or a GEMV would take in a store to its cache, and so not be joined.
         ("fuse decode attention", fuse_decode_attention),
         ("fuse GEMVs", fuse_gemvs),
-        # These two after layouts, since TMA reads operands where they lie.
+        # These after layouts, since TMA reads operands where they lie.
         ("use TMA GEMM", lambda graph: use_tma_gemm(graph, options)),
+        ("store twice", store_twice),
+        ("fold norms", lambda graph: fold_norms(graph, options)),
+        # Before attention, which would give RoPE kernels of its own.
+        ("rotate in GEMMs", rotate_in_gemms),
+        # Once the epilogues are known.
+        ("choose tiles", lambda graph: choose_tiles(graph, options)),
         ("use TMA attention", lambda graph: use_tma_attention(graph, options)),
         # After every pass that fuses or moves a node.
         ("order stores", order_stores),

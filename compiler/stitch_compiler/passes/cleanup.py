@@ -76,14 +76,14 @@ def tensors(graph: Graph) -> list[Value]:
     return list(found)
 
 
-def _owner(value: Value) -> Value:
-    return _owner(value.alias.base) if value.alias else value
+def owner(value: Value) -> Value:
+    return owner(value.alias.base) if value.alias else value
 
 
 def insert_early(nodes: list[Node], new: Node) -> None:
     """Right after what it reads, so that a table which layers share stands in none of them."""
-    read = {*map(_owner, new.reads)}
-    writers = (n for n in reversed(range(len(nodes))) if read & {*map(_owner, nodes[n].writes)})
+    read = {*map(owner, new.reads)}
+    writers = (n for n in reversed(range(len(nodes))) if read & {*map(owner, nodes[n].writes)})
     nodes.insert(next(writers, -1) + 1, new)
 
 

@@ -82,7 +82,8 @@ class _Absorption:
     def _scale(self, name: str, operand: Expr) -> bool:
         call, weight, bias = self.call, self.call.b, self.call.bias
         # A plain number is not worth a second copy of the weights.
-        if call.residual or not weight.is_constant or isinstance(operand, Const):
+        is_alike = weight.is_constant and weight.dtype == call.out.dtype
+        if call.residual or not is_alike or isinstance(operand, Const):
             return False
         call.b = self._prepare(
             "weight",
@@ -132,12 +133,12 @@ def _is_better_left(call: LibraryCall, user: Compute, later: Sequence[Node]) -> 
     return is_clamp and feeds_window and not is_thin(call)
 
 
-def absorb_epilogues(graph: Graph) -> None:
+def absorb_epilogues(graph: Graph, into: Callable[[LibraryCall], bool] = lambda _: True) -> None:
     users = graph.users()
     # A call takes the place of the last node that it absorbed, where all its operands are ready.
     replaced: dict[Node, list[Node]] = {}
     for call in graph.nodes:
-        if not isinstance(call, LibraryCall):
+        if not (isinstance(call, LibraryCall) and into(call)):
             continue
         place: Node = call
         added: list[Node] = []

@@ -1,7 +1,7 @@
 """Finds what a mask does to an attention's scores, and tabulates which keys that touches."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 
@@ -10,17 +10,23 @@ import torch
 from stitch_compiler.ir import expr
 from stitch_compiler.ir.builders import fold
 from stitch_compiler.ir.contractions import contractions
-from stitch_compiler.ir.expr import Const, Expr, Op, Reducer, apply, compare, where
-from stitch_compiler.ir.graph import Compute, Origin, Shape, Value, contiguous, loop
+from stitch_compiler.ir.expr import Const, Expr, Load, Op, Reducer, apply, compare, where
+from stitch_compiler.ir.graph import Compute, Node, Origin, Shape, Value, contiguous, loop
 from stitch_compiler.ir.index import Index, Var, flatten, product, smaller, unflatten
 from stitch_compiler.passes.attention import TILE
+from stitch_compiler.passes.narrow_tf32 import LOGIT_SCALE
+from stitch_compiler.passes.simplify import simplified
+
+MAX_INLINED = 12
+"""Nodes of an expression."""
+_ONE = expr.constant(1, torch.float32)
 
 
 @dataclass(frozen=True)
 class Masking:
     """A score is `scale` times its logit, unless one of `changed` holds."""
 
-    scale: float = 1
+    scale: Expr = _ONE
     changed: tuple[Expr, ...] = ()
     hidden: tuple[Expr, ...] = ()
     """Under each of these, it is minus infinity."""
@@ -28,6 +34,10 @@ class Masking:
     def masked(self, changed: Expr, hidden: Expr | None) -> "Masking":
         all_hidden = (*self.hidden, hidden) if hidden else self.hidden
         return Masking(self.scale, (*self.changed, changed), all_hidden)
+
+
+def _times(scale: Expr, factor: float) -> Expr:
+    return Const(scale.value * factor, scale.dtype) if isinstance(scale, Const) else scale * factor
 
 
 def _added(inner: Masking, term: Expr) -> Masking:
@@ -50,15 +60,39 @@ def masking_of(score: Expr, logit: Expr) -> Masking | None:
         return None
     match score.name, [arg for arg in score.args if arg is not carriers[0]]:
         case "mul", [Const(factor)] if 0 < factor < math.inf:
-            return replace(inner, scale=inner.scale * factor)
+            return replace(inner, scale=_times(inner.scale, factor))
+        case "mul", [Load(value) as factor] if value.hint == LOGIT_SCALE:
+            return replace(inner, scale=factor * (1 if inner.scale is _ONE else inner.scale))
         case "div", [Const(factor)] if 0 < factor < math.inf and score.args[0] is carriers[0]:
-            return replace(inner, scale=inner.scale / factor)
+            return replace(inner, scale=_times(inner.scale, 1 / factor))
         case "add", [term]:
             return _added(inner, term)
         case "where", [test, Const(fill)] if test is score.args[0]:
             masked = test if score.args[2] is carriers[0] else apply("logical_not", test)
             return inner.masked(masked, masked if fill == -math.inf else None)
     return None
+
+
+def without_broadcasts(score: Expr, makers: Mapping[Value, Node]) -> Expr:
+    """Reads a mask where it was before a kernel repeated it for every row, which is far less."""
+
+    def rule(part: Expr) -> Expr:
+        maker = makers.get(part.value) if isinstance(part, Load) and not part.picks else None
+        if not (isinstance(part, Load) and isinstance(maker, Compute)) or maker.whole or maker.scan:
+            return part
+        loops = [index.atom for index in maker.at if index != 0]
+        if len(loops) != len(maker.axes) or {*loops} != {*maker.axes} or maker.out.rank < 2:
+            return part
+        body = simplified(maker.body)
+        is_light = not expr.reductions(body) and sum(1 for _ in expr.nodes(body)) <= MAX_INLINED
+        is_repeated = maker.at[-2].variables - body.variables
+        is_fixed = all(value.role != "state" for value in maker.reads)
+        if not (is_light and is_repeated and is_fixed):
+            return part
+        element, stored = replace(maker, body=body).element(part.at), maker.out.dtype
+        return element if stored == element.dtype else apply(expr.rounding(stored), element)
+
+    return expr.rewrite(score, rule)
 
 
 @dataclass(frozen=True)

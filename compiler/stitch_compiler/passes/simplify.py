@@ -63,6 +63,10 @@ def _simplified(node: Expr) -> Expr:
     return node
 
 
+def simplified(body: Expr) -> Expr:
+    return expr.rewrite(body, _simplified)
+
+
 def _rows(body: Expr) -> list[frozenset[Var]]:
     return [reduction.variables for reduction in expr.reductions(body)]
 
@@ -80,7 +84,7 @@ def left_to_store(body: Expr, dtype: torch.dtype) -> Expr:
 def simplify(graph: Graph) -> None:
     for node in graph.nodes:
         if isinstance(node, Compute):
-            body = expr.rewrite(node.body, _simplified)
+            body = simplified(node.body)
             body = body if node.scan else left_to_store(body, node.out.dtype)
             if _rows(body) == _rows(node.body):  # fusion relies on which loops each depends on
                 node.body = body

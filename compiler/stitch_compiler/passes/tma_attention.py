@@ -24,8 +24,9 @@ from stitch_compiler.ir.in_place import (
 )
 from stitch_compiler.ir.index import ZERO, Index, Var, digits, flatten, product, unflatten
 from stitch_compiler.options import Options
-from stitch_compiler.passes.cleanup import insert_early, mark_constants
-from stitch_compiler.passes.masks import KeyTables, Loops, Masking, masking_of
+from stitch_compiler.passes.cleanup import insert_early, mark_constants, owner
+from stitch_compiler.passes.masks import KeyTables, Loops, Masking, masking_of, without_broadcasts
+from stitch_compiler.passes.simplify import simplified
 from stitch_compiler.tuning.tma_tiles import attention_tile
 
 MAX_GROUP_AXES = 3
@@ -127,6 +128,8 @@ class _Routing:
     def __init__(self, graph: Graph, sms: int) -> None:
         self._sms, self._producers = sms, graph.producers()
         self.tables = KeyTables()
+        self.masks: set[Compute] = set()
+        """Kernels whose results an attention no longer reads."""
         self.new: dict[Node, list[Node]] = {}
 
     def _views(self, kernel: Compute, old: Attention) -> tuple[list[Value], float] | None:
@@ -161,6 +164,9 @@ class _Routing:
         visible = plain = expr.number(keys)
         scores = _count([*loops.groups, *loops.rows, *loops.keys]).example
         is_small = keys.example <= SHORT and scores < MIN_TABULATED
+        tests = masking.changed if masking else ()
+        is_padding = all(test.variables.isdisjoint(loops.rows) for test in tests)
+        is_small |= is_padding and keys.example <= SHORT // 2  # one tile, and one line of the mask
         if not (masking and _is_shared(masking, loops.groups)) or (masking.changed and is_small):
             return visible, expr.number(ZERO)
         if masking.hidden:
@@ -181,7 +187,14 @@ class _Routing:
         head, key = _flat(old.logits.over), _flat(old.over)
         left, right = _reading(old, q, old.row, head), _reading(old, k, key, head)
         logits = _in_place(InPlace, old.logits, body=left, right=right)
-        score = expr.swap(old.body, old.logits, logits * factor)
+        stand_in = Value("logits", (), torch.float32)[()]
+        before = expr.swap(old.body, old.logits, stand_in)
+        score = without_broadcasts(before, self._producers)
+        dropped = (
+            self._producers.get(x.value) for x in {*expr.loads(before)} - {*expr.loads(score)}
+        )
+        self.masks.update(node for node in dropped if isinstance(node, Compute))
+        score = simplified(expr.swap(score, stand_in, logits * factor))
         masking, origin = masking_of(score, logits), kernel.lead or kernel.origins[0]
         visible, plain = self._key_counts(masking, Loops(groups, rows, old.over), origin)
         group_count, row_count, head_dim = (size.example for size in old.extent)
@@ -193,7 +206,7 @@ class _Routing:
             right=_reading(old, v, key, old.position[2]),
             visible_keys=visible,
             plain_keys=plain,
-            scale=masking.scale if masking else 1,
+            scale=(masking or Masking()).scale,
             tile=attention_tile(
                 group_count, row_count, old.k.example, head_dim, self._sms, skips_tiles=skips_tiles
             ),
@@ -216,3 +229,6 @@ def use_tma_attention(graph: Graph, options: Options) -> None:
     mark_constants(replace(graph, nodes=tables))
     for table in tables:
         insert_early(graph.nodes, table)
+    used = {owner(value) for node in graph.nodes for value in node.reads}
+    unused = (mask for mask in routing.masks if mask.out.role == "temp" and not mask.out.alias)
+    graph.replace({mask: [] for mask in unused if mask.out not in used})

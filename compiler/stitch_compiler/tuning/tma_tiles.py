@@ -1,33 +1,38 @@
-"""Chooses the TMA kernels' tiles, and predicts a GEMM's time on `TmaGemm` and on cuBLASLt.
+"""Ranks the TMA kernels' tiles, by predicting a GEMM's time on `TmaGemm` and on cuBLASLt.
 
-Times are in microseconds, for kernels in a CUDA graph. The constants were fitted to 400 timings on
-an H100 and an H200, with M from 32 to 16,384, K from 128 to 14,336, and each tile. Going by them
-was 1% slower than the best choice on average, and 19% at worst. A bare GEMM takes about as long
-either way, and cuBLASLt is up to 1.5 times as fast where it can split K. So the gain is in the
-kernels that are saved.
+Times are in microseconds, for kernels in a CUDA graph on an H100 or an H200. They give the
+defaults, and the order in which the Planner times candidates on the user's GPU.
 """
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import pairwise
 
 from stitch_compiler.ir import expr
 from stitch_compiler.ir.contractions import Contraction
 from stitch_compiler.ir.expr import Expr, Op
+from stitch_compiler.ir.tma_gemm import Stage, Tile
 
-Tile = tuple[int, int]
-"""BLOCK_M and BLOCK_N."""
-
-_K_TILE: dict[Tile, float] = {
-    (128, 256): 0.652,
-    (192, 192): 0.740,
-    (128, 192): 0.492,
-    (192, 128): 0.507,
-    (128, 128): 0.349,
-    (64, 256): 0.364,
-    (64, 128): 0.198,
-    (64, 64): 0.164,
+_SLICE: dict[Tile, float] = {
+    Tile(128, 256): 0.652,
+    Tile(192, 192): 0.740,
+    Tile(128, 192): 0.492,
+    Tile(192, 128): 0.507,
+    Tile(128, 128): 0.349,
+    Tile(128, 192, True): 0.495,
+    Tile(192, 128, True): 0.505,
+    Tile(128, 128, True): 0.340,
+    Tile(128, 96, True): 0.270,
+    Tile(64, 128): 0.198,
+    Tile(64, 96): 0.170,
+    Tile(64, 64): 0.135,
+    Tile(64, 32): 0.105,
+    Tile(32, 64): 0.105,
+    Tile(32, 32): 0.085,
 }
-"""One iteration of the main loop, over 64 values of K."""
+"""What the main loop takes for 128 bytes of K."""
 _INSTRUCTIONS = {
     **dict.fromkeys(("add", "sub", "mul", "neg", "abs", "relu", "maximum", "minimum", "cast"), 1),
     **dict.fromkeys(("eq", "ne", "lt", "le", "gt", "ge", "where", "rsqrt"), 1),
@@ -36,11 +41,16 @@ _INSTRUCTIONS = {
 }
 _COSTLY = 32
 """Instructions of any other function, as of erf."""
+MAX_LOSS = 1.4
+"""How much slower than its best tile a GEMM may be at other sizes, before it gets a further one."""
+MAX_TILES = 3
+_ROWS = [1 << power for power in range(5, 15)]
 
 
-def instructions(epilogue: Expr) -> int:
+def instructions(epilogue: Expr, stages: Sequence[Stage]) -> int:
     parts = expr.nodes(epilogue, lambda part: not isinstance(part, Contraction))
-    return sum(_INSTRUCTIONS.get(part.name, _COSTLY) for part in parts if isinstance(part, Op))
+    own = sum(_INSTRUCTIONS.get(part.name, _COSTLY) for part in parts if isinstance(part, Op))
+    return own + 2 * len(stages)
 
 
 @dataclass(frozen=True)
@@ -48,37 +58,81 @@ class Problem:
     m: int
     ns: tuple[int, ...]
     """Of each projection."""
-    k: int
-    is_gated: bool = False
-    instructions: int = 0
+    k_bytes: int
+    is_gated: bool
+    instructions: int
     """Of the epilogue, for each result."""
-    epilogue_bytes: int = 0
-    """What the epilogue reads from memory."""
+    row_bytes: int
+    """What the epilogue reads and writes for each row."""
+    head: int = 1
+    """A tile's columns are a multiple of this."""
 
-    @property
-    def results(self) -> int:
-        return self.m * sum(self.ns[:1] if self.is_gated else self.ns)
+    def __str__(self) -> str:
+        columns = ("*" if self.is_gated else "+").join(map(str, self.ns))
+        return (
+            f"{self.m} x {columns} x {self.k_bytes} B, {self.instructions} ops, {self.row_bytes} B"
+        )
 
 
 def tma_time(problem: Problem, tile: Tile, sms: int) -> float:
-    m, ns, k = problem.m, problem.ns, problem.k
-    rows, columns = tile[0], tile[1] // (1 + problem.is_gated)
-    across = sum(math.ceil(n / columns) for n in (ns[:1] if problem.is_gated else ns))
-    waves = math.ceil(math.ceil(m / rows) * across / sms)
-    main_loop = math.ceil(k / 64) * _K_TILE[tile] + tile[0] * tile[1] * 5.6e-5
-    per_result = 3 + 1.3 * problem.instructions + 2 * problem.epilogue_bytes / problem.results
-    epilogue = min(rows, m) * columns * per_result * 1e-5
-    memory = (2 * ((m + sum(ns)) * k + problem.results) + problem.epilogue_bytes) / 2.8e6
-    compute = main_loop + (waves - 1) * max(main_loop, epilogue)
-    return 2.3 + math.pow(compute**4 + memory**4, 1 / 4) + 0.23 * epilogue
+    m, ns = problem.m, problem.ns[: 1 if problem.is_gated else None]
+    columns = tile.n // (1 + problem.is_gated)
+    waves = math.ceil(math.ceil(m / tile.m) * sum(math.ceil(n / columns) for n in ns) / sms)
+    main_loop = math.ceil(problem.k_bytes / 128) * _SLICE[tile]
+    issued = max(tile.m, 64) * columns * (2 + problem.instructions) * 5e-6
+    epilogue = max(issued, min(tile.m, m) * columns * problem.row_bytes / sum(ns) / 5e4)
+    compute = waves * (main_loop + epilogue)
+    if tile.is_ping_pong or tile.is_small:
+        compute = (waves - 1) * max(main_loop, epilogue) + main_loop + 1.3 * epilogue
+    memory = ((m + sum(problem.ns)) * problem.k_bytes + m * problem.row_bytes) / 3.5e6
+    return 1.7 + math.pow(compute**6 + memory**6, 1 / 6)
 
 
-def best_tile(problem: Problem, sms: int) -> Tile:
-    return min(_K_TILE, key=lambda tile: tma_time(problem, tile, sms))
+def _fits(problem: Problem, tile: Tile) -> bool:
+    multiple = math.lcm(64 if problem.is_gated else 32, problem.head)
+    would_spill = tile.is_ping_pong and tile.m * tile.n > 160 * 128 and problem.instructions > 24
+    return tile.n % multiple == 0 and not would_spill
 
 
-def library_time(m: int, n: int, k: int) -> float:
-    return 2.7 + math.hypot(2 * m * n * (k + 70) / 768e6, 2 * (m * k + n * k + m * n) / 3e6)
+@cache
+def ranked(problem: Problem, sms: int) -> list[Tile]:
+    tiles = (tile for tile in _SLICE if _fits(problem, tile))
+    return sorted(tiles, key=lambda tile: tma_time(problem, tile, sms))
+
+
+@cache
+def for_any_rows(problem: Problem, tile: Tile, least: int, sms: int) -> tuple[Tile, ...]:
+    """`tile` for the example's rows, and others where that would be slow for more or for fewer."""
+    sizes = [least, *(rows for rows in _ROWS if rows > least)]
+    times = {
+        each: [tma_time(replace(problem, m=rows), each, sms) for rows in sizes]
+        for each in ranked(problem, sms)
+    }
+
+    def losses(tiles: Sequence[Tile]) -> list[float]:
+        own, best = (map(min, zip(*(times[t] for t in ts), strict=True)) for ts in (tiles, times))
+        return [a / b for a, b in zip(own, best, strict=True)]
+
+    chosen = [tile]
+    while max(losses(chosen)) > MAX_LOSS and len(chosen) < MAX_TILES:
+        allowed = (each for each in times if each.is_small or all(c.is_small for c in chosen))
+        added = min(allowed, key=lambda each: sum(losses([*chosen, each])))
+        if sum(losses([*chosen, added])) > sum(losses(chosen)) - (MAX_LOSS - 1):
+            break
+        chosen.append(added)
+    chosen.sort(key=lambda each: each.m * each.n)
+    limited = []
+    for position, (each, larger) in enumerate(pairwise(chosen)):
+        wins = (n for n, a, b in zip(sizes, times[each], times[larger], strict=True) if a <= b)
+        most = max(wins, default=least) * 3 // 2
+        most = min(most, problem.m - 1) if position < chosen.index(tile) else max(most, problem.m)
+        limited += [each._replace(most_rows=most)] * (most >= least)
+    return (*limited, chosen[-1])
+
+
+def library_time(m: int, n: int, k_bytes: int, adds_residual: bool) -> float:
+    moved = (m + n) * k_bytes + 2 * m * n * (1 + adds_residual)
+    return 3.5 + math.hypot(m * n * (k_bytes + 140 + 200 * adds_residual) / 768e6, moved / 3e6)
 
 
 def elementwise_time(moved_bytes: int) -> float:
@@ -87,7 +141,7 @@ def elementwise_time(moved_bytes: int) -> float:
 
 def attention_tile(
     groups: int, rows: int, keys: int, head: int, sms: int, *, skips_tiles: bool
-) -> Tile:
+) -> tuple[int, int]:
     """More warpgroups hide each other's softmax better than two, if their registers fit."""
 
     def time(block_m: int) -> float:

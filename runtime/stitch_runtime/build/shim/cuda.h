@@ -1,4 +1,4 @@
-// Stands in for the CUDA driver's tensor maps: those of 16-bit values, with the 128-byte swizzle.
+// Stands in for the CUDA driver's tensor maps: those with the 128-byte swizzle.
 #pragma once
 
 #include "cuda_runtime.h"
@@ -6,7 +6,9 @@
 using cuuint32_t = uint32_t;
 using cuuint64_t = uint64_t;
 enum CUresult { CUDA_SUCCESS, CUDA_ERROR_INVALID_VALUE };
-enum CUtensorMapDataType { CU_TENSOR_MAP_DATA_TYPE_UINT16 = 1 };
+enum CUtensorMapDataType {  // as their sizes
+  CU_TENSOR_MAP_DATA_TYPE_UINT8 = 1, CU_TENSOR_MAP_DATA_TYPE_UINT16 = 2, CU_TENSOR_MAP_DATA_TYPE_TFLOAT32 = 4
+};
 enum CUtensorMapInterleave { CU_TENSOR_MAP_INTERLEAVE_NONE };
 enum CUtensorMapSwizzle { CU_TENSOR_MAP_SWIZZLE_128B = 3 };
 enum CUtensorMapL2promotion { CU_TENSOR_MAP_L2_PROMOTION_L2_128B = 2, CU_TENSOR_MAP_L2_PROMOTION_L2_256B };
@@ -16,19 +18,22 @@ constexpr unsigned long long cudaEnableDefault = 0;
 struct CUtensorMap {
   const char* data;
   int64_t sizes[5], byte_strides[5];  // innermost first
-  int box_rows;
+  int box[5];
+
+  int box_rows() const { return box[1] * box[2] * box[3] * box[4]; }
 };
 
 // Refuses what the driver refuses.
-inline CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType, cuuint32_t rank, void* data,
+inline CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank, void* data,
                                        const cuuint64_t* sizes, const cuuint64_t* strides, const cuuint32_t* box,
                                        const cuuint32_t*, CUtensorMapInterleave, CUtensorMapSwizzle,
                                        CUtensorMapL2promotion, CUtensorMapFloatOOBfill) {
-  bool is_valid = rank >= 2 && rank <= 5 && uintptr_t(data) % 16 == 0 && box[0] == 64 && box[1] - 1 < 256;
-  *map = {static_cast<const char*>(data), {1, 1, 1, 1, 1}, {2}, int(box[1])};
+  bool is_valid = rank >= 2 && rank <= 5 && uintptr_t(data) % 16 == 0 && box[0] * type == 128;
+  *map = {static_cast<const char*>(data), {1, 1, 1, 1, 1}, {}, {1, 1, 1, 1, 1}};
   for (unsigned d = 0; is_valid && d < rank; ++d) {
-    map->sizes[d] = sizes[d], map->byte_strides[d] = d ? strides[d - 1] : 2;
-    is_valid = (sizes[d] - 1) >> 32 == 0 && (d == 0 || (strides[d - 1] % 16 == 0 && strides[d - 1] >> 40 == 0));
+    map->sizes[d] = sizes[d], map->byte_strides[d] = d ? strides[d - 1] : type, map->box[d] = box[d];
+    is_valid = (sizes[d] - 1) >> 32 == 0 && box[d] - 1 < 256 &&
+               (d == 0 || (strides[d - 1] % 16 == 0 && strides[d - 1] >> 40 == 0));
   }
   return is_valid ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }

@@ -59,6 +59,10 @@ inline char* shared_at(uint32_t address) { return static_cast<char*>(Scheduler::
 
 inline uint32_t swizzled(uint32_t address) { return address ^ (address >> 7 & 7) << 4; }
 
+inline uint32_t rounded_to_tf32(uint32_t bits) {
+  return std::isnan(bit_cast<float>(bits)) ? 0x7fffe000 : (bits + 0xfff + (bits >> 13 & 1)) & ~0x1fff;
+}
+
 inline void update(Mbarrier& barrier, int arrivals, int bytes) {
   barrier.missing -= arrivals, barrier.bytes += bytes;
   if (barrier.missing > 0) return;
@@ -73,49 +77,73 @@ inline bool complete_load(Mbarrier& barrier) {
     if (loads[i].barrier != &barrier) continue;
     const TmaLoad load = loads[i];
     loads.erase(loads.begin() + i);
-    for (int piece = 0; piece < load.map.box_rows * 8; ++piece) {
+    const int size = int(load.map.byte_strides[0]);
+    for (int piece = 0; piece < load.map.box_rows() * 8; ++piece) {
       const char* from = load.map.data;
       bool is_inside = true;
-      for (int d = 0; d < 5; ++d) {
-        const int64_t at = load.at[d] + (d == 0 ? piece % 8 * 8 : d == 1 ? piece / 8 : 0);
+      for (int d = 0, rest = piece * 16 / size; d < 5; rest /= load.map.box[d++]) {
+        const int64_t at = load.at[d] + rest % load.map.box[d];
         from += at * load.map.byte_strides[d], is_inside &= at >= 0 && at < load.map.sizes[d];
       }
-      char* to = shared_at(swizzled(load.to + 16 * piece));
-      std::memset(to, 0, 16);
-      if (is_inside) std::memcpy(to, from, 2 * min(load.map.sizes[0] - load.at[0] - piece % 8 * 8, 8));
+      uint32_t words[4] = {};
+      if (is_inside) std::memcpy(words, from, min(size * (load.map.sizes[0] - load.at[0]) - piece % 8 * 16, 16));
+      for (uint32_t& word : words) word = size == 4 ? rounded_to_tf32(word) : word;
+      std::memcpy(shared_at(swizzled(load.to + 16 * piece)), words, 16);
     }
-    update(barrier, 0, -load.map.box_rows * 128);
+    update(barrier, 0, -load.map.box_rows() * 128);
     return true;
   }
   return false;
 }
 
+// The float that the tensor cores take a T for.
+template <class T>
+class Widening {
+  using Bits = std::conditional_t<sizeof(T) == 1, uint8_t, uint16_t>;
+
+ public:
+  Widening() {
+    if constexpr (sizeof(T) < 4) {
+      static const std::vector<float> values = [] {
+        std::vector<float> all(1 << 8 * sizeof(T));
+        for (size_t bits = 0; bits < all.size(); ++bits) all[bits] = bit_cast<T>(Bits(bits));
+        return all;
+      }();
+      table_ = values.data();
+    }
+  }
+
+  float operator()(const void* values, int i) const {
+    if constexpr (sizeof(T) < 4) return table_[static_cast<const Bits*>(values)[i]];
+    else return bit_cast<float>(static_cast<const uint32_t*>(values)[i] & ~0x1fff);
+  }
+
+ private:
+  const float* table_;
+};
+
 // One thread's share: of every 8 columns two neighbours, in two rows that are 8 apart.
 template <class T, int kCount>
 void multiply(const Wgmma& work) {
-  static const std::vector<float> widened = [] {
-    std::vector<float> values(1 << 16);
-    for (int bits = 0; bits < 1 << 16; ++bits) values[bits] = bit_cast<T>(uint16_t(bits));
-    return values;
-  }();
+  constexpr int K = 32 / sizeof(T);
   const char* shared = shared_at(0);
-  const float* table = widened.data();
-  const auto read = [&](float (&values)[16], uint32_t tile, int row) {
+  const Widening<T> widen;
+  const auto read = [&](float (&values)[K], uint32_t tile, int row) {
     for (int half = 0; half < 2; ++half) {
-      const uint16_t* bits = reinterpret_cast<const uint16_t*>(shared + swizzled(tile + 128 * row + 16 * half));
+      const char* piece = shared + swizzled(tile + 128 * row + 16 * half);
 #pragma GCC unroll 8
-      for (int k = 0; k < 8; ++k) values[8 * half + k] = table[bits[k]];
+      for (int k = 0; k < K / 2; ++k) values[K / 2 * half + k] = widen(piece, k);
     }
   };
-  const auto read_transposed = [&](float (&values)[16], uint64_t tile, int column) {
+  const auto read_transposed = [&](float (&values)[K], uint64_t tile, int column) {
     const uint32_t first = uint32_t(tile) + column / 64 * uint32_t(tile >> 32) + column % 64 * 2;
-    for (int k = 0; k < 16; ++k) values[k] = table[*reinterpret_cast<const uint16_t*>(shared + swizzled(first + 128 * k))];
+    for (int k = 0; k < K; ++k) values[k] = widen(shared + swizzled(first + 128 * k), 0);
   };
   const int thread = threadIdx.x % 128;
-  float a[2][16], b[16];
+  float a[2][K], b[K];
   for (int row = 0; row < 2; ++row) {
     if (!work.fragments[0]) read(a[row], work.a, thread / 32 * 16 + thread % 32 / 4 + 8 * row);
-    else for (int k = 0; k < 16; ++k) a[row][k] = table[work.fragments[k / 2 % 4][k / 8 * 2 + row] >> k % 2 * 16 & 0xffff];
+    else for (int k = 0; k < K; ++k) a[row][k] = widen(work.fragments[k / 2 % 4] + k / 8 * 2 + row, k % 2);
   }
   for (int i = 0; i < kCount / 2; ++i) {
     const int column = i / 2 * 8 + thread % 4 * 2 + i % 2;
@@ -124,7 +152,7 @@ void multiply(const Wgmma& work) {
     for (int row = 0; row < 2; ++row) {
       float &total = work.accumulator[i / 2 * 4 + 2 * row + i % 2], sums[4] = {};
 #pragma GCC unroll 16
-      for (int k = 0; k < 16; ++k) sums[k % 4] += a[row][k] * b[k];
+      for (int k = 0; k < K; ++k) sums[k % 4] += a[row][k] * b[k];
       total = (work.accumulates ? total : 0) + ((sums[0] + sums[1]) + (sums[2] + sums[3]));
     }
   }
@@ -152,26 +180,18 @@ inline void mbarrier_wait(uint32_t address, int parity) {
 }
 
 inline void tma_prefetch(const CUtensorMap&) {}
+inline void tma_prefetch(const CUtensorMap&, const int (&)[4]) {}
 
-inline void tma_load(uint32_t to, const CUtensorMap& map, int outer, int middle, int inner, int row, int column,
-                     uint32_t barrier) {
-  std::memset(shared_at(to), 0xff, map.box_rows * 128);
-  InFlight::get().loads.push_back({&mbarrier_at(barrier), to, map, {column, row, inner, middle, outer}});
+template <int kRank>
+void tma_load(uint32_t to, const CUtensorMap& map, const int (&at)[kRank], uint32_t barrier) {
+  std::memset(shared_at(to), 0xff, map.box_rows() * 128);
+  InFlight::get().loads.push_back({&mbarrier_at(barrier), to, map, {}});
+  std::memcpy(InFlight::get().loads.back().at, at, sizeof at);
   Scheduler::instance().notify(&mbarrier_at(barrier));
-}
-
-inline void tma_load(uint32_t to, const CUtensorMap& map, int row, int column, uint32_t barrier) {
-  tma_load(to, map, 0, 0, 0, row, column, barrier);
 }
 
 template <int> void release_registers() {}
 template <int> void claim_registers() {}
-
-inline void stmatrix(uint32_t row_address, const uint32_t (&pairs)[4]) {
-  const int lane = stitch_host::lane();
-  const uint64_t* rows = Scheduler::instance().exchange(~0u, row_address);
-  for (int i = 0; i < 4; ++i) std::memcpy(shared_at(rows[8 * i + lane / 4] + lane % 4 * 4), &pairs[i], 4);
-}
 
 template <class Registers> void pin(Registers&) {}
 inline uint64_t describe(uint32_t address, uint32_t box_bytes = 16) { return address | uint64_t(box_bytes) << 32; }

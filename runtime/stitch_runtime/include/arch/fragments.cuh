@@ -30,16 +30,28 @@ __device__ Vec<float, 2 * kCount> unpack_pairs(const Vec<uint32_t, kCount> pairs
   return values;
 }
 
-// d[0..3] += a b' for a warp, where a is [16, 16] and b is [8, 16].
+// As load, with fewer instructions for bfloat16.
+template <int N, class T>
+__device__ Vec<float, N> load_floats(const T* from) {
+  if constexpr (sizeof(T) == 2) return unpack_pairs<T>(*reinterpret_cast<const Vec<uint32_t, N / 2>*>(from));
+  else return load<N>(from);
+}
+
+// d[0..3] += a b' for a warp, where a has 16 rows of 32 bytes and b has 8. Floats are rounded to TF32.
 template <class T>
 __device__ __forceinline__ void mma_m16n8k16(float* d, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
 #if __CUDA_ARCH__ >= 800
-#define STITCH_MMA_SYNC(type)                                                                                   \
-  asm volatile("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}," \
+  const auto operand = [](uint32_t word) {
+    if constexpr (sizeof(T) == 4) asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(__uint_as_float(word)));
+    return word;
+  };
+#define STITCH_MMA_SYNC(k, type)                                                                                \
+  asm volatile("mma.sync.aligned.m16n8k" #k ".row.col.f32." type "." type ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}," \
                "{%0,%1,%2,%3};" : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                \
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
-  if constexpr (std::is_same_v<T, bfloat16>) STITCH_MMA_SYNC("bf16");
-  else STITCH_MMA_SYNC("f16");
+               : "r"(operand(a[0])), "r"(operand(a[1])), "r"(operand(a[2])), "r"(operand(a[3])), "r"(operand(b0)), "r"(operand(b1)))
+  if constexpr (std::is_same_v<T, bfloat16>) STITCH_MMA_SYNC(16, "bf16");
+  else if constexpr (std::is_same_v<T, float16>) STITCH_MMA_SYNC(16, "f16");
+  else STITCH_MMA_SYNC(8, "tf32");
 #else
   __trap();
 #endif

@@ -20,18 +20,22 @@ struct Gpu {
   }
 };
 
-// For boxes of `box_rows` rows of 128 bytes, swizzled, from a matrix of 16-bit values or a stack of them.
-// Dimensions are listed innermost first, and the first one's stride is 1.
-template <int kRank>
-TensorMap tensor_map(const void* data, const int64_t (&sizes)[kRank], const int64_t (&strides)[kRank], int box_rows) {
+// For boxes whose rows have 128 bytes, and are swizzled. Dimensions are listed innermost first, and the first
+// one's stride is 1. `box` has the sizes of the others. Floats arrive rounded to TF32.
+template <class T, int kRank>
+TensorMap tensor_map(const T* data, const int64_t (&sizes)[kRank], const int64_t (&strides)[kRank], const int (&box)[kRank - 1]) {
   static const auto encode = STITCH_DRIVER(cuTensorMapEncodeTiled);
+  constexpr CUtensorMapDataType type = sizeof(T) == 4   ? CU_TENSOR_MAP_DATA_TYPE_TFLOAT32
+                                       : sizeof(T) == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16
+                                                        : CU_TENSOR_MAP_DATA_TYPE_UINT8;
   cuuint64_t counts[kRank], bytes[kRank];
-  for (int d = 0; d < kRank; ++d) counts[d] = sizes[d], bytes[d] = 2 * strides[d];
-  const cuuint32_t box[] = {64, cuuint32_t(box_rows), 1, 1, 1}, steps[] = {1, 1, 1, 1, 1};
+  cuuint32_t box_sizes[kRank], steps[kRank];
+  for (int d = 0; d < kRank; ++d)
+    counts[d] = sizes[d], bytes[d] = sizeof(T) * strides[d], box_sizes[d] = d ? box[d - 1] : 128 / sizeof(T), steps[d] = 1;
   TensorMap map;
-  if (encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank, const_cast<void*>(data), counts, bytes + 1, box, steps,
+  if (encode(&map, type, kRank, const_cast<T*>(data), counts, bytes + 1, box_sizes, steps,
              CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-             sizes[0] > 64 ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+             sizes[0] * sizeof(T) > 128 ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
              CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) != CUDA_SUCCESS)
     fail("the driver refused a tensor map");
   return map;

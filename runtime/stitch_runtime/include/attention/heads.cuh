@@ -34,7 +34,7 @@ struct Heads {
     int64_t counts[5] = {columns, rows, 1, 1, 1}, steps[5] = {1, row_stride, 8, 8, 8};
     for (int d = 0; d < 3; ++d)
       if (strides[d]) counts[2 + d] = sizes[d], steps[2 + d] = strides[d];
-    map = tensor_map(data, counts, steps, box_rows);
+    map = tensor_map(data, counts, steps, {box_rows, 1, 1, 1});
   }
 
   // The coordinates of a group's matrix.

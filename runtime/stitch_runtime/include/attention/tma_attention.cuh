@@ -43,22 +43,19 @@ class TmaAttention {
     if (k.rows == 0) fail("an attention needs at least one key");
 
     const Gpu gpu = Gpu::current();
-    if (gpu.is_hopper) {
-      q.make_map(BLOCK_M), k.make_map(BLOCK_N), v.make_map(BLOCK_N);
-      STITCH_CHECK(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, Pipeline::kSharedBytes));
-    }
+    if (gpu.is_hopper) q.make_map(BLOCK_M), k.make_map(BLOCK_N), v.make_map(BLOCK_N);
     const bool is_paired = kMask == Mask::skips_tiles && tiles * groups > unsigned(gpu.sm_count);
     const unsigned per_group = is_paired ? (tiles + 1) / 2 : tiles, grid = minimum(per_group * groups, unsigned(gpu.sm_count));
     const Operands operands{q, k, v, tiles, per_group, per_group * groups, is_paired};
-    kernel<<<grid, threads, gpu.is_hopper ? Pipeline::kSharedBytes : 0, stream>>>(operands, arguments...);
+    launch_early(kernel, {grid, threads, gpu.is_hopper ? Pipeline::kSharedBytes : 0, stream}, operands, arguments...);
   }
 
   // score(group, row, key / KEY_WIDTH, logits) gives KEY_WIDTH scores. For each 64 rows of a group,
   // keys_seen(group, row / 64) says how many keys they may weigh, and plain_keys(group, row / 64) for how many
-  // of those the score is just `scale` (which is positive) times the logit, so that `score` is not called.
+  // of those the score is just `scale` (a positive float, or a function that gives one) times the logit, so that `score` is not called.
   // epilogue(group, row, column / 8, results) takes 8 results, each of them once.
-  template <int KEY_WIDTH, class KeysSeen, class PlainKeys, class Score, class Epilogue>
-  __device__ __forceinline__ static void run(const Operands& operands, float scale, KeysSeen keys_seen,
+  template <int KEY_WIDTH, class Scale, class KeysSeen, class PlainKeys, class Score, class Epilogue>
+  __device__ __forceinline__ static void run(const Operands& operands, Scale given_scale, KeysSeen keys_seen,
                                              PlainKeys plain_keys, Score score, Epilogue epilogue) {
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), rows = operands.q.rows, keys = operands.k.rows;
     const auto row_tile = [&](int tile, int warpgroup) { return minimum(tile * (BLOCK_M / 64) + warpgroup, (rows - 1) / 64); };
@@ -70,12 +67,14 @@ class TmaAttention {
     };
 
     Pipeline pipeline(operands, warp);
+    wait_for_inputs();
     if (warp >= Pipeline::kNumMathWarps) {
       pipeline.become_loader();
       if (threadIdx.x == 32 * Pipeline::kNumMathWarps)
         operands.for_own_tiles([&](int group, int tile) { pipeline.load(group, tile * BLOCK_M, count_key_tiles(group, tile)); });
     } else {
       pipeline.become_math();
+      const float scale = value_of(given_scale);
       operands.for_own_tiles([&](int group, int tile) {
         // Of every 8 columns, a thread has two neighbours, in this row and in the one 8 below.
         const int row = tile * BLOCK_M + 16 * warp + threadIdx.x % 32 / 4;
@@ -128,6 +127,10 @@ class TmaAttention {
   }
 
  private:
+  template <class Function>
+  __device__ static float value_of(Function function) { return function(); }
+  __device__ static float value_of(float value) { return value; }
+
   // Which of a thread's two rows an accumulator's element is in.
   __device__ static constexpr int row_of(int i) { return i / 2 % 2; }
 

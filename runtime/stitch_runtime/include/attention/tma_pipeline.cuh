@@ -28,12 +28,11 @@ class AttentionPipeline {
 #ifdef STITCH_SM90
   // The whole block must call it.
   __device__ AttentionPipeline(const AttentionOperands<T>& operands, int warp, uint32_t base = sm90::shared_base())
-      : operands_(operands), warpgroup_(warp / 4), turn_phase_(warpgroup_ == 0), turns_(base + kTileBytes),
-        q_(base, turns_ + 32), k_(base + 2 * kQBytes, turns_ + 64),
-        v_(base + 2 * kQBytes + kNumStages * kKBytes, turns_ + 128) {
-    if (threadIdx.x == 0) {
-      q_.init(kNumMathWarps), k_.init(kNumMathWarps), v_.init(kNumMathWarps);
-      for (int i = 0; i < BLOCK_M / 64; ++i) sm90::mbarrier_init(turns_ + 8 * i, 4);
+      : operands_(operands), warpgroup_(warp / 4), turns_(base + kTileBytes, warpgroup_),
+        q_(base, base + kTileBytes + 32), k_(base + 2 * kQBytes, base + kTileBytes + 64),
+        v_(base + 2 * kQBytes + kNumStages * kKBytes, base + kTileBytes + 128) {
+    if (warp == 0) {
+      q_.init(kNumMathWarps), k_.init(kNumMathWarps), v_.init(kNumMathWarps), turns_.init();
       sm90::mbarrier_init_fence();
     }
     if (threadIdx.x == 32) sm90::tma_prefetch(operands.q.map), sm90::tma_prefetch(operands.k.map), sm90::tma_prefetch(operands.v.map);
@@ -48,7 +47,7 @@ class AttentionPipeline {
     const auto load_tile = [](auto& ring, const Heads<T>& from, const Vec<int, 4>& at, int row, int rows, int boxes) {
       ring.acquire();
       for (int box = 0; box < boxes; ++box)
-        sm90::tma_load(ring.stage() + box * rows * 128, from.map, at[2], at[1], at[0], row, box * 64, ring.full_barrier());
+        sm90::tma_load(ring.stage() + box * rows * 128, from.map, {box * 64, row, at[0], at[1], at[2]}, ring.full_barrier());
       ring.advance();
     };
     load_tile(q_, operands_.q, operands_.q.find(group), first_row, BLOCK_M, kQkBoxes);
@@ -65,10 +64,8 @@ class AttentionPipeline {
 
   // Warpgroups start their wgmmas in turn (ping-pong), so that one's softmax runs under another's GEMMs.
   // On an H200 that gained up to 13% with heads of 64, and nothing with heads of 128.
-  __device__ void take_turn() { sm90::mbarrier_wait(turns_ + 8 * warpgroup_, turn_phase_), turn_phase_ ^= 1; }
-  __device__ void pass_turn() {
-    if (threadIdx.x % 32 == 0) sm90::mbarrier_arrive(turns_ + 8 * (warpgroup_ + 1 == BLOCK_M / 64 ? 0 : warpgroup_ + 1));
-  }
+  __device__ void take_turn() { turns_.take(); }
+  __device__ void pass_turn() { turns_.pass(); }
 
   // scores = Q K', for the next tile of keys.
   __device__ __forceinline__ void start_scores(Scores& scores) {
@@ -112,8 +109,8 @@ class AttentionPipeline {
 
  private:
   const AttentionOperands<T>& operands_;
-  int warpgroup_, turn_phase_;
-  uint32_t turns_;  // an mbarrier for each math warpgroup
+  int warpgroup_;
+  sm90::Turns<BLOCK_M / 64> turns_;
   sm90::Ring<2, kQBytes> q_;
   sm90::Ring<kNumStages, kKBytes> k_;
   sm90::Ring<kNumStages, kVBytes> v_;

@@ -1,4 +1,4 @@
-// The operands of a 16-bit GEMM that reads them where they lie: x [M, K], and weights [N, K] with biases.
+// The operands of a GEMM that reads them where they lie: x [M, K], and the weights [N, K] of its projections.
 #pragma once
 
 #include "../arch/tensor_map.cuh"
@@ -22,74 +22,75 @@ struct RowMajor {
       if (count == 1) row_stride = tensor.stride(d);
       if (count > 0 && tensor.stride(d) != row_stride * count) fail("a GEMM operand's rows must be evenly spaced");
     }
-    if (tensor.stride(-1) != 1 || tensor.size(-1) % 8 || row_stride % 8 || uintptr_t(data) % 16)
+    if (tensor.stride(-1) != 1 || (tensor.size(-1) | row_stride) * sizeof(T) % 16 || uintptr_t(data) % 16)
       fail("a GEMM operand's rows must be contiguous, and start and end on multiples of 16 bytes");
     if (maximum(count, tensor.size(-1)) > INT32_MAX - 1024) fail("a GEMM operand is too large for TMA");
     rows = int(count), columns = int(tensor.size(-1));
   }
 
-  TensorMap map(int box_rows) const { return tensor_map<2>(data, {columns, rows}, {1, row_stride}, box_rows); }
+  TensorMap map(int box_rows) const { return tensor_map<T, 2>(data, {columns, rows}, {1, row_stride}, {box_rows}); }
   __device__ const T* row(int index) const { return data + index * row_stride; }
 };
 
-// The parameters of one nn.Linear.
-template <class T>
-struct Projection {
-  RowMajor<T> weight;
-  const T* bias = nullptr;
+// The MMA gives each of four lanes 2 of every 8 columns. So TMA shuffles a box of `kRows` rows of weights on
+// its way to shared memory, such that a lane ends with `kWidth` neighbours instead, which make one store.
+template <int kRows, int kWidth>
+struct WeightBox {
+  static_assert(kRows % (4 * kWidth) == 0, "four lanes share a row of results");
 
-  Projection() = default;
+  __device__ static constexpr int shared_row(int n) { return n % kWidth / 2 * (2 * kRows / kWidth) + n / kWidth * 2 + n % 2; }
 
-  Projection(const In<T>& weight) : weight(weight) {
-    if (this->weight.rows % 8) fail("a GEMM's N must be a multiple of 8");
+  template <class T>
+  static TensorMap map(const RowMajor<T>& weight) {
+    const int64_t row = weight.row_stride;
+    return tensor_map<T, 4>(weight.data, {weight.columns, 2, weight.rows / kWidth, kWidth / 2},
+                            {1, row, kWidth * row, 2 * row}, {2, kRows / kWidth, kWidth / 2});
+  }
+};
+
+// The columns that one tile takes from one projection.
+struct ColumnTile {
+  int projection;
+  int start;        // within the projection
+  int offset, end;  // of the projection, among the columns of all
+};
+
+// Projections of one x whose columns follow each other in the result, as those of Q, K and V do.
+template <int... kSizes>
+struct Concatenated {
+  static_assert(((kSizes > 0 && kSizes % 8 == 0) && ...), "a GEMM's N is a multiple of 8");
+  static constexpr int kCount = sizeof...(kSizes), kPerTile = 1, kResults = (kSizes + ...);
+  template <int kWidth> static constexpr int kTiles = (((kSizes + kWidth - 1) / kWidth) + ...);
+
+  __host__ __device__ static constexpr int size(int projection) {
+    constexpr int sizes[] = {kSizes...};
+    return sizes[projection];
   }
 
-  Projection(const In<T>& weight, const In<T>& bias) : Projection(weight) {
-    if (bias.numel() != this->weight.rows || bias.stride(-1) != 1 || uintptr_t(bias.data) % 16)
-      fail("a GEMM's bias must be contiguous and aligned to 16 bytes, with a value for each column");
-    this->bias = bias.data;
+  template <int kWidth>
+  __device__ static ColumnTile tile(int index) {
+    ColumnTile tile{0, index * kWidth, 0, size(0)};
+#pragma unroll
+    for (int i = 1; i < kCount; ++i) {
+      if (tile.start < size(i - 1)) break;
+      tile = {i, tile.start - (size(i - 1) + kWidth - 1) / kWidth * kWidth, tile.end, tile.end + size(i)};
+    }
+    return tile;
   }
+};
+
+// Two projections of which the epilogue gets the same columns, as SwiGLU needs.
+template <int kSize>
+struct Gated : Concatenated<kSize> {
+  static constexpr int kCount = 2, kPerTile = 2;
+  __host__ __device__ static constexpr int size(int) { return kSize; }
 };
 
 // What the kernel gets, as a __grid_constant__ parameter. The maps are made only where TMA runs.
 template <class T, int kCount>
 struct GemmOperands {
   TensorMap x_map, weight_maps[kCount];
-  RowMajor<T> x;
-  Projection<T> projections[kCount];
+  RowMajor<T> x, weights[kCount];
 };
-
-// What several projections of one x are to each other.
-enum class Projections {
-  concatenated,  // their columns follow each other, as those of Q, K and V do
-  gated,         // there are two of one size, and the epilogue gets the same columns of both, as SwiGLU needs
-};
-
-// The columns that one tile takes from one projection.
-struct ColumnTile {
-  int projection;
-  int start;   // within the projection
-  int offset;  // of the projection in the result
-};
-
-template <int kWidth, Projections kKind, class T, int kCount>
-__host__ __device__ int count_column_tiles(const GemmOperands<T, kCount>& operands) {
-  int count = 0;
-  for (int i = 0; i < (kKind == Projections::gated ? 1 : kCount); ++i)
-    count += (operands.projections[i].weight.rows + kWidth - 1) / kWidth;
-  return count;
-}
-
-template <int kWidth, Projections kKind, class T, int kCount>
-__device__ ColumnTile column_tile(const GemmOperands<T, kCount>& operands, int index) {
-  ColumnTile tile{0, index * kWidth, 0};
-#pragma unroll
-  for (int i = 0; i < (kKind == Projections::gated ? 0 : kCount - 1); ++i) {
-    const int n = operands.projections[i].weight.rows;
-    if (tile.start < n) break;
-    tile = {i + 1, tile.start - (n + kWidth - 1) / kWidth * kWidth, tile.offset + n};
-  }
-  return tile;
-}
 
 }  // namespace stitch

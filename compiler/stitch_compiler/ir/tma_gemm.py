@@ -1,0 +1,83 @@
+"""Hopper's GEMM, which reads its operands where they lie. See `gemm/tma_gemm.cuh`."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from stitch_compiler.ir import expr
+from stitch_compiler.ir.expr import Expr
+from stitch_compiler.ir.graph import Compute, Node, Value
+from stitch_compiler.ir.in_place import InPlace
+from stitch_compiler.ir.index import ZERO, Index
+
+
+class Tile(NamedTuple):
+    """See `gemm/tiles.cuh`."""
+
+    m: int
+    n: int
+    is_ping_pong: bool = False
+    most_rows: int | None = None
+
+    @property
+    def is_small(self) -> bool:
+        return self.m <= 64 and not self.is_ping_pong
+
+    def __str__(self) -> str:
+        sizes = ", ".join(str(size) for size in (self.m, self.n, self.most_rows) if size)
+        return f"{'PingPong' if self.is_ping_pong else 'Cooperative'}<{sizes}>"
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A call of a function in `gemm/epilogue.cuh` or `gemm/folded_norm.cuh`."""
+
+    function: str
+    arguments: tuple[Value | Index | float, ...]
+    template: tuple[int | str, ...] = ()
+
+    @property
+    def tensors(self) -> list[Value]:
+        return [argument for argument in self.arguments if isinstance(argument, Value)]
+
+
+@dataclass(frozen=True, eq=False)
+class TmaGemm(InPlace):
+    """x times the weights, and then the stages.
+
+    The columns of the weights follow each other, and `right` loads the first one. Or they are
+    gated: the kernel then holds two of these, for the same columns of each, as SwiGLU does.
+    """
+
+    weights: tuple[Value, ...]
+    """Each [N, K]."""
+    stages: tuple[Stage, ...] = ()
+    half: int | None = None
+    """Which of two gated projections it is."""
+    tiles: tuple[Tile, ...] = ()
+    """For more and more rows."""
+    choice: str = ""
+    """The key under which its tile is chosen."""
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        staged = (tensor for stage in self.stages for tensor in stage.tensors)
+        weights = (weight[self.right.at] for weight in self.weights)
+        return (self.body, *weights, *(tensor[[ZERO] * tensor.rank] for tensor in staged))
+
+    def stage(self, function: str) -> Stage | None:
+        return next((stage for stage in self.stages if stage.function == function), None)
+
+
+def gemm_of(node: Node) -> TmaGemm | None:
+    """Gated projections differ only in `half`."""
+    parts = expr.nodes(node.body) if isinstance(node, Compute) else ()
+    return next((part for part in parts if isinstance(part, TmaGemm)), None)
+
+
+def with_gemm(node: Compute, **changes: object) -> Expr:
+    """The kernel's body, with other fields in its GEMM."""
+
+    def rule(part: Expr) -> Expr:
+        return replace(part, **changes) if isinstance(part, TmaGemm) else part  # type: ignore[arg-type]
+
+    return expr.rewrite(node.body, rule)

@@ -1,0 +1,104 @@
+"""Chooses between `TmaGemm` and the library for each GEMM, and then the former's tiles."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from stitch_compiler.ir import expr
+from stitch_compiler.ir.choices import Candidate
+from stitch_compiler.ir.expr import Expr, Load
+from stitch_compiler.ir.graph import Compute, Graph, Matmul, Node, Value
+from stitch_compiler.ir.index import ONE
+from stitch_compiler.ir.tma_gemm import Stage, Tile, TmaGemm, gemm_of, with_gemm
+from stitch_compiler.options import Options
+from stitch_compiler.tuning import tma_tiles
+from stitch_compiler.tuning.choices import choose
+from stitch_compiler.tuning.tma_tiles import Problem
+
+LIBRARY = "cuBLASLt"
+MAX_TIMED_TILES = 3
+
+
+def epilogue_loads(body: Expr) -> list[Load]:
+    parts = expr.nodes(body, lambda part: not isinstance(part, TmaGemm))
+    return [part for part in parts if isinstance(part, Load)]
+
+
+def _bytes(values: Sequence[Value]) -> int:
+    return sum(value.numel.example * value.dtype.itemsize for value in set(values))
+
+
+def _problem(node: Compute, gemm: TmaGemm) -> Problem:
+    touched = [load.value for load in epilogue_loads(node.body)]
+    touched += (x for stage in gemm.stages for x in stage.tensors if x.numel == node.out.numel)
+    rotation, rows = gemm.stage("rotate_heads"), gemm.extent[1].example
+    return Problem(
+        rows,
+        tuple(weight.shape[0].example for weight in gemm.weights),
+        gemm.k.example * gemm.left.dtype.itemsize,
+        is_gated=gemm.half is not None,
+        instructions=tma_tiles.instructions(node.body, gemm.stages),
+        row_bytes=_bytes([*touched, node.out]) // rows,
+        head=int(rotation.template[0]) if rotation else 1,
+    )
+
+
+def _library_time(node: Node) -> float:
+    if not isinstance(node, Matmul):
+        return tma_tiles.elementwise_time(_bytes([*node.reads, *node.writes]))
+    n, k_bytes = node.out.shape[-1].example, node.a.shape[-1].example * node.a.dtype.itemsize
+    time = tma_tiles.library_time(node.out.numel.example // n, n, k_bytes, bool(node.residual))
+    has_clamp_kernel = node.clamp not in (None, (0, float("inf")))
+    return time + tma_tiles.elementwise_time(2 * _bytes([node.out])) * has_clamp_kernel
+
+
+def _candidates(node: Compute, tiles: Sequence[Tile]) -> dict[str, Candidate]:
+    bodies = {str(tile): with_gemm(node, tiles=(tile,)) for tile in tiles[:MAX_TIMED_TILES]}
+    return {label: Candidate([replace(node, body=body)]) for label, body in bodies.items()}
+
+
+def prefers_tma(
+    graph: Graph, options: Options, node: Compute, library: Sequence[Node], is_beside_norm: bool
+) -> str | None:
+    """The key of the choice, if `node` is faster than what it would replace."""
+    gemm, sms = gemm_of(node), options.hopper_sms
+    assert gemm and sms
+    problem = _problem(node, gemm)
+    tiles = tma_tiles.ranked(problem, sms)
+    # A norm is folded only if the GEMMs on both sides of it are generated.
+    norm_bytes = 2 * min(_bytes([node.out]), _bytes([gemm.left]))
+    penalty = tma_tiles.elementwise_time(norm_bytes) / 2 * is_beside_norm
+    if len(library) > 1 and isinstance(library[-1], Matmul):  # whose results become views
+        library = [replace(n, out=replace(n.out)) for n in library if isinstance(n, Matmul)]
+    own, other = tma_tiles.tma_time(problem, tiles[0], sms), sum(map(_library_time, library))
+    default = str(tiles[0]) if own < other + penalty else LIBRARY
+    key = f"{gemm.precision} GEMM {problem}"
+    candidates = _candidates(node, tiles) | {LIBRARY: Candidate(library, penalty)}
+    chosen = choose(graph, options, key, candidates, default, min(own, other))
+    return None if options.winners.get(key, chosen) == LIBRARY else key
+
+
+def _prefetches(node: Compute, gemm: TmaGemm) -> list[Stage]:
+    """Of the tensors that the epilogue reads with one value for each column."""
+    loads = (x for x in epilogue_loads(node.body) if x.value.offset(x.at) == gemm.column)
+    fitting = (x.value for x in loads if x.value.numel == gemm.extent[2] and gemm.half is None)
+    return [Stage("prefetch_columns", (value,)) for value in dict.fromkeys(fitting)]
+
+
+def choose_tiles(graph: Graph, options: Options) -> None:
+    """Layers that share a key may differ in the norms folded into them. The costliest is timed."""
+    found = [(n, gemm) for n in graph.nodes if (gemm := gemm_of(n)) and isinstance(n, Compute)]
+    problems = {node: _problem(node, gemm) for node, gemm in found}
+    defaults: dict[str, Tile] = {}
+    for node, gemm in sorted(found, key=lambda pair: -problems[pair[0]].instructions):
+        assert options.hopper_sms
+        problem, choice = problems[node], graph.choices[gemm.choice]
+        node.body = with_gemm(node, stages=(*gemm.stages, *_prefetches(node, gemm)))
+        tiles = tma_tiles.ranked(problem, options.hopper_sms)
+        if gemm.choice not in defaults:
+            defaults[gemm.choice], choice.default = tiles[0], str(tiles[0])
+            choice.candidates = _candidates(node, tiles) | {LIBRARY: choice.candidates[LIBRARY]}
+        wanted = options.winners.get(gemm.choice, choice.default)
+        tile = next((each for each in tiles if str(each) == wanted), tiles[0])
+        rows, least = gemm.extent[1], gemm.extent[1].replace(lambda _: ONE).example
+        for_all = tma_tiles.for_any_rows(problem, tile, least, options.hopper_sms)
+        node.body = with_gemm(node, tiles=(tile,) if rows.constant else for_all)

@@ -1,0 +1,131 @@
+// TmaGemm's main loop on Hopper: one thread fills a ring of stages by TMA, and math warpgroups multiply them.
+#pragma once
+
+#include "../arch/ring.cuh"
+#include "tiles.cuh"
+
+namespace stitch {
+
+// A stage holds `kDepth` times 128 bytes of K: each time a box of x, and then those of the weights.
+template <class Tile>
+struct GemmStages {
+  static constexpr int kDepth = Tile::BLOCK_M + Tile::BLOCK_N <= 128 ? 2 : 1, kBarrierBytes = 512;
+  static constexpr int kSliceBytes = (Tile::BLOCK_M + Tile::BLOCK_N) * 128, kBytes = kDepth * kSliceBytes;
+  static constexpr int kCount = (((228 / Tile::kBlocksPerSm - 1) << 10) - kBarrierBytes) / kBytes;
+  static constexpr int kSharedBytes = kCount * kBytes + kBarrierBytes;
+  static_assert(kCount >= 3, "the tile is too large for shared memory");
+
+  // Of x. TMA is slow to fill rows with zeros, and what lies in a stage's other rows reaches no result.
+  __host__ __device__ static int box_rows(int rows) { return minimum(rows, Tile::BLOCK_M); }
+};
+
+#ifdef STITCH_SM90
+template <class T, class Tile, class Operands>
+class GemmMainloop {
+  using Stages = GemmStages<Tile>;
+  using Ring = sm90::Ring<Stages::kCount, Stages::kBytes>;
+  static constexpr int kSliceK = 128 / sizeof(T), BLOCK_K = Stages::kDepth * kSliceK;
+
+ public:
+  // The whole block must call it.
+  __device__ GemmMainloop(const Operands& operands, int warp, uint32_t base = sm90::shared_base())
+      : operands_(operands), k_tiles_((operands.x.columns + BLOCK_K - 1) / BLOCK_K), warpgroup_(warp / 4),
+        ring_(base, base + Stages::kCount * Stages::kBytes), turns_(base + Stages::kSharedBytes - 16, warpgroup_) {
+    if (warp == 0) {
+      ring_.init(4 * Tile::kWarpgroups / Tile::kInFlight), turns_.init();
+      sm90::mbarrier_init_fence();
+    }
+    if (threadIdx.x == 32) sm90::tma_prefetch(operands.x_map);
+    __syncthreads();
+  }
+
+  // For the warps after the math warpgroups, which hand most of their registers to those.
+  __device__ __forceinline__ void load() {
+    if constexpr (!Tile::kIsSmall) sm90::release_registers<Tile::kWarpgroups == 2 ? 40 : 32>();
+    if (threadIdx.x != 128 * Tile::kWarpgroups) return;
+    const int rows = operands_.x.rows;
+    int early = load_first_weights(Tile(rows, blockIdx.x));
+    wait_for_inputs();
+    for (unsigned index = blockIdx.x; index < Tile::count(rows); index += gridDim.x, early = 0) {
+      const Tile tile(rows, index);
+#pragma unroll 1
+      for (int k_tile = 0; k_tile < k_tiles_; ++k_tile, ring_.advance()) {
+        if (k_tile >= early) load_weights(ring_, tile, k_tile);
+        load_x(tile, k_tile);
+      }
+    }
+  }
+
+  __device__ void become_math() {
+    if constexpr (!Tile::kIsSmall) sm90::claim_registers<Tile::kMathRegisters>();
+    if (Tile::kInFlight > 1 && warpgroup_ > 0) ring_.advance(k_tiles_);
+  }
+
+  __device__ __forceinline__ void multiply(const Tile&, typename Tile::Accumulators& accumulators) {
+    const int first_row = Tile::kInFlight > 1 ? 0 : 64 * warpgroup_;
+    Ring previous = ring_;
+    turns_.take();
+#pragma unroll 1
+    for (int k_tile = 0; k_tile < k_tiles_; ++k_tile, previous = ring_, ring_.advance()) {
+      const uint64_t x = sm90::describe(ring_.stage() + first_row * 128);
+      const uint64_t weights = sm90::describe(ring_.stage() + Tile::BLOCK_M * 128);
+      ring_.wait_full();
+      sm90::wgmma_fence();
+#pragma unroll
+      for (int step = 0; step < 4 * Stages::kDepth; ++step) {
+        const int offset = step / 4 * Stages::kSliceBytes + step % 4 * 32;
+#pragma unroll
+        for (int slab = 0; slab < Tile::kSlabs; ++slab)
+          sm90::wgmma<T>(accumulators[slab], sm90::advanced(x, offset + slab * 64 * 128), sm90::advanced(weights, offset),
+                         k_tile > 0 || step > 0);
+      }
+      sm90::wgmma_commit();
+      if (k_tile == k_tiles_ - 1) turns_.pass();
+      sm90::wgmma_wait<1>();
+      if (k_tile > 0) previous.release();
+    }
+    sm90::wgmma_wait<0>();
+#pragma unroll
+    for (auto& slab : accumulators) sm90::pin(slab);
+    previous.release();
+    if (Tile::kInFlight > 1) ring_.advance(k_tiles_);
+  }
+
+ private:
+  __device__ __forceinline__ void load_x(const Tile& tile, int k_tile) const {
+#pragma unroll
+    for (int slice = 0; slice < Stages::kDepth; ++slice)
+      sm90::tma_load(ring_.stage() + slice * Stages::kSliceBytes, operands_.x_map,
+                     {k_tile * BLOCK_K + slice * kSliceK, tile.row}, ring_.full_barrier());
+  }
+
+  // It acquires the stage, for x too.
+  __device__ __forceinline__ void load_weights(const Ring& ring, const Tile& tile, int k_tile) const {
+    ring.acquire(Stages::kDepth * (Stages::box_rows(operands_.x.rows) + Tile::BLOCK_N) * 128);
+#pragma unroll
+    for (int slice = 0; slice < Stages::kDepth; ++slice) {
+#pragma unroll
+      for (int box = 0; box < Tile::kBoxes; ++box)
+        sm90::tma_load(ring.stage() + slice * Stages::kSliceBytes + (Tile::BLOCK_M + box * Tile::kColumns) * 128,
+                       operands_.weight_maps[tile.columns.projection + box],
+                       {k_tile * BLOCK_K + slice * kSliceK, 0, tile.columns.start / Tile::kWidth, 0}, ring.full_barrier());
+    }
+  }
+
+  // While the kernel before still runs. Returns how many stages got theirs.
+  __device__ __forceinline__ int load_first_weights(const Tile& tile) const {
+    const int count = minimum(k_tiles_, Stages::kCount);
+    Ring ring = ring_;
+#pragma unroll 1
+    for (int k_tile = 0; k_tile < count; ++k_tile, ring.advance()) load_weights(ring, tile, k_tile);
+    return count;
+  }
+
+  const Operands& operands_;
+  int k_tiles_, warpgroup_;
+  Ring ring_;
+  sm90::Turns<Tile::kInFlight> turns_;
+};
+#endif
+
+}  // namespace stitch
