@@ -18,6 +18,8 @@ class Options:
     """False computes as at `match` precision, even where `fast` is the tolerance."""
     splits_float32: bool = True
     """Whether the GPU computes a float32 matmul faster as three 16-bit ones."""
+    sms: int = 132
+    """The GPU's multiprocessors, or an H100's."""
     hopper_sms: int | None = None
     """The number of SMs, if the GPU is a Hopper. Only then are TMA kernels generated."""
     folds_norms: bool = True

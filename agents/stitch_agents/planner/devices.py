@@ -17,6 +17,7 @@ def for_device(options: Options, device: gpus.Device) -> Options:
     return replace(
         options,
         gpu=device.name,
+        sms=device.multiprocessors,
         splits_float32=rates is None or rates.half / 3 >= MIN_SPLIT_GAIN * rates.float32,
         hopper_sms=device.multiprocessors if major == 9 else None,
     )

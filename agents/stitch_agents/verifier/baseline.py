@@ -28,7 +28,7 @@ class Baseline:
         model: ModelUnderTest,
         captured: Captured | None,
         precision: Precision,
-        simulates_tf32: bool,
+        simulates_tf32: frozenset[str],
     ) -> None:
         context.report("Constructing the original", user_code=True)
         device, seed = context.device, _first_seed(context)

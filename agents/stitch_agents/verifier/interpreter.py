@@ -1,6 +1,6 @@
 """Runs a captured graph: in float64 for the truth, or as PyTorch would for its own error."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Self
 
@@ -20,6 +20,8 @@ _WIDER = {
     torch.complex64: torch.complex128,
 }
 _CONVOLUTIONS = ("convolution", *(f"conv{kind}{n}d" for kind in ("", "_transpose") for n in "123"))
+_ROUNDED = {"tf32": _CONVOLUTIONS, "tf32_matmul": ("linear", "matmul", "mm", "bmm")}
+"""By the needs in a record."""
 
 _CASTS = (aten._to_copy, aten.to, aten.type_as)
 _EXACT = FORMULAS | {aten._int_mm.default: lambda a, b: a.double() @ b.double()}
@@ -40,10 +42,14 @@ def _as_tf32(value: Any) -> Any:
 
 
 class RoundingToTf32(TorchFunctionMode):
-    """Convolutions round their operands as cuDNN may, even if it would not here."""
+    """Operators round their operands as cuDNN and cuBLAS may, even if those would not here."""
+
+    def __init__(self, needs: Container[str]) -> None:
+        super().__init__()
+        self.operators = {name for need in _ROUNDED if need in needs for name in _ROUNDED[need]}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if getattr(func, "__name__", "").partition(".")[0] in _CONVOLUTIONS:
+        if getattr(func, "__name__", "").partition(".")[0] in self.operators:
             args = (*map(_as_tf32, args[:2]), *args[2:])
         return func(*args, **(kwargs or {}))
 

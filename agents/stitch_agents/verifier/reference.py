@@ -56,7 +56,8 @@ class Reference:
         self.example: Call = example.lightened()
         guesses = batch_guesses(self.module, self.example.tensors)
         self.axes: Axes = captured.axes if captured else next(guesses, {})
-        self.simulates_tf32 = False
+        self.simulates_tf32 = frozenset[str]()
+        """The needs of a program that the CPU runs, where PyTorch has no TF32."""
         """On the CPU, for a program whose kernels round as cuDNN may on a GPU."""
         self.keeps_casts = False
         """Whether the float64 run rounds where the graph casts to fewer bits."""
@@ -80,8 +81,10 @@ class Reference:
     def as_stock(self, *, at_worst: bool = False) -> Iterator[None]:
         """For PyTorch's own error. `at_worst`, convolutions use TF32 wherever they may."""
         may_round = self.device.type == "cuda" and precision_flags() & abi.TF32_CONV
-        rounds = self.simulates_tf32 or (at_worst and may_round)
-        with self.autocast(), RoundingToTf32() if rounds else nullcontext():
+        rounding = RoundingToTf32(
+            self.simulates_tf32 | ({"tf32"} if at_worst and may_round else set())
+        )
+        with self.autocast(), rounding if rounding.operators else nullcontext():
             yield
 
     def call(self, tensors: Tensors, module: torch.nn.Module | None = None) -> Any:

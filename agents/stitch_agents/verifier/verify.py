@@ -52,7 +52,7 @@ class _Verification:
         self.candidate = self.start()
         self.cuda = generated.cuda if generated else None
 
-        tf32 = bool(generated and "tf32" in generated.record.needs and not context.on_gpu)
+        tf32 = frozenset(generated.record.needs if generated and not context.on_gpu else ())
         baseline = context.kept.once(
             "parent's baseline" if is_swapped else "baseline",
             (model.mode, context.job.settings.dynamic, evidence.precision, tf32),

@@ -24,7 +24,7 @@ from stitch_compiler.ir.graph import (
     same_strides,
 )
 from stitch_compiler.ir.in_place import InPlace
-from stitch_compiler.ir.index import Index, product
+from stitch_compiler.ir.index import ZERO, Index, product
 from stitch_compiler.ir.tma_gemm import TmaGemm
 from stitch_compiler.scheduling.accesses import slowest_first
 
@@ -200,6 +200,9 @@ class _Formula:
                 rows = node.body.at[:-1] if stage.function == "add_residual" else ()
                 at = self._position([*rows, node.column + (node.half or 0) * node.extent[2]])
                 code = function("add", [code, Code(f"{tensors[0]}[{at}]")])
+            elif stage.function in ("scale_values", "scale_columns"):
+                at = self._position([node.column if stage.function == "scale_columns" else ZERO])
+                code = function("mul", [code, Code(f"{tensors[0]}[{at}]")])
             elif stage.function != "prefetch_columns":
                 code = Code(f"{stage.function}({', '.join([code.text, *tensors])})")
         return code

@@ -166,7 +166,10 @@ class Forward:
             define.flush(f"  p.output({define.variable(output)});")
 
     def _carried_name(self, carried: Carried) -> str:
-        return self._variables.python_name(carried.result) or "hidden"
+        value = carried.result
+        if value.is_constant or value.hint == "statistics":  # of a norm that is folded
+            return "gamma" if value.is_constant else value.hint
+        return self._variables.python_name(value) or "hidden"
 
     def _function(self, loop: Loop, name: str, passed: dict[Carried | Shared, str]) -> None:
         values = [s.first.declares for s in loop.body if s.first.declares]

@@ -133,6 +133,8 @@ def _root(value: Value) -> Value:
 
 
 def _hoisted(layers: Sequence[list[Statement]]) -> list[Statement]:
+    if len(layers[0]) == len(layers[-1]):  # a weight that the next layer uses too is then carried
+        return []
     written = {
         _root(value)
         for s in layers[0]

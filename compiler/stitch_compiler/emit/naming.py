@@ -11,6 +11,7 @@ from stitch_compiler.ir import expr
 from stitch_compiler.ir.contractions import Attention, Pack, main_contraction
 from stitch_compiler.ir.expr import Load, Op
 from stitch_compiler.ir.graph import Compute, Origin, Value
+from stitch_compiler.ir.tma_gemm import gemm_of
 from stitch_compiler.plan import Step
 
 MAX_WORDS = 3
@@ -29,6 +30,13 @@ _HELPERS = {
     "taps": "weight",
     "weights": "weight",
     "biases": "bias",
+}
+_STAGE_ROLES = {
+    "add_residual": ("residual",),
+    "add_normalised": ("residual", "residual_statistics", "residual_gamma"),
+    "store_values": ("sum",),
+    "take_statistics": ("out_statistics", "gain"),
+    "rotate_heads": ("cos_table", "sin_table"),
 }
 _VAGUE = ("", "part", "matmul", "conv", "bfloat16", "joined", "widened", "uncut")
 
@@ -49,6 +57,16 @@ def working(step: Step) -> list[Origin]:
 
 def _common(choices: Sequence[Sequence[str]]) -> list[str]:
     return [name for name in choices[0] if all(name in other for other in choices)]
+
+
+def _staged_role(node: Compute, value: Value) -> str:
+    """What a tensor is to the stages of a GEMM's epilogue, where its own name says less."""
+    gemm = gemm_of(node)
+    for stage in gemm.stages if gemm else ():
+        if value in stage.tensors and stage.function in _STAGE_ROLES:
+            return _STAGE_ROLES[stage.function][stage.tensors.index(value)]
+    is_gamma = gemm and gemm.stage("take_statistics") and gemm.stages[-1].tensors == [value]
+    return "next_gamma" if is_gamma else ""
 
 
 class Naming:
@@ -101,6 +119,15 @@ class Naming:
             return f"{rope}pack_{'weight' if node.out.hint == 'packed' else node.out.hint}"
         if isinstance(main_contraction(node.body), Attention):
             return f"{rope}attention"
+        if gemm := gemm_of(node):
+            first = gemm.stages[0].function if gemm.stages else ""
+            job = self._operation(step)
+            if gemm.stage("take_statistics"):
+                has_residual = gemm.stage("add_residual") or gemm.stage("add_normalised")
+                job = f"linear{'_residual' * bool(has_residual)}_statistics"
+            elif node.out.hint == "joined":
+                job = "joined_linear" + "_rope" * bool(gemm.stage("rotate_heads"))
+            return "norm_" * first.startswith("finish_") + job
         if node.out.hint == "live_keys":
             return "find_live_keys"
         label = self._label(node.out)
@@ -172,6 +199,8 @@ class Naming:
     def _roles(self, node: Compute, value: Value) -> list[str]:
         """What to call a parameter, best first."""
         label, loads = self._label(value), expr.loads(node.body)
+        if role := _staged_role(node, value):
+            return [role, label]
         if value.role == "weight":
             path, is_table = _path(value.name), any(x.picks for x in loads if x.value is value)
             return [label, "_".join(path[-2:-1] if is_table else path[-2:])]

@@ -18,7 +18,6 @@ from stitch_compiler.ir.index import Index, Var, product, unflatten
 from stitch_compiler.passes.narrow_conv import finished
 from stitch_compiler.passes.packing import Packed, Position, needs_tf32
 from stitch_compiler.tuning.conv_tiles import count_blocks
-from stitch_compiler.tuning.gemm_tiles import MULTIPROCESSORS
 
 MAX_TAPS = 49
 MAX_LINE = 7
@@ -74,13 +73,13 @@ def geometry_of(call: Conv, pooling: Pooling | None = None) -> ConvGeometry:
     return ConvGeometry(out.shape[2:], taps, pool, block_k)
 
 
-def count_splits(call: Conv) -> int:
+def count_splits(call: Conv, sms: int) -> int:
     """Split-K over its channels, where its results alone would not fill the GPU."""
     shape, filters = geometry_of(call), call.b.shape[0].example
     chunks = _channels(call).example // shape.block_k
     if call.groups != 1 or chunks * shape.block_k < MIN_SPLIT_K_CHANNELS:
         return 1
-    wanted = MULTIPROCESSORS * (3 if filters <= 64 else 1)  # narrow blocks share an SM
+    wanted = sms * (3 if filters <= 64 else 1)  # narrow blocks share an SM
     most = wanted // count_blocks(shape, call.a.shape[0].example, filters, 64)
     return -(-chunks // -(-chunks // max(most, 1)))
 

@@ -50,7 +50,7 @@ from stitch_compiler.passes.fusion import is_pointwise
 from stitch_compiler.passes.narrow_conv import is_thin
 from stitch_compiler.passes.packing import mma_precision
 from stitch_compiler.tuning.conv_tiles import count_blocks
-from stitch_compiler.tuning.gemm_tiles import MAX_SMALL_K, MULTIPROCESSORS
+from stitch_compiler.tuning.gemm_tiles import MAX_SMALL_K
 
 # The least multiplications that are worth a generated kernel.
 MIN_GEMM = 3e7
@@ -184,10 +184,10 @@ def _saves_a_pass(call: Conv, neighbours: Neighbours) -> bool:
     )
 
 
-def _occupancy(call: Conv) -> float:
+def _occupancy(call: Conv, sms: int) -> float:
     """The share of a direct convolution's tiles, in whole waves of blocks, that holds results."""
     blocks = count_blocks(geometry_of(call), call.a.shape[0].example, call.b.shape[0].example, 128)
-    return call.out.numel.example / (-(-blocks // MULTIPROCESSORS) * MULTIPROCESSORS * 128 * 128)
+    return call.out.numel.example / (-(-blocks // sms) * sms * 128 * 128)
 
 
 def suits_direct_conv(call: Conv, neighbours: Neighbours, options: Options) -> bool:
@@ -208,9 +208,9 @@ def suits_direct_conv(call: Conv, neighbours: Neighbours, options: Options) -> b
         return is_small or (is_pooled and k <= MAX_K_PER_PASS) or _saves_a_pass(call, neighbours)
     if is_planar(call.a):  # an implicit GEMM is then mostly as fast
         return filters <= 64 or k > 9 * channels or is_pooled
-    if channels <= 192 or filters < 256 or count_splits(call) > 1:
+    if channels <= 192 or filters < 256 or count_splits(call, options.sms) > 1:
         return True
-    return _occupancy(call) >= (0.7 if is_pooled else 0.8)
+    return _occupancy(call, options.sms) >= (0.7 if is_pooled else 0.8)
 
 
 def suits_implicit_gemm(call: Conv, neighbours: Neighbours, options: Options) -> bool:

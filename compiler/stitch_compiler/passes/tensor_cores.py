@@ -34,19 +34,18 @@ from stitch_compiler.passes.direct_conv import (
 from stitch_compiler.passes.narrow_conv import finished
 from stitch_compiler.passes.operands import reordered
 from stitch_compiler.passes.packing import Packed, Position, mma_precision, needs_tf32
-from stitch_compiler.tuning.gemm_tiles import MULTIPROCESSORS
 
 MIN_SPLIT_LENGTH = 256
 MAX_UNROLLED_SPLITS = 8
 
 
-def _count_splits(call: Matmul) -> int:
+def _count_splits(call: Matmul, sms: int) -> int:
     """Split-K, where the results alone would not fill the GPU."""
     k, columns = call.a.shape[-1].constant, call.out.shape[-1].example
     if call.b.rank > 2 or k is None or k < 4 * MIN_SPLIT_LENGTH:
         return 1
     tiles = -(-call.out.numel.example // columns // 128) * -(-columns // 128)
-    most = min(k // MIN_SPLIT_LENGTH, MULTIPROCESSORS // tiles, max(MAX_UNROLLED_SPLITS, k // 1024))
+    most = min(k // MIN_SPLIT_LENGTH, sms // tiles, max(MAX_UNROLLED_SPLITS, k // 1024))
     return next((n for n in range(most, 1, -1) if k % (64 * n) == 0), 1)
 
 
@@ -87,7 +86,7 @@ def _gemm(call: Matmul, options: Options) -> list[Node]:
     precision = mma_precision(
         call.a.dtype, is_fast=False, allows_tf32=routing.is_fast(call, options)
     )
-    if (count := _count_splits(call)) > 1:
+    if (count := _count_splits(call, options.sms)) > 1:
         return _split_k_gemm(call, precision, count)
     shape, is_swapped = call.out.shape, routing.packs_left_operand(call)
     batched = call.out.rank - 2 if call.b.rank > 2 else 0
@@ -188,7 +187,7 @@ def use_tensor_cores(graph: Graph, options: Options) -> None:
         if fits_direct_conv(node, precision) and (
             always or routing.suits_direct_conv(node, neighbours, options)
         ):
-            if (splits := count_splits(node)) > 1:
+            if (splits := count_splits(node, options.sms)) > 1:
                 nodes = split_k_direct_conv(node, precision, splits)
             else:
                 nodes = direct_conv(node, precision, pooling)

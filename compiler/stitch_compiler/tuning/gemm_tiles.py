@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 from stitch_compiler.ir.contractions import Contraction
 
-MULTIPROCESSORS = 132
 """Of a large GPU."""
 ENOUGH_BLOCKS = 120
 """Nearly one for each of those."""
