@@ -1,21 +1,21 @@
 """How often the paired timer accepts a planted 2% gain, and a program that is no different.
 
-usage: python benchmarks/paired_timer.py MODEL.py [--planted 20] [--identical 100] [--seconds N]
+usage: python benchmarks/paired_timer.py MODEL.py [--planted 20] [--identical 100]
 
 It needs a GPU, and the generated module beside MODEL.py. Two copies of that each get a kernel that
 only waits, for a time that the environment sets. One whole job of the Verifier races them first.
-The rates then come from single races in this process, between new instances each time. The loop
+The rates then come from single races in this process, between new copies each time. The loop
 asks for two wins in a row, so it keeps less than this accepts.
 """
 
 import argparse
 import os
 import re
+import shutil
 import statistics
 import sys
 import tempfile
-import time
-from collections.abc import Iterator
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -30,6 +30,8 @@ from stitch_agents.models.under_test import find_class, load_file
 from stitch_agents.verifier import feedback, paired
 from stitch_agents.verifier.race import Entrant, Race, share_weights
 from stitch_agents.verifier.timer import RepeatedCalls, events
+from stitch_runtime import build
+from stitch_runtime.generated import target_of
 
 GAIN = 0.02
 OURS, THEIRS = "PLANTED_CYCLES_A", "PLANTED_CYCLES_B"
@@ -73,23 +75,38 @@ def cycles_per_ms() -> float:
     return 10**7 / float(start.elapsed_time(end))
 
 
-def races(job: Job, rival: Rival, device: torch.device) -> Iterator[Gain]:
+def fresh_class(target: Target, device: torch.device) -> type[torch.nn.Module]:
+    """From a copy of its library, so that its code lies elsewhere, as in each job of the loop."""
+    copy = Path(tempfile.mkdtemp(dir=target.path.parent.parent))
+    shutil.copytree(target.path.parent, copy, dirs_exist_ok=True)
+    library = build.build(target.path.with_suffix(".cu"), target_of(device))
+    wrapper = copy / target.path.name
+    build.provide(wrapper.with_suffix(".cu"), Path(shutil.copy(library, copy)))
+    return find_class(load_file(wrapper), target, ())
+
+
+def races(job: Job, rival: Rival, device: torch.device) -> Callable[[int], Callable[[], Gain]]:
+    """Gives a way to set up a race, in which the rival waits for that many cycles."""
     assert job.candidate is not None
-    model = model_for(job)
-    kinds = [find_class(load_file(t.path), t, ()) for t in (job.candidate, rival.target)]
+    model, targets = model_for(job), (job.candidate, rival.target)
     given = load_file(job.target.path).get_inputs()
     inputs = {str(n): tensor.to(device) for n, tensor in enumerate(given)}
-    calls, seeds = RepeatedCalls(id, inputs, [*inputs], is_timed=True), range(1, 1000)
+    calls, seeds = RepeatedCalls(id, inputs, [*inputs], device.type == "cuda"), range(1, 1000)
 
-    def race_anew() -> Gain:
-        modules = [model.build(1, kind).to(device) for kind in kinds]
+    def set_up(cycles: int) -> Callable[[], Gain]:
+        def run(mode: paired.Mode, count: int) -> list[paired.Pair]:
+            os.environ[THEIRS] = str(cycles)
+            return race.run(mode, seeds[:count])[0]
+
+        modules = [model.build(1, fresh_class(target, device)).to(device) for target in targets]
         share_weights(modules[0], modules[1], (), device)
         ours, theirs = (Entrant(m, lambda call, tensors: call(*tensors.values())) for m in modules)
         race = Race((ours, theirs), calls, rival.changed, device)
-        return paired.measure_gain(lambda mode, n: race.run(mode, seeds[:n])[0], race.has_region)
+        run("gpu", paired.WARM_UP)
+        return lambda: paired.measure_gain(run, race.has_region)
 
-    while True:
-        yield race_anew()
+    os.environ |= {OURS: "0", "STITCH_STRICT": "1"}
+    return set_up
 
 
 def report(name: str, gains: list[Gain]) -> None:
@@ -106,19 +123,8 @@ def report(name: str, gains: list[Gain]) -> None:
             )
 
 
-def rates(gains: Iterator[Gain], planted: int, identical: int, deadline: float) -> None:
-    """The two kinds take turns, so a run that is cut short has both."""
-    os.environ |= {OURS: "0", THEIRS: "0", "STITCH_STRICT": "1"}
-    cycles = round(GAIN * next(gains).gpu.ms * cycles_per_ms())
-    order = [(n / planted, cycles) for n in range(planted)]
-    found: dict[int, list[Gain]] = {cycles: [], 0: []}
-    for _, wait in sorted(order + [(n / identical, 0) for n in range(identical)]):
-        if time.monotonic() > deadline:
-            break
-        os.environ[THEIRS] = str(wait)
-        found[wait].append(next(gains))
-    report(f"A planted {GAIN:.0%} ({cycles} cycles)", found[cycles])
-    report("Identical", found[0])
+def planted_cycles(identical: Gain) -> int:
+    return round(GAIN * identical.gpu.ms * cycles_per_ms())
 
 
 def main() -> None:
@@ -126,9 +132,7 @@ def main() -> None:
     parser.add_argument("model", type=Path)
     parser.add_argument("--planted", type=int, default=20)
     parser.add_argument("--identical", type=int, default=100)
-    parser.add_argument("--seconds", type=float, default=600)
     arguments = parser.parse_args()
-    deadline = time.monotonic() + arguments.seconds
     if not torch.cuda.is_available():
         sys.exit("This needs a GPU.")
     with tempfile.TemporaryDirectory() as copies, torch.no_grad():
@@ -137,8 +141,11 @@ def main() -> None:
             result = pool.start(job).wait()
         print(f"One job on {result.gpu}, against a rival that waits 10,000 cycles:")
         print(" ", feedback.comparison(result, result) if result.correct else result.findings)
-        gains = races(job, rival, torch.device("cuda", 0))
-        rates(gains, arguments.planted, arguments.identical, deadline)
+        set_up = races(job, rival, torch.device("cuda", 0))
+        report("Identical", identical := [set_up(0)() for _ in range(arguments.identical)])
+        cycles = planted_cycles(identical[0])
+        planted = [set_up(cycles)() for _ in range(arguments.planted)]
+        report(f"A planted {GAIN:.0%} ({cycles} cycles)", planted)
 
 
 if __name__ == "__main__":
