@@ -83,8 +83,11 @@ def main(file: Path) -> None:
     import_file(file.with_name(f"{file.stem}_cuda.py")).swap(module)
     stitched = peak_megabytes(lambda: module(*inputs))
     print(f"{file.stem}: peak {stitched:.0f} MB, and eager's {eager:.0f}")
-    for way, found in times(variants(module, inputs)).items():
-        print(f"  {way:10}", *(f"{name} {us} us" for name, us in found.items()), sep="   ")
+    calls = variants(module, inputs)
+    replayed = times({"replayed": calls.pop("replayed")})  # apart, since a replay may write weights
+    for way, found in times(calls).items():
+        each = (f"{name} {us} us" for name, us in (found | replayed[way]).items())
+        print(f"  {way:10}", *each, sep="   ")
 
 
 if __name__ == "__main__":

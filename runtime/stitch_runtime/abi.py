@@ -129,8 +129,8 @@ class Context:
             found.append(TensorInfo(name, role, dtype, *layout, base, slot, offset))
         return found
 
-    def prepare(self, weights: Sequence[int], prepared: int, stream: int) -> None:
-        if self._library.stitch_prepare(self._handle, pointers(weights), prepared, stream):
+    def prepare(self, weights: ctypes.Array[c_void_p], prepared: int, stream: int) -> None:
+        if self._library.stitch_prepare(self._handle, weights, prepared, stream):
             raise self._failure()
 
     def run(

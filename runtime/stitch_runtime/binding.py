@@ -70,6 +70,15 @@ class _Prepared:
     def is_current(self) -> bool:
         return not self.addresses.have_moved() and (self.watch is None or self.watch.is_current())
 
+    def catch_up(self, watch: Watch, engine: Engine) -> None:
+        """After a replayed graph. It comes before the launch, which a comparison would wait for."""
+        now = replays.count()
+        if self.addresses.storages.is_same() and watch.is_untouched():
+            has_prepared = engine.prepare_again()
+            if has_prepared or watch.is_current():
+                for each in filter(None, (watch, self.index_watch)):
+                    each.pass_over_replays(now, has_compared=not has_prepared)
+
 
 class Binding:
     """Lives in the instance's `__dict__`. A copy or a pickle of the module starts without one."""
@@ -152,6 +161,8 @@ class Binding:
         assert self._engine is not None
         if held.epoch != self._verdicts.epoch:
             return None
+        if held.watch and held.watch.is_behind():
+            held.catch_up(held.watch, self._engine)
         is_early = known.may_launch_early and self._is_safe_early(module, held, known)
         early = known.shortcut.launch(tensors) if is_early else None
         for verdict in known.verdicts:
@@ -321,12 +332,18 @@ class Binding:
         """A graph reads weights where they lay at capture, as one of the original would."""
         with self._lock:
             held, engine = self._prepared, self._engine
-            if engine and (held is None or (held.watch and not held.watch.is_current())):
+            if engine is None:
+                return
+            if held and held.watch and held.watch.is_behind():
+                held.catch_up(held.watch, engine)
+            if held is None or (held.watch and not held.watch.is_current()):
                 self._prepare(engine, engine.given, held.epoch if held else -1)
+            engine.enter_stream()
 
     def after_harmless_replay(self) -> None:
-        if self._prepared and self._prepared.watch:
-            self._prepared.watch.replays += 1
+        held = self._prepared
+        for watch in filter(None, (held.watch, held.index_watch) if held else ()):
+            watch.replays += 1
 
 
 def _find(

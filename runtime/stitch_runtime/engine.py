@@ -18,6 +18,8 @@ from stitch_runtime.weights import address
 
 MAX_SHAPES = 64
 MAX_STREAMS = 8
+FEW_STEPS, FEW_BYTES = 12, 32 << 20
+"""Preparing so little takes less than the 90 us in which an H200 compares samples and answers."""
 MAX_KEPT_BYTES = 64 << 20
 """A larger workspace goes back to PyTorch after each call, so that other programs can use it.
 Its address may then change, and a program that needs so much gains little from a graph."""
@@ -164,6 +166,11 @@ class Engine:
         self._copies: dict[int, torch.Tensor] = {}
         self.given: list[torch.Tensor] = []
         """The weights as `prepare` last had them."""
+        self._addresses = abi.pointers([])
+        self._streams: set[int] = set()
+        """Those that may be reading the prepared weights."""
+        self._is_preparing = False
+        """Whether the one such stream may be writing them too."""
         self.weight_spans: list[Span] = []
         self._prepared = self._bytes(self.example.prepared_bytes)
 
@@ -196,12 +203,35 @@ class Engine:
             self.weight_spans = [*map(span_of, names, weights)]
         if os.environ.get("STITCH_POISON") == "1":
             _poison(self._prepared)
-        addresses = list(map(address, self._weights))
-        self.context.prepare(addresses, self._prepared.data_ptr(), self._stream())
+        self._addresses = abi.pointers([*map(address, self._weights)])
+        self.context.prepare(self._addresses, self._prepared.data_ptr(), self._stream())
         if wait:
             torch.cuda.synchronize(self.device)
         read = (program.tensors[index] for step in program.preparations for index in step.reads)
         return {info.slot for info in read if info.role == "weight"} | self._copies.keys()
+
+    def prepare_again(self) -> bool:
+        """From the same addresses, on this stream, if that is quicker than looking for a change."""
+        program, stream = self.example, self._stream()
+        is_small = len(program.preparations) <= FEW_STEPS and program.prepared_bytes <= FEW_BYTES
+        has_copies = any(self.given[slot].device == self.device for slot in self._copies)
+        if has_copies or not is_small or self.capturing():
+            return False
+        if self._streams - {stream}:
+            torch.cuda.synchronize(self.device)
+        self.context.prepare(self._addresses, self._prepared.data_ptr(), stream)
+        self._streams, self._is_preparing = {stream}, True
+        return True
+
+    def enter_stream(self) -> int:
+        """The current one, on which the prepared weights may then be read."""
+        stream = self._stream()
+        if stream not in self._streams and not self.capturing():
+            if self._is_preparing:
+                torch.cuda.synchronize(self.device)
+            self._streams.add(stream)
+            self._is_preparing = False
+        return stream
 
     def _hold(self, weight: torch.Tensor, info: abi.TensorInfo) -> torch.Tensor:
         """The weight itself, or a copy at an address that a graph of the caller's can rely on.
@@ -253,7 +283,7 @@ class Engine:
         observer: Observer | None = None,
     ) -> Frame:
         """Enqueue the whole program. An `observer` is called after each step."""
-        layout, stream = self._layout(sizes), self._stream()
+        layout, stream = self._layout(sizes), self.enter_stream()
         layout.runs += 1
         arguments = [
             _allocate(info, self.device)
@@ -303,7 +333,7 @@ class Engine:
         """The workspace and the stream. None while a graph is being captured."""
         if self.capturing():
             return None
-        stream, count = self._stream(), layout.workspace_bytes
+        stream, count = self.enter_stream(), layout.workspace_bytes
         kept = self._workspaces.get(stream)
         if kept is None or kept.numel() < count:
             return self._workspace(stream, count), stream

@@ -23,8 +23,8 @@ from stitch_runtime.paths import MISSING
 _WORD = 8
 _CLASS, _DICT_VERSION = 8, 24
 """Offsets in CPython's objects."""
-_TENSOR, _STORAGE = range(16, 168, _WORD), range(16, 48, _WORD)
-"""After the reference counts, to past a `TensorImpl`'s offset and a `StorageImpl`'s deleter."""
+_STORAGE = range(16, 48, _WORD)
+"""After a `StorageImpl`'s reference counts, to past its deleter."""
 
 # All of memory as an array, from its second word on. Only this method is kept, so none prints it.
 _read = np.ctypeslib.as_array((ctypes.c_uint64 * 2**54).from_address(_WORD)).__getitem__
@@ -66,8 +66,19 @@ def _implementation_offset() -> int:
     return _offset(tensor, tensor._cdata)
 
 
+@functools.cache
+def _tensor_offsets() -> range:
+    """After a `TensorImpl`'s reference counts, to its last field, which has its dispatch keys."""
+    tensor = torch.empty(0, device="cpu")
+    keys, last = torch._C._dispatch_keys(tensor).raw_repr(), 160
+    while last < 208 and ctypes.c_uint64.from_address(tensor._cdata + last).value != keys:
+        last += _WORD
+    return range(16, last + _WORD if last < 208 else 168, _WORD)
+
+
 def _tensor_test(tensors: Sequence[torch.Tensor], storages: Sequence[Any]) -> Callable[[], bool]:
-    words = _Words(((t._cdata for t in tensors), _TENSOR), ((s._cdata for s in storages), _STORAGE))
+    of_tensors = (tensor._cdata for tensor in tensors), _tensor_offsets()
+    words = _Words(of_tensors, ((storage._cdata for storage in storages), _STORAGE))
     if not tensors:
         return words.is_same
     # After `swap_tensors` the old `TensorImpl` may be gone.
@@ -86,11 +97,13 @@ def _sees_tensors() -> bool:
             part.data_ptr()
         elif change == "resize":
             whole.untyped_storage().resize_(0)
+        elif change == "type":
+            part.data = part.view(torch.int32)
         else:
             part.data = whole[2:] if change == "offset" else part.clone()
         return not is_same()
 
-    return all(map(sees, ("write", "resize", "offset", "storage")))
+    return all(map(sees, ("write", "resize", "type", "offset", "storage")))
 
 
 class Glance:

@@ -18,6 +18,7 @@ from torch.autograd import forward_ad
 from stitch_runtime import trees
 from stitch_runtime.engine import Engine, Frame, mark_written
 from stitch_runtime.generated import Call, GeneratedClass
+from stitch_runtime.glance import Glance
 from stitch_runtime.overlaps import Written, span_of
 from stitch_runtime.requirements import autocast_state, precision_flags, settings
 from stitch_runtime.tracing.guards import PLAIN, same
@@ -76,7 +77,9 @@ class Shortcut:
         self._constants = [(n, v) for n, v in enumerate(values) if not torch.is_tensor(v)]
         self._tensors_of = _pick([n for n, v in enumerate(values) if torch.is_tensor(v)])
         self._state = tuple(state.values())
-        tensors = (*self._tensors_of(values), *self._state)
+        self._state_addresses = [*map(_data_ptr, self._state)]
+        self._state_glance = Glance(self._state) if state else None
+        tensors = self._tensors_of(values)
         self._check = _guards.TensorGuards(
             *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
         ).check
@@ -88,7 +91,7 @@ class Shortcut:
         self._outputs = [
             (tuple(o.shape), tuple(o.strides), getattr(torch, o.dtype)) for o in outputs
         ]
-        names = [*_names(generated, call), *state, *(info.name for info in outputs)]
+        names = [*_names(generated, call), *(info.name for info in outputs), *state]
         self._in_slots = _pick([names.index(info.name) for info in slots])
         self._pack = struct.Struct(f"{len(slots)}P").pack
         self._result = _builder(generated, call, [info.name for info in slots], engine.device)
@@ -109,9 +112,11 @@ class Shortcut:
         for place, constant in self._constants:
             if not same(values[place], constant):
                 return None
-        tensors = self._tensors_of(values) + self._state
+        tensors = self._tensors_of(values)
         is_same = self._check(*tensors) and _context(self._autocast) == self._context
-        return tensors if is_same else None
+        if is_same and (self._state_glance is None or self._state_glance.is_same()):
+            return tensors
+        return None
 
     def launch(self, tensors: Tensors) -> Tensors | None:
         """The program's arguments. None if nothing was launched, since more must be done first."""
@@ -119,10 +124,12 @@ class Shortcut:
         place = engine.place(layout)
         if place is None:
             return None
-        arguments = self._in_slots((*tensors, *engine.allocate(self._outputs)))
-        addresses = [*map(_data_ptr, arguments)]
-        if math.gcd(*addresses) % 16:
+        fresh = (*tensors, *engine.allocate(self._outputs))
+        starts = [*map(_data_ptr, fresh)]
+        if math.gcd(*starts) % 16:
             return None
+        arguments = self._in_slots(fresh + self._state)
+        addresses = self._in_slots(starts + self._state_addresses)
         if self.writes:
             self._check_unshared(addresses)
             mark_written(self._written(arguments))
@@ -134,7 +141,7 @@ class Shortcut:
     def result(self, arguments: Tensors) -> Any:
         return self._result(arguments)
 
-    def _check_unshared(self, addresses: list[int]) -> None:
+    def _check_unshared(self, addresses: Sequence[int]) -> None:
         starts = self._written(addresses)
         if self._last_written is None or self._last_written[0] != starts:
             lengths, names = self._written(self._lengths), self._written(self._names)

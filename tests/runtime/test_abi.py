@@ -63,7 +63,7 @@ def test_a_range_of_steps_runs_alone(pair, context):
     arguments = abi.pointers([x.data_ptr(), 0])
     with pytest.raises(StitchError, match="stitch_prepare must come before"):
         context.run(sizes, arguments, workspace.data_ptr(), (0, 1), 0)
-    context.prepare([weight.data_ptr() for weight in weights], 0, 0)
+    context.prepare(abi.pointers([weight.data_ptr() for weight in weights]), 0, 0)
     context.run(sizes, arguments, workspace.data_ptr(), (0, 2), 0)
     start = program.tensors[program.steps[1].writes[0]].offset // 4
     torch.testing.assert_close(

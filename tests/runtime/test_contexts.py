@@ -16,7 +16,8 @@ void stitch::fail(const char*, const char*, const char*) {{ __builtin_trap(); }}
 
 #define EXPORT extern "C" [[gnu::visibility("default")]]
 EXPORT int device_within_guard(int device) {{
-  const stitch::DeviceGuard guard(device);
+  static CUcontext own;
+  const stitch::DeviceGuard guard(device, own);
   return cudaGetDevice(&device), device;
 }}
 EXPORT int choose(int device) {{ return cudaSetDevice(device); }}

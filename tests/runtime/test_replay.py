@@ -44,7 +44,7 @@ def run(tmp_path, device):
     context = abi.Context(
         build.build(write(tmp_path / "p.cu", text), target_of(torch.device(device)))
     )
-    context.prepare([], 0, 0)
+    context.prepare(abi.pointers([]), 0, 0)
     sizes, total, wanted = abi.integers([7]), torch.tensor(0, device=device), [0]
     workspace = torch.empty(context.workspace_size(sizes), dtype=torch.uint8, device=device)
 

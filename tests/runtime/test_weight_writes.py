@@ -166,10 +166,15 @@ def optimizer_graph(module):
 
 
 @pytest.mark.gpu
-def test_an_optimizer_step_that_a_graph_replays(stitched, strict):
+@pytest.mark.parametrize("few_steps", [0, 12])
+def test_an_optimizer_step_that_a_graph_replays(stitched, strict, monkeypatch, few_steps):
+    monkeypatch.setattr("stitch_runtime.engine.FEW_STEPS", few_steps)
+    monkeypatch.delenv("STITCH_POISON", raising=False)
     module = stitched.instances("cuda")[1]
     graph, _alive = optimizer_graph(module)
-    assert_noticed(module, graph.replay)
+    for stream in (None, torch.cuda.Stream(), None):
+        with torch.cuda.stream(stream):
+            assert_noticed(module, graph.replay)
 
 
 @pytest.mark.gpu

@@ -46,12 +46,13 @@ struct stitch_context {
   template <class Body>
   int on_device(Body body) {
     return guarded([&] {
-      const stitch::DeviceGuard guard(device);
+      const stitch::DeviceGuard guard(device, cuda_context);
       body();
     });
   }
 
   int device = 0;
+  CUcontext cuda_context = nullptr;
   stitch::Session session;
   std::unique_ptr<stitch::Instance> example;
   std::list<stitch::Instance> others;

@@ -94,7 +94,7 @@ class Watch:
     """Tells whether any of these tensors has been written to since it was made."""
 
     def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
-        self._is_written = False
+        self._is_written, self._has_samples = False, True
         with unprofiled():
             tensors = [tensor.detach() for tensor in tensors if tensor.numel()]
             cleared = {_C._storage_id(t) for t in tensors if not _C._is_cow_tensor(t)}
@@ -118,11 +118,19 @@ class Watch:
             self._is_written = not all(map(_C._is_cow_tensor, self._flagged))
         return not self._is_written
 
+    def is_behind(self) -> bool:
+        """Whether a graph has been replayed since the values were last known to be current."""
+        return self._on_gpu is not None and self.replays != replays.count()
+
+    def pass_over_replays(self, count: int, *, has_compared: bool) -> None:
+        """Without a comparison the weights were prepared again, so the samples may be old."""
+        self.replays, self._has_samples = count, self._has_samples and has_compared
+
     def is_current(self) -> bool:
         if not self.is_untouched() or (self._shared and not self._shared.are_current()):
             return False
         if self._on_gpu and self.replays != (now := replays.count()):
-            if not self._on_gpu.are_current():
+            if not (self._has_samples and self._on_gpu.are_current()):
                 return False
             self.replays = now
         return True

@@ -24,18 +24,24 @@ inline void* driver_function(const char* name) {
 // Restoring with cudaSetDevice(0) would make a context on GPU 0, which takes hundreds of megabytes.
 class DeviceGuard {
  public:
-  explicit DeviceGuard(int device) {
+  // `own` keeps the device's context between calls. While that is current, there is nothing to do.
+  DeviceGuard(int device, CUcontext& own) : own_(own) {
     static const auto get_context = STITCH_DRIVER(cuCtxGetCurrent);
     static const auto set_context = STITCH_DRIVER(cuCtxSetCurrent);
     restore_ = set_context;
     if (get_context(&before_) != CUDA_SUCCESS) before_ = nullptr;
+    if (before_ && before_ == own) return;
     STITCH_CHECK(cudaSetDevice(device));
+    get_context(&own);
   }
   DeviceGuard(const DeviceGuard&) = delete;
-  ~DeviceGuard() { restore_(before_); }
+  ~DeviceGuard() {
+    if (before_ != own_) restore_(before_);
+  }
 
  private:
   CUcontext before_;
+  const CUcontext& own_;
   decltype(&cuCtxSetCurrent) restore_;
 };
 
