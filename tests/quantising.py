@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from stitch_compiler.frontends.quantised import FORMULAS
+
 FP8 = torch.float8_e4m3fn
 
 
@@ -78,6 +80,20 @@ def int4_words(n, k, dtype=torch.bfloat16):
     return Layer(forward, codes=codes, scale=scale, least=-8 * scales(n, k // 32, 1, dtype=dtype))
 
 
+def int4_tiled(n, k, dtype=torch.bfloat16):
+    """As torchao packs them. PyTorch has this operator only on a GPU."""
+    operator = torch.ops.aten._weight_int4pack_mm.default
+
+    def forward(m, x):
+        is_real = x.is_cpu and type(x) is torch.Tensor
+        multiply = FORMULAS[operator] if is_real else operator
+        y = multiply(x.flatten(0, -2).contiguous(), m.codes, 64, m.terms)
+        return y.unflatten(0, x.shape[:-1])
+
+    codes = integers(n // 8, k // 128, 32, 4, dtype=torch.int32)
+    return Layer(forward, codes=codes, terms=scales(k // 64, n, 2, dtype=dtype))
+
+
 def fp8_rows(n, k, dtype=torch.bfloat16, kind=FP8):
     def forward(m, x):
         return F.linear(x, (m.codes.float() * m.scale).to(x.dtype))
@@ -86,7 +102,11 @@ def fp8_rows(n, k, dtype=torch.bfloat16, kind=FP8):
     return Layer(forward, codes=codes, scale=scales(n, 1, dtype=torch.float32, size=1e-3))
 
 
-def fp8_dynamic(n, k, dtype=torch.bfloat16, by_row=True):
+def fp8_e5m2(n, k, dtype=torch.bfloat16):
+    return fp8_rows(n, k, dtype, torch.float8_e5m2)
+
+
+def fp8_dynamic(n, k, dtype=torch.bfloat16, by_row=True, is_fast=True):
     """Activations are quantised in each call."""
 
     def forward(m, x):
@@ -94,7 +114,7 @@ def fp8_dynamic(n, k, dtype=torch.bfloat16, by_row=True):
         scale = (rows.abs().amax(1, keepdim=True) if by_row else rows.abs().amax()).float() / 448
         codes = (rows.float() / scale).clamp(-448, 448).to(FP8)
         y = torch._scaled_mm(
-            codes, m.codes.T, scale, m.scale, out_dtype=x.dtype, use_fast_accum=True
+            codes, m.codes.T, scale, m.scale, out_dtype=x.dtype, use_fast_accum=is_fast
         )
         return y.unflatten(0, x.shape[:-1])
 

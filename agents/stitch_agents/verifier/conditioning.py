@@ -13,6 +13,7 @@ from torch import nn
 
 from stitch_agents.verifier.codes import is_real, vary_codes
 from stitch_agents.verifier.observation import held_tensors
+from stitch_compiler.ir.quantised import CODE_TYPES
 from stitch_runtime.subclasses import is_wrapper, plain_tensors
 
 LEVELS = ("calibrated", "perturbed", "centred")
@@ -32,7 +33,15 @@ def _spread(tensor: torch.Tensor) -> float:
 
 def _loadable_buffers(module: nn.Module, state: Collection[str]) -> list[torch.Tensor]:
     """Those that a checkpoint can change, but for running statistics, state and masks."""
-    saved = plain_tensors(module.state_dict()).keys()
+    saved = plain_tensors(module.state_dict())
+    with_codes = {path.rpartition(".")[0] for path, t in saved.items() if t.dtype in CODE_TYPES}
+
+    def may_be_mask(path: str, buffer: torch.Tensor) -> bool:
+        if buffer.squeeze().ndim < 2:
+            return False
+        kinds = buffer.float().unique().numel()
+        return kinds == 2 or (kinds == 1 and path.rpartition(".")[0] not in with_codes)
+
     return [
         buffer
         for path, buffer in plain_tensors(module.named_buffers()).items()
@@ -40,7 +49,7 @@ def _loadable_buffers(module: nn.Module, state: Collection[str]) -> list[torch.T
         and path not in state
         and not path.endswith(("running_mean", "running_var"))
         and is_real(buffer)
-        and (buffer.squeeze().ndim < 2 or buffer.float().unique().numel() > 2)
+        and not may_be_mask(path, buffer)
     ]
 
 
