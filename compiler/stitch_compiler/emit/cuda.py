@@ -23,6 +23,8 @@ _MAIN_LOOPS = {
     "TmaGemm": "gemm/tma_gemm",
     "TmaAttention": "attention/tma_attention",
     "Gemv": "gemv/gemv",
+    "Quantised": "quantised/weights",
+    "Decoding": "quantised/gemm",
     "DecodeAttention": "attention/decode",
 }
 

@@ -14,7 +14,7 @@ from stitch_compiler.ir import expr
 from stitch_compiler.ir.contractions import Attention, Contraction, DirectConv, Pack, contractions
 from stitch_compiler.ir.decode_attention import Append
 from stitch_compiler.ir.expr import Const, Expr, Guard, IndexValue, Load, Op, Reduce, Store
-from stitch_compiler.ir.gemv import Gemv
+from stitch_compiler.ir.gemv import Gemv, Matrix
 from stitch_compiler.ir.graph import (
     Compute,
     Value,
@@ -25,6 +25,7 @@ from stitch_compiler.ir.graph import (
 )
 from stitch_compiler.ir.in_place import InPlace
 from stitch_compiler.ir.index import ZERO, Index, product
+from stitch_compiler.ir.quantised import WithScale
 from stitch_compiler.ir.tma_gemm import TmaGemm
 from stitch_compiler.scheduling.accesses import slowest_first
 
@@ -86,6 +87,10 @@ class _Formula:
         )
         appends = (part for part in expr.nodes(body) if isinstance(part, Append))
         results = [self._store(a.body, a.target) for a in appends if isinstance(a.body, Store)]
+        if isinstance(body, WithScale):
+            scale = self._element(body.target.value, body.target.at)
+            results.append(f"{scale} = {self._write(body.scale).text}")
+            body = expr.swap(body.codes, body.scale, body.target)
         if isinstance(body, Store):
             results.append(self._store(body, node.out[node.at]))
         else:
@@ -187,11 +192,15 @@ class _Formula:
     def _linear(self, node: TmaGemm, left: Code) -> Code:
         """Several projections are written as one, of their concatenated weights."""
 
-        names = [self._axes.tensors[weight] for weight in node.weights]
+        def name(weight: Value) -> str:
+            if not (node.loop == "Decoding" and weight.encoding):
+                return self._axes.tensors[weight]
+            parts = dict.fromkeys(part.first.value for part in weight.encoding.parts)
+            return f"decoded({', '.join(self._axes.tensors[part] for part in parts)})"
+
+        names, position = [*map(name, node.weights)], [node.column, *map(Index.of, node.over)]
         whole = f"cat({', '.join(names)})" if len(names) > 1 else names[0]
-        weight = (
-            f"{whole if node.half is None else names[node.half]}[{self._position(node.right.at)}]"
-        )
+        weight = f"{whole if node.half is None else names[node.half]}[{self._position(position)}]"
         code = self._over("sum", node, function("mul", [left, Code(weight)]).text)
         for stage in node.stages:
             tensors = [self._axes.tensors[tensor] for tensor in stage.tensors]
@@ -210,11 +219,15 @@ class _Formula:
     def _weight(self, node: Gemv) -> Code:
         """As [n, k], whatever the format."""
 
-        def matrix(first: Load) -> str:
+        def tensor(first: Load) -> str:
             picks = "".join(f"[{self._write(pick).text}]" for pick in first.picks)
             return self._axes.tensors[first.value] + picks
 
-        names = [matrix(each.tensors[0]) for each in node.matrices]
+        def matrix(of: Matrix) -> str:
+            parts = ", ".join(dict.fromkeys(map(tensor, of.tensors)))
+            return f"decoded({parts})" if of.format.startswith("Quantised") else parts
+
+        names = [*map(matrix, node.matrices)]
         whole = f"cat({', '.join(names)})" if len(names) > 1 else names[0]
         at = [node.column + node.matrices[0].first, *map(Index.of, node.over)]
         return Code(f"{whole}[{self._position(at)}]")

@@ -15,6 +15,7 @@ from stitch_compiler.ir.builders import neutral
 from stitch_compiler.ir.expr import Expr, Guard, Load, Reduce, Reducer, Store
 from stitch_compiler.ir.graph import Value
 from stitch_compiler.ir.index import ZERO, Index, Var, product
+from stitch_compiler.ir.quantised import WithScale
 from stitch_compiler.scheduling.accesses import slowest_first
 from stitch_compiler.scheduling.nest import BLOCK
 
@@ -85,8 +86,17 @@ class KernelWriter(ArithmeticWriter):
         if plan.group_size > 1:
             idle = "" if plan.columns else " || threads::rank() != 0"
             self._line(f"if (threads::index() >= rows{idle}) return;")
+        if isinstance(plan.body, WithScale):
+            self._store_scale(plan.body.scale, plan.body.target)
+            plan.body = plan.body.codes
         with self._shared_loop(plan.columns):
             self._store()
+
+    def _store_scale(self, scale: Expr, target: Load) -> None:
+        test = "if (threads::rank() == 0) " * (self._plan.group_size > 1)
+        name, offset = self._parameters[target.value], self._offset(target, target.at[0], [])
+        lanes = self._lanes(target.variables)
+        self._evaluate(scale, lanes, lambda value: f"{test}{name}[{offset.text}] = {value.text};")
 
     # Values that live in registers: one for each lane that they depend on.
 

@@ -44,6 +44,18 @@ class TmaWriter(TiledWriter):
         template = f"<{', '.join(map(str, stage.template))}>" * bool(stage.template)
         return f"{stage.function}{template}({', '.join(map(self._argument, stage.arguments))})"
 
+    def _quantised(self, weight: Value) -> str:
+        """As a `QuantisedMatrix`."""
+        assert weight.encoding
+        pointers, strides, settled = [], list[str](), []
+        for first, own in weight.encoding.parts:
+            name, start = self._tensors[first.value], first.value.offset(first.at)
+            pointers.append(f"{name}.data" + f" + {start}" * (start != 0))
+            strides += map(str, own)
+            settled.append(f"{name}.settled")
+        sizes = map(str, weight.shape)
+        return _braces([_braces(pointers + strides), *sizes, " && ".join(dict.fromkeys(settled))])
+
     def _tma_gemm(self, gemms: Sequence[TmaGemm]) -> Kernel:
         main, stored = gemms[0], self._node.out.dtype
         names = {None: "acc", 0: "gate", 1: "up"}
@@ -53,12 +65,18 @@ class TmaWriter(TiledWriter):
         projections = f"Gated<{main.extent[2]}>"
         if main.half is None:
             projections = f"Concatenated<{', '.join(str(w.shape[0]) for w in main.weights)}>"
-        types = (cpp.C_TYPES[dtype] for dtype in (main.left.dtype, stored))
+        types = [cpp.C_TYPES[dtype] for dtype in (main.left.dtype, stored)]
+        weights = [
+            self._quantised(w) if main.loop == "Decoding" else self._tensors[w]
+            for w in main.weights
+        ]
+        if main.loop == "Decoding" and (encoding := main.weights[0].encoding):
+            types[0] = encoding.format(main.left.dtype)
         kind = ", ".join([*types, projections, *map(str, main.tiles)])
         return Kernel(
             self._run(f"{TILES}::run", ["operands", *map(self._stage, main.stages), "epilogue"]),
             tiles=Tiles(f"TmaGemm<{kind}>", {}),
-            operands=(self._tensors[main.left], _braces([self._tensors[w] for w in main.weights])),
+            operands=(self._tensors[main.left], _braces(weights)),
         )
 
     def _tma_attention(self, attention: TmaAttention) -> Kernel:

@@ -76,9 +76,11 @@ def _passes_on(frame: FrameType) -> bool:
 
 def model_frames(innermost: FrameType | None, outside: FrameType | None) -> list[FrameType]:
     """The model's frames that `outside` called, outermost first, without those of decorators."""
-    frames, frame = [], innermost
+    frames, frame = list[FrameType](), innermost
     while frame and frame is not outside:
-        if is_model_file(frame.f_code.co_filename):
+        if is_model_file(frame.f_code.co_filename) and "__torch_" in frame.f_code.co_name:
+            frames = []  # a tensor subclass's code is part of the operator
+        elif is_model_file(frame.f_code.co_filename):
             frames.append(frame)
         frame = frame.f_back
     return [frame for frame in frames[::-1] if not _passes_on(frame)] or frames[::-1]

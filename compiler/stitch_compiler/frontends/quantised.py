@@ -68,6 +68,11 @@ FORMULAS: dict[object, Callable[..., torch.Tensor]] = {
 }
 
 
+def accumulates_fast(node: fx.Node) -> bool:
+    is_given = node.kwargs.get("use_fast_accum") or any(node.args[7:8])
+    return node.target is aten._scaled_mm.default and bool(is_given)
+
+
 def _packet(node: fx.Node) -> object:
     return getattr(node.target, "overloadpacket", None)
 

@@ -12,7 +12,7 @@ from typing import Any, Literal, TypeVar
 from stitch_compiler.ir.expr import Expr, Load, Reduce, nodes
 from stitch_compiler.ir.index import Index, product
 
-MmaPrecision = Literal["bfloat16", "float16", "split", "tf32"]
+MmaPrecision = Literal["float8", "bfloat16", "float16", "split", "tf32"]
 """The form in which operands reach the tensor cores. See `arch/mma.cuh`. TF32 is for TMA alone."""
 Weights = Literal["scores", "softmax", "safe_softmax"]
 

@@ -375,6 +375,8 @@ class Matmul(LibraryCall):
     transposed: bool = False
     keeps_precision: bool = False
     """It is computed as for `match`, even in a `fast` program."""
+    accumulates_fast: bool = False
+    """Its FP8 products may be added up as the tensor cores do, with fewer bits than float32's."""
 
     @property
     def channel_dim(self) -> int:

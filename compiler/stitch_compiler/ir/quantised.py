@@ -8,18 +8,20 @@ A matmul's operand stays an ordinary tensor, which a kernel decodes in each call
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
-from stitch_compiler.ir.expr import Load
+from stitch_compiler.ir.expr import Expr, Load
 from stitch_compiler.ir.index import Index
 
 FLOAT8 = (torch.float8_e4m3fn, torch.float8_e5m2)
 EIGHT_BITS = (torch.int8, torch.uint8, *FLOAT8)
 CODE_TYPES = (*EIGHT_BITS, torch.int16, torch.int32)
 """The wider ones hold several codes each."""
+CHUNK_BITS = 512
 
 
 def type_name(dtype: torch.dtype) -> str:
@@ -59,9 +61,36 @@ class Encoding:
     def parts(self) -> list[Strided]:
         return [self.codes.place, *self.terms]
 
+    @property
+    def chunk(self) -> int:
+        """The codes of a row that a warp takes at a time."""
+        return CHUNK_BITS // self.codes.bits
+
     def format(self, decoded: torch.dtype) -> str:
         """The C++ type, which is made from a pointer to each of `parts`, and then their strides."""
         kinds = ("Scales", "Offsets" if self.has_offsets else "ZeroPoints")
         terms = [f"{k}<{type_name(t.dtype)}>" for k, t in zip(kinds, self.terms, strict=False)]
         group = [str(self.group)] * bool(terms)
         return f"Quantised<{', '.join([type_name(decoded), self.codes.layout, *group, *terms])}>"
+
+
+@dataclass(frozen=True, eq=False)
+class WithScale(Expr):
+    """The root of a kernel whose result is `codes`, and that stores each row's scale as well."""
+
+    codes: Expr
+    scale: Expr
+    target: Load
+
+    @property
+    def dtype(self) -> torch.dtype:  # type: ignore[override]
+        return self.codes.dtype
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return (self.codes, self.scale, self.target)
+
+    def rebuild(self, children: Sequence[Expr], index: Callable[[Index], Index]) -> Expr:
+        codes, scale, target = children
+        assert isinstance(target, Load)
+        return WithScale(codes, scale, target)

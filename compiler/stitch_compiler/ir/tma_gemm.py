@@ -1,13 +1,16 @@
 """Hopper's GEMM, which reads its operands where they lie. See `gemm/tma_gemm.cuh`."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from stitch_compiler.ir import expr
 from stitch_compiler.ir.expr import Expr
 from stitch_compiler.ir.graph import Compute, Node, Value
 from stitch_compiler.ir.in_place import InPlace
 from stitch_compiler.ir.index import ZERO, Index
+
+MainLoop = Literal["", "FP8", "Promoting", "Decoding"]
+"""For 16-bit or TF32 operands; for FP8, summed fast or exactly; for weights that are quantised."""
 
 
 class Tile(NamedTuple):
@@ -17,6 +20,7 @@ class Tile(NamedTuple):
     n: int
     is_ping_pong: bool = False
     most_rows: int | None = None
+    loop: MainLoop = ""
 
     @property
     def is_small(self) -> bool:
@@ -24,7 +28,8 @@ class Tile(NamedTuple):
 
     def __str__(self) -> str:
         sizes = ", ".join(str(size) for size in (self.m, self.n, self.most_rows) if size)
-        return f"{'PingPong' if self.is_ping_pong else 'Cooperative'}<{sizes}>"
+        plain = f"{'PingPong' if self.is_ping_pong else 'Cooperative'}<{sizes}>"
+        return f"{self.loop}<{plain}>" if self.loop else plain
 
 
 @dataclass(frozen=True)
@@ -57,11 +62,14 @@ class TmaGemm(InPlace):
     """For more and more rows."""
     choice: str = ""
     """The key under which its tile is chosen."""
+    loop: MainLoop = ""
 
     @property
     def children(self) -> tuple[Expr, ...]:
         staged = (tensor for stage in self.stages for tensor in stage.tensors)
-        weights = (weight[self.right.at] for weight in self.weights)
+        weights = [weight[self.right.at] for weight in self.weights if self.loop != "Decoding"]
+        if self.loop == "Decoding":
+            weights = [part.first for w in self.weights if w.encoding for part in w.encoding.parts]
         return (self.body, *weights, *(tensor[[ZERO] * tensor.rank] for tensor in staged))
 
     def stage(self, function: str) -> Stage | None:

@@ -18,12 +18,13 @@ from stitch_compiler.errors import CaptureError, UnsupportedError, require
 from stitch_compiler.frontends.export import Captured, quietly
 from stitch_compiler.frontends.functional import out_of_place
 from stitch_compiler.frontends.origins import is_random
-from stitch_compiler.frontends.quantised import FORMULAS
+from stitch_compiler.frontends.quantised import FORMULAS, accumulates_fast
 from stitch_compiler.ir.graph import (
     DTYPES,
     Compute,
     Fallback,
     Graph,
+    Matmul,
     Node,
     Order,
     Origin,
@@ -243,6 +244,8 @@ class _Lowering:
             return self.fall_back(node, origin, str(refusal))
         except (RuntimeError, AssertionError, TypeError, NotImplementedError) as error:
             return self.fall_back(node, origin, f"decomposing it raised {error!r:.120}")
+        for call in (new for new in lowering.nodes if isinstance(new, Matmul)):
+            call.accumulates_fast = accumulates_fast(node)
         self.graph.nodes += lowering.nodes
         made = {value for new in lowering.nodes for value in new.writes}
         for position, name in self.wanted(node, origin).items():

@@ -26,6 +26,7 @@ from stitch_compiler.passes.narrow_tf32 import narrow_to_float16, store_twice
 from stitch_compiler.passes.operands import pad_evenly, pin_operands
 from stitch_compiler.passes.precision import narrow_images, set_precision
 from stitch_compiler.passes.quantised import recognise_quantised
+from stitch_compiler.passes.quantisers import separate_scales, store_scales
 from stitch_compiler.passes.rope import rotate_in_gemms
 from stitch_compiler.passes.siblings import join_siblings
 from stitch_compiler.passes.simplify import simplify
@@ -51,6 +52,7 @@ def pipeline(options: Options) -> list[tuple[str, Pass]]:
         # Before constants are marked, which would fold codes and scales into full-width weights.
         ("recognise quantised", recognise_quantised),
         ("remove dead", remove_dead),
+        ("store scales", store_scales),
         # Before epilogues, which fold only what depends on weights alone.
         ("mark constants", mark_constants),
         # Before epilogues, which then apply to the result in its own order.
@@ -83,6 +85,7 @@ def pipeline(options: Options) -> list[tuple[str, Pass]]:
         ("pin operands", pin_operands),
         ("concatenate in place", concatenate_in_place),
         ("fuse", fuse),
+        ("separate scales", separate_scales),
         ("share duplicates", share_duplicates),
         # These two after fusion, when it is known which tensors remain and what reads them.
         ("narrow images", lambda graph: narrow_images(graph, options)),

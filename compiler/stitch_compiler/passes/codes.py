@@ -12,10 +12,8 @@ from stitch_compiler.ir import expr
 from stitch_compiler.ir.expr import Const, Expr, IndexValue, Load, Op
 from stitch_compiler.ir.graph import loop, variables
 from stitch_compiler.ir.index import ZERO, Index
-from stitch_compiler.ir.quantised import CODE_TYPES, FLOAT8, Codes, Strided, type_name
+from stitch_compiler.ir.quantised import CHUNK_BITS, CODE_TYPES, FLOAT8, Codes, Strided, type_name
 
-CHUNK_BITS = 512
-"""Of a row, which a warp takes at a time."""
 ROUNDINGS = {expr.rounding(dtype): dtype for dtype in (torch.float16, torch.bfloat16)}
 
 

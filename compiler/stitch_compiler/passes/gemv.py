@@ -11,7 +11,7 @@ from stitch_compiler.ir.expr import Expr, Load, substitute
 from stitch_compiler.ir.gemv import PRECISIONS, Gemv, Matrix
 from stitch_compiler.ir.graph import Compute, Graph, Matmul, Node, Value, loop, variables
 from stitch_compiler.ir.index import ZERO, Index, Size, product
-from stitch_compiler.ir.quantised import type_name
+from stitch_compiler.ir.quantised import Encoding, type_name
 from stitch_compiler.ir.rows import row_stride
 from stitch_compiler.options import Options
 from stitch_compiler.passes.narrow_conv import finished
@@ -47,7 +47,17 @@ def dense_matrix(element: Load, k: Index, column: Index) -> Matrix | None:
     return Matrix(f"Weights{layout}<{type_name(dtype)}>", (first,), (stride,), count, dtype)
 
 
+def _quantised_matrix(weight: Value, encoding: Encoding) -> Matrix | None:
+    firsts, strides = zip(*encoding.parts, strict=True)
+    matrix = Matrix(
+        encoding.format(weight.dtype), firsts, sum(strides, ()), weight.shape[0], weight.dtype
+    )
+    return matrix if weight.shape[1].is_multiple_of(encoding.chunk) else None
+
+
 def matrix_of(call: Matmul, makers: Mapping[Value, Node]) -> Matrix | None:
+    if call.b.encoding:
+        return _quantised_matrix(call.b, call.b.encoding)
     k, column = loop("k", call.a.shape[-1]), loop("n", call.out.shape[-1])
     element = behind_views(call.right((), k, column), makers)
     pin(element.value)
@@ -55,6 +65,8 @@ def matrix_of(call: Matmul, makers: Mapping[Value, Node]) -> Matrix | None:
 
 
 def _is_candidate(call: Matmul, graph: Graph, options: Options) -> bool:
+    if call.b.encoding:  # any other way would decode all of it first
+        return call.a.dtype in PRECISIONS and has_few_rows(product(call.a.shape[:-1]), graph)
     is_fixed = call.b.rank == 2 and call.b.is_constant and call.a.dtype in PRECISIONS
     if call.a.dtype == torch.float32 and is_fast(call, options):
         return False  # until its weights have been rounded to bfloat16

@@ -11,6 +11,7 @@ from stitch_compiler.ir import expr
 from stitch_compiler.ir.expr import Const, Expr, IndexValue, Load, Number, Op, Store
 from stitch_compiler.ir.graph import Compute, Graph
 from stitch_compiler.ir.index import Index, Var
+from stitch_compiler.ir.quantised import WithScale
 
 _IDENTITIES = {"logical_and": True, "bitwise_and": True, "logical_or": False, "bitwise_or": False}
 
@@ -78,6 +79,8 @@ def left_to_store(body: Expr, dtype: torch.dtype) -> Expr:
             return value
         case Store(value):
             return replace(body, value=left_to_store(value, dtype))
+        case WithScale(codes):
+            return replace(body, codes=left_to_store(codes, dtype))
     return body
 
 

@@ -39,6 +39,7 @@ def _problem(node: Compute, gemm: TmaGemm) -> Problem:
         instructions=tma_tiles.instructions(node.body, gemm.stages),
         row_bytes=_bytes([*touched, node.out]) // rows,
         head=int(rotation.template[0]) if rotation else 1,
+        loop=gemm.loop,
     )
 
 
@@ -64,6 +65,12 @@ def prefers_tma(
     assert gemm and sms
     problem = _problem(node, gemm)
     tiles = tma_tiles.ranked(problem, sms)
+    if gemm.loop:  # the library would need the operands decoded first
+        formats = {w.encoding.format(w.dtype) for w in gemm.weights if w.encoding}
+        key = " ".join([gemm.loop, *formats, f"GEMM {problem}"])
+        time = tma_tiles.tma_time(problem, tiles[0], sms)
+        choose(graph, options, key, _candidates(node, tiles), str(tiles[0]), time)
+        return key
     # A norm is folded only if the GEMMs on both sides of it are generated.
     norm_bytes = 2 * min(_bytes([node.out]), _bytes([gemm.left]))
     penalty = tma_tiles.elementwise_time(norm_bytes) / 2 * is_beside_norm
@@ -96,7 +103,8 @@ def choose_tiles(graph: Graph, options: Options) -> None:
         tiles = tma_tiles.ranked(problem, options.hopper_sms)
         if gemm.choice not in defaults:
             defaults[gemm.choice], choice.default = tiles[0], str(tiles[0])
-            choice.candidates = _candidates(node, tiles) | {LIBRARY: choice.candidates[LIBRARY]}
+            library = {name: each for name, each in choice.candidates.items() if name == LIBRARY}
+            choice.candidates = _candidates(node, tiles) | library
         wanted = options.winners.get(gemm.choice, choice.default)
         tile = next((each for each in tiles if str(each) == wanted), tiles[0])
         rows, least = gemm.extent[1], gemm.extent[1].replace(lambda _: ONE).example

@@ -37,16 +37,19 @@ from stitch_compiler.ir.in_place import (
 from stitch_compiler.ir.index import ONE, ZERO, Index, digits, flatten, product, recombine, total
 from stitch_compiler.ir.tma_gemm import Stage, TmaGemm, gemm_of, with_gemm
 from stitch_compiler.options import Options
+from stitch_compiler.passes import quantised_gemm
 from stitch_compiler.passes.activations import with_cheap_activations
 from stitch_compiler.passes.cleanup import tensors
 from stitch_compiler.passes.folded_norms import norm_of
 from stitch_compiler.passes.narrow_conv import finished
+from stitch_compiler.passes.quantised_gemm import family, main_loop
 from stitch_compiler.passes.stages import with_stages
 from stitch_compiler.passes.tile_choice import epilogue_loads, prefers_tma
 from stitch_compiler.scheduling.accesses import vector_width
 
 MAX_PROJECTIONS = 4
 _PRECISIONS: dict[torch.dtype, MmaPrecision] = {
+    torch.float8_e4m3fn: "float8",
     torch.float16: "float16",
     torch.bfloat16: "bfloat16",
     torch.float32: "tf32",
@@ -59,8 +62,17 @@ def _is_row_major(value: Value) -> bool:
     return suits_tma(value) and len(rows) <= 1 and all(stride != 0 for _, stride in rows)
 
 
+def _left(call: Matmul) -> Value:
+    return quantised_gemm.codes_of(call.a) if main_loop(call) in ("FP8", "Promoting") else call.a
+
+
 def _weight(call: Matmul, options: Options) -> Value | None:
     """As [N, K]. None if the kernel cannot take this matmul."""
+    if kind := main_loop(call):
+        is_readable = all(map(_is_row_major, filter(None, (_left(call), call.bias))))
+        return (
+            quantised_gemm.weight_of(call, kind) if is_readable and call.out.numel.example else None
+        )
     if call.b.rank != 2 or call.a.dtype != call.b.dtype or call.a.dtype not in _PRECISIONS:
         return None
     if call.a.dtype == torch.float32 and (call.keeps_precision or not options.tf32_matmuls):
@@ -84,6 +96,7 @@ class _Linear:
     """The matmuls that one kernel computes."""
 
     calls: Sequence[Matmul]
+    x: Value
     weights: Sequence[Value]
     stages: Sequence[Stage]
     prepared: Sequence[Compute]
@@ -91,19 +104,21 @@ class _Linear:
     @staticmethod
     def of(calls: Sequence[Matmul], weights: Sequence[Value]) -> "_Linear":
         first = calls[0]
-        bias, prepared = first.bias, []
+        bias, kind = first.bias, main_loop(first)
+        stages, prepared = quantised_gemm.scaling(calls, kind) if kind else ([], [])
         if len(calls) > 1 and any(call.bias for call in calls):
             parts = [call.bias or call.out.shape[-1] for call in calls]
             columns, dtype = total(weight.shape[0] for weight in weights), first.out.dtype
             name = f"{first.origins[0].name}:biases"
             element = partial(joined, parts, 0, dtype=dtype)
             prepared.append(per_column(name, columns, dtype, element, first.origins[:1]))
-            bias = prepared[0].out
-        return _Linear(calls, weights, [Stage("add_bias", (bias,))] if bias else [], prepared)
+            bias = prepared[-1].out
+        stages += [Stage("add_bias", (bias,))] if bias else []
+        return _Linear(calls, _left(first), weights, stages, prepared)
 
     def gemm(self, at: Sequence[Index], half: int | None = None) -> TmaGemm:
         """The result at `at`. Its tile is chosen later."""
-        x, k = self.calls[0].a, loop("k", self.weights[0].shape[1])
+        x, k = self.x, loop("k", self.weights[0].shape[1])
         rows, columns = self.calls[0].out.shape[:-1], total(w.shape[0] for w in self.weights)
         return TmaGemm(
             "sum",
@@ -120,6 +135,7 @@ class _Linear:
             weights=tuple(self.weights),
             stages=tuple(self.stages),
             half=half,
+            loop=main_loop(self.calls[0]) or "",
         )
 
     def result(self, at: Sequence[Index], half: int | None = None) -> Expr:
@@ -206,10 +222,12 @@ class _Routing:
         single = {call: own[0] for call, own in uses.items() if len(own) == 1 and not own[0].picks}
         if len(single) == 2 and all(map(_has_fixed_bias, single)):
             (gate, a), (up, b) = single.items()
-            if (gate.a, gate.out.shape, a.at) == (up.a, up.out.shape, b.at):
+            is_alike = (gate.a, family(gate)) == (up.a, family(up))
+            if is_alike and (gate.out.shape, a.at) == (up.out.shape, b.at):
                 yield gated(self._linear(gate, up), a, b)
         for call, own in uses.items():
-            if len(own) == 2 and not (call.residual or own[0].picks or own[1].picks):
+            has_halves = len(own) == 2 and main_loop(call) != "Decoding"
+            if has_halves and not (call.residual or own[0].picks or own[1].picks):
                 a, b = sorted(own, key=lambda load: load.at[-1].example)  # halves, as of chunk(2)
                 if b.at == (*a.at[:-1], a.at[-1] + call.out.shape[-1] // 2):
                     yield gated(
@@ -233,9 +251,11 @@ class _Routing:
         """Only those of one module, so that no layer's work moves into another's."""
         families: dict[object, list[Matmul]] = defaultdict(list)
         for call, weight in self._left.items():
-            is_fixed = weight.is_constant and _has_fixed_bias(call)
+            is_fixed = (weight.is_constant or weight.encoding) and _has_fixed_bias(call)
             if is_fixed and self._is_private(call.out) and not (call.residual or call.clamp):
-                families[call.a, call.out.dtype, call.origins[0].scopes[:-1]].append(call)
+                families[call.a, call.out.dtype, family(call), call.origins[0].scopes[:-1]].append(
+                    call
+                )
         for calls in families.values():
             if 1 < len(calls) <= MAX_PROJECTIONS:
                 self._join(calls)
@@ -267,5 +287,6 @@ def use_tma_gemm(graph: Graph, options: Options) -> None:
     routing.join()
     routing.take_the_rest()
     graph.replace(routing.new)
+    quantised_gemm.remove_unread_decoders(graph)
     # A joined GEMM needs all its weights where its first projection stood.
     graph.nodes.sort(key=lambda node: not any(value.is_constant for value in node.writes))

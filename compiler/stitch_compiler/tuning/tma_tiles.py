@@ -13,7 +13,7 @@ from itertools import pairwise
 from stitch_compiler.ir import expr
 from stitch_compiler.ir.contractions import Contraction
 from stitch_compiler.ir.expr import Expr, Op
-from stitch_compiler.ir.tma_gemm import Stage, Tile
+from stitch_compiler.ir.tma_gemm import MainLoop, Stage, Tile
 
 _SLICE: dict[Tile, float] = {
     Tile(128, 256): 0.652,
@@ -31,6 +31,14 @@ _SLICE: dict[Tile, float] = {
     Tile(64, 32): 0.105,
     Tile(32, 64): 0.105,
     Tile(32, 32): 0.085,
+    Tile(128, 128, loop="Promoting"): 0.42,
+    Tile(64, 64, loop="Promoting"): 0.18,
+    Tile(64, 32, loop="Promoting"): 0.14,
+    Tile(128, 128, loop="Decoding"): 0.42,
+    Tile(128, 128, True, loop="Decoding"): 0.41,
+    Tile(128, 64, loop="Decoding"): 0.26,
+    Tile(64, 64, loop="Decoding"): 0.17,
+    Tile(64, 32, loop="Decoding"): 0.12,
 }
 """What the main loop takes for 128 bytes of K."""
 _INSTRUCTIONS = {
@@ -66,6 +74,7 @@ class Problem:
     """What the epilogue reads and writes for each row."""
     head: int = 1
     """A tile's columns are a multiple of this."""
+    loop: MainLoop = ""
 
     def __str__(self) -> str:
         columns = ("*" if self.is_gated else "+").join(map(str, self.ns))
@@ -91,7 +100,8 @@ def tma_time(problem: Problem, tile: Tile, sms: int) -> float:
 def _fits(problem: Problem, tile: Tile) -> bool:
     multiple = math.lcm(64 if problem.is_gated else 32, problem.head)
     would_spill = tile.is_ping_pong and tile.m * tile.n > 160 * 128 and problem.instructions > 24
-    return tile.n % multiple == 0 and not would_spill
+    is_meant = tile.loop == ("" if problem.loop == "FP8" else problem.loop)
+    return is_meant and tile.n % multiple == 0 and not would_spill
 
 
 @cache

@@ -167,6 +167,10 @@ using stitch_host::InFlight, stitch_host::Mbarrier, stitch_host::Scheduler, stit
 inline uint32_t shared_base() { return 0; }
 inline const void* shared_pointer(uint32_t address) { return shared_at(address); }
 
+template <int kWords>
+void store_shared(uint32_t address, const uint32_t (&words)[kWords]) { std::memcpy(shared_at(address), words, sizeof words); }
+inline void async_proxy_fence() {}
+
 inline Mbarrier& mbarrier_at(uint32_t address) { return *reinterpret_cast<Mbarrier*>(shared_at(address)); }
 inline void mbarrier_init(uint32_t barrier, uint32_t arrivals) { mbarrier_at(barrier) = {0, arrivals, arrivals, 0}; }
 inline void mbarrier_init_fence() {}

@@ -49,7 +49,16 @@ __device__ __forceinline__ void mma_m16n8k16(float* d, const uint32_t (&a)[4], u
   asm volatile("mma.sync.aligned.m16n8k" #k ".row.col.f32." type "." type ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}," \
                "{%0,%1,%2,%3};" : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                \
                : "r"(operand(a[0])), "r"(operand(a[1])), "r"(operand(a[2])), "r"(operand(a[3])), "r"(operand(b0)), "r"(operand(b1)))
-  if constexpr (std::is_same_v<T, bfloat16>) STITCH_MMA_SYNC(16, "bf16");
+  if constexpr (is_float8<T>) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const auto widen = [half](uint32_t word) {
+        const T* codes = reinterpret_cast<const T*>(&word) + 2 * half;
+        return pack_pair<float16>(codes[0], codes[1]);
+      };
+      mma_m16n8k16<float16>(d, {widen(a[0]), widen(a[1]), widen(a[2]), widen(a[3])}, widen(b0), widen(b1));
+    }
+  } else if constexpr (std::is_same_v<T, bfloat16>) STITCH_MMA_SYNC(16, "bf16");
   else if constexpr (std::is_same_v<T, float16>) STITCH_MMA_SYNC(16, "f16");
   else STITCH_MMA_SYNC(8, "tf32");
 #else

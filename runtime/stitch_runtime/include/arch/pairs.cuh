@@ -13,7 +13,7 @@ __device__ __forceinline__ uint32_t fma_pairs(uint32_t a, uint32_t b, uint32_t c
   else asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
   return a;
 #else
-  const Vec<float, 6> x = unpack_pairs<T, 3>({{a, b, c}});
+  const Vec<float, 8> x = unpack_pairs<T, 4>({{a, b, c, 0}});
   return pack_pair<T>(x[0] * x[2] + x[4], x[1] * x[3] + x[5]);
 #endif
 }

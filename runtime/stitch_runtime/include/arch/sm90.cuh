@@ -23,6 +23,16 @@ __device__ inline uint32_t shared_base() {
 
 __device__ inline const void* shared_pointer(uint32_t address) { return __cvta_shared_to_generic(address); }
 
+template <int kWords>
+__device__ __forceinline__ void store_shared(uint32_t address, const uint32_t (&w)[kWords]) {
+  static_assert(kWords == 1 || kWords == 4);
+  if constexpr (kWords == 1) asm volatile("st.shared.b32 [%0], %1;" ::"r"(address), "r"(w[0]) : "memory");
+  else asm volatile("st.shared.v4.b32 [%0], {%1,%2,%3,%4};" ::"r"(address), "r"(w[0]), "r"(w[1]), "r"(w[2]), "r"(w[3]) : "memory");
+}
+
+// Between a thread's stores to shared memory and the barrier that lets wgmma read them.
+__device__ inline void async_proxy_fence() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
 __device__ inline void mbarrier_init(uint32_t barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }

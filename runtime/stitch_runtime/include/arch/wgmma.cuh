@@ -58,7 +58,8 @@ __device__ inline uint64_t advanced(uint64_t descriptor, uint32_t bytes) {
 #define STITCH_WGMMA_16_BIT(...) \
   STITCH_WGMMA_OF(bfloat16, "k16.f32.bf16.bf16", __VA_ARGS__) STITCH_WGMMA_OF(float16, "k16.f32.f16.f16", __VA_ARGS__)
 #define STITCH_WGMMA_EACH_TYPE(...) \
-  STITCH_WGMMA_16_BIT(", 0, 0", __VA_ARGS__) STITCH_WGMMA_OF(float, "k8.f32.tf32.tf32", "", __VA_ARGS__)
+  STITCH_WGMMA_16_BIT(", 0, 0", __VA_ARGS__) STITCH_WGMMA_OF(float, "k8.f32.tf32.tf32", "", __VA_ARGS__) \
+  STITCH_WGMMA_OF(float8_e4m3fn, "k32.f32.e4m3.e4m3", "", __VA_ARGS__)
 #define STITCH_WGMMA_SS(...) STITCH_WGMMA_EACH_TYPE(__VA_ARGS__, "l"(a), "l"(b), "r"(int(accumulates)))
 #define STITCH_WGMMA_RS(...) STITCH_WGMMA_16_BIT(", 1", __VA_ARGS__, "1", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b))
 

@@ -111,6 +111,18 @@ __device__ auto scale_values(const T* scalar) {
   };
 }
 
+template <class T>
+__device__ auto scale_rows(const T* factors, int64_t stride) {
+  return [=](const auto& fragment, auto before) {
+    float own[std::decay_t<decltype(fragment)>::kRows];
+#pragma unroll
+    for (int r = 0; r < fragment.kRows; ++r) own[r] = factors[fragment.readable_row(r) * stride];
+    auto values = before();
+    fragment.for_vectors([&](int v) { fragment.for_values([&](int r, int i) { values.at[r][v][i] *= own[r]; }); });
+    return values;
+  };
+}
+
 // `residual` is contiguous.
 template <class T>
 __device__ auto add_residual(const T* residual) {

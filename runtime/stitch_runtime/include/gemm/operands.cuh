@@ -39,6 +39,7 @@ struct WeightBox {
   static_assert(kRows % (4 * kWidth) == 0, "four lanes share a row of results");
 
   __device__ static constexpr int shared_row(int n) { return n % kWidth / 2 * (2 * kRows / kWidth) + n / kWidth * 2 + n % 2; }
+  __device__ static constexpr int row_at(int s) { return s % (2 * kRows / kWidth) / 2 * kWidth + s / (2 * kRows / kWidth) * 2 + s % 2; }
 
   template <class T>
   static TensorMap map(const RowMajor<T>& weight) {
@@ -89,6 +90,8 @@ struct Gated : Concatenated<kSize> {
 // What the kernel gets, as a __grid_constant__ parameter. The maps are made only where TMA runs.
 template <class T, int kCount>
 struct GemmOperands {
+  using Element = T;
+  using Weight = In<T>;
   TensorMap x_map, weight_maps[kCount];
   RowMajor<T> x, weights[kCount];
 };

@@ -18,7 +18,10 @@ struct GemmTile {
   static constexpr bool kIsSmall = kWarpgroups == 1;
   static constexpr int kThreads = 128 * kWarpgroups + (kIsSmall ? 32 : 128), kBlocksPerSm = kIsSmall ? 2 : 1;
   static constexpr int kMathRegisters = kIsSmall ? 128 : kWarpgroups == 2 ? 232 : 160;
-  static constexpr int kSpareRegisters = kMathRegisters - kSlabs * N / 2 - 40;
+  static constexpr int kLoadRegisters = kWarpgroups == 2 ? 40 : 32, kSpareRegisters = kMathRegisters - kSlabs * N / 2 - 40;
+  static constexpr int kDepth = M + N <= 128 ? 2 : 1;  // see GemmStages
+  static constexpr int kDecodingWarps = 0;             // see quantised/gemm.cuh
+  static constexpr bool kPromotes = false;
 
   static_assert(M % 64 == 0 || (M == 32 && !kPingPong), "a wgmma has 64 rows");
   static_assert(kWarpgroups <= 3 && kSpareRegisters >= 0, "the accumulators must fit the registers");
@@ -31,6 +34,15 @@ using Cooperative = GemmTile<BLOCK_M, BLOCK_N, false, kMostRows>;
 // Two math warpgroups take whole tiles in turn, so that one's epilogue runs under the other's main loop.
 template <int BLOCK_M, int BLOCK_N, int kMostRows = INT32_MAX>
 using PingPong = GemmTile<BLOCK_M, BLOCK_N, true, kMostRows>;
+
+// Tensor cores add up FP8 products with about 14 bits. This adds each stage's sum to the total in float32, as
+// PyTorch does unless it is told to `use_fast_accum`.
+template <class Tile>
+struct Promoting : Tile {
+  static constexpr bool kPromotes = true;
+  static constexpr int kSpareRegisters = Tile::kSpareRegisters - Tile::kSlabs * Tile::BLOCK_N / 2;
+  static_assert(kSpareRegisters >= 0, "two sets of accumulators must fit the registers");
+};
 
 // A tile of a GEMM with these projections, whose epilogue takes `kVectorWidth` columns at a time.
 template <class Tile, class Projections, int kVectorWidth>

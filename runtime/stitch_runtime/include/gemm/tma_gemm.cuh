@@ -1,4 +1,4 @@
-// epilogue(x weight'): a persistent, warp-specialised GEMM for Hopper, in float16, bfloat16 or TF32.
+// epilogue(x weight'): a persistent, warp-specialised GEMM for Hopper, in float16, bfloat16, TF32 or FP8.
 //
 //   load warp         TMA copies tiles of x and of the weights into a ring of stages, the first weights
 //                     while the kernel before still runs
@@ -17,7 +17,8 @@
 namespace stitch {
 
 // `Result` is the type that the epilogue stores. A call takes the first of `Tiles` that is meant for its M.
-template <class T, class Result, class Projections, class... Tiles>
+// `Weights` is the type of both operands, or a format from quantised/gemm.cuh.
+template <class Weights, class Result, class Projections, class... Tiles>
 class TmaGemm {
   static constexpr int kWidth = sizeof(Result) >= 4 ? 4 : 8;
   template <class Tile> using TilingOf = Tiling<Tile, Projections, kWidth>;
@@ -26,14 +27,15 @@ class TmaGemm {
   static_assert(((Tiles::kMostRows == INT32_MAX) || ...), "some tile must take any M");
 
  public:
-  using Operands = GemmOperands<T, Projections::kCount>;
-  static constexpr int threads = kNumLarge ? ((Tiles::kIsSmall ? 0 : Tiles::kThreads) + ...) : 160;
+  using Operands = GemmOperands<Weights, Projections::kCount>;
+  using T = typename Operands::Element;
+  static constexpr int threads = kNumLarge ? ((Tiles::kIsSmall ? 0 : Tiles::kThreads) + ...) : (Tiles::kThreads | ...);
   static constexpr int blocks_per_sm = kNumLarge ? 1 : 2;
 
   // Launches kernel(operands, arguments...).
   template <class... Parameters, class... Arguments>
   static void launch(void (*kernel)(Operands, Parameters...), cudaStream_t stream, const In<T>& x,
-                     const In<T> (&weights)[Projections::kCount], Arguments... arguments) {
+                     const typename Operands::Weight (&weights)[Projections::kCount], Arguments... arguments) {
     Operands operands{};
     operands.x = x;
     LaunchConfig config{1, 1, 0, stream};
@@ -64,7 +66,8 @@ class TmaGemm {
     if (!gpu.is_hopper) return;
     config.shared_bytes = GemmStages<Tile>::kSharedBytes;
     operands.x_map = operands.x.map(GemmStages<Tile>::box_rows(operands.x.rows));
-    for (int i = 0; i < Projections::kCount; ++i) operands.weight_maps[i] = Tile::Box::map(operands.weights[i]);
+    if constexpr (!Tile::kDecodingWarps)
+      for (int i = 0; i < Projections::kCount; ++i) operands.weight_maps[i] = Tile::Box::map(operands.weights[i]);
   }
 
   template <class Tile, class... Stages>

@@ -9,7 +9,7 @@ namespace stitch {
 // A stage holds `kDepth` times 128 bytes of K: each time a box of x, and then those of the weights.
 template <class Tile>
 struct GemmStages {
-  static constexpr int kDepth = Tile::BLOCK_M + Tile::BLOCK_N <= 128 ? 2 : 1, kBarrierBytes = 512;
+  static constexpr int kDepth = Tile::kDepth, kBarrierBytes = 512;
   static constexpr int kSliceBytes = (Tile::BLOCK_M + Tile::BLOCK_N) * 128, kBytes = kDepth * kSliceBytes;
   static constexpr int kCount = (((228 / Tile::kBlocksPerSm - 1) << 10) - kBarrierBytes) / kBytes;
   static constexpr int kSharedBytes = kCount * kBytes + kBarrierBytes;
@@ -20,6 +20,8 @@ struct GemmStages {
 };
 
 #ifdef STITCH_SM90
+template <class Tile, class Operands> class TileDecoder;
+
 template <class T, class Tile, class Operands>
 class GemmMainloop {
   using Stages = GemmStages<Tile>;
@@ -32,7 +34,7 @@ class GemmMainloop {
       : operands_(operands), k_tiles_((operands.x.columns + BLOCK_K - 1) / BLOCK_K), warpgroup_(warp / 4),
         ring_(base, base + Stages::kCount * Stages::kBytes), turns_(base + Stages::kSharedBytes - 16, warpgroup_) {
     if (warp == 0) {
-      ring_.init(4 * Tile::kWarpgroups / Tile::kInFlight), turns_.init();
+      ring_.init(4 * Tile::kWarpgroups / Tile::kInFlight, 1 + Tile::kDecodingWarps), turns_.init();
       sm90::mbarrier_init_fence();
     }
     if (threadIdx.x == 32) sm90::tma_prefetch(operands.x_map);
@@ -41,8 +43,60 @@ class GemmMainloop {
 
   // For the warps after the math warpgroups, which hand most of their registers to those.
   __device__ __forceinline__ void load() {
-    if constexpr (!Tile::kIsSmall) sm90::release_registers<Tile::kWarpgroups == 2 ? 40 : 32>();
-    if (threadIdx.x != 128 * Tile::kWarpgroups) return;
+    if constexpr (!Tile::kIsSmall) sm90::release_registers<Tile::kLoadRegisters>();
+    if constexpr (Tile::kDecodingWarps) decode_tiles();
+    else if (threadIdx.x == 128 * Tile::kWarpgroups) load_tiles();
+  }
+
+  __device__ void become_math() {
+    if constexpr (!Tile::kIsSmall) sm90::claim_registers<Tile::kMathRegisters>();
+    if (Tile::kInFlight > 1 && warpgroup_ > 0) ring_.advance(k_tiles_);
+  }
+
+  __device__ __forceinline__ void multiply(const Tile&, typename Tile::Accumulators& accumulators) {
+    const int first_row = Tile::kInFlight > 1 ? 0 : 64 * warpgroup_;
+    Ring previous = ring_;
+    typename Tile::Accumulators partial;
+    auto& sums = Tile::kPromotes ? partial : accumulators;
+    turns_.take();
+#pragma unroll 1
+    for (int k_tile = 0; k_tile < k_tiles_; ++k_tile, previous = ring_, ring_.advance()) {
+      const uint64_t x = sm90::describe(ring_.stage() + first_row * 128);
+      const uint64_t weights = sm90::describe(ring_.stage() + Tile::BLOCK_M * 128);
+      ring_.wait_full();
+      sm90::wgmma_fence();
+#pragma unroll
+      for (int step = 0; step < 4 * Stages::kDepth; ++step) {
+        const int offset = step / 4 * Stages::kSliceBytes + step % 4 * 32;
+#pragma unroll
+        for (int slab = 0; slab < Tile::kSlabs; ++slab)
+          sm90::wgmma<T>(sums[slab], sm90::advanced(x, offset + slab * 64 * 128), sm90::advanced(weights, offset),
+                         (k_tile > 0 && !Tile::kPromotes) || step > 0);
+      }
+      sm90::wgmma_commit();
+      if (k_tile == k_tiles_ - 1) turns_.pass();
+      sm90::wgmma_wait<!Tile::kPromotes>();
+      if (k_tile > 0) previous.release();
+      if constexpr (Tile::kPromotes) promote(partial[0], accumulators[0], k_tile == 0);
+    }
+    sm90::wgmma_wait<0>();
+#pragma unroll
+    for (auto& slab : accumulators) sm90::pin(slab);
+    previous.release();
+    if (Tile::kInFlight > 1) ring_.advance(k_tiles_);
+  }
+
+ private:
+  template <int kCount>
+  __device__ __forceinline__ static void promote(float (&partial)[kCount], float (&total)[kCount], bool is_first) {
+    static_assert(Tile::kSlabs == 1);
+    sm90::pin(partial);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) total[i] = (is_first ? 0 : total[i]) + partial[i];
+    sm90::pin(partial);
+  }
+
+  __device__ __forceinline__ void load_tiles() {
     const int rows = operands_.x.rows;
     int early = load_first_weights(Tile(rows, blockIdx.x));
     wait_for_inputs();
@@ -56,42 +110,19 @@ class GemmMainloop {
     }
   }
 
-  __device__ void become_math() {
-    if constexpr (!Tile::kIsSmall) sm90::claim_registers<Tile::kMathRegisters>();
-    if (Tile::kInFlight > 1 && warpgroup_ > 0) ring_.advance(k_tiles_);
-  }
-
-  __device__ __forceinline__ void multiply(const Tile&, typename Tile::Accumulators& accumulators) {
-    const int first_row = Tile::kInFlight > 1 ? 0 : 64 * warpgroup_;
-    Ring previous = ring_;
-    turns_.take();
-#pragma unroll 1
-    for (int k_tile = 0; k_tile < k_tiles_; ++k_tile, previous = ring_, ring_.advance()) {
-      const uint64_t x = sm90::describe(ring_.stage() + first_row * 128);
-      const uint64_t weights = sm90::describe(ring_.stage() + Tile::BLOCK_M * 128);
-      ring_.wait_full();
-      sm90::wgmma_fence();
-#pragma unroll
-      for (int step = 0; step < 4 * Stages::kDepth; ++step) {
-        const int offset = step / 4 * Stages::kSliceBytes + step % 4 * 32;
-#pragma unroll
-        for (int slab = 0; slab < Tile::kSlabs; ++slab)
-          sm90::wgmma<T>(accumulators[slab], sm90::advanced(x, offset + slab * 64 * 128), sm90::advanced(weights, offset),
-                         k_tile > 0 || step > 0);
-      }
-      sm90::wgmma_commit();
-      if (k_tile == k_tiles_ - 1) turns_.pass();
-      sm90::wgmma_wait<1>();
-      if (k_tile > 0) previous.release();
+  __device__ __forceinline__ void decode_tiles() {
+    const int rows = operands_.x.rows;
+    for (unsigned index = blockIdx.x; index < Tile::count(rows); index += gridDim.x) {
+      const Tile tile(rows, index);
+      TileDecoder<Tile, Operands> decoder(operands_, tile, k_tiles_);
+      wait_for_inputs();
+      decoder.run(ring_, [&](int k_tile) {
+        sm90::mbarrier_arrive_expect_tx(ring_.full_barrier(), Stages::kDepth * Stages::box_rows(rows) * 128);
+        load_x(tile, k_tile);
+      });
     }
-    sm90::wgmma_wait<0>();
-#pragma unroll
-    for (auto& slab : accumulators) sm90::pin(slab);
-    previous.release();
-    if (Tile::kInFlight > 1) ring_.advance(k_tiles_);
   }
 
- private:
   __device__ __forceinline__ void load_x(const Tile& tile, int k_tile) const {
 #pragma unroll
     for (int slice = 0; slice < Stages::kDepth; ++slice)

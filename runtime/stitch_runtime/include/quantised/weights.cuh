@@ -59,6 +59,10 @@ struct Quantised : MmaColumns {
   static_assert(kGroup % Codes::kSpan == 0 || (Codes::kSpan % kGroup == 0 && kGroup % 8 == 0), "groups must suit the lanes");
   static_assert(Scale::kIsGiven || !Shift::kIsGiven, "a shift goes with a scale");
 
+  // Whether a lane's codes are all neighbours, and where its pair p is in a chunk.
+  static constexpr bool kHasRuns = Codes::kSpan < kChunk;
+  __device__ static int position(int p) { return Codes::position(p); }
+
   // A lane's share of a chunk of one row: the codes, and then the terms of each group.
   struct Row {
     uint32_t words[4 + kNumGroups * kNumTerms];
@@ -146,7 +150,7 @@ struct Quantised : MmaColumns {
 
   // The 16 bytes of x that go with the pairs from `first`.
   __device__ __forceinline__ static Bytes16 load_x(const T* x, int first) {
-    if constexpr (Codes::kSpan < kChunk) return load_bytes(x + Codes::position(first));
+    if constexpr (kHasRuns) return load_bytes(x + Codes::position(first));
     Bytes16 own;
 #pragma unroll
     for (int i = 0; i < kPairsPerLoad; ++i)
