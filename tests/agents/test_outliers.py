@@ -40,3 +40,20 @@ def test_where_pytorch_itself_overflows_the_candidate_is_free(verify):
     wide = "y = x.double(); "
     wide += "return self.fc((y * (y.square().mean(1, keepdim=True) + 1e-6).rsqrt()).float())"
     assert verify(wide, norm).correct
+
+
+@pytest.mark.parametrize(
+    ("attend", "visible", "keys", "is_right"),
+    [
+        ("torch.nn.functional.scaled_dot_product_attention(q, x, x, mask)", 2, "x", True),
+        ("(q @ x.mT / 32**0.5 + mask).softmax(-1) @ x", 2, "x", True),
+        ("(q @ x.mT / 32**0.5 + mask).softmax(-1) @ x", 63, "x.nan_to_num(0)", False),
+    ],
+)
+def test_only_a_nan_at_a_masked_key_need_reach_nothing(verify, attend, visible, keys, is_right):
+    q = "q = self.fc.weight[None, :2].expand(len(x), -1, -1); "
+    mask = f"mask = (torch.arange(64, device=x.device) < {visible}).float().log()[None]; "
+    skipping = f"x = {keys}[:, :{visible}]; return (q @ x.mT / 32**0.5).softmax(-1) @ x"
+    result = verify(f"{q}{mask}return {attend}", q + skipping, inputs="torch.randn(2, 64, 32)")
+    assert result.correct is is_right, result.findings
+    assert is_right or "a NaN" in result.findings[0].message

@@ -7,7 +7,7 @@ difference would pass for PyTorch's rounding error, and widen the tolerance unti
 import itertools
 import math
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from typing import TypeVar
 
@@ -17,6 +17,7 @@ from stitch_agents.models.under_test import is_out_of_memory, summarise
 from stitch_agents.verifier import outliers
 from stitch_agents.verifier.compare import LOOSE, MARGIN, UNSTABLE, Tolerance
 from stitch_agents.verifier.expectation import Expectation, Item, Source
+from stitch_agents.verifier.hidden_keys import hiding_masked_keys
 from stitch_agents.verifier.inputs import Inputs
 from stitch_agents.verifier.neighbours import jittered, neighbours
 from stitch_agents.verifier.reference import Reference
@@ -150,11 +151,12 @@ class Oracle:
     def truth(self, like: Expectation, calls: list[Tensors], seed: int) -> list[Tensors]:
         """For other calls, from where `like` has it."""
         reference, layout = self._reference, like.trial.layout
-        if like.source == "graph":
-            return reference.graph(calls, seed, exact=True)
-        if like.source == "twin":
-            return reference.twin(calls, seed, layout)
-        return reference.pytorch(calls, seed, layout, plain=True)
+        with hiding_masked_keys() if like.trial.spreads and reference.attends else nullcontext():
+            if like.source == "graph":
+                return reference.graph(calls, seed, exact=True)
+            if like.source == "twin":
+                return reference.twin(calls, seed, layout)
+            return reference.pytorch(calls, seed, layout, plain=True)
 
     def _measured(self, blank: Expectation, source: Source) -> Expectation:
         """Adds the truth and the tolerances to PyTorch's result. `mismatch` is only a suspicion."""

@@ -201,6 +201,11 @@ class Reference:
         origins = self.captured.origins.values() if self.captured else ()
         return self.device.type == "cpu" and any("grid_sampler" in o.operator for o in origins)
 
+    @property
+    def attends(self) -> bool:
+        origins = self.captured.origins.values() if self.captured else ()
+        return any("softmax" in o.operator or "attention" in o.operator for o in origins)
+
     def state(self) -> Tensors:
         return held_tensors(self.module, self.survey.state)
 
