@@ -84,19 +84,23 @@ struct alignas(16) Accumulator {
   __device__ static constexpr int row_of(int position) { return position / 2 % 2; }
 };
 
-// A tile of B is [2 * K_STEPS][parts][STRIDE] of 16 bytes, each with 8 of K for one column.
-//
+// A tile of B is [K_STEPS][STRIDE / 8][2][parts][8] units of 16 bytes, each with 8 of K (a slab) for one column.
+// So any range of columns is contiguous within a step, and one copy brings it.
+template <MmaPrecision P>
+__host__ __device__ constexpr int64_t place_in_b(int64_t stride, int64_t column, int64_t slab, int part = 0) {
+  return ((slab / 2 * stride + column / 8 * 8) * 2 + slab % 2 * 8) * parts<P> + part * 8 + column % 8;
+}
+
 // The MMAs of one tile, in order. For `split` they are low A by high B, high by low, and high by
 // high: the small ones first, because tensor cores round the running sum towards zero.
 template <MmaPrecision P, int K_STEPS, int STRIDE>
 struct MmaSequence {
   static constexpr int passes = P == MmaPrecision::split ? 3 : 1, length = passes * K_STEPS;
-  static constexpr int slab = parts<P> * STRIDE;  // from 8 of K to the next 8
 
   __device__ static constexpr int step(int i) { return i % K_STEPS; }
   __device__ static constexpr int part_of_a(int i) { return (passes - 1 - i / K_STEPS) / 2; }
   __device__ static constexpr int offset_in_b(int i) {
-    return 2 * step(i) * slab + (passes - 1 - i / K_STEPS) % 2 * STRIDE;
+    return place_in_b<P>(STRIDE, 0, 2 * step(i), (passes - 1 - i / K_STEPS) % 2);
   }
 };
 
@@ -133,7 +137,7 @@ __device__ __forceinline__ void wgmma(float* acc, const uint32_t (&a)[4], uint64
   if constexpr (width == 64) { STITCH_WGMMA(64, 32, "{%32,%33,%34,%35}, %36", "%37"); }
   if constexpr (width == 32) { STITCH_WGMMA(32, 16, "{%16,%17,%18,%19}, %20", "%21"); }
   if constexpr (width == 16) { STITCH_WGMMA(16, 8, "{%8,%9,%10,%11}, %12", "%13"); }
-  if constexpr (N > width) wgmma<P, N - width>(acc + width / 2, a, descriptor + width, accumulates);
+  if constexpr (N > width) wgmma<P, N - width>(acc + width / 2, a, descriptor + place_in_b<P>(0, width, 0), accumulates);
 }
 
 template <int STRIDE, MmaPrecision P, int N, int K_STEPS>
@@ -141,7 +145,7 @@ __device__ __forceinline__ void mma(Accumulator<N>& acc, FragmentA<P, K_STEPS>& 
   using Sequence = MmaSequence<P, K_STEPS, STRIDE>;
   // Where the tile starts, and the distances to the next 8 of K and the next 8 columns.
   const uint64_t descriptor = uint32_t(__cvta_generic_to_shared(b)) % (1 << 18) / 16 |
-                              uint64_t(Sequence::slab) << 16 | uint64_t(8) << 32;
+                              place_in_b<P>(STRIDE, 0, 1) << 16 | place_in_b<P>(STRIDE, 8, 0) << 32;
   const auto fence_registers = [&] {  // keeps the compiler from touching those that are in flight
 #pragma unroll
     for (float& value : acc.values) asm volatile("" : "+f"(value)::"memory");
@@ -172,7 +176,7 @@ __device__ __forceinline__ void mma(Accumulator<N>& acc, FragmentA<P, K_STEPS>& 
   using Sequence = MmaSequence<P, K_STEPS, STRIDE>;
   if (!accumulates) acc = {};
   const int lane = threadIdx.x % 32;
-  const uint32_t start = __cvta_generic_to_shared(b + lane / 8 % 2 * Sequence::slab + lane / 16 * 8 + lane % 8);
+  const uint32_t start = __cvta_generic_to_shared(b + place_in_b<P>(STRIDE, lane / 16 * 8 + lane % 8, lane / 8 % 2));
 #pragma unroll
   for (int i = 0; i < Sequence::length; ++i) {
     const uint32_t(&w)[4] = a.words[Sequence::part_of_a(i)][Sequence::step(i)];
@@ -181,7 +185,7 @@ __device__ __forceinline__ void mma(Accumulator<N>& acc, FragmentA<P, K_STEPS>& 
       uint32_t v[4];
       asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
                    : "=r"(v[0]), "=r"(v[1]), "=r"(v[2]), "=r"(v[3])
-                   : "r"(start + 16 * (Sequence::offset_in_b(i) + column)) : "memory");
+                   : "r"(start + 16 * int(Sequence::offset_in_b(i) + place_in_b<P>(STRIDE, column, 0))) : "memory");
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         float* d = acc.values + column / 2 + half * 4;
@@ -213,7 +217,7 @@ void mma(Accumulator<N>& acc, FragmentA<P, K_STEPS>& a, const uint4* b, bool acc
     const auto lane = [&](int row, int i) { return (Lane*)lanes[row % 8 * 4 + i % 8 / 2]; };
     float totals[16][N] = {}, right[N];
     for (int k = 0; k < 16 * K_STEPS; ++k) {
-      for (int n = 0; n < N; ++n) right[n] = widen(b + k / 8 * parts<P> * STRIDE + n, 8 * STRIDE, k % 8);
+      for (int n = 0; n < N; ++n) right[n] = widen(b + place_in_b<P>(STRIDE, n, k / 8), 64, k % 8);
       for (int row = 0; row < 16; ++row) {
         const uint32_t& word = lane(row, k)->a->words[0][k / 16][k / 8 % 2 * 2 + row / 8];
         const float left = widen(&word, 8 * K_STEPS, k % 2);

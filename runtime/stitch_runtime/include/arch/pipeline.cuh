@@ -52,7 +52,7 @@ class Pipeline {
 
   __device__ void expect(int iteration, int units) const {
 #if __CUDA_ARCH__ >= 900
-    if (threadIdx.x == 0)
+    if (warp_ == 0 && elect_one())
       asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"
                    ::"r"(full_barrier(iteration)), "r"(units * 16) : "memory");
 #endif
@@ -61,15 +61,20 @@ class Pipeline {
   // `LINES` lines of `length` units, each from `source(line)`, to `PITCH` apart from `offset` on.
   template <int LINES, int PITCH, class Source>
   __device__ void copy(int iteration, int offset, int length, Source source) const {
-    static_assert(LINES <= THREADS, "a thread issues at most one bulk copy");
     uint4* to = stage(iteration) + offset;
 #if __CUDA_ARCH__ >= 900
-    // A warp issues its lanes' copies one by one, so the lines are dealt out among the warps.
-    const int line = threadIdx.x % 32 * (THREADS / 32) + threadIdx.x / 32;
-    if (line < LINES)
-      asm volatile("cp.async.bulk." STITCH_BULK_DESTINATION ".global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
-                   ::"r"(address(to + line * PITCH)), "l"(source(line)), "r"(length * 16), "r"(full_barrier(iteration))
-                   : "memory");
+    // A bulk copy takes its operands from uniform registers. So the lines are dealt out among the warps and not the
+    // lanes, for which ptxas would write a loop of three times the instructions.
+    constexpr int warps = THREADS / 32;
+    if (!elect_one()) return;
+#pragma unroll
+    for (int first = 0; first < LINES; first += warps) {
+      const int line = first + warp_;
+      if (first + warps <= LINES || line < LINES)
+        asm volatile("cp.async.bulk." STITCH_BULK_DESTINATION ".global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
+                     ::"r"(address(to + line * PITCH)), "l"(source(line)), "r"(length * 16), "r"(full_barrier(iteration))
+                     : "memory");
+    }
 #else
 #pragma unroll
     for (int first = 0; first < LINES * PITCH; first += THREADS) {
@@ -111,6 +116,15 @@ class Pipeline {
 
  private:
   __device__ static uint4* stage(unsigned iteration) { return shared_memory() + iteration % STAGES * UNITS; }
+#if __CUDA_ARCH__ >= 900
+  const int warp_ = __shfl_sync(~0u, threadIdx.x / 32, 0);  // which ptxas then knows to be uniform
+
+  __device__ static bool elect_one() {
+    int is_elected;
+    asm volatile("{.reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p;}" : "=r"(is_elected));
+    return is_elected;
+  }
+#endif
 #ifdef __CUDA_ARCH__
   __device__ static uint32_t address(const void* shared) { return __cvta_generic_to_shared(shared); }
   __device__ static uint32_t full_barrier(unsigned iteration) {

@@ -3,6 +3,7 @@
 // K is packed with a column for each key, and V with the keys along K.
 #pragma once
 
+#include "../gemm/activations.cuh"
 #include "../gemm/underflow.cuh"
 
 namespace stitch {
@@ -139,14 +140,12 @@ struct Attention {
       if constexpr (W == Weights::scores) {
         convert_rows(scores, weights, weight_ranges, inverses);
       } else {
-        const Scale scale = Scale::of(1);
 #pragma unroll
         for (int row = 0; row < 2; ++row) {
-          decays[row] = softmax[row].advance(scores[row]);
-          if constexpr (is_scaled<P>) inverses[row] = scale.inverse_for_a();
+          decays[row] = softmax[row].template advance<weight_exponent>(scores[row]);
+          if constexpr (is_scaled<P>) inverses[row] = Scale::of(1).inverse_for_a();
 #pragma unroll
-          for (int step = 0; step < key_steps; ++step)
-            weights.set(row, step, scores[row][step], is_scaled<P> ? scale.factor() : 1);
+          for (int step = 0; step < key_steps; ++step) weights.set(row, step, scores[row][step], 1);
         }
       }
       if constexpr (is_scaled<P>) {
@@ -161,8 +160,9 @@ struct Attention {
     // ---- Epilogue ----
     Unscale unscale = {{1, 1}, v.inverses()};
     float totals[2] = {1, 1};
-    if constexpr (W != Weights::scores)
-      totals[0] = over_row(softmax[0].total, Sum()), totals[1] = over_row(softmax[1].total, Sum());
+#pragma unroll
+    for (int row = 0; row < 2 && W != Weights::scores; ++row)
+      totals[row] = over_row(softmax[row].total, Sum()) / (1 << weight_exponent);
     if constexpr (is_scaled<P>) {
       const int reached = minimum(n_tiles * BLOCK_N, keys);
       const auto in_doubt = [&](int row) {
@@ -186,34 +186,28 @@ struct Attention {
 
  private:
   static constexpr float no_weight = W == Weights::scores ? 0 : -INFINITY;
+  static constexpr int weight_exponent = is_scaled<P> ? 14 : 0;  // of Scale::of(1).factor()
 
   // A thread's share of one row's online softmax.
   struct Softmax {
     float largest = -INFINITY, total = 0;
 
-    // Turns scores into exp(score - largest), and gives what earlier ones now count for.
-    template <int COUNT>
+    // Turns scores into exp(score - largest) * 2^EXPONENT, and gives what earlier ones now count for.
+    template <int EXPONENT = 0, int COUNT>
     __device__ float advance(Vec<float, 4> (&scores)[COUNT]) {
       float highest = largest, sum = 0;
 #pragma unroll
       for (int i = 0; i < 4 * COUNT; ++i) highest = fmaxf(highest, scores[i / 4][i % 4]);
       highest = over_row(highest, MaxNumber());
-      const float base = highest == -INFINITY ? 0 : highest, decay = fast_exp(largest - base);
+      const float base = highest == -INFINITY ? 0 : highest, decay = fast_exp(largest - base, 0);
 #pragma unroll
-      for (int i = 0; i < 4 * COUNT; ++i) sum += scores[i / 4][i % 4] = fast_exp(scores[i / 4][i % 4] - base);
+      for (int i = 0; i < 4 * COUNT; ++i) sum += scores[i / 4][i % 4] = fast_exp(scores[i / 4][i % 4] - base, EXPONENT);
       largest = highest, total = total * decay + sum;
       return decay;
     }
 
-    // Two instructions, with subnormal results flushed to zero.
-    __device__ static float fast_exp(float x) {
-#ifdef __CUDA_ARCH__
-      asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x * 1.44269504f));
-      return x;
-#else
-      return expf(x);
-#endif
-    }
+    // exp(x) * 2^exponent in two instructions, with subnormal results flushed to zero.
+    __device__ static float fast_exp(float x, int exponent) { return exp2_approx(fmaf(x, 1.44269504f, exponent)); }
   };
 
   // acc = acc * decay + weights * V * inverse, at most 64 columns at a time to spare registers.
@@ -223,7 +217,7 @@ struct Attention {
                                                            const float (&decays)[2]) {
     constexpr int width = minimum(HEAD_V - FIRST, 64);
     Accumulator<width> partial = {};
-    mma<HEAD_V>(partial, weights, v_tile + FIRST, false);
+    mma<HEAD_V>(partial, weights, v_tile + place_in_b<P>(HEAD_V, FIRST, 0), false);
 #pragma unroll
     for (int i = 0; i < width / 2; ++i) {
       float& value = acc.values[FIRST / 2 + i];

@@ -36,7 +36,7 @@ struct PerColumn {
 };
 
 // One matrix out of several, with N and K padded to 16. It is lines of 16 bytes for each column:
-//   [K / 8][parts] lines   the converted values, with the columns in `mma_order`
+//   [K / 8][parts] lines   the converted values, as `place_in_b` says, with the columns in `mma_order`
 //   1 line                 four arrays of `PerColumn`
 //   [K / 4] lines          if scaled, the float32 values. Only columns that underflow are written or
 //                          read here, so this costs address space but no bandwidth.
@@ -61,7 +61,7 @@ struct Packed {
   __device__ PerColumn small_counts() const { return per_column(3); }
 
   __device__ uint4& converted(int64_t column, int64_t slab, int part) const {
-    return data[(slab * parts<P> + part) * columns + mma_order(int(column))];
+    return data[place_in_b<P>(columns, mma_order(int(column)), slab, part)];
   }
   __device__ Vec<float, 4>& unconverted(int64_t column, int64_t quad) const {
     return reinterpret_cast<Vec<float, 4>*>(data)[(slabs * parts<P> + 1 + quad) * columns + column];
@@ -82,19 +82,21 @@ struct Packed {
   }
 
   __device__ int tile_width(int64_t first_column, int block_n) const {
-    return minimum(columns - first_column, block_n);
+    return columns % block_n == 0 ? block_n : minimum(int(columns - first_column), block_n);
   }
 
   __device__ void prefetch() const { stitch::prefetch(data, (slabs * parts<P> + 1) * columns); }
 
-  // Starts to copy a tile. Past the end of K it repeats the last slab, where A has zeros.
+  // Starts to copy a tile. Past the end of K it repeats the last step, where A has zeros.
   template <int BLOCK_N, int BLOCK_K, class Stages>
   __device__ void load_tile(const Stages& pipeline, int iteration, int offset, int64_t column, int64_t k) const {
-    const auto source = [&](int line) {
-      const int64_t slab = minimum(k / 8 + line / parts<P>, slabs - 1);
-      return data + (slab * parts<P> + line % parts<P>) * columns + column;
+    constexpr int units = 2 * parts<P>;  // for one column and step
+    const auto source = [&](unsigned line) {
+      const unsigned wanted = unsigned(k / 16) + line;
+      const unsigned step = slabs * 8 % BLOCK_K == 0 ? wanted : minimum(wanted, unsigned(slabs / 2 - 1));
+      return data + (uint64_t(step) * unsigned(columns) + column) * units;
     };
-    pipeline.template copy<BLOCK_K / 8 * parts<P>, BLOCK_N>(iteration, offset, tile_width(column, BLOCK_N), source);
+    pipeline.template copy<BLOCK_K / 16, BLOCK_N * units>(iteration, offset, tile_width(column, BLOCK_N) * units, source);
   }
 
  private:
