@@ -16,6 +16,8 @@ from stitch_compiler.ir.contractions import (
     Contraction,
     DirectConv,
     Pack,
+    Strides,
+    WeightGemm,
     main_contraction,
 )
 from stitch_compiler.ir.expr import Expr, Guard, Load
@@ -193,6 +195,16 @@ class TiledWriter:
     def _run(self, head: str, arguments: Sequence[str]) -> list[str]:
         return [*self._lines, *cpp.statement(head, arguments)]
 
+    def _operand(
+        self, packed: Value, original: Value | None = None, strides: Strides | None = None
+    ) -> str:
+        """An `OperandB` of `gemm/packed.cuh`."""
+        if not (original and strides):
+            return self._tensors[packed]
+        sizes = {n.example: self._axes.dim(original, d) for d, n in enumerate(original.shape)}
+        listed = ", ".join(sizes[n].code.text if n in sizes else str(n) for n in strides)
+        return f"{{{self._tensors[packed]}, {self._tensors[original]}, /*strides*/ {{{listed}}}}}"
+
     def _pack(self, pack: Pack) -> Kernel:
         node, k = self._node, product(var.extent for var in pack.over)
         groups = loops_of(node.at[0], node.out.shape[0])
@@ -206,7 +218,8 @@ class TiledWriter:
         size = self._axes.constant(threads, "threads_per_col").code.text
         shape = map(self._count, (groups, columns, pack.over))
         head = f"pack<MmaPrecision::{pack.precision}, {size}>"
-        lines = self._run(head, [*shape, self._tensors[node.out], "prologue"])
+        packed = self._operand(node.out, node.reads[0] if pack.strides else None, pack.strides)
+        lines = self._run(head, [*shape, packed, "prologue"])
         return Kernel(lines, f"blocks_for({all_columns.code.text}, block_size / {size})")
 
     def _gemm(self, gemm: Contraction, counters: Counters) -> Kernel:
@@ -214,7 +227,8 @@ class TiledWriter:
         self._prologue(gemm, tiles.sizes["BLOCK_K"], counters)
         width, shape = self._epilogue(gemm, counters), ", ".join(self._shape(gemm))
         whole = f"{{{shape}, {self._count(gemm.over)}}}"
-        arguments = [whole, self._tensors[gemm.right.value], "prologue", "epilogue"]
+        source = (gemm.original.value, gemm.strides) if isinstance(gemm, WeightGemm) else ()
+        arguments = [whole, self._operand(gemm.right.value, *source), "prologue", "epilogue"]
         lines = self._run(f"{TILES}::run<{width}>", arguments)
         return Kernel(lines, f"{TILES}::blocks({shape})", tiles)
 

@@ -16,6 +16,9 @@ MmaPrecision = Literal["float8", "bfloat16", "float16", "split", "tf32"]
 """The form in which operands reach the tensor cores. See `arch/mma.cuh`. TF32 is for TMA alone."""
 Weights = Literal["scores", "softmax", "safe_softmax"]
 
+Strides = tuple[int, int, int]
+"""From one group, column and K to the next."""
+
 C = TypeVar("C", bound="Contraction")
 
 
@@ -24,6 +27,8 @@ class Pack(Reduce):
     """`body` along `over`, as one column of a right operand. It is a whole kernel."""
 
     precision: MmaPrecision
+    strides: Strides | None = None
+    """As in `WeightGemm`, if it packs for one."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +71,23 @@ class Gemm(Contraction):
     def to_kind(self, kind: type[C], **more: Any) -> C:
         """A convolution or an attention with these operands."""
         return kind(**{field.name: getattr(self, field.name) for field in fields(self)} | more)
+
+
+@dataclass(frozen=True, eq=False)
+class WeightGemm(Gemm):
+    """Its right operand is a weight as it stands, and it reads there what underflowed."""
+
+    original: Load
+    strides: Strides
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return (self.body, self.right, self.original)
+
+    def rebuild(self, children: Sequence[Expr], index: Callable[[Index], Index]) -> Expr:
+        rebuilt, original = super().rebuild(children[:2], index), children[2]
+        assert isinstance(rebuilt, WeightGemm) and isinstance(original, Load)
+        return replace(rebuilt, original=original)
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,17 +5,18 @@ from dataclasses import dataclass
 
 import torch
 
-from stitch_compiler.ir.contractions import Gemm, MmaPrecision, Pack
-from stitch_compiler.ir.expr import Expr
+from stitch_compiler.ir.contractions import Gemm, MmaPrecision, Pack, Strides, WeightGemm
+from stitch_compiler.ir.expr import Expr, Load
 from stitch_compiler.ir.graph import Compute, Conv, Origin, Value, contiguous, loop, variables
-from stitch_compiler.ir.index import ZERO, Index, flatten, product
+from stitch_compiler.ir.index import ONE, ZERO, Index, flatten, product
 
 Position = Sequence[Index]
 Axes = Sequence[tuple[str, Index]]
 """Loops to make, as names and lengths."""
+Element = Callable[[Position, Index, Position], Expr]
+"""Of a right operand, at a group, a column and a position along K."""
 
-_PACKED_BYTES = {"bfloat16": 2, "float16": 2 + 4, "split": 4 + 4}
-"""For each element: as converted, and room for it in float32. See `gemm/packed.cuh`."""
+_CONVERTED_BYTES = {"bfloat16": 2, "float16": 2, "split": 4}
 
 
 def mma_precision(dtype: torch.dtype, *, is_fast: bool, allows_tf32: bool) -> MmaPrecision:
@@ -33,6 +34,15 @@ def _padded(count: Index) -> Index:
     return (count + 15) // 16 * 16
 
 
+def _strides(element: Expr, loops: Position) -> Strides | None:
+    """Along a group, a column and K, if this is an element of a float32 matrix of weights."""
+    if not (isinstance(element, Load) and element.value.role == "weight" and len(loops) == 3):
+        return None
+    offset = element.value.offset(element.at)
+    group, column, k = (offset.substitute(dict.fromkeys(i.variables, ONE)).example for i in loops)
+    return (group, column, k) if k and element.value.dtype == torch.float32 else None
+
+
 @dataclass(frozen=True)
 class Packed:
     node: Compute
@@ -40,6 +50,7 @@ class Packed:
     columns: Index
     k_axes: Axes
     precision: MmaPrecision
+    element: Element
 
     @staticmethod
     def of(
@@ -49,21 +60,24 @@ class Packed:
         groups: Position,
         columns: Index,
         k_axes: Axes,
-        element: Callable[[Position, Index, Position], Expr],
+        element: Element,
+        *,
+        is_for_matmul: bool = False,
     ) -> "Packed":
-        """`element` takes a group, a column and a position along K."""
-        padded_k = _padded(product(size for _, size in k_axes))
-        lines = padded_k // 16 * _PACKED_BYTES[precision] + 1
-        shape = (product(groups), lines, _padded(columns), Index.of(8))
-        out = Value(f"{origin.name}:{hint}", shape, torch.float16, order=contiguous(4))
+        """`gemm/packed.cuh` has the layout."""
         group, column = [loop("g", size) for size in groups], loop("n", columns)
         k = [loop(*axis) for axis in k_axes]
         body = element(group, column, k).to(torch.float32)
-        pack = Pack("max", variables(k), body, True, torch.float32, precision)
+        strides = _strides(body, [*(group or [ZERO]), column, *k]) if is_for_matmul else None
+        has_copy = precision != "bfloat16" and not strides
+        padded_k = _padded(product(size for _, size in k_axes))
+        lines = padded_k // 16 * (_CONVERTED_BYTES[precision] + 4 * has_copy) + 1
+        shape = (product(groups), lines, _padded(columns), Index.of(8))
+        out = Value(f"{origin.name}:{hint}", shape, torch.float16, order=contiguous(4))
+        pack = Pack("max", variables(k), body, True, torch.float32, precision, strides)
         at = (flatten(group, groups), ZERO, column, ZERO)
-        return Packed(
-            Compute(out, at, pack, (origin,), whole=True), groups, columns, k_axes, precision
-        )
+        node = Compute(out, at, pack, (origin,), whole=True)
+        return Packed(node, groups, columns, k_axes, precision, element)
 
     def gemm(
         self,
@@ -78,7 +92,7 @@ class Packed:
         right = self.node.out[[flatten(group, self.groups), 0, column, 0]]
         extent = (product(self.groups), product(rows), self.columns)
         body = left(k).to(torch.float32)
-        return Gemm(
+        gemm = Gemm(
             "sum",
             variables(k),
             body,
@@ -88,4 +102,9 @@ class Packed:
             flatten(row, rows),
             extent,
             self.precision,
+        )
+        if not (isinstance(pack := self.node.body, Pack) and pack.strides):
+            return gemm
+        return gemm.to_kind(
+            WeightGemm, original=self.element(group, column, k), strides=pack.strides
         )

@@ -60,6 +60,7 @@ def _split_k_gemm(call: Matmul, precision: MmaPrecision, count: int) -> list[Nod
         shape[-1],
         [("k", length)],
         lambda group, n, k: call.right((), group[0] * length + k[0], n),
+        is_for_matmul=True,
     )
 
     def part(at: Position) -> Expr:
@@ -98,6 +99,7 @@ def _gemm(call: Matmul, options: Options) -> list[Node]:
         shape[-1 - is_swapped],
         [("k", call.a.shape[-1])],
         lambda group, n, k: call.a[[*group, n, *k]] if is_swapped else call.right(group, k[0], n),
+        is_for_matmul=call.b.rank == 2,
     )
 
     def element(at: Position) -> Expr:

@@ -55,13 +55,15 @@ void launch_rms_norm(const Launch& at, In<float> x, In<float> gain, Out<float> o
 // gate
 // out[b, t, n] = sum_k(x[b, t, k] * packed_weight[n, k])
 //   out: [batch, T, N]   x: [batch, T, K]   packed_weight: in tensor-core order
+//   weight: [N, K]
 struct linear_config {
   static constexpr int BLOCK_M = 64, BLOCK_N = 64, BLOCK_K = 64, STAGES = 3;
   using Tiles = Gemm<MmaPrecision::split, BLOCK_M, BLOCK_N, BLOCK_K, STAGES>;
 };
 __launch_bounds__(linear_config::Tiles::threads, linear_config::Tiles::blocks_per_sm)
 __global__ void linear_kernel(float* __restrict__ out, const float* __restrict__ x,
-                              const float16* __restrict__ packed_weight, int64_t batch) {
+                              const float16* __restrict__ packed_weight,
+                              const float* __restrict__ weight, int64_t batch) {
   using Tiles = linear_config::Tiles;
   constexpr int N = 704, T = 64, K = 256, BLOCK_K = linear_config::BLOCK_K;
   const auto prologue = [&](int64_t group, int64_t row, int k_tile, int k4) {
@@ -70,17 +72,19 @@ __global__ void linear_kernel(float* __restrict__ out, const float* __restrict__
   const auto epilogue = [&](int64_t group, int64_t row, int col4, Vec<float, 4> acc) {
     store(out + row * N + col4 * 4, acc);
   };
-  Tiles::run<4>({1, batch * T, N, K}, packed_weight, prologue, epilogue);
+  Tiles::run<4>(
+      {1, batch * T, N, K}, {packed_weight, weight, /*strides*/ {0, K, 1}}, prologue, epilogue);
 }
 
-void launch_linear(const Launch& at, In<float> x, In<float16> packed_weight, Out<float> out) {
+void launch_linear(const Launch& at, In<float> x, In<float16> packed_weight, In<float> weight,
+                   Out<float> out) {
   using Tiles = linear_config::Tiles;
   constexpr int N = 704, T = 64;
   const int64_t batch = out.size(0);
   const unsigned grid = Tiles::blocks(1, batch * T, N);
   launch_early(
       linear_kernel, {grid, Tiles::threads, Tiles::shared_bytes, at.stream}, out.data, x.data,
-      packed_weight.data, batch);
+      packed_weight.data, weight.data, batch);
 }
 
 // gate:packed, up:packed
@@ -92,7 +96,8 @@ __global__ void pack_weight_kernel(float16* __restrict__ out, const float* __res
   const auto prologue = [&](int64_t group, int64_t n, int k4) {
     return load<4>(weight + n * K + k4 * 4);
   };
-  pack<MmaPrecision::split, THREADS_PER_COL>(1, N, K, out, prologue);
+  pack<MmaPrecision::split, THREADS_PER_COL>(
+      1, N, K, {out, weight, /*strides*/ {0, K, 1}}, prologue);
 }
 
 void launch_pack_weight(const Launch& at, In<float> weight, Out<float16> out) {
@@ -104,6 +109,7 @@ void launch_pack_weight(const Launch& at, In<float> weight, Out<float16> out) {
 // up
 // out[b, t, n] = silu(gate_2[b, t, n]) * sum_k(x[b, t, k] * packed_weight[n, k])
 //   out, gate_2: [batch, T, N]   x: [batch, T, K]   packed_weight: in tensor-core order
+//   weight: [N, K]
 struct swiglu_linear_config {
   static constexpr int BLOCK_M = 64, BLOCK_N = 64, BLOCK_K = 64, STAGES = 3;
   using Tiles = Gemm<MmaPrecision::split, BLOCK_M, BLOCK_N, BLOCK_K, STAGES>;
@@ -111,7 +117,8 @@ struct swiglu_linear_config {
 __launch_bounds__(swiglu_linear_config::Tiles::threads, swiglu_linear_config::Tiles::blocks_per_sm)
 __global__ void swiglu_linear_kernel(float* __restrict__ out, const float* __restrict__ gate_2,
                                      const float* __restrict__ x,
-                                     const float16* __restrict__ packed_weight, int64_t batch) {
+                                     const float16* __restrict__ packed_weight,
+                                     const float* __restrict__ weight, int64_t batch) {
   using Tiles = swiglu_linear_config::Tiles;
   constexpr int N = 704, T = 64, K = 256, BLOCK_K = swiglu_linear_config::BLOCK_K;
   const auto prologue = [&](int64_t group, int64_t row, int k_tile, int k4) {
@@ -124,23 +131,25 @@ __global__ void swiglu_linear_kernel(float* __restrict__ out, const float* __res
     for (int i = 0; i < 4; ++i) result[i] = gate_2_vec[i] * sigmoid(gate_2_vec[i]) * acc[i];
     store(out + row * N + col4 * 4, result);
   };
-  Tiles::run<4>({1, batch * T, N, K}, packed_weight, prologue, epilogue);
+  Tiles::run<4>(
+      {1, batch * T, N, K}, {packed_weight, weight, /*strides*/ {0, K, 1}}, prologue, epilogue);
 }
 
 void launch_swiglu_linear(const Launch& at, In<float> gate_2, In<float> x,
-                          In<float16> packed_weight, Out<float> out) {
+                          In<float16> packed_weight, In<float> weight, Out<float> out) {
   using Tiles = swiglu_linear_config::Tiles;
   constexpr int N = 704, T = 64;
   const int64_t batch = out.size(0);
   const unsigned grid = Tiles::blocks(1, batch * T, N);
   launch_early(
       swiglu_linear_kernel, {grid, Tiles::threads, Tiles::shared_bytes, at.stream}, out.data,
-      gate_2.data, x.data, packed_weight.data, batch);
+      gate_2.data, x.data, packed_weight.data, weight.data, batch);
 }
 
 // down
 // out[b, t, n] = sum_k(up_2[b, t, k] * packed_weight[n, k]) + residual[b, t, n]
 //   out, residual: [batch, T, N]   up_2: [batch, T, K]   packed_weight: in tensor-core order
+//   weight: [N, K]
 struct linear_residual_config {
   static constexpr int BLOCK_M = 64, BLOCK_N = 32, BLOCK_K = 64, STAGES = 3;
   using Tiles = Gemm<MmaPrecision::split, BLOCK_M, BLOCK_N, BLOCK_K, STAGES>;
@@ -149,7 +158,8 @@ __launch_bounds__(linear_residual_config::Tiles::threads,
                   linear_residual_config::Tiles::blocks_per_sm)
 __global__ void linear_residual_kernel(float* __restrict__ out, const float* __restrict__ up_2,
                                        const float* __restrict__ residual,
-                                       const float16* __restrict__ packed_weight, int64_t batch) {
+                                       const float16* __restrict__ packed_weight,
+                                       const float* __restrict__ weight, int64_t batch) {
   using Tiles = linear_residual_config::Tiles;
   constexpr int N = 256, T = 64, K = 704, BLOCK_K = linear_residual_config::BLOCK_K;
   const auto prologue = [&](int64_t group, int64_t row, int k_tile, int k4) {
@@ -162,18 +172,19 @@ __global__ void linear_residual_kernel(float* __restrict__ out, const float* __r
     for (int i = 0; i < 4; ++i) result[i] = acc[i] + residual_vec[i];
     store(out + row * N + col4 * 4, result);
   };
-  Tiles::run<4>({1, batch * T, N, K}, packed_weight, prologue, epilogue);
+  Tiles::run<4>(
+      {1, batch * T, N, K}, {packed_weight, weight, /*strides*/ {0, K, 1}}, prologue, epilogue);
 }
 
 void launch_linear_residual(const Launch& at, In<float> up_2, In<float> residual,
-                            In<float16> packed_weight, Out<float> out) {
+                            In<float16> packed_weight, In<float> weight, Out<float> out) {
   using Tiles = linear_residual_config::Tiles;
   constexpr int N = 256, T = 64;
   const int64_t batch = out.size(0);
   const unsigned grid = Tiles::blocks(1, batch * T, N);
   launch_early(
       linear_residual_kernel, {grid, Tiles::threads, Tiles::shared_bytes, at.stream}, out.data,
-      up_2.data, residual.data, packed_weight.data, batch);
+      up_2.data, residual.data, packed_weight.data, weight.data, batch);
 }
 
 // down:packed
@@ -186,7 +197,8 @@ __global__ void pack_weight_down_kernel(float16* __restrict__ out,
   const auto prologue = [&](int64_t group, int64_t n, int k4) {
     return load<4>(weight + n * K + k4 * 4);
   };
-  pack<MmaPrecision::split, THREADS_PER_COL>(1, N, K, out, prologue);
+  pack<MmaPrecision::split, THREADS_PER_COL>(
+      1, N, K, {out, weight, /*strides*/ {0, K, 1}}, prologue);
 }
 
 void launch_pack_weight_down(const Launch& at, In<float> weight, Out<float16> out) {
@@ -206,20 +218,21 @@ void stitch::define(Program& p) {
 
   // gated_mlp.py:17  return x + self.down(nn.functional.silu(self.gate(normed)) * self.up(normed))
   auto gate_weight = p.weight<float>("gate.weight", {704, 256});
-  auto gate_packed = p.prepared<float16>("gate:packed", {1, 129, 704, 8});
+  auto gate_packed = p.prepared<float16>("gate:packed", {1, 65, 704, 8});
   p.prepare("gate:packed", "gated_mlp.py:17", launch_pack_weight, gate_weight, gate_packed);
   auto gate = p.temp<float>("gate", {batch, 64, 704});
-  p.step("gate", "gated_mlp.py:17", launch_linear, normed, gate_packed, gate);
+  p.step("gate", "gated_mlp.py:17", launch_linear, normed, gate_packed, gate_weight, gate);
   auto up_weight = p.weight<float>("up.weight", {704, 256});
-  auto up_packed = p.prepared<float16>("up:packed", {1, 129, 704, 8});
+  auto up_packed = p.prepared<float16>("up:packed", {1, 65, 704, 8});
   p.prepare("up:packed", "gated_mlp.py:17", launch_pack_weight, up_weight, up_packed);
   auto mul_3 = p.temp<float>("mul_3", {batch, 64, 704});
-  p.step("up", "gated_mlp.py:17", launch_swiglu_linear, gate, normed, up_packed, mul_3);
+  p.step("up", "gated_mlp.py:17", launch_swiglu_linear, gate, normed, up_packed, up_weight, mul_3);
   auto down_weight = p.weight<float>("down.weight", {256, 704});
-  auto down_packed = p.prepared<float16>("down:packed", {1, 353, 256, 8});
+  auto down_packed = p.prepared<float16>("down:packed", {1, 177, 256, 8});
   p.prepare("down:packed", "gated_mlp.py:17", launch_pack_weight_down, down_weight, down_packed);
   auto add_2 = p.output<float>("add_2", {batch, 64, 256});
-  p.step("down", "gated_mlp.py:17", launch_linear_residual, mul_3, x, down_packed, add_2);
+  p.step("down", "gated_mlp.py:17", launch_linear_residual, mul_3, x, down_packed, down_weight,
+         add_2);
 }
 
 // Stitched for the forward pass 43b571b6c5810466

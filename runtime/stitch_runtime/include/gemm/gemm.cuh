@@ -65,8 +65,7 @@ struct Gemm {
   // 0 for those past K. It may be called again for the same values, so it must only read.
   // epilogue(group, row, column / WIDTH, results) takes WIDTH results, each of them once.
   template <int WIDTH, class Prologue, class Epilogue>
-  __device__ __forceinline__ static void run(GemmShape shape, const void* packed, Prologue prologue,
-                                             Epilogue epilogue) {
+  __device__ __forceinline__ static void run(GemmShape shape, OperandB packed, Prologue prologue, Epilogue epilogue) {
     // ---- This block's tile ----
     // Blocks that run together take a band of rows, so that they share both operands in L2.
     constexpr unsigned band = 1024 / BLOCK_M;
@@ -163,8 +162,7 @@ struct SmallKGemm {
 
   // As Gemm::run.
   template <int WIDTH, class Prologue, class Epilogue>
-  __device__ __forceinline__ static void run(GemmShape shape, const void* packed, Prologue prologue,
-                                             Epilogue epilogue) {
+  __device__ __forceinline__ static void run(GemmShape shape, OperandB packed, Prologue prologue, Epilogue epilogue) {
     // ---- Loads ----
     const unsigned group = blockIdx.x % unsigned(shape.groups);
     const int64_t first_row = int64_t(blockIdx.x / unsigned(shape.groups)) * BLOCK_M + own_row();

@@ -35,19 +35,33 @@ struct PerColumn {
   }
 };
 
+// A packed B. For a float32 weight it may name the original too, and then holds no copy of that.
+struct OperandB {
+  const void* packed;
+  const float* original = nullptr;
+  int64_t group_stride = 0, column_stride = 0, k_stride = 0;
+
+  __device__ OperandB(const void* packed) : packed(packed) {}
+  __device__ OperandB(const void* packed, const float* original, const int64_t (&strides)[3])
+      : packed(packed), original(original), group_stride(strides[0]), column_stride(strides[1]), k_stride(strides[2]) {}
+
+  __device__ bool has_copy() const { return k_stride == 0; }
+};
+
 // One matrix out of several, with N and K padded to 16. It is lines of 16 bytes for each column:
 //   [K / 8][parts] lines   the converted values, as `place_in_b` says, with the columns in `mma_order`
 //   1 line                 four arrays of `PerColumn`
-//   [K / 4] lines          if scaled, the float32 values. Only columns that underflow are written or
-//                          read here, so this costs address space but no bandwidth.
+//   [K / 4] lines          if scaled, a copy of the float32 values. Only columns that underflow are written
+//                          or read here, so this costs memory but no bandwidth.
 template <MmaPrecision P>
 struct Packed {
   int64_t columns, slabs;  // a slab is 8 of K
   uint4* data;
 
-  __device__ Packed(const void* all, int64_t group, int64_t n, int64_t k)
+  __device__ Packed(OperandB all, int64_t group, int64_t n, int64_t k)
       : columns(ceil_div(n, 16) * 16), slabs(ceil_div(k, 16) * 2),
-        data((uint4*)all + group * (slabs * (parts<P> + 2 * is_scaled<P>) + 1) * columns) {}
+        data((uint4*)all.packed + group * (slabs * (parts<P> + 2 * (is_scaled<P> && all.has_copy())) + 1) * columns),
+        all_(all), group_(group), k_(k) {}
 
   // What undoes each column's scale. It is NaN unless the column is finite, so that no result can
   // hide that, and 0 for a column of zeros.
@@ -78,7 +92,12 @@ struct Packed {
     }
 #pragma unroll
     for (float& value : values.lanes) value *= inverses().data[column] * 0x1p-14f;
-    return losses().data[column] > 0 ? unconverted(column, quad) : values;
+    if (!(losses().data[column] > 0)) return values;
+    if (all_.has_copy()) return unconverted(column, quad);
+    const float* original = all_.original + group_ * all_.group_stride + column * all_.column_stride;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) values[i] = 4 * quad + i < k_ ? original[(4 * quad + i) * all_.k_stride] : 0;
+    return values;
   }
 
   __device__ int tile_width(int64_t first_column, int block_n) const {
@@ -100,6 +119,9 @@ struct Packed {
   }
 
  private:
+  OperandB all_;
+  int64_t group_, k_;
+
   __device__ PerColumn per_column(int which) const {
     return {reinterpret_cast<float*>(data + slabs * parts<P> * columns) + which * columns, columns};
   }
@@ -142,7 +164,7 @@ struct TilesOfB {
 // Packs `groups` matrices of `n` columns, with `THREADS` for each column. prologue(group, column, quad)
 // gives the four values from 4 * quad on, and 0 for those past `k`.
 template <MmaPrecision P, int THREADS, class Prologue>
-__device__ void pack(int64_t groups, int64_t n, int64_t k, void* out, Prologue prologue) {
+__device__ void pack(int64_t groups, int64_t n, int64_t k, OperandB out, Prologue prologue) {
   using threads = ThreadGroup<THREADS, block_size / THREADS>;
   const int64_t padded = ceil_div(n, 16) * 16, index = minimum(threads::index(), groups * padded - 1);
   const int64_t group = index / padded, column = index % padded, steps = ceil_div(k, 16);
@@ -211,7 +233,7 @@ __device__ void pack(int64_t groups, int64_t n, int64_t k, void* out, Prologue p
     packed.losses().data[column] = needs_check ? loss : -INFINITY;
     packed.small_counts().data[column] = needs_check ? small_count : 0;
   }
-  if (!needs_check || loss == 0) return;
+  if (!needs_check || loss == 0 || !out.has_copy()) return;
   for_each_step(is_long, [&](int step) {
 #pragma unroll
     for (int quad = 0; quad < 4; ++quad) packed.unconverted(column, step * 4 + quad) = values[quad];
