@@ -100,7 +100,10 @@ class LoopWriter:
 
     @contextmanager
     def _shared_loop(self, loops: Sequence[Var]) -> Iterator[None]:
-        """The loops as one, with their iterations dealt out among the thread group."""
+        """The loops as one, with their iterations dealt out among the thread group.
+
+        Without vectors, it takes more iterations at a time to keep as many bytes in flight.
+        """
         if not loops:
             yield
             return
@@ -118,7 +121,8 @@ class LoopWriter:
                 stride = times("threads::size", scale) if size > 1 else scale.code.text
                 advance = f"++{name}" if stride == "1" else f"{name} += {stride}"
                 head = f"{kind} {name} = {start}; {name} < {(end * scale).code.text}; {advance}"
-            self._line("#pragma unroll" if held else "#pragma unroll 4")
+            is_long = not self._plan.lanes and count.example >= 32 * size
+            self._line("#pragma unroll" if held else f"#pragma unroll {16 if is_long else 4}")
             with self._block(f"for ({head})"):
                 if held:
                     place = f"{step} * threads::size + threads::rank()"

@@ -34,6 +34,29 @@ def _tile_pooling(plan: Schedule) -> None:
             plan.lanes += (var for var in window.over if var not in plan.lanes)
 
 
+def _widest_window(plan: Schedule, along: Var) -> int:
+    """A window with weights needs its registers for a second tile. One whose results lie far
+    apart in its input would touch a cache line for each lane, in every load."""
+    inside = [load for window in expr.reductions(plan.body) for load in expr.loads(window)]
+    if len(inside) != 1:
+        return 4
+    step = distance(inside[0].at[0], along)
+    return 8 if step == 1 else 1 if 4 < step <= 32 else 4
+
+
+def _tile_parameters(plan: Schedule, others: list[Var]) -> None:
+    """Pixels share their channels' parameters, which in 16 bits cost more than the image."""
+    loads = expr.loads(plan.body)
+    for var in reversed(others):
+        has_lines = distance(plan.offset, var) * plan.out.dtype.itemsize >= 128
+        if has_lines and sum(var not in load.variables for load in loads) >= 2:
+            most = min(4, plan.row_count.example // (4 * ENOUGH_THREADS))
+            plan.tile(
+                var, next((n for n in (4, 2) if n <= most and var.extent.is_multiple_of(n)), 1)
+            )
+            return
+
+
 def _across(plan: Schedule, along: Var, others: list[Var]) -> Var | None:
     """The loop that the largest load runs along, if that is not the one that the stores do."""
     source = largest_load(plan.body)
@@ -78,9 +101,11 @@ def schedule_elementwise(plan: Schedule) -> None:
     source = largest_load(plan.body)
     # Threads that share a load, as a convolution's filters do, have nothing to transpose.
     is_shared = bool(windows) and (source is None or last not in source.variables)
-    along = plan.tile(last, min(width, 4) if windows else width)
+    along = plan.tile(last, min(width, _widest_window(plan, last)) if windows else width)
     if across and not is_shared:
         _tile_transpose(plan, along, across)
     elif windows:
         _tile_windows(plan, plan.lanes[0] if plan.lanes else last, others)
         _tile_pooling(plan)
+    elif plan.out.dtype.itemsize == 2:
+        _tile_parameters(plan, others)
