@@ -2,14 +2,14 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from stitch_compiler.emit import cpp
 from stitch_compiler.emit.axes import Amount, Axes
 from stitch_compiler.emit.cpp import Names
-from stitch_compiler.emit.kernel import KernelWriter
+from stitch_compiler.emit.kernel import KernelWriter, plus
 from stitch_compiler.ir import expr
 from stitch_compiler.ir.contractions import (
     Attention,
@@ -22,7 +22,7 @@ from stitch_compiler.ir.contractions import (
 )
 from stitch_compiler.ir.expr import Expr, Guard, Load
 from stitch_compiler.ir.graph import Compute, Value
-from stitch_compiler.ir.index import ZERO, Index, Var, digits, product, unflatten
+from stitch_compiler.ir.index import ZERO, Index, Var, digits, product, smaller, unflatten
 from stitch_compiler.passes.attention import TILE
 from stitch_compiler.scheduling.accesses import with_offsets
 from stitch_compiler.scheduling.nest import ENOUGH_THREADS, Schedule, power_of_two
@@ -36,7 +36,10 @@ WORDS = (
     *("logits", "prologue", "epilogue", "score", "keys_seen", "pack"),
     *("operands", "col8", "gate", "up", "plain_keys", "logit_scale"),
     *("staged", "key_rows", "value_rows", "live_keys", "config"),
+    *("store_some", "moments", "take_moments"),
 )
+
+MIN_RAGGED = 32
 
 Counters = Mapping[str, Sequence[Var]]
 """A lambda's parameters, and the loops that each one counts through."""
@@ -78,9 +81,12 @@ class LambdaWriter(KernelWriter):
             for load in expr.loads(plan.body):
                 if load.value in given:
                     self._known[load] = given[load.value] + (self._subscripts(plan.lanes) or "[0]")
-            if plan.inside:
-                self._line(f"if (!({' && '.join(self._indices.tests(plan.inside))})) return;")
-            self._finish(name)
+            if any(test.variables.intersection(plan.lanes) for test in plan.inside):
+                self._store_some(*plan.inside)
+            else:
+                if plan.inside:
+                    self._line(f"if (!({' && '.join(self._indices.tests(plan.inside))})) return;")
+                self._finish(name)
         self._lines[-1] += ";"
         return self._wrapped()
 
@@ -91,6 +97,16 @@ class LambdaWriter(KernelWriter):
             self._line(f"return {self._scalar(self._plan.body).text};")
         else:
             self._return_vector()
+
+    def _store_some(self, inside: Index) -> None:
+        """The last vector of a row may overhang it."""
+        plan, first = self._plan, dict.fromkeys(self._plan.lanes, ZERO)
+        self._vector(plan.body, "result")
+        offset = self._indices.offset(plan.out, plan.offset.substitute(first))
+        end = inside.substitute(dict.fromkeys(inside.variables, ZERO)) + 1
+        start = self._indices.code(end - 1 - inside.substitute(first))
+        count = f"{self._indices.code(end).text} - {start.at(cpp.PRODUCT)}"
+        self._line(f"store_some({plus(self._parameters[plan.out], offset)}, result, {count});")
 
     def _return_vector(self) -> None:
         self._prepare(self._plan.body, self._plan.lanes)
@@ -181,12 +197,30 @@ class TiledWriter:
         self._given[given] = name
         return expr.swap(body, gemm, Load(given, (gemm.position[2],), torch.float32))
 
+    def _in_whole_vectors(self, column: Var) -> Var | None:
+        """The loop padded to a multiple of 4, if it is long and contiguous in the result.
+
+        A thread has 4 neighbouring results. Stored one by one, each would fill part of a sector.
+        """
+        node = self._node
+        is_plain = not (node.inside or node.is_store) and node.out.offset(node.at).step(column) == 1
+        if not is_plain or column.extent.example < MIN_RAGGED:
+            return None
+        whole = Var(column.name, (column.extent + 3) // 4 * 4)
+        self._axes.stand_in(whole, [column])
+        at = tuple(index.substitute({column: Index.of(whole)}) for index in node.at)
+        self._node = replace(node, at=at, inside=(column.extent - 1 - Index.of(whole),))
+        return whole
+
     def _epilogue(self, gemm: Contraction, counters: Counters) -> int:
         """Returns how many results it takes at a time."""
         columns = loops_of(gemm.position[2], gemm.extent[2])
         body = self._handed(self._node.body, gemm, "acc")
         is_ragged = any(var in test.variables for test in self._node.inside for var in columns[-1:])
         width = 1 if is_ragged else _width(columns)
+        if width == 1 and len(columns) == 1 and (whole := self._in_whole_vectors(*columns)):
+            body = expr.substitute(body, {columns[0]: smaller(Index.of(whole), gemm.extent[2] - 1)})
+            columns, width = [whole], 4
         column = _vectors("col", width)
         parameters = f"{_leading(counters)}, int {column}, Vec<float, {width}> acc"
         self._lambda("epilogue", parameters, body, {**counters, column: columns}, width)

@@ -28,7 +28,7 @@ class Schedule:
     scan: Reducer | None = None
     """The stores are running results along the one column."""
     inside: tuple[Index, ...] = ()
-    """As in `Compute`. None of these depends on a lane."""
+    """As in `Compute`. One that depends on a lane is the only one, and ends a row."""
     merges: dict[Var, tuple[Var, Var]] = field(default_factory=dict)
     """For each loop that `merge` made: the outer and the inner loop that it joined."""
     splits: dict[Var, tuple[Var, Var]] = field(default_factory=dict)

@@ -75,6 +75,15 @@ __device__ void store(T* to, const Vec<Wide<T>, N>& values) {
   store_whole(reinterpret_cast<Vec<T, N>*>(to), stored);
 }
 
+// The first `count` of them, to any address.
+template <int N, class T>
+__device__ void store_some(T* to, const Vec<Wide<T>, N>& values, int64_t count) {
+  if (count >= N && uintptr_t(to) % alignof(Vec<T, N>) == 0) return store(to, values);
+#pragma unroll
+  for (int i = 0; i < N; ++i)
+    if (i < count) to[i] = T(values[i]);
+}
+
 template <int N, class T>
 __device__ Vec<T, N> splat(T value) {
   Vec<T, N> values;
