@@ -27,11 +27,13 @@ COMBINERS = {"sum": "Sum", "prod": "Prod", "max": "Max", "min": "Min", "logsumex
 
 
 class KernelWriter(ArithmeticWriter):
-    def write(self) -> list[str]:
+    def write(self, *, launches_next: bool = False) -> list[str]:
         plan = self._plan
         self._indices.in_elements = True
         self._name_lanes(as_constants=True)
         self._line("wait_for_inputs();")
+        if launches_next:
+            self._line("launch_dependents();")
         if plan.group_size == 1:
             self._find_thread()
         else:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import starmap
+from itertools import pairwise, starmap
 
 from stitch_compiler.emit import cpp, streaming
 from stitch_compiler.emit.axes import Axes
@@ -27,7 +27,7 @@ from stitch_compiler.scheduling import schedule
 _KERNEL_WORDS = (
     *("thread", "threads", "row", "rows", "result", "first", "carry", "grid", "bytes", "out"),
     *("load", "load_if", "store", "splat", "thread_index", "in_range", "round_to"),
-    *("prefetch", "wait_for_inputs", "launch_early"),
+    *("prefetch", "wait_for_inputs", "launch_dependents", "launch_early"),
 )
 _TUNABLE = re.compile(r"\b(?:VEC|TILE_|THREADS_PER_)\w*")
 _IMAGE_OPERATORS = re.compile(r"conv|pool|group_norm|instance_norm|upsample|pixel_")
@@ -87,7 +87,9 @@ class _Use:
         self._reads += self._general.also
         self.reads = [actual[value] for value in self._reads]
 
-    def write(self, job: str, parameters: Sequence[str]) -> tuple[str, str]:
+    def write(
+        self, job: str, parameters: Sequence[str], *, launches_next: bool = False
+    ) -> tuple[str, str]:
         """The kernel and its launcher."""
         node, parts = self._general, list(expr.nodes(self._general.body))
         is_tiled = any(isinstance(part, Contraction | Pack) for part in parts)
@@ -108,7 +110,7 @@ class _Use:
             kernel = TiledWriter(node, axes, names).write()
         else:
             writer = (ScanWriter if node.scan else KernelWriter)(schedule(node), axes, names)
-            kernel = Kernel(writer.write(), writer.blocks())
+            kernel = Kernel(writer.write(launches_next=launches_next), writer.blocks())
         used = _used(kernel.body, axes)
 
         def spell_out(name: re.Match[str]) -> str:
@@ -200,6 +202,12 @@ def _launcher(job: str, kernel: Kernel, axes: Axes) -> list[str]:
     return [*lines, *cpp.statement("launch_early", arguments), "}"]
 
 
+def _streams(step: Step) -> bool:
+    """Whether it has work to do before its wait: see `launch_dependents` in `launch.cuh`."""
+    parts = expr.nodes(step.node.body) if isinstance(step.node, Compute) else ()
+    return any(isinstance(part, InPlace) for part in parts)
+
+
 class Launchers:
     """Steps share a kernel if its text is the same but for names, as repeated layers' is."""
 
@@ -213,13 +221,19 @@ class Launchers:
                 text = use.write("job", [f"p{n}" for n in range(len(use.reads))])
                 alike.setdefault(text, []).append(use)
 
+        pairs = pairwise(step for step in steps if step.kind != "prepare")
+        before_streaming = {step.id for step, after in pairs if _streams(after)}
         self._by_node: dict[Compute, tuple[Launcher, list[Value]]] = {}
         self._used: dict[str, Launcher] = {}
         jobs = naming.kernels([[use.step for use in uses] for uses in alike.values()])
         for job, uses in zip(jobs, alike.values(), strict=True):
             name = names.new(f"launch_{job}")
             parameters = naming.parameters([(use.node, use.reads) for use in uses])
-            launcher = Launcher(name, *uses[0].write(name.removeprefix("launch_"), parameters))
+            launches_next = any(use.step.id in before_streaming for use in uses)
+            texts = uses[0].write(
+                name.removeprefix("launch_"), parameters, launches_next=launches_next
+            )
+            launcher = Launcher(name, *texts)
             self._by_node |= {use.node: (launcher, [*use.reads, use.node.out]) for use in uses}
 
     def all(self) -> list[Launcher]:

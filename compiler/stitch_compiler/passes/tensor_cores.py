@@ -1,5 +1,6 @@
 """Turns matmuls and convolutions into generated tensor-core kernels."""
 
+import math
 from functools import reduce
 from operator import add
 
@@ -37,6 +38,7 @@ from stitch_compiler.passes.packing import Packed, Position, mma_precision, need
 
 MIN_SPLIT_LENGTH = 256
 MAX_UNROLLED_SPLITS = 8
+MIN_READS, MIN_COPIED = 16, 1 << 22
 
 
 def _count_splits(call: Matmul, sms: int) -> int:
@@ -126,6 +128,14 @@ def _widened(value: Value, order: Order | None) -> Compute:
     return Compute.define(out, lambda at: expr.guard([channels - 1 - at[1]], value[at], zero), ())
 
 
+def _repays_a_copy(call: Conv) -> bool:
+    """Whether a planar image is read so often that vector loads save more than a pass over it."""
+    filters, _, *window = (size.example for size in call.b.shape)
+    column_tiles = -(-filters // call.groups.example // 128)
+    reads = math.prod(window) / math.prod(call.stride) * column_tiles
+    return reads >= MIN_READS and call.a.numel.example >= MIN_COPIED
+
+
 def _implicit_gemm(call: Conv, precision: MmaPrecision, copies: dict[Value, Value]) -> list[Node]:
     nodes, order = list[Node](), channels_last(call.a.rank)
     cuts_patches = routing.cuts_patches(call)
@@ -133,10 +143,10 @@ def _implicit_gemm(call: Conv, precision: MmaPrecision, copies: dict[Value, Valu
     if has_taps and call.groups == 1 and not call.b.shape[1].is_multiple_of(4):
         nodes += [image := _widened(call.a, order), weight := _widened(call.b, None)]
         call.a, call.b = image.out, weight.out
-    elif has_taps and routing.is_planar(call.a):
+    elif has_taps and routing.is_planar(call.a) and _repays_a_copy(call):
         if call.a not in copies:
             nodes.append(copy := reordered(call.a, order))
-            copies[call.a] = copy.out
+            copies[call.a], copy.whole = copy.out, True
         call.a = copies[call.a]
     filters, channels, *window = call.b.shape
     columns = filters // call.groups

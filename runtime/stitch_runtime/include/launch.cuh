@@ -17,14 +17,17 @@ inline thread_local bool has_waited;
 
 // Lets the next kernel start, once every block of this one has called this or ended. Ahead of the wait, it is
 // only for a kernel that starts early if its weights are `settled`, and not otherwise.
+//
+// It pays before a kernel that loads weights meanwhile, and takes an SM for each block. Before any other, chains of
+// small kernels took up to 13% longer on an H200 than with the start that a kernel's end gives by itself.
 __device__ inline void launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
-// Returns when all earlier kernels have finished, and lets the next one start. A thread calls it before
-// it writes to global memory, or reads any that is not `settled`. Without an early start, it does nothing.
+// Returns when all earlier kernels have finished. A thread calls it before it writes to global memory, or
+// reads any that is not `settled`. Without an early start, it does nothing.
 __device__ inline void wait_for_inputs() {
 #if __CUDA_ARCH__ >= 900
   // ptxas takes what lies behind a const __restrict__ pointer never to change, and orders its loads freely
@@ -34,7 +37,6 @@ __device__ inline void wait_for_inputs() {
 #elif defined(STITCH_HOST)
   has_waited = true;
 #endif
-  launch_dependents();
 }
 
 // Asks L2 for the line at `address`. That is right before the wait too, whoever writes there.

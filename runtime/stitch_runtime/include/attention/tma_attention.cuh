@@ -68,6 +68,7 @@ class TmaAttention {
 
     Pipeline pipeline(operands, warp);
     wait_for_inputs();
+    launch_dependents();
     if (warp >= Pipeline::kNumMathWarps) {
       pipeline.become_loader();
       if (threadIdx.x == 32 * Pipeline::kNumMathWarps)

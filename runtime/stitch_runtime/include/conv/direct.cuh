@@ -103,7 +103,6 @@ struct DirectConv {
     };
     const int64_t k = shape.channels * Taps::volume;
     const Packed<P> b(packed, group, shape.filters, k);
-    b.prefetch();
     wait_for_inputs();
     load_halo(0);
 

@@ -79,12 +79,11 @@ struct Gemm {
     // ---- Loads: B into the pipeline, and A into registers ----
     const Packed<P> b(packed, group, shape.n, shape.k);
     const BTiles b_tiles = {b, k_tiles, first_column, 0, BLOCK_K};
-    b.prefetch();
     wait_for_inputs();
     b_tiles.start();
-    const float b_loss = largest_of(b.losses().template lane_share<BLOCK_N>(first_column));
     Vec<float, 4> next_a[2][k_steps];
     load_rows(next_a, prologue, group, first_row, shape.m, 0);
+    const float b_loss = largest_of(b.losses().template lane_share<BLOCK_N>(first_column));
 
     // ---- Main loop ----
     // The second warpgroup runs half an iteration behind, so that one converts during the other's MMAs.
@@ -167,7 +166,6 @@ struct SmallKGemm {
     const unsigned group = blockIdx.x % unsigned(shape.groups);
     const int64_t first_row = int64_t(blockIdx.x / unsigned(shape.groups)) * BLOCK_M + own_row();
     const Packed<P> b(packed, group, shape.n, shape.k);
-    b.prefetch();
     wait_for_inputs();
     Vec<float, 4> values[2][k_steps];
     load_rows(values, prologue, group, first_row, shape.m, 0);

@@ -104,8 +104,6 @@ struct Packed {
     return columns % block_n == 0 ? block_n : minimum(int(columns - first_column), block_n);
   }
 
-  __device__ void prefetch() const { stitch::prefetch(data, (slabs * parts<P> + 1) * columns); }
-
   // Starts to copy a tile. Past the end of K it repeats the last step, where A has zeros.
   template <int BLOCK_N, int BLOCK_K, class Stages>
   __device__ void load_tile(const Stages& pipeline, int iteration, int offset, int64_t column, int64_t k) const {

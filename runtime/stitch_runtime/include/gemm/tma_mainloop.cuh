@@ -100,6 +100,7 @@ class GemmMainloop {
     const int rows = operands_.x.rows;
     int early = load_first_weights(Tile(rows, blockIdx.x));
     wait_for_inputs();
+    launch_dependents();
     for (unsigned index = blockIdx.x; index < Tile::count(rows); index += gridDim.x, early = 0) {
       const Tile tile(rows, index);
 #pragma unroll 1
