@@ -12,6 +12,7 @@ from stitch_agents.verifier.inputs import Inputs
 from stitch_agents.verifier.memo import Memo
 from stitch_agents.verifier.oracle import Oracle
 from stitch_agents.verifier.reference import Reference
+from stitch_agents.verifier.routing import Routing
 from stitch_agents.verifier.trials import EXAMPLE
 from stitch_compiler.frontends.export import Captured
 
@@ -29,12 +30,15 @@ class Baseline:
         captured: Captured | None,
         precision: Precision,
         simulates_tf32: frozenset[str],
+        shows_routes: bool,
     ) -> None:
         context.report("Constructing the original", user_code=True)
         device, seed = context.device, _first_seed(context)
         memo = Memo(device, is_lasting=bool(context.job.keep_seconds))
         self.reference = reference = Reference(model, captured, precision, device, memo)
         reference.simulates_tf32 = simulates_tf32
+        if captured and shows_routes and (routing := Routing(captured)).names:
+            reference.routing = routing
         self.inputs = Inputs(
             reference.example.tensors, reference.draw, reference.axes, seed, device
         )

@@ -9,6 +9,7 @@ from torch import fx
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
+from stitch_agents.verifier.routing import Routes, Routing, exact_grouped_mm
 from stitch_compiler.frontends.export import Captured
 from stitch_compiler.frontends.origins import is_random
 from stitch_compiler.frontends.quantised import FORMULAS
@@ -25,6 +26,7 @@ _ROUNDED = {"tf32": _CONVOLUTIONS, "tf32_matmul": ("linear", "matmul", "mm", "bm
 
 _CASTS = (aten._to_copy, aten.to, aten.type_as)
 _EXACT = FORMULAS | {aten._int_mm.default: lambda a, b: a.double() @ b.double()}
+_EXACT[aten._grouped_mm.default] = exact_grouped_mm
 """For the operators that take no float64."""
 
 
@@ -79,10 +81,14 @@ class Interpreter(fx.Interpreter):
         *,
         exact: bool,
         keeps_casts: bool,
+        routing: Routing | None,
     ) -> None:
         super().__init__(torch.nn.Module(), graph=captured.graph)
         self._captured, self._owner, self._device = captured, module, device
         self._exact, self._keeps_casts = exact, keeps_casts
+        self._routing = routing
+        self.routes: Routes | None = {}
+        """Those of this call. With None, PyTorch's own operators choose."""
         self.unrounded = {node for chain in captured.roundings for node in chain if exact}
         """The operators that would round an activation to codes, and here do not."""
 
@@ -142,6 +148,8 @@ class Interpreter(fx.Interpreter):
             operands = (tuple(map(narrow, operands[0], n.args)), operands[1])
         elif self._exact:
             op, operands = _EXACT.get(op, op), fx.node.map_aggregate(operands, widen)
+        if self._routing and self.routes is not None:
+            op = self._routing.operator(n, self.routes, exact=self._exact) or op
         result = op(*operands[0], **operands[1])
         if self._keeps_casts and is_narrowing_cast(n):
             return result.to(n.meta["val"].dtype)

@@ -93,6 +93,9 @@ class Judge:
             raise self._mismatch(expected)
         steps = self.check_steps(candidate, expected) if trial.checks_steps else ()
         misses = expected.misses(results)
+        if misses and not steps and self._reference.routing and expected.source == "graph":
+            expected = self._on_its_routing(candidate, expected)
+            misses = expected.misses(results)
         if misses and not steps:
             expected = self._oracle.resampled(expected, results)
             misses = expected.misses(results)
@@ -112,6 +115,17 @@ class Judge:
             steps = (Finding("wrong-result", "error", message, *where), *steps)
         self.reject(steps)
         return expected
+
+    def _on_its_routing(self, candidate: Candidate, expected: Expectation) -> Expectation:
+        routing, when = self._reference.routing, self.when(expected.trial)
+        assert routing is not None
+        self.restart(candidate)
+        self._earlier, calls = {}, enumerate(expected.calls, expected.seed)
+        routes = [routing.taken_by(candidate, given, seed, when) for seed, given in calls]
+        routed = self._oracle.routed(expected, routes)
+        # Only the tensors that were to be judged, and no more tightly than they were.
+        wider = {item: t.wider(routed.tolerances[item]) for item, t in expected.tolerances.items()}
+        return replace(routed, tolerances=wider)
 
     def reject(self, findings: tuple[Finding, ...]) -> None:
         """Raises these, if there are any."""

@@ -21,6 +21,7 @@ from stitch_agents.verifier.hidden_keys import hiding_masked_keys
 from stitch_agents.verifier.inputs import Inputs
 from stitch_agents.verifier.neighbours import jittered, neighbours
 from stitch_agents.verifier.reference import Reference
+from stitch_agents.verifier.routing import Routes
 from stitch_agents.verifier.transport.tensors import Tensors
 from stitch_agents.verifier.trials import EXAMPLE, SEQUENCE, Trial
 
@@ -158,7 +159,20 @@ class Oracle:
                 return reference.twin(calls, seed, layout)
             return reference.pytorch(calls, seed, layout, plain=True)
 
+    def routed(self, expected: Expectation, routes: list[Routes]) -> Expectation:
+        """With both runs on one routing, which is that of `routes` wherever there is a tie."""
+        reference, calls, seed = self._reference, expected.calls, expected.seed
+        with _leaving_out("its graph"):
+            truth = reference.graph(calls, seed, exact=True, routes=routes)
+            pytorch = reference.graph(calls, seed, routes=routes)
+        return replace(expected, truth=truth, pytorch=pytorch).around_pytorch(reference.precision)
+
     def _measured(self, blank: Expectation, source: Source) -> Expectation:
+        expected = self._measured_freely(blank, source)
+        is_routed = self._reference.routing and source == "graph" and expected.tolerances
+        return self.routed(expected, [{} for _ in blank.calls]) if is_routed else expected
+
+    def _measured_freely(self, blank: Expectation, source: Source) -> Expectation:
         """Adds the truth and the tolerances to PyTorch's result. `mismatch` is only a suspicion."""
         reference, eager = self._reference, blank.pytorch
         expected = replace(blank, source=source)

@@ -22,6 +22,7 @@ from stitch_agents.verifier.interpreter import (
 )
 from stitch_agents.verifier.memo import Memo
 from stitch_agents.verifier.observation import held_tensors, laid_out, memory_orders, outputs_of
+from stitch_agents.verifier.routing import Routes, Routing
 from stitch_agents.verifier.survey import Survey, take_survey
 from stitch_agents.verifier.transport.tensors import Tensors
 from stitch_compiler.frontends.export import Call, Captured
@@ -59,6 +60,8 @@ class Reference:
         self.simulates_tf32 = frozenset[str]()
         """The needs of a program that the CPU runs, where PyTorch has no TF32."""
         """On the CPU, for a program whose kernels round as cuDNN may on a GPU."""
+        self.routing: Routing | None = None
+        """For a program that routes to experts itself, and so can say which it chose."""
         self.keeps_casts = False
         """Whether the float64 run rounds where the graph casts to fewer bits."""
         self._twin: torch.nn.Module | None = None
@@ -192,7 +195,12 @@ class Reference:
         assert self.captured is not None
         keeps_casts = exact and self.keeps_casts
         return Interpreter(
-            self.captured, self.module, self.device, exact=exact, keeps_casts=keeps_casts
+            self.captured,
+            self.module,
+            self.device,
+            exact=exact,
+            keeps_casts=keeps_casts,
+            routing=self.routing,
         )
 
     @property
@@ -248,7 +256,13 @@ class Reference:
             return self._sequence(self.module, calls, seed, layout)
 
     def graph(
-        self, calls: Sequence[Tensors], seed: int, *, exact: bool = False, plain: bool = False
+        self,
+        calls: Sequence[Tensors],
+        seed: int,
+        *,
+        exact: bool = False,
+        plain: bool = False,
+        routes: Sequence[Routes] = (),
     ) -> list[Tensors]:
         """The same by the captured graph: in float64 if `exact`, or else as `pytorch` runs."""
         self.restart()
@@ -258,6 +272,7 @@ class Reference:
         with nullcontext() if exact or plain else self.as_stock():  # it has autocast's casts
             for position, tensors in enumerate(calls):
                 seed_everything(seed + position)
+                interpreter.routes = routes[position] if routes else {} if exact else None
                 returned, updates = interpreter.call(held | tensors)
                 held = {path: updates.get(path, tensor) for path, tensor in held.items()}
                 observed.append(self._observe(returned, tensors | updates, held))

@@ -122,11 +122,13 @@ class SampleCheck:
     def require_right(
         self, candidate: Candidate, given: Tensors, stock: Tensors, seeds: list[int]
     ) -> None:
-        if name := self._wrong_output(given, stock, seeds):
+        if name := self._wrong_output(candidate, given, stock, seeds):
             message = f"The candidate's {name} is right in the trials, and wrong {WHEN}."
             raise candidate.error(Status.WRONG, "wrong-when-timed", message)
 
-    def _wrong_output(self, given: Tensors, stock: Tensors, seeds: list[int]) -> str | None:
+    def _wrong_output(
+        self, candidate: Candidate, given: Tensors, stock: Tensors, seeds: list[int]
+    ) -> str | None:
         # Both results are within the tolerance of the truth, and the samples are few.
         usual = MARGIN * self.expected.loosest
         name = _differing(given, stock, dict.fromkeys(stock, usual))
@@ -136,8 +138,15 @@ class SampleCheck:
         truths, owns = [], []
         for seed in (*seeds, *range(1, SAMPLES - len(seeds) + 1)):
             calls = [self.calls.inputs(seed)]
-            truths.append(sampled(self.oracle.truth(self.expected, calls, seed)[0], seed))
-            owns.append(sampled(self.reference.pytorch(calls, seed)[0], seed))
+            if (routing := self.reference.routing) and self.expected.source == "graph":
+                routes = [routing.taken_by(candidate, calls[0], seed, WHEN)]
+                routed = self.oracle.routed(replace(self.expected, calls=calls, seed=seed), routes)
+                exact, stocks = routed.truth, routed.pytorch
+            else:
+                exact = self.oracle.truth(self.expected, calls, seed)
+                stocks = self.reference.pytorch(calls, seed)
+            truths.append(sampled(exact[0], seed))
+            owns.append(sampled(stocks[0], seed))
         truth, own, block = joined(truths), joined(owns), joined(truths[: len(seeds)])
         allowed = {k: max(usual, MARGIN * measure(own[k], truth[k], own[k]).error) for k in stock}
         return _differing(given, {name: block[name] for name in stock}, allowed)

@@ -53,10 +53,12 @@ class _Verification:
         self.cuda = generated.cuda if generated else None
 
         tf32 = frozenset(generated.record.needs if generated and not context.on_gpu else ())
+        left = self.generated.record.fallbacks.values() if self.generated else None
+        shows_routes = left is not None and not any("topk" in step["operator"] for step in left)
         baseline = context.kept.once(
             "parent's baseline" if is_swapped else "baseline",
-            (model.mode, context.job.settings.dynamic, evidence.precision, tf32),
-            partial(Baseline, context, model, captured, evidence.precision, tf32),
+            (model.mode, context.job.settings.dynamic, evidence.precision, tf32, shows_routes),
+            partial(Baseline, context, model, captured, evidence.precision, tf32, shows_routes),
         )
         baseline.restart(context)
         self.reference, self.inputs = reference, inputs = baseline.reference, baseline.inputs

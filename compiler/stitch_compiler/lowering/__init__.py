@@ -1,6 +1,7 @@
 """Lowers a captured graph to the intermediate form. Importing a rule module registers its rules."""
 
 from stitch_compiler.lowering import (
+    experts,
     indexing,
     library,
     norms,
@@ -16,6 +17,7 @@ from stitch_compiler.lowering import (
 from stitch_compiler.lowering.driver import lower
 
 __all__ = [
+    "experts",
     "indexing",
     "library",
     "lower",

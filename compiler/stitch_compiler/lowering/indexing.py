@@ -7,6 +7,7 @@ needs no atomics and gives the same result every time, but is only taken where i
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -22,6 +23,8 @@ from stitch_compiler.lowering.views import reshaped
 FEW_POSITIONS = 64
 MAX_SEARCH = 1 << 30
 """Comparisons in all, where there are more than a few positions."""
+INVERSES = WeakKeyDictionary[Value, Value]()
+"""Of the permutations for which that is known. A write at those needs no search."""
 
 
 def _checked(position: Expr, size: Index, *, wraps: bool = False) -> Expr:
@@ -200,6 +203,9 @@ def _put(site: Site, by: _Advanced, values: Value, *, adds: bool) -> Value:
         rest = [i for d, i in enumerate(at) if d not in dims]
         return _broadcast(values, [*rest[: by.start], *_digits(j, by.shape), *rest[by.start :]])
 
+    inverse = None if adds or dims[1:] else INVERSES.get(by.positions[dims[0]])
+    if inverse and inverse.shape == (a.shape[dims[0]],):
+        return site.compute(lambda at: source(at, inverse[[at[dims[0]]]]), a.shape)
     searched = tuple(size if d in dims else ONE for d, size in enumerate(a.shape))
     written = _write(site, a, product(by.shape), searched, hits, source, adds=adds)
     if not adds:

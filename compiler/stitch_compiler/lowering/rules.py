@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
+from torch import fx
 
 from stitch_compiler.errors import require
 from stitch_compiler.frontends.sizes import Symbols
@@ -47,6 +48,8 @@ class Site:
     nodes: list[Node]
     fake_args: Sequence[Any]
     fake_result: Any
+    node: fx.Node
+    """In the captured graph. The operator may be a part of its decomposition."""
 
     def shape_of(self, fake: torch.Tensor) -> Shape:
         return tuple(map(self.symbols.index, fake.shape))

@@ -1,0 +1,71 @@
+"""Finds the routing of a mixture of experts in a captured graph: top-k, and sorts by expert."""
+
+import operator
+from typing import Any
+
+import torch
+from torch import fx
+
+aten = torch.ops.aten
+MAX_EXPERTS, MAX_CHOSEN = 512, 16
+_SORTS = (aten.sort, aten.argsort)
+_KEEPS_VALUES = (aten.view, aten.reshape, aten.flatten, aten._unsafe_view, aten.alias, aten.clone)
+_KEEPS_VALUES += (aten.contiguous, aten.squeeze, aten.unsqueeze, aten.to, aten._to_copy)
+_WIDE_ENOUGH = (torch.int64, torch.int32, torch.float32, torch.float64)
+
+
+def _packet(node: fx.Node) -> Any:
+    return getattr(node.target, "overloadpacket", None)
+
+
+def _named(node: fx.Node) -> dict[str, Any]:
+    op: Any = node.target
+    arguments = op._schema.arguments
+    given = dict(zip((each.name for each in arguments), node.args, strict=False))
+    return {each.name: each.default_value for each in arguments} | given | dict(node.kwargs)
+
+
+def chosen_by(router: fx.Node) -> fx.Node | None:
+    """The indices of a top-k."""
+    return next((user for user in router.users if user.args[1:] == (1,) and user.users), None)
+
+
+def is_router(node: fx.Node) -> bool:
+    """Whether it takes the best few of a short row of scores, to compute with those it took."""
+    if node.target is not aten.topk.default or (chosen := chosen_by(node)) is None:
+        return False
+    named = _named(node)
+    scores, count = named["self"].meta["val"], named["k"]
+    return (
+        scores.dtype in (torch.float32, torch.float16, torch.bfloat16)
+        and scores.ndim > 0
+        and named["dim"] in (-1, scores.ndim - 1)
+        and named["largest"]
+        and isinstance(count, int)
+        and isinstance(scores.shape[-1], int)
+        and 0 < count <= MAX_CHOSEN
+        and scores.shape[-1] <= MAX_EXPERTS
+        and any(user.op != "output" for user in chosen.users)
+    )
+
+
+def count_of_experts(node: Any) -> int | None:
+    """If the tensor holds a router's choices, in any shape or order: how many there were."""
+    while isinstance(node, fx.Node) and node.args:
+        source: Any = node.args[0]
+        if node.target is operator.getitem and node.args[1] == 1 and is_router(source):
+            return int(source.args[0].meta["val"].shape[-1])
+        if node.target is operator.getitem and node.args[1] == 0 and _packet(source) is aten.sort:
+            source = source.args[0]
+        elif _packet(node) not in _KEEPS_VALUES or node.meta["val"].dtype not in _WIDE_ENOUGH:
+            break
+        node = source
+    return None
+
+
+def sorts_choices(node: fx.Node) -> bool:
+    """Whether it puts a router's choices in the order of their experts."""
+    if _packet(node) not in _SORTS or count_of_experts(node.args[0]) is None:
+        return False
+    named = _named(node)
+    return bool(named["self"].meta["val"].ndim == 1 and not named["descending"])

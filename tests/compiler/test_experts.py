@@ -1,0 +1,48 @@
+"""A mixture of experts: top-k, the sort by expert, and the grouped matmul."""
+
+import pytest
+import torch
+
+from helpers import Function, kinds, planned
+
+
+def sorted_by_expert(m, x):
+    weights, chosen = (x @ m.router).float().softmax(-1).topk(3)
+    experts, order = chosen.flatten().sort()
+    ends = experts.float().histc(5, 0, 4).cumsum(0, dtype=torch.int32)
+    y = torch._grouped_mm(x[order // 3], m.experts.mT, ends)
+    y = torch.empty_like(y).index_copy_(0, order, y).unflatten(0, (-1, 3))
+    return (y * weights[..., None]).sum(1)
+
+
+def gathered(m, x):
+    weights, chosen = (x @ m.router).float().softmax(-1).topk(3)
+    y = torch.bmm(m.experts[chosen.flatten()], x.repeat_interleave(3, 0)[..., None])
+    return (y.view(len(x), 3, -1) * weights[..., None]).sum(1)
+
+
+def parts(dtype=torch.bfloat16, width=16, columns=24):
+    """The scores are five of a token's own values, so that rounding cannot change the routing."""
+    experts = torch.randn(5, columns, width) / width**0.5
+    return {"router": torch.eye(width, 5, dtype=dtype), "experts": experts.to(dtype)}
+
+
+@pytest.mark.parametrize("block", [sorted_by_expert, gathered])
+def test_a_block_runs_wholly_in_cuda(check, block):
+    check(block, torch.randn(7, 16).bfloat16(), batches=(2, 100), tolerance=2e-2, **parts())
+
+
+def test_of_equal_scores_the_first_is_chosen_and_nan_is_the_greatest(check, device):
+    pair = check(lambda _, x: x.topk(3).indices + 1, torch.randn(4, 70), batches=())
+    x = torch.zeros(4, 70, device=device)
+    x[1, 69], x[2, 40], x[3] = 1, torch.nan, -torch.inf
+    expected = [[1, 2, 3], [70, 1, 2], [41, 1, 2], [1, 2, 3]]
+    assert pair.instances(device)[1](x).tolist() == expected
+
+
+def test_keys_that_may_not_be_experts_are_sorted_by_pytorch():
+    def with_sentinels(_, x):
+        chosen = x.topk(2).indices.flatten()
+        return chosen.masked_fill_(chosen > 1, 9).sort().values + 1
+
+    assert "fallback" in kinds(planned(Function(with_sentinels), torch.randn(3, 4)))
