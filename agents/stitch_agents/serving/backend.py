@@ -47,7 +47,7 @@ class Backend:
     is_as_eager: bool = False
     """Whether results must be eager's. Those of `torch.compile` are its graph's."""
     is_whole: bool = False
-    """Whether each graph is a whole call, whose caller takes an `Unchecked` or an `Untrue`."""
+    """Whether each graph is a whole call, whose caller takes a `New` or a `Declined`."""
 
     def varies(self, name: str, value: int) -> bool:
         return self.integers is None or self.integers.setdefault(name, value) != value
@@ -55,77 +55,104 @@ class Backend:
     def __call__(self, traced: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
         if self.is_as_eager:
             _refuse_branches_on_compiling()
-        return Graph(traced, self).run
+        return Graph(Facts.of(traced, self), self, traced).run
 
 
-class Unchecked(BaseException):
-    """Raised by a graph that is yet to be compared with eager PyTorch, before it has run."""
+class New(BaseException):
+    """Raised by the graph of a whole call, before it first runs."""
 
     def __init__(self, graph: "Graph") -> None:
         self.graph = graph
 
 
-class Untrue(BaseException):
-    """Raised by one that differed, with the cause."""
+class Declined(BaseException):
+    """Raised by one that leaves the call to eager PyTorch, before any of it has run."""
+
+    def __init__(self, cause: str | None) -> None:
+        """There is no cause in a rehearsal."""
+        self.cause = cause
+
+
+@dataclass(frozen=True)
+class Facts:
+    """All that is needed of a graph of Dynamo's to serve it."""
+
+    standalone: Standalone | None
+    refusal: str | None
+    writes_only_arguments: bool
+    can_rehearse: bool
+    tolerance: float
+
+    @staticmethod
+    def of(traced: fx.GraphModule, backend: Backend) -> "Facts":
+        made, refusal = None, None
+        try:
+            made = standalone(traced, backend.varies, grows=backend.is_whole)
+        except CaptureError as error:
+            refusal = str(error)
+        is_contained = rehearsal.writes_only_arguments(traced.graph)
+        can_rehearse = backend.is_whole and is_contained and rehearsal.changes_only_arguments()
+        return Facts(
+            made, refusal, is_contained, can_rehearse, rehearsal.tolerance_of(traced.graph)
+        )
 
 
 class Graph:
     """Dynamo's guards decide which calls come here."""
 
-    def __init__(self, traced: fx.GraphModule, backend: Backend) -> None:
-        self._traced, self._backend = traced, backend
-        self._graph: Standalone | None = None
-        self._refusal: str | None = None
-        self._programs: dict[object, Program] = {}
-        self._is_new = True
-        self._writes_only_arguments = rehearsal.writes_only_arguments(traced.graph)
-        self._can_rehearse = (
-            backend.is_whole and self._writes_only_arguments and rehearsal.changes_only_arguments()
-        )
-        self.is_unchecked = self._can_rehearse
-        self.tolerance = rehearsal.tolerance_of(traced.graph)
+    def __init__(
+        self, facts: Facts, backend: Backend, traced: fx.GraphModule | None = None
+    ) -> None:
+        """One that an earlier process has stored is not `traced`."""
+        self.facts, self._backend, self._traced = facts, backend, traced
+        self.is_new = bool(traced)
+        self.is_being_checked = False
         self.difference: str | None = None
         """Where its results differed from eager's."""
-        try:
-            self._graph = standalone(traced, backend.varies, grows=backend.is_whole)
-        except CaptureError as error:
-            self._refusal = str(error)
-        growth = self._graph and self._graph.growth
+        self._programs: dict[object, Program] = {}
+        growth = facts.standalone and facts.standalone.growth
         self._caches = Caches(growth) if growth else None
 
     def run(self, *inputs: Any) -> Any:
         if thread.call is None:
             with self._backend.summary.counting():
                 return self.run(*inputs)
-        call, cause = thread.call, self._refusal
-        call.has_compiled |= self._is_new
-        self._is_new = False
-        if self.is_unchecked:
-            raise Unchecked(self)
+        call, cause, graph = thread.call, self.facts.refusal, self.facts.standalone
+        if self.is_new:
+            call.has_compiled = True
+            if self._backend.is_whole:
+                raise New(self)
+            self.is_new = False
         if self.difference:
-            raise Untrue(f"Dynamo's graph and eager PyTorch differ in {self.difference}")
+            raise Declined(f"Dynamo's graph and eager PyTorch differ in {self.difference}")
         call.graphs += 1
-        if thread.is_rehearsing:
+        if thread.is_rehearsing and (self._traced or not self.is_being_checked):
             return self._rehearse(inputs)
         try:
-            if self._graph:
-                return self._launch(self._graph, inputs, call)
+            if graph:
+                return self._launch(graph, inputs, call)
         except NotCompiledError as miss:
             cause = str(miss)
+        if cause and self._backend.is_whole:
+            raise Declined(cause)
         if cause:
             self._backend.summary.miss(call, cause)
         elif thread.doubt is not None:
             thread.doubt.settle()
+        assert self._traced is not None
         return self._traced(*inputs)
 
     def _rehearse(self, inputs: Sequence[Any]) -> Any:
-        if not self._can_rehearse:
+        if not self.facts.can_rehearse:
             raise Abandoned
-        if (graph := self._graph) and not (program := self._general(graph, inputs)).has_started:
+        graph = self.facts.standalone
+        if graph and not (program := self._general(graph, inputs)).has_started:
             with suppress(NotCompiledError):
                 check_device(graph.device)
                 stand_ins = self._caches.buffers_for(inputs, []).stand_ins if self._caches else {}
                 program.start(inputs, graph.arguments_among(inputs, stand_ins))
+        if not (self.is_being_checked and self._traced):
+            raise Declined(None)
         return self._traced(*inputs)
 
     def _launch(self, graph: Standalone, inputs: Sequence[Any], call: Call) -> Any:
@@ -137,7 +164,7 @@ class Graph:
         caches, doubt = self._caches, thread.doubt
         buffers = caches and caches.buffers_for(inputs, call.superseded)
         arguments = graph.arguments_among(inputs, buffers.stand_ins if buffers else {})
-        may_hide = self._writes_only_arguments
+        may_hide = self.facts.writes_only_arguments
         if graph.written and doubt is not None and not (may_hide and doubt.is_private):
             doubt.settle()
         results = self._run_program(graph, inputs, arguments, call)

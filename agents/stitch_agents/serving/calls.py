@@ -1,7 +1,9 @@
 """Sends the calls of a model, and of its parts, through Dynamo."""
 
+import builtins
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import cached_property
 from types import FunctionType
@@ -11,31 +13,42 @@ import torch
 from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
 from torch.fx.experimental import _config
 
-from stitch_agents.serving.backend import Backend, Graph, Unchecked, Untrue
+from stitch_agents.serving.backend import Backend, Declined, Graph, New
 from stitch_agents.serving.buffers import separate
-from stitch_agents.serving.rehearsal import first_difference
+from stitch_agents.serving.guards import Scope
+from stitch_agents.serving.rehearsal import Uncopyable, first_difference
 from stitch_agents.serving.store import Options
 from stitch_agents.serving.summary import Abandoned, Call, Summary, thread
+from stitch_agents.serving.traces import Traces
 from stitch_runtime.binding import GRADIENTS, check_device
 from stitch_runtime.dropin import may_leave_graph
 from stitch_runtime.errors import NotCompiledError, StitchError
 from stitch_runtime.tracing import is_tracing
 
 MAX_SIGNATURES = 32
-_DYNAMO: Any = torch._dynamo.config
 _SHAPES: Any = _config
-# These patch in a tenth of the time that `patch` takes, and each call needs them.
-_set_dynamo = _DYNAMO._make_closure_patcher(
-    recompile_limit=MAX_SIGNATURES,
-    specialize_float=True,  # else each would be an input that is read back on the CPU
-    skip_nnmodule_hook_guards=False,  # else a hook that is added later would be skipped
-)
-# Sizes that are equal by chance, as a batch and a count of heads may be, stay apart.
-_set_shapes = _SHAPES._make_closure_patcher(use_duck_shape=False)
+_SETTINGS = {
+    "recompile_limit": MAX_SIGNATURES,
+    "specialize_float": True,  # else each would be an input that is read back on the CPU
+    "skip_nnmodule_hook_guards": False,  # else a hook that is added later would be skipped
+    "skip_guards_on_constant_func_defaults": False,  # a later process may have others
+}
+
+
+@contextmanager
+def _tracing() -> Iterator[None]:
+    # Sizes that are equal by chance, as a batch and a count of heads may be, stay apart.
+    with torch._dynamo.config.patch(_SETTINGS), _SHAPES.patch(use_duck_shape=False):
+        yield
 
 
 def _enter(module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
     return module._call_impl(*args, **kwargs)
+
+
+def _own_enter() -> FunctionType:
+    """Dynamo keeps its graphs, and counts them, for each code object. It adds to the globals."""
+    return FunctionType(_enter.__code__.replace(), {"__name__": __name__, "__builtins__": builtins})
 
 
 def _reason(error: Exception) -> str:
@@ -61,24 +74,16 @@ class Served:
             return self.module._call_impl(*args, **kwargs)
         return self._serve(args, kwargs)
 
-    def _compiled(self, is_whole: bool) -> Callable[..., Any]:
-        """Dynamo keeps its graphs, and counts them, for each code object."""
-        own = FunctionType(_enter.__code__.replace(), globals())
-        compiled: Callable[..., Any] = torch.compile(
-            own, backend=replace(self.backend, is_whole=is_whole), dynamic=True, fullgraph=is_whole
-        )
-        return compiled
-
     @cached_property
-    def _whole(self) -> Callable[..., Any]:
-        return self._compiled(is_whole=True)
+    def _traces(self) -> Traces:
+        return Traces(self.module, replace(self.backend, is_whole=True), _own_enter())
 
     @cached_property
     def _in_parts(self) -> Callable[..., Any]:
         lenient: Callable[..., Callable[..., Any]] = torch._dynamo.config.patch(
             suppress_errors=True
         )
-        return lenient(self._compiled(is_whole=False))
+        return lenient(torch.compile(_own_enter(), backend=self.backend, dynamic=True))
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _serve(self, args: Any, kwargs: Any) -> Any:
@@ -107,58 +112,77 @@ class Served:
             return str(error)
         return None
 
-    def _check(self, graph: Graph, args: Any, kwargs: Any) -> None:
-        """If eager PyTorch raises, so does the call, and the next one is checked."""
-        graph.is_unchecked = False
-        calls = (_enter, self._whole)
+    def _check(self, graph: Graph, function: Callable[..., Any], scope: Scope) -> bool:
+        """Whether it is seen to do what eager PyTorch does. If that raises, so does the call."""
+        if thread.doubt is not None:
+            thread.doubt.settle()
+        graph.is_being_checked = True
+        # There may be no room for the copies, or Dynamo may tell them from the arguments.
+        skipping = suppress(torch.OutOfMemoryError, Uncopyable, New, Declined, Abandoned)
         try:
-            with self.backend.summary.rehearsing():
-                graph.difference = first_difference(
-                    self.module, (args, kwargs), calls, graph.tolerance
-                )
-        except (torch.OutOfMemoryError, Unchecked, Abandoned, Untrue):
-            pass  # there is no room for the copies, or Dynamo tells them from the arguments
-        except BaseException:
-            graph.is_unchecked = True
+            with self.backend.summary.rehearsing(), skipping:
+                arguments, calls = (scope["args"], scope["kwargs"]), (_enter, function)
+                tolerance = graph.facts.tolerance
+                graph.difference = first_difference(self.module, arguments, calls, tolerance)
+                return graph.difference is None
+        finally:
+            graph.is_being_checked = False
+        return False
+
+    def _learn(self, call: Call, scope: Scope) -> Any:
+        """For a call that no trace holds for yet."""
+        for stored in self._traces.stored_for(scope):
+            call.has_compiled = True
+            if self._check(stored.graph, stored.function, scope):
+                self._traces.add(stored)
+                return stored.function(**scope)
+        try:
+            return self._traces.through_dynamo(**scope)
+        except New as new:
+            graph = new.graph
+        trace = self._traces.adopt(graph, scope)
+        function, graph.is_new = trace.function if trace else self._traces.through_dynamo, False
+        try:
+            is_true = graph.facts.can_rehearse and self._check(graph, function, scope)
+        except BaseException:  # the next call is checked in its place
+            graph.is_new = True
+            self._traces.discard(graph)
             raise
+        if trace and is_true and graph.facts.standalone:
+            self._traces.save(trace, scope)
+        return function(**scope)
 
     def _run_traced(self, call: Call, args: Any, kwargs: Any) -> Any:
         if self._break:
             self.backend.summary.miss(call, self._break)
-            return self._in_parts(self.module, args, kwargs)
-        graphs = call.graphs
-        try:
-            result = self._whole(self.module, args, kwargs)
-        except Unchecked as new:
-            graph = new.graph
+            with _tracing():
+                return self._in_parts(self.module, args, kwargs)
+        scope, graphs = {"module": self.module, "args": args, "kwargs": kwargs}, call.graphs
+        if trace := self._traces.find(scope):
+            result = trace.function(self.module, args, kwargs)
         else:
-            separate(call.superseded)
-            if call.graphs == graphs:
-                self.backend.summary.miss(call, "Dynamo gave no graph for it")
-            return result
-        if thread.doubt is not None:
-            thread.doubt.settle()
-        self._check(graph, args, kwargs)
-        return self._run_traced(call, args, kwargs)
+            with _tracing():
+                result = self._learn(call, scope)
+        separate(call.superseded)
+        if call.graphs == graphs:
+            self.backend.summary.miss(call, "Dynamo gave no graph for it")
+        return result
 
     def _run(self, call: Call, args: Any, kwargs: Any) -> Any:
         failure = None
         if (cause := self._obstacle()) is None:
-            undo_dynamo, undo_shapes = _set_dynamo(), _set_shapes()
             try:
                 return self._run_traced(call, args, kwargs)
             # These are raised before any of the call has run.
-            except Untrue as untrue:
-                cause = str(untrue)
+            except Declined as declined:
+                cause = declined.cause
             except FailOnRecompileLimitHit:
                 cause = f"it has had more than {MAX_SIGNATURES} signatures"
             except TorchDynamoException as error:
                 cause = failure = f"Dynamo cannot trace it as one graph ({_reason(error)})"
                 call.has_compiled = True
-            finally:
-                undo_shapes()
-                undo_dynamo()
-        self.backend.summary.miss(call, cause)
+        if cause:
+            self.backend.summary.miss(call, cause)
         result = _enter(self.module, args, kwargs)
         self._break = self._break or failure  # only now is it known not to be the caller's mistake
         return result

@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 from stitch_agents.serving.calls import Served
-from stitch_agents.serving.rehearsal import copy_of
+from stitch_agents.serving.rehearsal import Uncopyable, copy_of
 from stitch_agents.serving.summary import Abandoned, thread
 from stitch_compiler.frontends.origins import is_library_file
 
@@ -119,13 +119,13 @@ def _rehearse(loop: Any, served: Served, call: dict[str, Any], kwargs: dict[str,
     if kind in served.rehearsed:
         return
     served.rehearsed.add(kind)
-    if (copied := copy_of(kwargs, served.module)) is not None:
-        config.do_sample = False
-        plain = {key: type(call[key])() for key in ("logits_processor", "stopping_criteria")}
-        steps = min(REHEARSED_TOKENS, _last_length(call["stopping_criteria"]) - ids.shape[-1])
-        model = _Model(served.module, _Stop(loop.__globals__["StopCheck"](None), 0, True), steps)
-        with served.backend.summary.rehearsing(), suppress(Abandoned):
-            _run(loop, model, call | plain | {"generation_config": config}, copied)
+    config.do_sample = False
+    plain = {key: type(call[key])() for key in ("logits_processor", "stopping_criteria")}
+    steps = min(REHEARSED_TOKENS, _last_length(call["stopping_criteria"]) - ids.shape[-1])
+    model = _Model(served.module, _Stop(loop.__globals__["StopCheck"](None), 0, True), steps)
+    with served.backend.summary.rehearsing(), suppress(Abandoned, Uncopyable):
+        copied = copy_of(kwargs, served.module)
+        _run(loop, model, call | plain | {"generation_config": config}, copied)
 
 
 def _last_length(criteria: Any) -> float:

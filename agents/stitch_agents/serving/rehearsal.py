@@ -54,13 +54,17 @@ def tolerance_of(graph: fx.Graph) -> float:
     return math.sqrt(max([*steps, _TF32_EPSILON * bool(precision_flags() & TF32_MATMUL)]))
 
 
+class Uncopyable(BaseException):
+    pass
+
+
 def copy_of(given: Any, module: torch.nn.Module) -> Any:
-    """None if it cannot be copied. What belongs to the module is not."""
+    """What belongs to the module is not copied."""
     held = (*module.modules(), *module.parameters(), *module.buffers())
     try:
         return copy.deepcopy(given, {id(each): each for each in held})
-    except Exception:  # whatever a user's class raises, or a lack of memory
-        return None
+    except Exception as error:  # whatever a user's class raises, or a lack of memory
+        raise Uncopyable from error
 
 
 def _are_close(got: torch.Tensor, want: torch.Tensor, tolerance: float) -> bool:
@@ -116,8 +120,7 @@ def first_difference(
     outcomes = []
     devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
     for call in calls:
-        if (copied := copy_of(arguments, module)) is None:
-            return None
+        copied = copy_of(arguments, module)
         with torch.random.fork_rng(devices):
             outcomes.append(
                 {"result": call(module, *copied), "args": copied[0], "kwargs": copied[1]}

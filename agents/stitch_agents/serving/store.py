@@ -74,7 +74,8 @@ def warm() -> None:
     _pool(os.getpid()).warm()
 
 
-def _version() -> str:
+@cache
+def version() -> str:
     ours = code_version("stitch_agents", "stitch_compiler", "stitch_runtime")
     return disk.digest(ours, torch.__version__)
 
@@ -95,7 +96,7 @@ class Stored:
         autocast = autocast_state(graph.device.type)
         self._serving = Serving(autocast=autocast[1] if autocast else None)
         key = disk.digest(graph.source, options.precision, graph.forms, str((autocast, sizes)))
-        self._folder = options.out or disk.folder("programs") / _version()
+        self._folder = options.out or disk.folder("programs") / version()
         self._source = self._folder / f"graph_{key[:16]}.py"
         self._wrapper = self._folder / wrapper_name(self._source, "Model")
         self._loaded: Future[str] = Future()
@@ -116,7 +117,7 @@ class Stored:
     def _verdict_key(self) -> str:
         """Whoever edits any file of the program has it verified again."""
         texts = self._texts()
-        return disk.digest(_version(), target_of(self._graph.device), self._source.name, *texts)
+        return disk.digest(version(), target_of(self._graph.device), self._source.name, *texts)
 
     def start(self, weights: Mapping[str, torch.Tensor], call: Sequence[torch.Tensor]) -> None:
         """If the program has yet to be verified, that is done on these tensors, in a thread."""

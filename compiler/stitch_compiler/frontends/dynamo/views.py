@@ -5,7 +5,7 @@ A generated module would trace `forward` to find them, for each new shape: that 
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -60,4 +60,6 @@ def split_views(graph: fx.Graph, inputs: Sequence[fx.Node]) -> Callable[..., Any
     views.output(fx.map_arg(output.args[0], made))
     views.erase_node(start)
     output.args = (tuple(results),)
-    return fx.GraphModule(torch.nn.Module(), views).forward
+    code = views.python_code("self")
+    exec(code.src, names := code.globals | {"__name__": None})
+    return partial(names["forward"], None)
