@@ -69,6 +69,23 @@ def served(pool, strict, monkeypatch):
     monkeypatch.setattr("stitch_agents.serving.store._pool", lambda _: pool)
 
 
+@pytest.fixture
+def scripted_programs(strict, monkeypatch):
+    """`stitch(model)` runs each graph's source in PyTorch, and compiles nothing. Lists them."""
+    graphs = []
+
+    def run(program, inputs, arguments, _):
+        if program._generated is None:
+            exec(program._graph.source, names := {})
+            program._generated = names["Model"]
+            graphs.append(program._graph)
+        return program._generated(program._aliases(program._weights(inputs)))(*arguments)
+
+    monkeypatch.setattr("stitch_agents.serving.program.Program.start", lambda *_: None)
+    monkeypatch.setattr("stitch_agents.serving.program.Program.run", run)
+    return graphs
+
+
 @pytest.fixture(scope="session")
 def small_project(pool, tmp_path_factory):
     """A folder with `SMALL_MODEL` and its verified pair, which no test may change."""

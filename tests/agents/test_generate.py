@@ -56,7 +56,7 @@ def prompts(batch, length):
     return {"input_ids": ids * mask, "attention_mask": mask}
 
 
-def assert_same_tokens(eager, model, has_matmuls=False, **call):
+def assert_same_tokens(eager, model, **call):
     def generate(which, **more):
         torch.manual_seed(1)
         made = which.generate(**SIX_TOKENS | call | more)
@@ -66,22 +66,16 @@ def assert_same_tokens(eager, model, has_matmuls=False, **call):
     assert_close(generate(model), expected)
     with profile(activities=[ProfilerActivity.CPU]) as recorded:  # now that nothing is traced
         assert_close(generate(model), expected)
-    words = ("mm", "matmul", "linear", "attention", "convolution")
-    assert any(event.name.endswith(words) for event in recorded.events()) == has_matmuls
-    assert summary(model).cuda_calls == (0 if has_matmuls else summary(model).calls)
+    words = ("mm", "mm_fallback", "matmul", "linear", "attention", "convolution")
+    assert not any(event.name.endswith(words) for event in recorded.events())
+    assert summary(model).cuda_calls == summary(model).calls
 
 
-@pytest.mark.parametrize("name", ["qwen3", "gemma3", "gpt2", "t5", "whisper"])
+@pytest.mark.parametrize("name", ["qwen3", "gemma3", "gpt2", "mixtral", "t5", "whisper"])
 def test_greedy_tokens_are_eagers_with_no_matmul_in_pytorch(name, served, tmp_path):
     eager, model = models(name, tmp_path)
     audio = {"input_features": torch.randn(3, 8, 20, device=DEVICE)}
     assert_same_tokens(eager, model, **audio if name == "whisper" else prompts(3, 6))
-
-
-def test_experts_run_in_pytorch_and_the_summary_says_so(served, tmp_path):
-    eager, model = models("mixtral", tmp_path)
-    assert_same_tokens(eager, model, has_matmuls=True, **prompts(3, 6))
-    assert "grouped_mm" in str(summary(model))
 
 
 def test_two_programs_serve_other_batches_and_lengths_sampling_and_beams(served, tmp_path):

@@ -21,15 +21,29 @@ def gathered(m, x):
     return (y.view(len(x), 3, -1) * weights[..., None]).sum(1)
 
 
-def parts(dtype=torch.bfloat16, width=16, columns=24):
+def parts(width, columns, dtype=torch.bfloat16):
     """The scores are five of a token's own values, so that rounding cannot change the routing."""
     experts = torch.randn(5, columns, width) / width**0.5
     return {"router": torch.eye(width, 5, dtype=dtype), "experts": experts.to(dtype)}
 
 
-@pytest.mark.parametrize("block", [sorted_by_expert, gathered])
-def test_a_block_runs_wholly_in_cuda(check, block):
-    check(block, torch.randn(7, 16).bfloat16(), batches=(2, 100), tolerance=2e-2, **parts())
+@pytest.mark.parametrize(
+    ("block", "tokens", "width", "columns", "kernel"),
+    [
+        (sorted_by_expert, 7, 16, 24, "experts[indices"),
+        (sorted_by_expert, 7, 136, 136, "GroupedGemm<"),
+        (gathered, 2, 128, 136, "Gemv<"),
+        pytest.param(sorted_by_expert, 300, 512, 1000, "PingPong<", marks=pytest.mark.gpu),
+    ],
+)
+def test_a_block_runs_wholly_in_cuda(check, block, tokens, width, columns, kernel):
+    """One batch leaves some experts no rows, and one gives some more than a tile has."""
+    x = torch.randn(tokens, width)
+    x[:, :5] = torch.rand(tokens, 5).argsort()  # no ties
+    batches = (1, 3) if block is gathered else (1, 90)
+    pair = check(block, x.bfloat16(), batches=batches, tolerance=2e-2, **parts(width, columns))
+    assert kernel in pair.cuda.read_text()
+    assert "prepare" not in (step.kind for step in pair.plan.steps)
 
 
 def test_of_equal_scores_the_first_is_chosen_and_nan_is_the_greatest(check, device):

@@ -21,6 +21,7 @@ _MAIN_LOOPS = {
     "(?:SmallK)?Gemm": "gemm/gemm",
     "DirectConv": "conv/direct",
     "TmaGemm": "gemm/tma_gemm",
+    "GroupedGemm": "gemm/grouped_gemm",
     "TmaAttention": "attention/tma_attention",
     "Gemv": "gemv/gemv",
     "Quantised": "quantised/weights",

@@ -13,6 +13,7 @@ from stitch_compiler.emit.idioms import STATISTICS, local_name, shift_of, silu_a
 from stitch_compiler.ir import expr
 from stitch_compiler.ir.contractions import Attention, Contraction, DirectConv, Pack, contractions
 from stitch_compiler.ir.decode_attention import Append
+from stitch_compiler.ir.experts import GroupedGemm
 from stitch_compiler.ir.expr import Const, Expr, Guard, IndexValue, Load, Op, Reduce, Store
 from stitch_compiler.ir.gemv import Gemv, Matrix
 from stitch_compiler.ir.graph import (
@@ -244,6 +245,11 @@ class _Formula:
             return self._linear(node, left)
         if isinstance(node, Gemv):
             return self._over("sum", node, function("mul", [left, self._weight(node)]).text)
+        if isinstance(node, GroupedGemm):
+            expert = f"expert_of({self._position([node.row])})"
+            at = f"[{expert}, {self._position(node.right.at[1:])}]"
+            weight = Code(self._axes.tensors[node.right.value] + at)
+            return self._over("sum", node, function("mul", [left, weight]).text)
         group, _, column = node.position
         at = node.right.at if isinstance(node, InPlace) else _packed_at(group, column, node)
         if isinstance(node, DirectConv):

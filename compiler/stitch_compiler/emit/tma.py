@@ -8,6 +8,7 @@ from stitch_compiler.emit import cpp
 from stitch_compiler.emit.tiled import TILES, Counters, Kernel, TiledWriter, loops_of
 from stitch_compiler.ir import expr
 from stitch_compiler.ir.contractions import Contraction, contractions
+from stitch_compiler.ir.experts import GroupedGemm
 from stitch_compiler.ir.expr import Const
 from stitch_compiler.ir.graph import Value
 from stitch_compiler.ir.in_place import VECTOR, InPlace, TmaAttention
@@ -79,6 +80,16 @@ class TmaWriter(TiledWriter):
             operands=(self._tensors[main.left], _braces(weights)),
         )
 
+    def _grouped_gemm(self, gemm: GroupedGemm) -> Kernel:
+        self._vector_epilogue({"acc": gemm}, {"row": loops_of(gemm.row, gemm.extent[1])})
+        weights, element = gemm.right.value, cpp.C_TYPES[gemm.left.dtype]
+        sizes = {"EXPERTS": weights.shape[0].example, "COLUMNS": weights.shape[1].example}
+        return Kernel(
+            self._run(f"{TILES}::run", ["operands", "epilogue"]),
+            tiles=Tiles(f"GroupedGemm<{element}, {', '.join(sizes)}, {gemm.tile}>", sizes),
+            operands=tuple(self._tensors[value] for value in (gemm.left, weights, *gemm.tables)),
+        )
+
     def _tma_attention(self, attention: TmaAttention) -> Kernel:
         groups, rows, _ = map(loops_of, attention.position, attention.extent)
         counters, logits = {"group": groups, "row": rows}, attention.logits
@@ -112,4 +123,6 @@ class TmaWriter(TiledWriter):
         found = contractions(self._node.body)
         if isinstance(found[-1], TmaAttention):
             return self._tma_attention(found[-1])
+        if isinstance(found[-1], GroupedGemm):
+            return self._grouped_gemm(found[-1])
         return self._tma_gemm([gemm for gemm in found if isinstance(gemm, TmaGemm)])

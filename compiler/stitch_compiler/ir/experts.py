@@ -8,14 +8,28 @@ import torch
 from stitch_compiler.ir.builders import fold
 from stitch_compiler.ir.expr import Expr
 from stitch_compiler.ir.graph import Compute, Origin, Value, loop
-from stitch_compiler.ir.in_place import VECTOR
+from stitch_compiler.ir.in_place import VECTOR, InPlace
 from stitch_compiler.ir.index import Index
+from stitch_compiler.ir.tma_gemm import Tile
 
 
 def has_fast_kernel(dtype: torch.dtype, k: Index, columns: Index) -> bool:
     """For weights that have K innermost."""
     has_vectors = all(size.constant and size.is_multiple_of(VECTOR) for size in (k, columns))
     return dtype.itemsize == 2 and has_vectors
+
+
+@dataclass(frozen=True, eq=False)
+class GroupedGemm(InPlace):
+    """`right` is in the first expert's weights. See `gemm/grouped_gemm.cuh`."""
+
+    tables: tuple[Value, Value]
+    """Each expert's first row, and its first row of tiles."""
+    tile: Tile
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return (self.body, self.right, *(table[[0]] for table in self.tables))
 
 
 @dataclass(eq=False, kw_only=True)

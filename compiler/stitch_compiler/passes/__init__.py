@@ -12,6 +12,7 @@ from stitch_compiler.passes.decode_attention import use_decode_attention
 from stitch_compiler.passes.decode_fusion import fuse_decode_attention
 from stitch_compiler.passes.duplicates import share_duplicates
 from stitch_compiler.passes.epilogues import absorb_epilogues
+from stitch_compiler.passes.experts import route_experts
 from stitch_compiler.passes.folded_norms import fold_norms
 from stitch_compiler.passes.fusion import fuse
 from stitch_compiler.passes.gemv import use_gemv
@@ -44,6 +45,8 @@ def pipeline(options: Options) -> list[tuple[str, Pass]]:
     return [
         # While a scatter's operands are as lowering left them.
         ("make stores", make_stores),
+        # While a grouped matmul is as lowering left it, and gathered weights are still a tensor.
+        ("route experts", lambda graph: route_experts(graph, options)),
         # Early, since every later pass counts a tensor's users.
         ("remove dead", remove_dead),
         # While the iterations still look alike.

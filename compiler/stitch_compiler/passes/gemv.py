@@ -24,11 +24,14 @@ CHUNK_BYTES = 128
 """Of K, which a warp takes at a time."""
 
 
-def has_few_rows(rows: Index, graph: Graph) -> bool:
-    """Whether they will stay few. A batch mostly stays near the example's, unlike a length."""
+def stays_few(rows: Index, graph: Graph) -> bool:
+    """If they are few now. A batch mostly stays near the example's, unlike a length."""
     batches = {value.shape[0].atom for value in graph.inputs if value.rank}
-    sizes = {atom for atom in rows.atoms() if isinstance(atom, Size)}
-    return 0 < rows.example <= MAX_ROWS and sizes <= batches
+    return {atom for atom in rows.atoms() if isinstance(atom, Size)} <= batches
+
+
+def has_few_rows(rows: Index, graph: Graph) -> bool:
+    return 0 < rows.example <= MAX_ROWS and stays_few(rows, graph)
 
 
 def dense_matrix(element: Load, k: Index, column: Index) -> Matrix | None:

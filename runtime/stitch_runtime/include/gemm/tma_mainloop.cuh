@@ -97,7 +97,7 @@ class GemmMainloop {
   }
 
   __device__ __forceinline__ void load_tiles() {
-    const int rows = operands_.x.rows;
+    const auto rows = operands_.x.rows;  // a grouped GEMM's also says where its experts begin
     int early = load_first_weights(Tile(rows, blockIdx.x));
     wait_for_inputs();
     launch_dependents();

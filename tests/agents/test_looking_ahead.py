@@ -1,0 +1,71 @@
+"""`generate()` learns a step late that it should stop, and nothing can tell."""
+
+import copy
+
+import pytest
+import torch
+import transformers as hf
+from torch.utils import _pytree as pytree
+
+from stitch_agents import stitch, summary
+from stitch_agents.serving import decoding
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+CONFIG = {"vocab_size": 16, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+CONFIG |= {"num_attention_heads": 2, "pad_token_id": 0, "eos_token_id": 5}
+
+
+class Witness:
+    """A logits processor, a stopping criterion and a streamer, which notes all that it sees."""
+
+    def __init__(self):
+        self.seen = []
+
+    def process(self, ids, scores):
+        self.seen.append((ids, scores))
+        return scores
+
+    def stop(self, ids, _, **__):
+        self.seen.append(ids)
+        return torch.full([len(ids)], ids.shape[1] == 11, device=ids.device)
+
+    def put(self, tokens):
+        self.seen.append(tokens)
+
+    def end(self):
+        self.seen.append(-1)
+
+
+def all_that_shows(model, seed, cache):
+    torch.manual_seed(seed)
+    witness, ids = Witness(), torch.tensor([[0, 7, 8, 9], [6, 7, 3, 4]], device=DEVICE)
+    made = model.generate(
+        ids,
+        attention_mask=(ids > 0).long(),
+        do_sample=True,
+        max_new_tokens=12,
+        logits_processor=[witness.process],
+        stopping_criteria=[witness.stop],
+        streamer=witness if seed % 2 else None,
+        return_dict_in_generate=True,
+        output_scores=True,
+        cache_implementation=cache,
+        disable_compile=True,
+    )
+    (layer,) = next(value for value in made.values() if isinstance(value, hf.Cache)).layers
+    kept = (layer.keys, layer.values, layer.get_seq_length())
+    return made.sequences, made.scores, kept, witness.seen, torch.rand(3, device=DEVICE)
+
+
+@pytest.mark.parametrize("cache", [None, "static"])
+def test_an_early_stop_leaves_all_as_eager_does(cache, scripted_programs, monkeypatch):
+    torch.manual_seed(0)
+    eager = hf.LlamaForCausalLM(hf.LlamaConfig(**CONFIG)).eval().to(DEVICE)
+    model, waits, settle = stitch(copy.deepcopy(eager)), [], decoding._Stop.settle
+    monkeypatch.setattr(decoding._Stop, "settle", lambda stop: settle(waits.append(1) or stop))
+    tokens = 0
+    for seed in range(6):
+        got, want = (pytree.tree_leaves(all_that_shows(m, seed, cache)) for m in (model, eager))
+        torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-5)
+        tokens += want[0].shape[1] - 4
+    assert summary(model).cuda_calls == summary(model).calls == tokens <= len(waits)
