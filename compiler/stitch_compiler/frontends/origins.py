@@ -19,6 +19,7 @@ from stitch_runtime.subclasses import is_wrapper
 
 _FRAME = re.compile(r'File "(.+)", line (\d+), in (.*)')
 _LIBRARIES = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+_INSTALLED = re.compile(r"/(site|dist)-packages/")
 _TORCH = str(Path(torch.__file__).parent) + "/"
 _OURS = re.compile(r"/stitch_(agents|compiler|profiles|runtime)/")
 _ANY_ARGUMENTS = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
@@ -30,7 +31,8 @@ _FAMILIAR = {"_native_batch_norm_legit_no_training": "batch_norm", "_to_copy": "
 
 
 def is_library_file(file: str) -> bool:
-    return file.startswith((*_LIBRARIES, _TORCH, "<"))
+    """Packages may also be the user's own site's, or the system's under a virtual environment."""
+    return file.startswith((*_LIBRARIES, _TORCH, "<")) or bool(_INSTALLED.search(file))
 
 
 def is_torch_file(file: str) -> bool:
