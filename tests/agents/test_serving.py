@@ -14,7 +14,6 @@ from torch import nn
 
 from helpers import ROOT, Function, assert_matches
 from stitch_agents import stitch, summary
-from stitch_agents.serving import calls
 from stitch_runtime import FallbackWarning, StitchError, cache, fallbacks
 from stitch_runtime.importing import import_file
 
@@ -62,16 +61,6 @@ def test_the_cache_serves_another_model_and_holds_no_values(tmp_path, monkeypatc
     no_worker()
     other, x = stitch(layer()), randn(70, 8)
     assert_matches(other(x), eagerly(other, x))
-
-
-def test_a_branch_on_being_compiled_takes_eagers_side(monkeypatch, no_worker):
-    no_worker()
-    monkeypatch.delenv("STITCH_STRICT")
-    monkeypatch.setattr(calls.Served, "_obstacle", lambda _: None)
-    model = stitch(Function(lambda _, x: x.tanh() if torch.compiler.is_compiling() else x * 2))
-    x = randn(3, 8)
-    with pytest.warns(FallbackWarning, match="asks whether it is being compiled"):
-        assert [torch.equal(model(x), x * 2) for _ in range(3)] == [True] * 3
 
 
 def test_changes_to_the_model_are_followed(folder):

@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 from helpers import Function, assert_matches
-from stitch_agents import stitch
-from stitch_agents.serving.backend import Backend
+from stitch_agents import stitch, summary
+from stitch_agents.serving.backend import RECHECK_FACTOR, Backend
 from stitch_runtime import FallbackWarning, cache
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -57,35 +57,67 @@ def test_a_stored_trace_serves_only_a_model_that_is_the_same(traced, monkeypatch
     assert traces(Scaled()) == 1
 
 
-def library(body):
-    """Code that is not the user's, and so may ask whether it is being compiled."""
-    exec(
-        compile(f"def step(_, x, log):\n    {body}", "<library>", "exec"), names := {"torch": torch}
-    )
-    return names["step"]
+def code(body, file="/site-packages/library.py"):
+    """A module whose `forward` may ask whether it is being compiled, through a helper."""
+    text = f"def asks():\n    return ask()\ndef step(self, x, log):\n    {body}"
+    exec(compile(text, file, "exec"), names := {"ask": torch.compiler.is_compiling})
+    return stitch(Function(names["step"], total=torch.zeros(4, device=DEVICE)))
+
+
+@pytest.fixture
+def lenient(traced, monkeypatch):
+    monkeypatch.delenv("STITCH_STRICT")
+    monkeypatch.setattr("stitch_runtime.binding.strict", lambda: True)  # for the shim alone
+
+
+@pytest.mark.parametrize("file", [__file__, "<cell>"])
+def test_the_users_code_is_not_told_that_it_is_traced(file, traced):
+    model, x = code("return x * (2 if asks() else 3)", file), torch.randn(3, 4, device=DEVICE)
+    assert_matches(model(x, []), x * 3)
+    assert summary(model).cuda_calls == 1
+
+
+def test_nor_is_a_library_between_graph_breaks(lenient, scripted_programs):
+    model = code("return x * (2 if asks() else 3) if x.abs().sum() > 0 else x")
+    x = torch.randn(3, 4, device=DEVICE)
+    with pytest.warns(FallbackWarning, match="cannot trace it as one graph"):
+        assert_matches([model(x, []) for _ in range(3)], [x * 3] * 3)
+    assert scripted_programs
 
 
 @pytest.mark.parametrize(
     ("body", "where"),
     [
-        ("return x * (2 if torch.compiler.is_compiling() else 3)", "result"),
-        ("log.append(torch.compiler.is_compiling()); return x * 3", "args.1.0"),
+        ("return x * (2 if asks() else 3)", "result"),
+        ("log.append(asks()); return x * 3", "args.1.0"),
+        ("self.total.add_(1); return x * (2 if asks() else 3)", "result"),
+        ("self.total.add_(1 + asks()); return x * 3", ".*total"),
+        ("self.last = x + asks(); return x * 3", "call.module.last"),
     ],
 )
-def test_a_graph_that_is_not_eagers_is_never_served(body, where, traced, monkeypatch):
-    monkeypatch.delenv("STITCH_STRICT")
-    monkeypatch.setattr("stitch_runtime.binding.strict", lambda: True)
-    model, x = stitch(Function(library(body))), torch.randn(3, 4, device=DEVICE)
-    logs = [[], []]
+def test_a_graph_that_is_not_eagers_is_never_served(body, where, lenient):
+    model, x, logs = code(body), torch.randn(3, 4, device=DEVICE), [[], []]
     with pytest.warns(FallbackWarning, match=f"eager PyTorch differ in {where}"):
         results = [model(x, log) for log in logs]
     assert_matches(results, [x * 3] * 2)
     assert logs in ([[], []], [[False], [False]])
 
 
+def test_a_difference_that_shows_only_on_later_values_is_found(lenient):
+    body = "return x * 3 if asks() or x.max() < 9 else x"
+    for model in (code(body), code(body)):  # the second has the stored trace
+        x = torch.ones(3, 4, device=DEVICE)
+        for _ in range(RECHECK_FACTOR):
+            model(x, [])
+        with pytest.warns(FallbackWarning, match="differ in result"):
+            assert_matches([model(x * 10, []) for _ in range(2)], [x * 10] * 2)
+
+
 def test_the_check_repeats_no_effect(traced):
-    model, x, seen = Scaled(), torch.randn(3, 4, device=DEVICE), []
+    model, x, seen = stitch(Scaled()), torch.randn(3, 4, device=DEVICE), []
     model.fc.register_forward_hook(lambda _, __, y: seen.append(y))
-    counter = Function(lambda self, x: x + self.calls.add_(1), calls=torch.zeros(4, device=DEVICE))
-    stitch(model)(x), stitch(counter)(x)
-    assert len(seen) == 1 and counter.calls.tolist() == [1] * 4
+    counter = code("return x + self.total.add_(1)")
+    for _ in range(2):
+        model(x), counter(x, [])
+    assert len(seen) == 2 and counter.total.tolist() == [2] * 4
+    assert summary(counter).cuda_calls == 1

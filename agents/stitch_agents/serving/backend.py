@@ -1,5 +1,6 @@
 """The backend of `torch.compile`, which `stitch()` uses too."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -8,20 +9,20 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._guards import TracingContext
 
 from stitch_agents.serving import rehearsal
+from stitch_agents.serving.answers import has_asked
 from stitch_agents.serving.buffers import Caches
 from stitch_agents.serving.program import Program
 from stitch_agents.serving.store import Options, SizesError, Suited
 from stitch_agents.serving.summary import Abandoned, Call, Summary, thread
 from stitch_compiler.errors import CaptureError
 from stitch_compiler.frontends.dynamo import Standalone, standalone
-from stitch_compiler.frontends.origins import is_users_file
 from stitch_runtime.binding import check_device
 from stitch_runtime.errors import NotCompiledError
 
-_ASKS_IF_COMPILING = {"is_compiling", "is_dynamo_compiling"}
+RECHECK_FACTOR = 16
+"""A graph whose code knew that it was traced is compared with eager at these powers of calls."""
 MAX_FIXED = 4
 """Programs of one graph for sizes that its general program does not take."""
 BATCHES = (8, 16)
@@ -30,39 +31,27 @@ COMPILED = Summary("torch.compile")
 """Of the graphs that users compile themselves. Each run of one counts as a call."""
 
 
-def _refuse_branches_on_compiling() -> None:
-    """Dynamo takes the side that eager does not. Libraries keep both sides equal, and rely on that
-    to be traced at all, but nothing shows that the user's own code does."""
-    for code in TracingContext.get_traced_code() or ():
-        if is_users_file(code.co_filename) and not _ASKS_IF_COMPILING.isdisjoint(code.co_names):
-            raise CaptureError(f"{code.co_qualname} asks whether it is being compiled")
-
-
 @dataclass(eq=False)
 class Backend:
     options: Options
     summary: Summary
     integers: dict[str, int] | None = None
     """The first value of each, where Dynamo leaves them all open whether they change or not."""
-    is_as_eager: bool = False
-    """Whether results must be eager's. Those of `torch.compile` are its graph's."""
     is_whole: bool = False
-    """Whether each graph is a whole call, whose caller takes a `New` or a `Declined`."""
+    """Whether each graph is a whole call, whose caller takes a `Due` or a `Declined`."""
 
     def varies(self, name: str, value: int) -> bool:
         return self.integers is None or self.integers.setdefault(name, value) != value
 
     def __call__(self, traced: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
-        if self.is_as_eager:
-            _refuse_branches_on_compiling()
         return Graph(Facts.of(traced, self), self, traced).run
 
 
-class New(BaseException):
-    """Raised by the graph of a whole call, before it first runs."""
+class Due(BaseException):
+    """Raised by the graph of a whole call that must be compared with eager before it runs."""
 
-    def __init__(self, graph: "Graph") -> None:
-        self.graph = graph
+    def __init__(self, graph: "Graph", inputs: Sequence[Any]) -> None:
+        self.graph, self.inputs = graph, inputs
 
 
 class Declined(BaseException):
@@ -82,6 +71,8 @@ class Facts:
     writes_only_arguments: bool
     can_rehearse: bool
     tolerance: float
+    has_asked: bool
+    """Whether its code asked if it was being traced, and so may agree with eager only at times."""
 
     @staticmethod
     def of(traced: fx.GraphModule, backend: Backend) -> "Facts":
@@ -92,9 +83,8 @@ class Facts:
             refusal = str(error)
         is_contained = rehearsal.writes_only_arguments(traced.graph)
         can_rehearse = backend.is_whole and is_contained and rehearsal.changes_only_arguments()
-        return Facts(
-            made, refusal, is_contained, can_rehearse, rehearsal.tolerance_of(traced.graph)
-        )
+        tolerance = rehearsal.tolerance_of(traced.graph)
+        return Facts(made, refusal, is_contained, can_rehearse, tolerance, has_asked())
 
 
 class Graph:
@@ -104,30 +94,38 @@ class Graph:
         self, facts: Facts, backend: Backend, traced: fx.GraphModule | None = None
     ) -> None:
         """One that an earlier process has stored is not `traced`."""
-        self.facts, self._backend, self._traced = facts, backend, traced
-        self.is_new = bool(traced)
+        self.facts, self._backend, self.traced = facts, backend, traced
+        self.runs = 0
+        self._due: float = 0 if backend.is_whole else math.inf
         self.is_being_checked = False
         self.difference: str | None = None
-        """Where its results differed from eager's."""
+        """How its results differed from eager's."""
         self._programs: dict[object, Program] = {}
         growth = facts.standalone and facts.standalone.growth
         self._caches = Caches(growth) if growth else None
+
+    def note_check(self, difference: str | None) -> None:
+        is_final = difference or self.facts.refusal or not self.facts.has_asked
+        self._due = math.inf if is_final else max(self.runs, 1) * RECHECK_FACTOR
+        if difference:
+            self.difference = f"Dynamo's graph and eager PyTorch differ in {difference}"
+            if self.runs:
+                self.difference += f", as they may have in its {self.runs} earlier calls"
 
     def run(self, *inputs: Any) -> Any:
         if thread.call is None:
             with self._backend.summary.counting():
                 return self.run(*inputs)
         call, cause, graph = thread.call, self.facts.refusal, self.facts.standalone
-        if self.is_new:
-            call.has_compiled = True
-            if self._backend.is_whole:
-                raise New(self)
-            self.is_new = False
+        if self.runs >= self._due and not self.is_being_checked:
+            raise Due(self, inputs)
         if self.difference:
-            raise Declined(f"Dynamo's graph and eager PyTorch differ in {self.difference}")
+            raise Declined(self.difference)
         call.graphs += 1
-        if thread.is_rehearsing and (self._traced or not self.is_being_checked):
+        if thread.is_rehearsing and (self.traced or not self.is_being_checked):
             return self._rehearse(inputs)
+        call.has_compiled |= not self.runs
+        self.runs += not self.is_being_checked
         try:
             if graph:
                 return self._launch(graph, inputs, call)
@@ -139,8 +137,8 @@ class Graph:
             self._backend.summary.miss(call, cause)
         elif thread.doubt is not None:
             thread.doubt.settle()
-        assert self._traced is not None
-        return self._traced(*inputs)
+        assert self.traced is not None
+        return self.traced(*inputs)
 
     def _rehearse(self, inputs: Sequence[Any]) -> Any:
         if not self.facts.can_rehearse:
@@ -151,9 +149,9 @@ class Graph:
                 check_device(graph.device)
                 stand_ins = self._caches.buffers_for(inputs, []).stand_ins if self._caches else {}
                 program.start(inputs, graph.arguments_among(inputs, stand_ins))
-        if not (self.is_being_checked and self._traced):
+        if not (self.is_being_checked and self.traced):
             raise Declined(None)
-        return self._traced(*inputs)
+        return self.traced(*inputs)
 
     def _launch(self, graph: Standalone, inputs: Sequence[Any], call: Call) -> Any:
         """A call in doubt is launched first, unless its writes could be seen."""

@@ -13,19 +13,21 @@ import torch
 from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
 from torch.fx.experimental import _config
 
-from stitch_agents.serving.backend import Backend, Declined, Graph, New
+from stitch_agents.serving.answers import answering_as_eager
+from stitch_agents.serving.backend import Backend, Declined, Due, Graph
 from stitch_agents.serving.buffers import separate
 from stitch_agents.serving.guards import Scope
-from stitch_agents.serving.rehearsal import Uncopyable, first_difference
+from stitch_agents.serving.rehearsal import Forecast, Uncopyable, first_difference
 from stitch_agents.serving.store import Options
 from stitch_agents.serving.summary import Abandoned, Call, Summary, thread
-from stitch_agents.serving.traces import Traces
+from stitch_agents.serving.traces import Trace, Traces
 from stitch_runtime.binding import GRADIENTS, check_device
 from stitch_runtime.dropin import may_leave_graph
 from stitch_runtime.errors import NotCompiledError, StitchError
 from stitch_runtime.tracing import is_tracing
 
 MAX_SIGNATURES = 32
+COMPARED = "Dynamo's graph was being compared with it, and it could not be run twice"
 _SHAPES: Any = _config
 _SETTINGS = {
     "recompile_limit": MAX_SIGNATURES,
@@ -36,9 +38,13 @@ _SETTINGS = {
 
 
 @contextmanager
-def _tracing() -> Iterator[None]:
+def _tracing(*, is_whole: bool = True) -> Iterator[None]:
     # Sizes that are equal by chance, as a batch and a count of heads may be, stay apart.
-    with torch._dynamo.config.patch(_SETTINGS), _SHAPES.patch(use_duck_shape=False):
+    with (
+        torch._dynamo.config.patch(_SETTINGS),
+        _SHAPES.patch(use_duck_shape=False),
+        answering_as_eager(is_whole=is_whole),
+    ):
         yield
 
 
@@ -113,56 +119,84 @@ class Served:
         return None
 
     def _check(self, graph: Graph, function: Callable[..., Any], scope: Scope) -> bool:
-        """Whether it is seen to do what eager PyTorch does. If that raises, so does the call."""
-        if thread.doubt is not None:
-            thread.doubt.settle()
+        """Whether it could be compared with eager on copies. If eager raises, so does the call."""
         graph.is_being_checked = True
         # There may be no room for the copies, or Dynamo may tell them from the arguments.
-        skipping = suppress(torch.OutOfMemoryError, Uncopyable, New, Declined, Abandoned)
+        skipping = suppress(torch.OutOfMemoryError, Uncopyable, Due, Declined, Abandoned)
         try:
             with self.backend.summary.rehearsing(), skipping:
                 arguments, calls = (scope["args"], scope["kwargs"]), (_enter, function)
-                tolerance = graph.facts.tolerance
-                graph.difference = first_difference(self.module, arguments, calls, tolerance)
-                return graph.difference is None
+                graph.note_check(
+                    first_difference(self.module, arguments, calls, graph.facts.tolerance)
+                )
+                return True
         finally:
             graph.is_being_checked = False
         return False
 
-    def _learn(self, call: Call, scope: Scope) -> Any:
-        """For a call that no trace holds for yet."""
-        for stored in self._traces.stored_for(scope):
-            call.has_compiled = True
-            if self._check(stored.graph, stored.function, scope):
-                self._traces.add(stored)
-                return stored.function(**scope)
+    def _run_beside(self, call: Call, due: Due, scope: Scope) -> Any:
+        """A call that must run only once is eager's, and the graph has to foretell it."""
+        if thread.is_rehearsing:
+            raise Abandoned
+        graph, summary = due.graph, self.backend.summary
+        assert graph.traced is not None
         try:
-            return self._traces.through_dynamo(**scope)
-        except New as new:
-            graph = new.graph
-        trace = self._traces.adopt(graph, scope)
-        function, graph.is_new = trace.function if trace else self._traces.through_dynamo, False
-        try:
-            is_true = graph.facts.can_rehearse and self._check(graph, function, scope)
-        except BaseException:  # the next call is checked in its place
-            graph.is_new = True
-            self._traces.discard(graph)
-            raise
-        if trace and is_true and graph.facts.standalone:
+            forecast = Forecast(graph.traced, due.inputs, scope)
+        except Exception as error:  # if it is the caller's mistake, eager will say so
+            raise Declined(f"Dynamo's graph could not be run ({_reason(error)})") from None
+        result = _enter(**scope)
+        call.graphs += 1
+        graph.note_check(forecast.first_difference(result, graph.facts.tolerance))
+        if graph.difference:
+            summary.miss(call, graph.difference)
+        else:
+            summary.note(call, COMPARED)
+        return result
+
+    def _run_checked(self, call: Call, due: Due, trace: Trace | None, scope: Scope) -> Any:
+        call.has_compiled, graph = True, due.graph
+        if thread.doubt is not None:
+            thread.doubt.settle()
+        trace = trace or self._traces.adopt(graph, scope)
+        function = trace.function if trace else self._traces.through_dynamo
+        if graph.facts.refusal:
+            graph.note_check(None)
+        elif not graph.traced:
+            if not self._check(graph, function, scope) or graph.difference:
+                self._traces.discard(graph)  # that may be its program's rounding: trace it again
+                return self._run_whole(call, scope)
+        elif not (graph.facts.can_rehearse and self._check(graph, function, scope)):
+            return self._run_beside(call, due, scope)
+        elif trace and graph.facts.standalone and not (graph.difference or graph.runs):
             self._traces.save(trace, scope)
+        due.inputs = ()  # or a cache's old tensors would seem to be held
         return function(**scope)
+
+    def _learn(self, scope: Scope) -> Any:
+        """For a call that no trace holds for yet."""
+        if stored := self._traces.load(scope):
+            return stored.function(**scope)
+        return self._traces.through_dynamo(**scope)
+
+    def _run_whole(self, call: Call, scope: Scope) -> Any:
+        trace = self._traces.find(scope)
+        try:
+            if trace:
+                return trace.function(**scope)
+            with _tracing():
+                return self._learn(scope)
+        except Due as raised:
+            due = raised.with_traceback(None)
+        with _tracing():
+            return self._run_checked(call, due, trace or self._traces.find(scope), scope)
 
     def _run_traced(self, call: Call, args: Any, kwargs: Any) -> Any:
         if self._break:
             self.backend.summary.miss(call, self._break)
-            with _tracing():
+            with _tracing(is_whole=False):
                 return self._in_parts(self.module, args, kwargs)
-        scope, graphs = {"module": self.module, "args": args, "kwargs": kwargs}, call.graphs
-        if trace := self._traces.find(scope):
-            result = trace.function(self.module, args, kwargs)
-        else:
-            with _tracing():
-                result = self._learn(call, scope)
+        graphs = call.graphs
+        result = self._run_whole(call, {"module": self.module, "args": args, "kwargs": kwargs})
         separate(call.superseded)
         if call.graphs == graphs:
             self.backend.summary.miss(call, "Dynamo gave no graph for it")
@@ -190,7 +224,7 @@ class Served:
 
 def serve(model: torch.nn.Module, options: Options) -> None:
     """A part is served where it is called from outside, as `generate()` calls an encoder."""
-    backend = Backend(options, Summary(type(model).__name__), integers={}, is_as_eager=True)
+    backend = Backend(options, Summary(type(model).__name__), integers={})
     for part in model.modules():
         if part is model or part._modules:
             part._compiled_call_impl = Served(part, backend)

@@ -1,4 +1,4 @@
-"""Runs a call on copies of its arguments, to check Dynamo's graph against eager PyTorch.
+"""Checks Dynamo's graph against eager PyTorch, on copies of a call's arguments if it can.
 
 The Verifier shows that a program computes its graph. But Dynamo may have traced something other
 than what Python does, and libraries take other paths while they are being traced.
@@ -9,6 +9,7 @@ import math
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from torch._dynamo.variables.base import AttributeMutationNew, ValueMutationNew
 
 from stitch_compiler.frontends.dynamo.views import is_written, tensors_of
 from stitch_compiler.frontends.origins import is_library_file
+from stitch_runtime import trees
 from stitch_runtime.abi import TF32_MATMUL
 from stitch_runtime.requirements import precision_flags
 
@@ -110,6 +112,11 @@ def _differences(got: Any, want: Any, way: str, tolerance: float, seen: set[int]
             yield from _differences(ours.get(key), theirs.get(key), f"{way}.{key}", tolerance, seen)
 
 
+def _same_draws() -> Any:
+    on_gpu = torch.cuda.is_initialized()
+    return torch.random.fork_rng([torch.cuda.current_device()] if on_gpu else [])
+
+
 def first_difference(
     module: torch.nn.Module,
     arguments: Sequence[Any],
@@ -118,12 +125,46 @@ def first_difference(
 ) -> str | None:
     """Where two ways to call the module differ: in the result, or in what they do to arguments."""
     outcomes = []
-    devices = [torch.cuda.current_device()] if torch.cuda.is_initialized() else []
     for call in calls:
         copied = copy_of(arguments, module)
-        with torch.random.fork_rng(devices):
+        with _same_draws():
             outcomes.append(
                 {"result": call(module, *copied), "args": copied[0], "kwargs": copied[1]}
             )
     want, got = outcomes
     return min((way[1:] for way in _differences(got, want, "", tolerance, set())), default=None)
+
+
+def _tensors(value: object, way: str, seen: dict[int, object]) -> Iterator[tuple[str, Any]]:
+    """Those that it leads to, each with the way there. `seen` keeps them, and so their ids."""
+    if id(value) not in seen and not isinstance(value, type | ModuleType):
+        seen[id(value)] = value
+        if isinstance(value, torch.Tensor):
+            yield way, value
+        else:
+            for key, part in [*(_parts(value) or {}).items()]:
+                yield from _tensors(part, f"{way}.{key}", seen)
+
+
+class Forecast:
+    """What the graph makes of a call that is about to run in eager PyTorch, with its effects."""
+
+    def __init__(self, traced: fx.GraphModule, inputs: Sequence[Any], scope: object) -> None:
+        """`scope` has the module and its arguments."""
+        nodes = traced.graph.find_nodes(op="placeholder")
+        written = {n: inputs[n] for n, node in enumerate(nodes) if is_written(node)}
+        copies = copy.deepcopy(written)
+        given = dict(enumerate(inputs)) | copies
+        with _same_draws():
+            self._results = [*trees.tensors_in(traced(*given.values()))]
+        self._written = [(nodes[n].name, copies[n], real) for n, real in written.items()]
+        self._scope = scope
+        self._old = {id(tensor): tensor for _, tensor in _tensors((scope, inputs), "", {})}
+
+    def first_difference(self, result: object, tolerance: float) -> str | None:
+        """A write that the graph did not make, or a new tensor that is none of its results."""
+        pairs = [(name, [got], want) for name, got, want in self._written]
+        found = _tensors({"result": result, "call": self._scope}, "", dict(self._old))
+        pairs += [(way[1:], self._results, want) for way, want in found]
+        missed = (w for w, gots, x in pairs if not any(_are_close(g, x, tolerance) for g in gots))
+        return next(missed, None)

@@ -89,6 +89,11 @@ class Summary:
             fall_back(self.name, self.causes, cause)
             call.causes.append(cause)
 
+    def note(self, call: Call, cause: str) -> None:
+        """Of a call that ran in PyTorch as it should, and needs no warning."""
+        self.causes[cause] += 1
+        call.causes.append(cause)
+
     @contextmanager
     def rehearsing(self) -> Iterator[None]:
         """Calls within it do not count, and its time is that of compiling."""

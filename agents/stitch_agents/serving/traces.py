@@ -202,23 +202,23 @@ class Traces:
                 for old in _newest_first(folder)[MAX_STORED:]:
                     old.unlink()
 
-    def stored_for(self, scope: Scope) -> Iterator[Trace]:
-        """Those that hold for this call. Each is built at most once."""
+    def load(self, scope: Scope) -> Trace | None:
+        """A stored one that holds for this call. Each is built at most once."""
         try:
             folder = self._folder(scope)
         except (OSError, StitchError):
-            return
+            return None
         if folder not in self._untried:
             self._untried[folder] = dict(_read(folder))
         for digest, stored in [*self._untried[folder].items()]:
-            trace = None
             with suppress(Exception):
                 if stored.guards.suits_sizes(scope, stored.names):
                     del self._untried[folder][digest]
-                    made = Trace.of(stored, Graph(stored.facts, self._backend), scope)
-                    trace = made if made.guards.check(scope) and made.digest() == digest else None
-            if trace:
-                yield trace
+                    trace = Trace.of(stored, Graph(stored.facts, self._backend), scope)
+                    if trace.guards.check(scope) and trace.digest() == digest:
+                        self.add(trace)
+                        return trace
+        return None
 
 
 def _newest_first(folder: Path) -> list[Path]:
