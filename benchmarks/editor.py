@@ -154,8 +154,8 @@ def edited(text: str, number: int, *, launcher: bool) -> tuple[str, str]:
     pieces = definitions(text)
     kernels = [piece for piece in pieces if piece.is_kernel and "prepare" not in (piece.name or "")]
     kernel = kernels[number * 3 % len(kernels)]
-    line = f"  if (blockIdx.z == {2**16 + time.time_ns() % 2**30}) return;\n"
-    changed = kernel.text.replace(") {\n", ") {\n" + line, 1)
+    line = f"  if (blockIdx.z == {2**16 + time.time_ns() % 2**30}) __threadfence();\n"
+    changed = kernel.text.removesuffix("}") + line + "}"
     following = pieces[pieces.index(kernel) + 1].text
     after = following.replace(") {\n", f") {{\n  static_assert({time.time_ns()});\n", launcher)
     return text.replace(kernel.text + following, changed + after), kernel.name or ""
@@ -170,6 +170,9 @@ def save(server: Server, cuda: Path, text: str) -> None:
         told = server.wait(lambda message: "params" in message)["params"] or {}
         if said := told.get("value", {}).get("message") or told.get("message", ""):
             print(f"  {time.perf_counter() - began:5.2f} s  {said}")
+    if "Correct" not in said:
+        shown = server.wait(lambda message: bool(message.get("params", {}).get("diagnostics")))
+        raise SystemExit(shown["params"]["diagnostics"][0]["message"])
 
 
 def saves(root: Path, module: Path, count: int, pause: float) -> None:

@@ -94,11 +94,11 @@ class Building:
         quickest: build.Reuse = "host code" if self._reuse == "kernels" else self._reuse
         self._needed = self._pool.submit(build.build, cuda, target_of(context.device), quickest)
         self._proof = self._needed if context.on_gpu and quickest == self._reuse else None
-        if context.on_gpu or len(os.sched_getaffinity(0)) >= _SPARE_CORES:
+        if not context.on_gpu and len(os.sched_getaffinity(0)) >= _SPARE_CORES:
             self.start_proof()
 
     def start_proof(self) -> Future[Path]:
-        """With few cores it waits until the candidate looks right, since a wrong one needs none."""
+        """With few cores, it can wait until the candidate looks right: a wrong one needs none."""
         if self._proof is None:
             arch = target_of(self._context.device) if self._context.on_gpu else DEFAULT_ARCH
             self._proof = self._pool.submit(build.build, self._cuda, arch, self._reuse)
@@ -120,6 +120,8 @@ class Building:
         """Does not wait for the proof."""
         if self._await(self._needed):
             self.finish()
+        if self._context.on_gpu:
+            self.start_proof()
         return self._needed.result()
 
     def finish(self) -> list[Finding]:

@@ -59,7 +59,6 @@ class Reference:
         self.axes: Axes = captured.axes if captured else next(guesses, {})
         self.simulates_tf32 = frozenset[str]()
         """The needs of a program that the CPU runs, where PyTorch has no TF32."""
-        """On the CPU, for a program whose kernels round as cuDNN may on a GPU."""
         self.routing: Routing | None = None
         """For a program that routes to experts itself, and so can say which it chose."""
         self.keeps_casts = False
