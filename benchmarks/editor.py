@@ -16,9 +16,11 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 from stitch_runtime.source.definitions import definitions
 
@@ -26,6 +28,7 @@ Message = dict[str, Any]
 
 EXAMPLE = Path(__file__).parent.parent / "examples" / "residual_net.py"
 LINES, STARTS, KEYSTROKES = 5000, 10, 300
+IDLE_SECONDS = 15
 LAYER = '''
 class Layer{n}(Base):
     """The layer numbered {n}."""
@@ -84,9 +87,18 @@ class Server:
         status = Path(f"/proc/{self._pid}/status").read_text()
         return int(re.findall(r"VmHWM:\s+(\d+)", status)[0]) * 1024 / 1e6
 
+    def holds_a_gpu(self) -> bool:
+        """Whether any process that it started has a CUDA context."""
+        for process in psutil.Process(self._pid).children(recursive=True):
+            with suppress(OSError):
+                files = Path(f"/proc/{process.pid}/fd").iterdir()
+                if any(file.readlink().name == "nvidia-uvm" for file in files):
+                    return True
+        return False
+
 
 @contextmanager
-def serving(root: Path) -> Iterator[Server]:
+def serving(root: Path, **preferences: object) -> Iterator[Server]:
     """Once it has answered `initialize`."""
     command = [sys.executable, "-P", "-m", "stitch_server", "serve"]
     environment = os.environ | {"XDG_STATE_HOME": str(root / ".state")}
@@ -96,7 +108,7 @@ def serving(root: Path) -> Iterator[Server]:
             "initialize",
             rootUri=root.as_uri(),
             capabilities={"window": {"workDoneProgress": True}},
-            initializationOptions={"onSave": "verify", "optimizeAfterStitching": False},
+            initializationOptions={"onSave": "verify", "optimizeAfterStitching": False} | preferences,
         )
         server.send(method="initialized", params={})
         yield server
@@ -177,8 +189,8 @@ def save(server: Server, cuda: Path, text: str) -> None:
 
 def saves(root: Path, module: Path, count: int, pause: float) -> None:
     """Every third edit changes the kernel's launcher too."""
-    source = Path(shutil.copy(module, root / "model.py"))
-    with serving(root) as server:
+    source, keep = Path(shutil.copy(module, root / "model.py")), pause + IDLE_SECONDS
+    with serving(root, keepSeconds=keep) as server:
         run = {"command": "stitch.run", "arguments": [source.as_uri(), "Model"]}
         result = server.call("workspace/executeCommand", **run)
         if not result["correct"]:
@@ -196,6 +208,13 @@ def saves(root: Path, module: Path, count: int, pause: float) -> None:
             time.sleep(pause)
             print(f"an edit of {kernel}" + " and its launcher" * (number % 3 == 2))
             save(server, cuda, text)
+        if server.holds_a_gpu():
+            began = time.perf_counter()
+            while server.holds_a_gpu():
+                if time.perf_counter() - began > 2 * keep:
+                    raise SystemExit("The idle server still holds the GPU.")
+                time.sleep(0.1)
+            print(f"the GPU is free after {time.perf_counter() - began:.1f} s, keeping {keep:g} s")
 
 
 def main() -> None:
