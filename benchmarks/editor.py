@@ -108,7 +108,7 @@ def serving(root: Path, **preferences: object) -> Iterator[Server]:
             "initialize",
             rootUri=root.as_uri(),
             capabilities={"window": {"workDoneProgress": True}},
-            initializationOptions={"onSave": "verify", "optimizeAfterStitching": False} | preferences,
+            initializationOptions=dict(preferences, onSave="verify", optimizeAfterStitching=False),
         )
         server.send(method="initialized", params={})
         yield server

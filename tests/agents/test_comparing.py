@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from stitch_agents.verifier import compare, steps
+from stitch_agents.verifier import compare, regions
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
@@ -32,11 +32,11 @@ def test_the_first_changed_tensor_is_named_and_a_nan_is_no_change():
     assert compare.first_changed({"a": before["a"], "c": torch.zeros(2)}, before) == "b"
 
 
-def test_a_step_answers_for_the_error_only_of_tensors_that_it_computes_again():
-    names = ("x", "rope", "rope:view", "scores:part", "scores", "keys", "keys@transposed")
-    tensors = [
-        (name, "bfloat16", base) for name, base in zip(names, (0, 1, 1, 3, 4, 5, 6), strict=True)
-    ]
-    nearest = {"rope": frozenset(), "scores": frozenset(["rope"]), "keys": frozenset(["rope"])}
-    uses = [([0], [1]), ([2], [3]), ([3], [4]), ([0], [5]), ([5], [6])]
-    assert steps.recomputed(nearest, tensors, uses) == {"keys": {"rope"}}
+def test_a_steps_region_reaches_back_to_what_it_reads_and_no_further():
+    names = ("x", "qkv", "rope", "rope:view", "scores", "keys", "keys@transposed", "shaped")
+    bases = (0, 1, 2, 2, 4, 5, 6, 7)
+    tensors = [(name, "bfloat16", base) for name, base in zip(names, bases, strict=True)]
+    follows = {"qkv": "x", "rope": "qkv", "scores": "rope", "keys": "rope", "shaped": "scores"}
+    nearest = {name: frozenset([given]) for name, given in follows.items()}
+    uses = [([0], [1]), ([1], [2]), ([3], [4]), ([0], [5]), ([5], [6]), ([], [7])]
+    assert regions.recomputed(nearest, tensors, uses) == {"keys": {"qkv", "rope"}}

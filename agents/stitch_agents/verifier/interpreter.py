@@ -107,6 +107,15 @@ class Interpreter(fx.Interpreter):
         for dead in self.user_to_last_uses.get(node, ()):
             del self.env[dead]
 
+    def run_with(self, node: fx.Node, values: Mapping[fx.Node, Any]) -> Any:
+        """As `run_node`, with these in place of what is stored."""
+        stored = self.env
+        self.env = {n: values[n] if n in values else stored[n] for n in node.all_input_nodes}
+        try:
+            return self.run_node(node)
+        finally:
+            self.env = stored
+
     def keeping_generators(self, node: fx.Node) -> AbstractContextManager[Any]:
         """So that another interpreter draws the same numbers for this node."""
         gpus = [self._device] if self._device.type == "cuda" else []

@@ -5,9 +5,8 @@ The reference runs in lockstep with the candidate, so that only live tensors are
 """
 
 import math
-import re
 from collections import Counter, defaultdict, deque
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -16,10 +15,10 @@ from torch import fx
 
 from stitch_agents.jobs import Finding
 from stitch_agents.models.under_test import seed_everything
+from stitch_agents.verifier import regions
 from stitch_agents.verifier.candidate import Candidate
 from stitch_agents.verifier.codes import before_rounding, rounded
 from stitch_agents.verifier.compare import (
-    LOOSE,
     Distance,
     Tolerance,
     explain,
@@ -30,16 +29,15 @@ from stitch_agents.verifier.compare import (
 from stitch_agents.verifier.generated import GeneratedModule
 from stitch_agents.verifier.neighbours import neighbours
 from stitch_agents.verifier.reference import Reference
+from stitch_agents.verifier.regions import original_name
 from stitch_agents.verifier.transport.tensors import Tensors
 from stitch_compiler.frontends.export import Captured
 
-LAYER_DEPTH = 4
-"""A matmul, convolution, attention or recurrence counts as this many operators."""
-MAX_DEPTH = 24
-"""Of the operators between two checked tensors, where their tolerance is loose."""
 FEW_SAMPLES, HOPELESS = 8, 10
 """After that many samples, a step that is this many times outside its tolerance is wrong."""
-_LAYERS = re.compile(r"linear|matmul|mm$|einsum|^conv|attention|lstm|gru|rnn")
+
+_Both = tuple[Any, Any]
+"""A node's value in float64, and by PyTorch."""
 
 
 @dataclass(frozen=True)
@@ -84,57 +82,6 @@ class _Miss:
     element: str
 
 
-def _original(name: str) -> str:
-    return name.partition("@")[0]
-
-
-def _nearest(captured: Captured, names: Collection[str]) -> dict[str, frozenset[str]]:
-    """For each of these tensors, those of them that reach it through no other."""
-    behind: dict[fx.Node, frozenset[str]] = {}
-    found = {}
-    for node in captured.graph.nodes:
-        origin, value = captured.origins.get(node), node.meta.get("val")
-        given = node.all_input_nodes if isinstance(value, torch.Tensor | tuple | list) else ()
-        behind[node] = frozenset().union(*(behind[each] for each in given))
-        if origin and origin.name in names and isinstance(value, torch.Tensor):
-            found[origin.name], behind[node] = behind[node], frozenset([origin.name])
-    return found
-
-
-def recomputed(
-    nearest: Mapping[str, frozenset[str]],
-    tensors: Sequence[tuple[str, str, int]],
-    uses: Sequence[tuple[Sequence[int], Sequence[int]]],
-) -> dict[str, frozenset[str]]:
-    """`tensors` has each one's name, type and base, and `uses` each step's reads and writes."""
-    holds, found = defaultdict[int, set[str]](set), {}
-    for reads, writes in uses:
-        fed = set[str]().union(*(holds[tensors[index][2]] for index in reads))
-        for full_name, _, base in (tensors[index] for index in writes):
-            name = _original(full_name)
-            holds[base] |= {name} if name in nearest else fed
-            if name in nearest and name not in fed and (unread := nearest[name] - fed):
-                found[name] = unread
-    return found
-
-
-def _is_conclusive(captured: Captured, tolerances: Mapping[str, Tolerance]) -> bool:
-    """`tolerances` are those of the tensors that were checked."""
-    depths: dict[fx.Node, int] = {}
-    for node in captured.graph.nodes:
-        depth = max((depths[given] for given in node.all_input_nodes), default=0)
-        origin, value = captured.origins.get(node), node.meta.get("val")
-        is_tensor = isinstance(value, torch.Tensor)
-        if origin and not origin.moves_only and (not is_tensor or value.is_floating_point()):
-            depth += LAYER_DEPTH if _LAYERS.search(origin.operator) else 1
-        if origin and is_tensor and (tolerance := tolerances.get(origin.name)):
-            if not tolerance.is_telling or (tolerance.error > LOOSE and depth > MAX_DEPTH):
-                return False
-            depth = 0
-        depths[node] = depth
-    return bool(tolerances) and depths[captured.graph.output_node()] < LAYER_DEPTH
-
-
 class StepCheck:
     def __init__(
         self,
@@ -153,33 +100,46 @@ class StepCheck:
     ) -> Iterator[_Expected]:
         """In the graph's order.
 
-        A step that computes a tensor again is not fed its truth, and so has the error of that
-        tensor too, even where PyTorch only copies it and has none.
+        A step that computes a tensor again is not fed its truth. So the rest of that step's region
+        runs a second time, from what each interpreter itself made of that tensor.
         """
-        reference, kinds, errors = self._reference, checked.kinds, dict[str, Tolerance]()
+        reference, captured, kinds = self._reference, self._captured, checked.kinds
         exact, own = (reference.interpreter(exact=e).given(inputs) for e in (True, False))
-        for chain in self._captured.roundings:
-            if self._captured.name(chain[-1]) in kinds:
+        for chain in captured.roundings:
+            if captured.name(chain[-1]) in kinds:
                 own.unrounded.update(chain)
+        reruns = regions.reruns(captured, kinds, checked.recomputed)
+        unfed = defaultdict[str, dict[fx.Node, _Both]](dict)
+
+        def run(node: fx.Node, given: Mapping[fx.Node, _Both]) -> _Both:
+            with exact.keeping_generators(node):
+                truth = exact.run_with(node, {n: both[0] for n, both in given.items()})
+            with reference.as_stock(at_worst=True):
+                return truth, own.run_with(node, {n: both[1] for n, both in given.items()})
+
         seed_everything(seed)
-        for node in self._captured.graph.nodes:
+        for node in captured.graph.nodes:
             if node.op in ("placeholder", "output"):
                 continue
-            with exact.keeping_generators(node):
-                truth = exact.run_node(node)
-            with reference.as_stock(at_worst=True):
-                pytorch = own.run_node(node)
-            origin = self._captured.origins.get(node)
-            if origin and origin.name in kinds and isinstance(truth, torch.Tensor):
+            name = origin.name if (origin := captured.origins.get(node)) else ""
+            for last in reruns.get(node, ()):
+                if not unfed[last].keys().isdisjoint(node.all_input_nodes):
+                    with exact.keeping_generators(node):
+                        unfed[last][node] = run(node, unfed[last])
+            truth, pytorch = run(node, {})
+            if name in kinds and isinstance(truth, torch.Tensor):
+                for last in reruns.get(node, ()):
+                    unfed[last].setdefault(node, (truth, pytorch))
+                    if node in own.unrounded and last != name:  # it is read as codes
+                        del unfed[last][node]
+                truth, pytorch = unfed.pop(name, {}).get(node, (truth, pytorch))
                 error = measure(pytorch, truth, pytorch, spreads=spreads)
-                tolerance = errors[origin.name] = Tolerance.around(error, reference.precision)
-                for name in errors.keys() & checked.recomputed.get(origin.name, ()):
-                    tolerance = tolerance.wider(errors[name])
                 is_overflowed = not error.is_finite and overflowed(truth, pytorch)
+                tolerance = Tolerance.around(error, reference.precision)
                 facts = (tolerance, is_overflowed, node in own.unrounded)
-                expected = _Expected(origin.name, truth, pytorch, *facts)
+                expected = _Expected(name, truth, pytorch, *facts)
                 yield expected
-                truth = expected.stored(kinds[origin.name])
+                truth = expected.stored(kinds[name])
                 pytorch = truth.to(node.meta["val"].dtype if expected.is_codes else pytorch.dtype)
             exact.store(node, truth)
             own.store(node, pytorch)
@@ -202,10 +162,11 @@ class StepCheck:
         reply, _ = self._candidate.ask("describe", when)
         described, steps = reply["described"], reply["uses"]
         results = (described[index][:2] for _, writes in steps for index in writes)
-        written = [(name, dtype) for name, dtype in results if _original(name) in self._origins]
-        kinds = {_original(name): getattr(torch, dtype) for name, dtype in reversed(written)}
-        named = _Checked(kinds, recomputed(_nearest(self._captured, kinds), described, steps))
-        uses = Counter(_original(name) for name, _ in written)
+        written = [(name, dtype) for name, dtype in results if original_name(name) in self._origins]
+        kinds = {original_name(name): getattr(torch, dtype) for name, dtype in reversed(written)}
+        nearest = regions.nearest(self._captured, kinds)
+        named = _Checked(kinds, regions.recomputed(nearest, described, steps))
+        uses = Counter(original_name(name) for name, _ in written)
         shapes = (*(tensor.shape for tensor in inputs.values()),)
         key = (self._reference.version, seed, shapes, *kinds.items(), *named.recomputed.items())
         lockstep = self._remembered(key, self._lockstep(inputs, seed, named, spreads=spreads))
@@ -220,7 +181,7 @@ class StepCheck:
 
         def exchange(message: dict[str, Any], tensors: Tensors) -> Tensors:
             ((full_name, result),) = tensors.items()
-            name, step = _original(full_name), str(message["step"])
+            name, step = original_name(full_name), str(message["step"])
             expected = take(name)
             if expected is None or result.shape != expected.truth.shape:
                 return tensors
@@ -245,7 +206,7 @@ class StepCheck:
                     if not misses or (count >= FEW_SAMPLES and _is_hopeless(misses[0])):
                         break
         findings = self._findings(misses[0], when) if misses else ()
-        return StepReport(len(checked), _is_conclusive(self._captured, tolerances), findings)
+        return StepReport(len(checked), regions.is_conclusive(self._captured, tolerances), findings)
 
     @staticmethod
     def _remaining(misses: list[_Miss], sample: Iterator[_Expected]) -> list[_Miss]:
