@@ -82,6 +82,7 @@ def test_on_a_gpu_only_the_truly_faster_reply_is_kept(project, monkeypatch, caps
     assert verdicts == ["unbuilt", "wrong", "wrong", "kept", "refused"]
     assert "timed calls" in told["attempts"][2]["reason"]
     assert told["best"] == "4.1" and told["timing"]["ms"] < told["start_ms"]
+    assert "Beside the best: GPU time" in told["attempts"][3]["reason"]
     text = (project / "norm_own.cu").read_text()
     assert "distance = 16" in text and "calls" not in text
 
@@ -110,6 +111,9 @@ def test_a_declared_pair_is_built_in_copies_and_the_users_file_is_kept(project, 
     runner = ScriptedClock(Remembering(LocalRunner(pool)))
     outcome = optimize(project, runner, None, **script, verifier=[advice("final")])
 
+    raced = next(job.rival for job in runner.real.jobs if job.rival)
+    assert raced.job.settings.pairs[0].file != str(project / "pyproject.toml")
+    assert not any("no-race" in codes(result) for result, *_ in runner.real.known.values())
     assert outcome.best == "1.1" and outcome.result.files["cuda"] == str(source)
     after = source.read_bytes()
     assert b"__shfl_xor_sync" in after and after.startswith(before[:40])

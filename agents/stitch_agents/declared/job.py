@@ -48,18 +48,22 @@ def _is_function(context: Context, target: Target) -> bool:
     return not isinstance(found, type)
 
 
-def _fit(context: Context, pair: DeclaredPair) -> tuple[Context, dict[str, Target]]:
+def _fit(job: Job, pair: DeclaredPair, is_function: bool) -> tuple[Job, dict[str, Target]]:
     """The job about the pair's modules, and the function behind each adapter's file."""
     reference, candidate, adapted = pair.reference, pair.candidate, {}
-    inputs = pair.inputs or context.job.settings.inputs
-    if _is_function(context, reference):
+    inputs = pair.inputs or job.settings.inputs
+    if is_function:
         inputs = pair.inputs or Target(reference.file, "get_inputs")
         reference, candidate = (functions.adapter(side, inputs) for side in (reference, candidate))
         adapted = {reference.file: pair.reference, candidate.file: pair.candidate}
         inputs = Target(reference.file, "example")
-    settings = replace(context.job.settings, inputs=inputs)
-    job = replace(context.job, target=reference, candidate=candidate, settings=settings)
-    return replace(context, job=job), adapted
+    if (rival := job.rival) and rival.job and (rivals := pair_of(rival.job)):
+        assert isinstance(job.request, Verify)
+        build(rivals)
+        own = _fit(rival.job, rivals, is_function)[0]
+        job = replace(job, request=replace(job.request, rival=replace(rival, job=own)))
+    settings = replace(job.settings, inputs=inputs)
+    return replace(job, target=reference, candidate=candidate, settings=settings), adapted
 
 
 def _moved(findings: Iterable[Finding], adapted: dict[str, Target]) -> tuple[Finding, ...]:
@@ -79,9 +83,9 @@ def honouring_declaration(context: Context, answer: Callable[[Context], Result])
         return answer(context)
     torchs = loaded_binaries(os.getpid())
     built = build_pair(context, pair)
-    context, adapted = _fit(context, pair)
+    job, adapted = _fit(context.job, pair, _is_function(context, pair.reference))
     try:
-        result = answer(context)
+        result = answer(replace(context, job=job))
     except JobError as failure:
         result = Result(failure.status, failure.findings)
     try:

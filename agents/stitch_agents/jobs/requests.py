@@ -75,11 +75,14 @@ class Run:
 
 @dataclass(frozen=True)
 class Rival:
-    """A verified generated module of the same original, to time beside the candidate."""
+    """A verified program of the same original, to time beside the candidate."""
 
     target: Target
     changed: tuple[str, ...] = ()
     """The steps that both have, with different code."""
+    job: "Job | None" = None
+    """For the user's own CUDA, the job that verifies it. Two copies of that may clash in one
+    process, by their modules' or their operators' names, so it gets another."""
 
 
 @dataclass(frozen=True)
@@ -174,6 +177,10 @@ class Job:
     an index could be out of range, and on a GPU that ends the worker."""
     seen: dict[str, str | None] = field(default_factory=dict)
     """The `fingerprint` of files as the job began. It writes nothing once one has changed."""
+
+    @property
+    def rival(self) -> Rival | None:
+        return self.request.rival if isinstance(self.request, Verify) else None
 
     @property
     def keep_seconds(self) -> float:

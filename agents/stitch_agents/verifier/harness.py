@@ -264,8 +264,8 @@ class Harness:
         self._repeated = RepeatedCalls(self._forward, tensors, free, is_timed)
         return {}, {}
 
-    def time(self, _: Tensors, seeds: list[int]) -> Reply:
-        times, samples = self._repeated.run(seeds)
+    def time(self, _: Tensors, seeds: list[int], is_queued: bool = False) -> Reply:
+        times, samples = self._repeated.run(seeds, is_queued)
         return {"times": times}, samples
 
     def time_steps(self, _: Tensors, seed: int) -> Reply:

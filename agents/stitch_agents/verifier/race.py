@@ -41,6 +41,21 @@ def changed_spans(
     return ([gap[0] for gap in differing], [gap[1] for gap in differing]) if differing else None
 
 
+def in_turns(
+    call: Callable[[int, Mode, int], tuple[float, Tensors]], mode: Mode, seeds: Sequence[int]
+) -> tuple[list[Pair], Tensors]:
+    """A pair of times for each seed, and the samples of side 0, which is the candidate.
+
+    The two get different inputs, so that neither finds its answer left behind by the other.
+    """
+    pairs, samples = [], []
+    for seed, order in zip(seeds, itertools.cycle([(0, 1), (1, 0)])):
+        done = {side: call(side, mode, seed + side) for side in order}
+        pairs.append((done[0][0], done[1][0]))
+        samples.append(done[0][1])
+    return pairs, joined(samples)
+
+
 def share_weights(
     candidate: torch.nn.Module, rival: torch.nn.Module, state: Collection[str], device: torch.device
 ) -> None:
@@ -90,7 +105,6 @@ class Race:
         """The candidate is the first entrant. `changed` are the steps whose code differs."""
         self._entrants, self._calls = entrants, calls
         self._spans = changed_spans(entrants[0].steps(device), entrants[1].steps(device), changed)
-        self._orders = itertools.cycle([(0, 1), (1, 0)])
 
     @property
     def has_region(self) -> bool:
@@ -124,13 +138,4 @@ class Race:
         return self._calls.one(seed, entrant.whole, is_queued=mode != "latency")
 
     def run(self, mode: Mode, seeds: Sequence[int]) -> tuple[list[Pair], Tensors]:
-        """A pair of times for each seed, and the samples of the candidate's results.
-
-        The two get different inputs, so that neither finds its answer left behind by the other.
-        """
-        pairs, samples = [], []
-        for seed in seeds:
-            done = {side: self._one(side, mode, seed + side) for side in next(self._orders)}
-            pairs.append((done[0][0], done[1][0]))
-            samples.append(done[0][1])
-        return pairs, joined(samples)
+        return in_turns(self._one, mode, seeds)

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import torch
 
-from stitch_agents.jobs import Finding, JobError, Run, Severity, Status, Verify
+from stitch_agents.jobs import Finding, JobError, Run, Severity, Status
 from stitch_agents.models.context import Context
 from stitch_agents.verifier import gpu_lock, outliers, trials
 from stitch_agents.verifier.candidate import Candidate
@@ -20,7 +20,7 @@ from stitch_agents.verifier.judge import Judge
 from stitch_agents.verifier.oracle import LeftOutError, Oracle
 from stitch_agents.verifier.racing import Referee
 from stitch_agents.verifier.reference import Reference
-from stitch_agents.verifier.timing import time_calls
+from stitch_agents.verifier.timing import WHEN, time_calls
 from stitch_agents.verifier.trials import EXAMPLE, Change, Trial
 
 CPU_WORK = 5e9
@@ -40,9 +40,11 @@ class Schedule:
         oracle: Oracle,
         judge: Judge,
         candidate: Candidate,
+        rival: Candidate | None,
         stack: ExitStack,
     ) -> None:
-        """The reference has been surveyed, and the candidate is loaded."""
+        """The reference has been surveyed, and the candidate is loaded. A `rival` is not yet."""
+        self._rival = rival
         self.context, self.reference, self.inputs = context, reference, inputs
         self.oracle, self.judge, self.candidate, self.stack = oracle, judge, candidate, stack
         self.evidence, self.controls = judge.evidence, Controls(reference, inputs, oracle)
@@ -247,22 +249,40 @@ class Schedule:
     def _is_loose(self, proof: Expectation) -> bool:
         return self.evidence.precision == "match" and proof.loosest > LOOSE
 
+    def _loaded_rival(self, expected: Expectation) -> Candidate | None:
+        """In a process of its own. Its failure is none of the candidate's."""
+        if (rival := self._rival) is None:
+            return None
+        self.context.report("Loading the best program")
+        try:
+            rival.load(self.reference.example)
+            self.judge.construct(rival)
+            self.judge.send_weights(rival)
+            with gpu_lock.using(self.context.device):  # its first call may build it
+                rival.ask("start_timing", WHEN, expected.calls[0], free=[], is_timed=False)
+                rival.ask("time", WHEN, seeds=[0])
+        except JobError as failure:
+            message = f"The best program could not race this one. {failure.findings[0].message}"
+            self.note("no-race", "warning", message, rival.where)
+            return None
+        return rival
+
     def _time(self, expected: Expectation, is_timed: bool) -> None:
         batch = expected.trial.batch or self.inputs.batch
         expected = replace(expected, truth=[])  # which can be the largest tensors of all
         if self.is_large:
             torch.cuda.empty_cache()
         if self._affordable(batch, calls=100):
+            apart = self._loaded_rival(expected)
             self.context.report("Timing" if is_timed else "Checking repeated calls")
             with gpu_lock.using(self.context.device, alone=is_timed):
                 self.judge.restart(self.candidate)
                 parts = (self.reference, self.oracle, self.candidate, expected, self.inputs.free)
                 timing, share = time_calls(self.context, *parts, is_timed)
-                request = self.context.job.request
-                rival = request.rival if isinstance(request, Verify) else None
+                rival = self.context.job.rival
                 is_sound = timing.reliable if timing else not is_timed
-                if rival and is_sound and self.candidate.is_generated:
-                    referee = Referee(self.context, *parts)
+                if rival and is_sound and (apart or self.candidate.is_generated):
+                    referee = Referee(self.context, *parts, apart)
                     self.evidence.gain = referee.gain_over(rival, is_timed)
                     if timing and referee.contention.is_busy:
                         timing, share = replace(timing, reliable=False), referee.contention.share

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 
 from stitch_agents.jobs import Finding, Target
 from stitch_agents.models.context import Context
@@ -29,6 +30,17 @@ def start_candidate(
     if generated:
         candidate.is_generated, candidate.where = True, (str(generated.cuda), 1)
     return candidate
+
+
+def start_rival(context: Context, stack: ExitStack) -> Candidate | None:
+    """The process of a rival that cannot share the candidate's. It ends when `stack` closes."""
+    if not ((rival := context.job.rival) and rival.job and rival.job.candidate):
+        return None
+    job = replace(rival.job, sandbox=context.job.sandbox)
+    own = replace(context, job=job, template=context.template.apart())
+    started = Candidate(own, rival.job.candidate, Process(own, constructs=False))
+    stack.callback(started.stop)
+    return started
 
 
 def load_candidate(

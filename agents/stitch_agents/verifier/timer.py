@@ -120,10 +120,11 @@ class RepeatedCalls:
         seed_everything(seed)
         return self._timer.time(bound, keep, is_queued) if self._timer else (0, keep(bound()))
 
-    def run(self, seeds: Sequence[int]) -> tuple[list[float], Tensors]:
+    def run(self, seeds: Sequence[int], is_queued: bool = False) -> tuple[list[float], Tensors]:
         """Milliseconds for each call, which are 0 if untimed, and the samples of all calls."""
         times, samples = [], []
-        for milliseconds, taken in map(self.one, seeds):
+        for seed in seeds:
+            milliseconds, taken = self.one(seed, is_queued=is_queued)
             times.append(milliseconds)
             samples.append(taken)
         return times, joined(samples)

@@ -22,7 +22,7 @@ from stitch_agents.verifier.generated import Building, GeneratedModule
 from stitch_agents.verifier.judge import Judge
 from stitch_agents.verifier.sanitizer import sanitize
 from stitch_agents.verifier.schedule import Schedule
-from stitch_agents.verifier.startup import load_candidate, start_candidate
+from stitch_agents.verifier.startup import load_candidate, start_candidate, start_rival
 from stitch_agents.verifier.steps import StepCheck
 from stitch_agents.verifier.trials import EXAMPLE
 from stitch_compiler.frontends.export import Captured
@@ -50,6 +50,7 @@ class _Verification:
         if self.generated:
             self._adopt(self.generated)
         self.candidate = self.start()
+        self.rival = None if is_swapped else start_rival(context, stack)
         self.cuda = generated.cuda if generated else None
 
         tf32 = frozenset(generated.record.needs if generated and not context.on_gpu else ())
@@ -89,8 +90,7 @@ class _Verification:
         self.candidate.ask("provide", "while being loaded", libraries=named)
 
     def _start_building(self) -> dict[Path, Building]:
-        request = self.context.job.request
-        rival = request.rival if isinstance(request, Verify) and self.generated else None
+        rival = self.context.job.rival if self.generated else None
         raced = GeneratedModule.at(rival.target.path) if rival else None
         sources = filter(None, (self.cuda, raced.cuda if raced else None))
         return {source: Building(source, self.context) for source in sources}
@@ -116,7 +116,7 @@ class _Verification:
         context, generated, request = self.context, self.generated, self.context.job.request
         load_candidate(context, self.candidate, self.reference, self.judge)
         parts = (self.reference, self.inputs, self.oracle, self.judge, self.candidate)
-        schedule, edits = Schedule(context, *parts, self.stack), None
+        schedule, edits = Schedule(context, *parts, self.rival, self.stack), None
         if generated:
             self._rehearse(generated)
             if isinstance(request, Verify) and request.edits_first:

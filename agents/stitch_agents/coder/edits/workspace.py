@@ -146,13 +146,13 @@ class Workspace:
                 copy.symlink_to(path)
         return moved_job(self.job, move) if self._declared else replace(self.job, candidate=entry)
 
-    def lay_out_rival(self, name: str, rival: Program, candidate: Program) -> Rival | None:
-        """None for the user's own CUDA: two copies of it may not load into one process."""
-        if not (isinstance(rival, Stitched) and isinstance(candidate, Stitched)):
-            return None
+    def lay_out_rival(self, name: str, rival: Program, candidate: Program) -> Rival:
         with self._rival_lock:
-            target = self.lay_out(name, rival).candidate
-        return Rival(target, candidate.steps_unlike(rival)) if target else None
+            job = self.lay_out(name, rival)
+        assert job.candidate is not None
+        if isinstance(rival, Stitched) and isinstance(candidate, Stitched):
+            return Rival(job.candidate, candidate.steps_unlike(rival))
+        return Rival(job.candidate, job=job)
 
     def tidy(self, keep: str) -> None:
         """Copies of a whole project are too large to keep."""

@@ -6,7 +6,7 @@ from collections.abc import Container, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from stitch_agents.jobs import DeclaredPair, Job, Verify
+from stitch_agents.jobs import DeclaredPair, Job
 from stitch_agents.jobs.files import project_files
 from stitch_runtime.build import read_sources
 
@@ -95,11 +95,11 @@ def project_of(pair: DeclaredPair) -> set[Path]:
 def files_of(job: Job) -> set[Path]:
     source = job.target.path
     given = [target.path for target in (job.target, job.candidate, job.settings.inputs) if target]
-    if isinstance(job.request, Verify) and job.request.rival:
-        given.append(job.request.rival.target.path)
+    rival = job.rival
+    given += [rival.target.path] if rival else []
     if job.candidate is None:
         folder = Path(job.out or source.parent)
         given += (f for f in folder.glob("*_cuda.*") if f.name.startswith(f"{source.stem}_"))
     return closure(given, [Path(job.folder), source.parent]).union(
-        *map(project_of, job.settings.pairs)
+        *map(project_of, job.settings.pairs), files_of(rival.job) if rival and rival.job else ()
     )

@@ -25,7 +25,8 @@ def moved_job(job: Job, move: Callable[[str], str]) -> Job:
     inputs, pairs = job.settings.inputs, [*map(pair, job.settings.pairs)]
     request = job.request
     if isinstance(request, Verify) and (rival := request.rival):
-        request = replace(request, rival=replace(rival, target=target(rival.target)))
+        own = rival.job and moved_job(rival.job, move)
+        request = replace(request, rival=replace(rival, target=target(rival.target), job=own))
     return replace(
         job,
         request=request,

@@ -137,6 +137,10 @@ class Template:
         theirs.close()
         return Template(ours)
 
+    def apart(self) -> "Template":
+        """For workers whose binaries are not to count among this one's."""
+        return Template(self._socket)
+
     def submit(self, request: Request, descriptors: list[int]) -> None:
         with suppress(ConnectionError):  # the worker's channel then reads as closed
             socket.send_fds(self._socket, [json.dumps(asdict(request)).encode()], descriptors)
