@@ -1,7 +1,7 @@
 """What a captured graph takes for granted, in the form that the generated module checks."""
 
 from bisect import bisect_left
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 
@@ -19,7 +19,7 @@ from stitch_compiler.ir.index import Index, Size
 from stitch_runtime import abi, trees
 from stitch_runtime.generated import layout_of
 from stitch_runtime.record import Traced
-from stitch_runtime.requirements import autocast_state
+from stitch_runtime.requirements import autocast_state, precision_flags, settings
 
 
 @dataclass(frozen=True)
@@ -101,6 +101,16 @@ def _may_be_one(captured: Captured, usual: Probe, length: sympy.Expr) -> bool:
 
 
 def assumptions(captured: Captured) -> Assumptions:
+    """They take several traces, and every plan of one capture needs them."""
+    with torch.no_grad():
+        key = (precision_flags(), settings(), autocast_state("cuda"), autocast_state("cpu"))
+    if key not in captured.assumed:
+        captured.assumed[key] = _assumptions(captured)
+    found: Assumptions = captured.assumed[key]
+    return replace(found, limits=dict(found.limits))
+
+
+def _assumptions(captured: Captured) -> Assumptions:
     root = captured.module
     try:
         usual, traced = _probe_at(captured, _traced_sizes(captured))

@@ -129,6 +129,11 @@ class Captured:
         inputs = {n for n, each in self.placeholders.items() if each.kind in ("argument", "state")}
         return activation_roundings(self.graph, inputs)
 
+    @cached_property
+    def assumed(self) -> dict[object, Any]:
+        """What `assumptions` has found, by the settings under which it traced."""
+        return {}
+
     def name(self, node: fx.Node) -> str:
         return (self.placeholders.get(node) or self.origins[node]).name
 
