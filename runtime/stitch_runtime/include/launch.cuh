@@ -91,6 +91,8 @@ void launch_early(void (*kernel)(Parameters...), const LaunchConfig& config, con
     attributes[all.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[all.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
   }
+  if (config.cluster > 8)
+    STITCH_CHECK(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
   if (config.cluster > 1) {
     attributes[all.numAttrs].id = cudaLaunchAttributeClusterDimension;
     attributes[all.numAttrs++].val.clusterDim = {config.cluster, 1, 1};

@@ -1,7 +1,7 @@
 // Attention for a few queries, as in decoding, in the time that it takes to read K and V once.
 //
 // A group is one matrix of keys, with all the queries that share it. Its keys are split among the warps of
-// a cluster of blocks (split-KV), 16 at a time, and go straight from memory into the registers of an MMA.
+// a cluster of blocks (split-KV), a few at a time, and go straight from memory into the registers of an MMA.
 // Each warp keeps an online softmax. The warps' results are merged in their block, and the blocks' through
 // the cluster's shared memory, so there is no second kernel. Before sm_90, a group has only one block.
 #pragma once
@@ -23,12 +23,13 @@ class DecodeAttention {
   static constexpr int BLOCK_M = minimum(QUERIES, 8), kRowBlocks = (QUERIES + BLOCK_M - 1) / BLOCK_M;
   using Tile = DecodeTile<T, BLOCK_M, QK_DIM, V_DIM>;
   using Partial = typename Tile::Partial;
-  static constexpr int kWarps = block_size / 32, kMaxSplits = 8, kPrefetchedTiles = 4;
+  static constexpr int kWarps = block_size / 32, kMaxSplits = 16, kPrefetchedTiles = 4;
 
   struct Shared {
     typename Tile::Query queries[BLOCK_M];
     Partial of_warps[BLOCK_M][kWarps];
     Partial of_blocks[BLOCK_M + kMaxSplits];  // for each query that this block finishes, one from each block
+    cluster::Inbox inbox;
   };
 
  public:
@@ -37,8 +38,11 @@ class DecodeAttention {
 
   static LaunchConfig config(cudaStream_t stream, int64_t groups, int64_t keys) {
     const int64_t clusters = groups * kRowBlocks;
-    const int64_t most = minimum(Gpu::current().sm_count / clusters, (keys - 1) / (kWarps * Tile::kKeys) + 1);
-    const unsigned splits = cluster::is_compiled() ? clamp<int64_t>(most, 1, kMaxSplits) : 1;
+    const Gpu gpu = Gpu::current();
+    // Only a whole Hopper GPU is sure to take clusters of over 8, and they start later.
+    const bool is_long_and_narrow = gpu.is_hopper && gpu.sm_count >= 128 && clusters <= 4 && keys >= 4096;
+    const int64_t most = minimum(gpu.sm_count / clusters, (keys - 1) / (kWarps * Tile::kKeys) + 1);
+    const unsigned splits = cluster::is_compiled() ? clamp<int64_t>(most, 1, is_long_and_narrow ? kMaxSplits : 8) : 1;
     if (keys > INT32_MAX / 2) fail("attention has too many keys");
     return {blocks_for(clusters * splits, 1), threads, sizeof(Shared), stream, true, splits};
   }
@@ -56,7 +60,6 @@ class DecodeAttention {
   __device__ __forceinline__ static void run(int keys, Rows<T> k, Rows<T> v, LiveKeys live_keys, Prologue prologue,
                                              Score score, Epilogue epilogue, Appends... appends) {
     launch_dependents();
-    cluster::arrive_relaxed();
     Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
     const int warp = threadIdx.x / 32, first_row = blockIdx.x / cluster::size() % kRowBlocks * BLOCK_M;
     const int own_row = minimum(first_row + lane_group() % BLOCK_M, QUERIES - 1);
@@ -67,7 +70,8 @@ class DecodeAttention {
     const Range guess = live_range(live_keys(group(), own_row), keys);
     for (int i = 0, first = guess.begin + offset; i < kPrefetchedTiles && first < guess.end; ++i, first += step)
       Tile::prefetch_rows(k, v, first, guess.end);
-    cluster::wait();
+    const int finished = (BLOCK_M + cluster::size() - 1 - cluster::rank()) / cluster::size();
+    shared.inbox.open(finished * cluster::size() * sizeof(Partial));
     wait_for_inputs();
 
     const Range live = live_range(live_keys(group(), own_row), keys);
@@ -79,9 +83,9 @@ class DecodeAttention {
     if (first < live.end) tile.load_keys(k, first, live.end), tile.load_values(v, first, live.end);
 #pragma unroll 1
     for (; first < live.end; first += step) {
-      Quad scores = tile.logits(shared.queries[lane_group() % BLOCK_M]);
+      auto scores = tile.logits(shared.queries[lane_group() % BLOCK_M]);
 #pragma unroll
-      for (int j = 0; j < 4; ++j) {
+      for (int j = 0; j < Tile::kKeys / 4; ++j) {
         const int key = Tile::own_key(first, j);
         const float scored = score(group(), own_row, minimum(key, live.end - 1), Vec<float, 1>{{scores[j]}})[0];
         scores[j] = key < live.end ? scored : -INFINITY;
@@ -132,17 +136,16 @@ class DecodeAttention {
     const int splits = cluster::size();
     for (int item = threadIdx.x; item < BLOCK_M * kQuads; item += threads) {
       const int row = item / kQuads, col4 = item % kQuads;
-      const auto merged = Tile::template merge<kWarps>(shared.of_warps[row], kWarps, col4);
-      Partial& sent = *cluster::in_block(row % splits, &shared.of_blocks[row / splits * splits + cluster::rank()]);
-      sent.sums[col4] = merged.sums;
-      if (col4 == 0) sent.peak = merged.peak, sent.total = merged.total;
+      const auto merged = Tile::merge(shared.of_warps[row], kWarps, col4);
+      Partial& sent = shared.of_blocks[row / splits * splits + cluster::rank()];
+      shared.inbox.send(row % splits, &sent.sums[col4], merged.sums);
+      if (col4 == 0) shared.inbox.send(row % splits, reinterpret_cast<Quad*>(&sent.peak), {{merged.peak, merged.total}});
     }
-    cluster::arrive();
-    cluster::wait();
+    shared.inbox.wait();
     for (int item = threadIdx.x; item < BLOCK_M * kQuads; item += threads) {
       const int slot = item / kQuads * splits, row = slot + cluster::rank(), col4 = item % kQuads;
       if (row >= BLOCK_M || first_row + row >= QUERIES) break;
-      const auto merged = Tile::template merge<kMaxSplits>(shared.of_blocks + slot, splits, col4);
+      const auto merged = Tile::merge(shared.of_blocks + slot, splits, col4);
       const float scale = kEmpty == EmptyRows::zero && merged.total == 0 ? 0 : 1 / merged.total;
       epilogue(group(), first_row + row, col4, each(merged.sums, [&](float sum) { return sum * scale; }));
     }
