@@ -8,6 +8,7 @@ from torch import nn
 
 WIDTH, HEADS, KV_HEADS, HEAD, HIDDEN = 2048, 32, 8, 64, 8192
 LAYERS, WORDS, LENGTH = 16, 128_256, 2048
+BATCH, FILLED = 1, 1000
 
 
 def linear(inputs: int, outputs: int) -> nn.Linear:
@@ -35,7 +36,7 @@ class Block(nn.Module):
         self.down = linear(HIDDEN, WIDTH)
         for name in ("keys", "values"):
             self.register_buffer(
-                name, torch.randn(1, KV_HEADS, LENGTH, HEAD).bfloat16(), persistent=False
+                name, torch.randn(BATCH, KV_HEADS, LENGTH, HEAD).bfloat16(), persistent=False
             )
 
     def forward(
@@ -80,7 +81,7 @@ class Model(nn.Module):
 
 
 def get_inputs() -> list[torch.Tensor]:
-    return [torch.randint(WORDS, (1, 1)), torch.randint(1000, 1048, (1,))]
+    return [torch.randint(WORDS, (BATCH, 1)), torch.randint(FILLED, FILLED + 48, (1,))]
 
 
 def get_init_inputs() -> list[object]:

@@ -30,7 +30,7 @@ ROUNDS, CALLS, WARM_UP = 5, 8, 4
 BLOCK_MS = 50
 """A slow setting's block ends early, once its calls have taken this long."""
 QUEUE_MS, MAX_QUEUED = 20, 200
-_FROZEN: dict[str, Any] = {
+FROZEN: dict[str, Any] = {
     "compile_frozen_graph": {"freezing": True, "triton.cudagraphs": True},
     "compile_frozen_replay": {"freezing": True},
     "max_autotune_replay": {
@@ -94,7 +94,7 @@ class _Bench:
     def setting(self, name: str) -> AbstractContextManager[Any]:
         """Entered around each peer's calls, and outside their times."""
         stack = ExitStack()
-        stack.enter_context(torch._inductor.config.patch(freezing=name in _FROZEN))
+        stack.enter_context(torch._inductor.config.patch(freezing=name in FROZEN))
         if self._is_fast and name not in OURS:
             stack.enter_context(torch.autocast("cuda", torch.bfloat16))
         return stack
@@ -111,7 +111,7 @@ class _Bench:
         module = twin(self.stock)
         if name == "eager_graph":
             return Graphed(self._calling(module), module, is_eager=True)
-        call = self._calling(torch.compile(module, options=_FROZEN.get(name), dynamic=False))
+        call = self._calling(torch.compile(module, options=FROZEN.get(name), dynamic=False))
         return Graphed(call, module, is_eager=False) if name.endswith("replay") else call
 
     def peaks(self) -> dict[str, float]:
