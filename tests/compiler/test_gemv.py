@@ -57,7 +57,7 @@ def test_every_fusion_for_any_count_of_rows(check, small_weights):
     made = check(every_fusion, x, batches=(11,), tolerance=2e-2, **layers(BF16))
     with_norms = [([1], True), ([1, 1], True), ([3], True)]
     assert launches(made.plan) == sorted([*[([1], False)] * 3, ([1, 1], False), *with_norms])
-    assert kinds(made.plan) == ["kernel"] * 7
+    assert kinds(made.plan) == ["kernel"] * 7 and "evict_first" not in made.cuda.read_text()
 
 
 @pytest.mark.gpu
@@ -70,7 +70,10 @@ def test_every_fusion_on_a_gpu(rows, dtype, tmp_path, strict, small_weights):
     assert_matches(drop_in(x.cuda()), original(x.cuda()), 2e-2 if dtype.itemsize == 2 else 1e-5)
 
 
-def test_float32_keeps_its_accuracy_and_its_infinities(tmp_path, device, strict, small_weights):
+def test_float32_keeps_its_accuracy_and_its_infinities(
+    tmp_path, device, strict, small_weights, monkeypatch
+):
+    monkeypatch.setattr("stitch_compiler.tuning.gemv_tiles.L2_BYTES", 1 << 16)
     torch.manual_seed(0)
     parts = {"fc": nn.Linear(2080, 24), "by_columns": torch.randn(1024, 18)}
     module = Function(
@@ -79,7 +82,7 @@ def test_float32_keeps_its_accuracy_and_its_infinities(tmp_path, device, strict,
     x = torch.randn(12, 2080) * torch.logspace(-20, 20, 12)[:, None]
     x[3, 7], x[4, 9] = torch.inf, torch.nan
     made = stitch(tmp_path, module, x := x.view(1, -1))
-    assert len(launches(made.plan)) == 2
+    assert len(launches(made.plan)) == 2 and "evict_first" in made.cuda.read_text()
     original, drop_in = made.instances(device)
     truths = original.double()(x.to(device).double())
     for got, truth in zip(drop_in(x.to(device)), truths, strict=True):

@@ -9,6 +9,7 @@ from stitch_compiler.emit.forward import Forward
 from stitch_compiler.emit.launchers import Launcher
 from stitch_compiler.emit.templating import render
 from stitch_compiler.plan import Plan
+from stitch_compiler.tuning.gemv_tiles import exceed_l2
 from stitch_runtime import support
 
 _HEADERS = {
@@ -42,6 +43,7 @@ def cuda_text(plan: Plan, wrapper_name: str, original: tuple[str, str]) -> str:
     forward = Forward(plan)
     kinds = {step.kind for step in plan.steps}
     headers = [header for kind, header in _HEADERS.items() if kind in kinds]
+    headers += ["gemv/evict_first"] * exceed_l2(plan.graph)
     kernels = "".join(launcher.kernel for launcher in forward.launchers.all())
     headers += (header for loop, header in _MAIN_LOOPS.items() if re.search(rf"\b{loop}<", kernels))
     patterns = {id: s.pattern for loop in forward.loops for s in loop.body for id in s.ids}

@@ -73,11 +73,17 @@ __device__ __forceinline__ Vec<uint32_t, kWords> load_streaming(const void* from
   Vec<uint32_t, kWords> w;
 #if __CUDA_ARCH__ >= 800
   static_assert(kWords == 1 || kWords == 2 || kWords == 4);
-#define STITCH_LOAD "ld.global.L1::no_allocate.L2::128B"
-  if constexpr (kWords == 1) asm volatile(STITCH_LOAD ".b32 %0, [%1];" : "=r"(w[0]) : "l"(from));
-  if constexpr (kWords == 2) asm volatile(STITCH_LOAD ".v2.b32 {%0,%1}, [%2];" : "=r"(w[0]), "=r"(w[1]) : "l"(from));
+#ifdef STITCH_EVICT_FIRST
+#define STITCH_LOAD(operands)                                                      \
+  "{.reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;" \
+  "ld.global.L1::no_allocate.L2::cache_hint.L2::128B" operands ", policy;}"
+#else
+#define STITCH_LOAD(operands) "ld.global.L1::no_allocate.L2::128B" operands ";"
+#endif
+  if constexpr (kWords == 1) asm volatile(STITCH_LOAD(".b32 %0, [%1]") : "=r"(w[0]) : "l"(from));
+  if constexpr (kWords == 2) asm volatile(STITCH_LOAD(".v2.b32 {%0,%1}, [%2]") : "=r"(w[0]), "=r"(w[1]) : "l"(from));
   if constexpr (kWords == 4)
-    asm volatile(STITCH_LOAD ".v4.b32 {%0,%1,%2,%3}, [%4];" : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "l"(from));
+    asm volatile(STITCH_LOAD(".v4.b32 {%0,%1,%2,%3}, [%4]") : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "l"(from));
 #undef STITCH_LOAD
 #else
   memcpy(&w, from, sizeof w);
