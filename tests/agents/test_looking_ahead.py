@@ -69,3 +69,24 @@ def test_an_early_stop_leaves_all_as_eager_does(cache, scripted_programs, monkey
         torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-5)
         tokens += want[0].shape[1] - 4
     assert summary(model).cuda_calls == summary(model).calls == tokens <= len(waits)
+
+
+def test_a_window_that_fills_and_a_processor_that_changes_the_model_are_noticed(scripted_programs):
+    """Between tokens, the model's own guards are skipped only if nothing could have changed it."""
+    torch.manual_seed(0)
+    config = hf.MistralConfig(**CONFIG, num_key_value_heads=2, sliding_window=8)
+    eager = hf.MistralForCausalLM(config).eval().to(DEVICE)
+    ids = torch.tensor([[6, 7, 3]], device=DEVICE)
+
+    def logits(model):
+        def meddle(ids, scores):
+            model.model.norm.variance_epsilon = 1e-6 if ids.shape[1] < 6 else 1.0
+            return scores
+
+        call = {"output_logits": True, "return_dict_in_generate": True}
+        return [
+            model.generate(ids, **call, **more, min_new_tokens=n, max_new_tokens=n).logits
+            for n, more in ((9, {}), (5, {"logits_processor": [meddle]}))
+        ]
+
+    torch.testing.assert_close(logits(stitch(copy.deepcopy(eager))), logits(eager))

@@ -179,10 +179,18 @@ class Served:
         return self._traces.through_dynamo(**scope)
 
     def _run_whole(self, call: Call, scope: Scope) -> Any:
-        trace = self._traces.find(scope)
+        loop = thread.doubt if thread.doubt is not None and thread.doubt.is_undisturbed else None
+        trace = None
+        if loop is not None:
+            trace, loop.last = loop.last, None
+        if not (trace and trace.holds_for_arguments(scope)):
+            trace = self._traces.find(scope)
         try:
             if trace:
-                return trace.function(**scope)
+                result = trace.function(**scope)
+                if loop is not None and trace.graph.facts.can_rehearse:
+                    loop.last = trace
+                return result
             with _tracing():
                 return self._learn(scope)
         except Due as raised:

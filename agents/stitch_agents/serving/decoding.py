@@ -12,7 +12,7 @@ import inspect
 import math
 from collections.abc import Callable
 from contextlib import suppress
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -29,15 +29,16 @@ REHEARSED_TOKENS = 3
 class _Stop:
     """Stands for the loop's check, and for its answer, which is worked out when it is needed."""
 
-    def __init__(self, check: Any, last: float, is_private: bool) -> None:
-        """From the length `last` on, a further step might be out of range, and so it waits."""
-        self._check, self._last, self.is_private = check, last, is_private
+    def __init__(self, check: Any, end: float, is_private: bool, is_undisturbed: bool) -> None:
+        """From the length `end` on, a further step might be out of range, and so it waits."""
+        self._check, self._end, self.is_private = check, end, is_private
+        self.is_undisturbed, self.last = is_undisturbed, None
         self._step: tuple[torch.Tensor, torch.Tensor, int] | None = None
         self._copied: torch.cuda.Event | None = None
         self.has_stopped = False
 
     def __call__(self, unfinished: torch.Tensor, tokens: torch.Tensor, length: int) -> "_Stop":
-        if length >= self._last:
+        if length >= self._end:
             self.has_stopped = self._check(unfinished, tokens, length)
             return self
         if self._check.streamer is not None:
@@ -122,7 +123,8 @@ def _rehearse(loop: Any, served: Served, call: dict[str, Any], kwargs: dict[str,
     config.do_sample = False
     plain = {key: type(call[key])() for key in ("logits_processor", "stopping_criteria")}
     steps = min(REHEARSED_TOKENS, _last_length(call["stopping_criteria"]) - ids.shape[-1])
-    model = _Model(served.module, _Stop(loop.__globals__["StopCheck"](None), 0, True), steps)
+    stop = _Stop(loop.__globals__["StopCheck"](None), 0, is_private=True, is_undisturbed=False)
+    model = _Model(served.module, stop, steps)
     with served.backend.summary.rehearsing(), suppress(Abandoned, Uncopyable):
         copied = copy_of(kwargs, served.module)
         _run(loop, model, call | plain | {"generation_config": config}, copied)
@@ -143,6 +145,22 @@ def _is_the_librarys(model: Any) -> bool:
     )
 
 
+def _is_inert(part: object) -> bool:
+    """Whether a processor, a criterion or a streamer is the library's own, with no callback."""
+    if part is None:
+        return True
+    callbacks = (FunctionType, MethodType, functools.partial, torch.nn.Module)
+    is_own = type(part).__module__.startswith("transformers.generation.")
+    return is_own and not any(isinstance(each, callbacks) for each in vars(part).values())
+
+
+def _chained(processors: Any) -> Any:
+    """The library's list inspects each one's signature again for each token."""
+    if any(len(inspect.signature(each.__call__).parameters) != 2 for each in processors):
+        return processors
+    return lambda ids, scores: functools.reduce(lambda x, each: each(ids, x), processors, scores)
+
+
 def _looking_ahead(loop: Any) -> Callable[..., Any]:
     signature = inspect.signature(loop)
 
@@ -160,8 +178,12 @@ def _looking_ahead(loop: Any) -> Callable[..., Any]:
         is_users = any(getattr(value, "_is_user_defined", False) for value in rest.values())
         is_private = not (is_users or call["generation_config"].return_dict_in_generate)
         # A streamer may look at the user's cache, or end the loop by raising.
-        last = 0 if is_users and streamer is not None else _last_length(call["stopping_criteria"])
-        stop = _Stop(loop.__globals__["StopCheck"](streamer), last, is_private)
+        processors, criteria = call["logits_processor"], call["stopping_criteria"]
+        end = 0 if is_users and streamer is not None else _last_length(criteria)
+        parts = (streamer, processors, criteria, *processors, *criteria)
+        if is_undisturbed := all(map(_is_inert, parts)):
+            call["logits_processor"] = _chained(processors)
+        stop = _Stop(loop.__globals__["StopCheck"](streamer), end, is_private, is_undisturbed)
         return _run(loop, _Model(model, stop), call, rest)
 
     return sample

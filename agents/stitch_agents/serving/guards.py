@@ -15,7 +15,7 @@ from torch._C._dynamo.guards import GlobalStateGuard
 from torch._dynamo import guards as dynamo
 from torch._dynamo.mutation_guard import install_generation_tagging_init
 from torch._dynamo.output_graph import OutputGraphCommon, OutputGraphGuardsState
-from torch._dynamo.source import get_global_source_name
+from torch._dynamo.source import get_global_source_name, get_local_source_name
 from torch._guards import Guard, GuardsSet
 from torch.autograd import forward_ad
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, _ShapeGuardsHelper
@@ -131,6 +131,15 @@ class Guards:
         for guard in self.listed:  # as of two ways to one object
             sources += filter(_is_source, getattr(guard.create_fn, "keywords", {}).values())
         return {name for name in (*map(get_global_source_name, sources), self.builtins) if name}
+
+    def of_arguments(self) -> "Guards":
+        """Without those on the module and on globals, which take most of the time."""
+
+        def is_kept(source: Any) -> bool:
+            return not get_global_source_name(source) and get_local_source_name(source) != "module"
+
+        listed = [guard for guard in self.listed if is_kept(guard.originating_source)]
+        return replace(self, listed=listed, key_orders={*filter(is_kept, self.key_orders)})
 
     def suits_sizes(self, scope: Scope, names: Scope) -> bool:
         """A thousand times faster than `build`."""

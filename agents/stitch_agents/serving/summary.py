@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
@@ -37,6 +37,11 @@ class Doubt(Protocol):
 
     is_private: bool
     """Whether nobody could see what an unwanted call wrote to its arguments."""
+
+    is_undisturbed: bool
+    """Whether nothing that could change the module runs between these calls."""
+    last: Any
+    """The trace that served the call before, if that left the module as it was."""
 
     def settle(self) -> None:
         """Wait, and raise `Abandoned` if it is not."""

@@ -16,7 +16,7 @@ from contextlib import suppress
 from dataclasses import dataclass, fields
 from functools import cached_property
 from pathlib import Path
-from types import CodeType, EllipsisType, FunctionType, ModuleType, NoneType
+from types import CodeType, EllipsisType, FunctionType, ModuleType, NoneType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -38,6 +38,8 @@ _OURS = "_allows_graph_breaks"
 """A constant result, which is False in every trace of a whole call."""
 _CONSTANTS = (int, float, str, bytes, slice, type, CodeType, EllipsisType, NoneType)
 _CONSTANTS += (torch.dtype, torch.device, torch.Size)
+_UTILITIES = SimpleNamespace(**vars(torch._dynamo.utils) | {"call_size": torch.Tensor.size})
+"""Dynamo's own hides each read of a size from itself, which takes ten times as long."""
 
 
 @dataclass(frozen=True)
@@ -51,18 +53,32 @@ class _Stored:
     files: list[str]
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Trace:
     stored: _Stored
     graph: Graph
     guards: Built
     function: Callable[..., Any]
+    _argument_guards: Built | None = None
 
     @staticmethod
     def of(stored: _Stored, graph: Graph, scope: Scope) -> "Trace":
         names = stored.names | {stored.graph_name: graph.run, "__builtins__": builtins}
         guards = stored.guards.build(stored.code, scope, names)
-        return Trace(stored, graph, guards, FunctionType(stored.code, names))
+        quick = {name: _UTILITIES for name, each in names.items() if each is torch._dynamo.utils}
+        return Trace(stored, graph, guards, FunctionType(stored.code, names | quick))
+
+    def holds_for_arguments(self, scope: Scope) -> bool:
+        """Where the module and the globals are known to be as they were when it last held."""
+        if self._argument_guards is not None:
+            return bool(self._argument_guards.check(scope))
+        if holds := bool(self.guards.check(scope)):  # guards take their values from this call
+            self._argument_guards = self.guards
+            with suppress(Exception):
+                stored = self.stored
+                few = stored.guards.of_arguments()
+                self._argument_guards = few.build(stored.code, scope, stored.names)
+        return holds
 
     def digest(self) -> str:
         texts = (Path(file).read_bytes() for file in self.stored.files if Path(file).is_file())
