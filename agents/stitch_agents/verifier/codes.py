@@ -14,6 +14,8 @@ from stitch_compiler.ir.quantised import CODE_TYPES
 from stitch_runtime.subclasses import plain_tensors
 
 _SAMPLE = 1 << 16
+_GENTLE_STEP = 67
+"""One code in this many changes. A prime reaches every column."""
 
 
 def is_real(tensor: torch.Tensor) -> bool:
@@ -26,19 +28,25 @@ def bits(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if is_real(tensor) or not tensor.is_floating_point() else tensor.view(torch.uint8)
 
 
-def vary_codes(module: nn.Module, state: set[str], generator: torch.Generator) -> None:
+def vary_codes(
+    module: nn.Module, state: set[str], generator: torch.Generator, *, is_gentle: bool
+) -> None:
     """Codes change places, which keeps them in any format's range. Equal zero points come apart."""
     for path, tensor in plain_tensors(module.state_dict()).items():
         if tensor.dtype not in CODE_TYPES or path in state or not tensor.numel():
             continue
         codes, place = bits(tensor), generator.device
-        kinds = codes.flatten()[:_SAMPLE].unique()
+        kinds, before = codes.flatten()[:_SAMPLE].unique(), codes.clone() if is_gentle else None
         if len(kinds) > 2 and codes.ndim > 1:  # with two, it may be a mask
             rows = torch.randperm(len(codes), generator=generator, device=place)
             codes.copy_(codes[rows.to(codes.device)].flip(-1))
         elif len(kinds) == 1 and tensor.dtype in (torch.int8, torch.uint8):
             steps = torch.randint(2, codes.shape, generator=generator, device=place)
             codes.add_(steps.to(codes), alpha=1 if kinds[0] < 127 else -1)
+        if before is not None:
+            before = before.flatten()
+            before[::_GENTLE_STEP] = codes.flatten()[::_GENTLE_STEP]
+            codes.copy_(before.view(codes.shape))
 
 
 def rounded(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

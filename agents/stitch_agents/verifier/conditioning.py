@@ -16,8 +16,11 @@ from stitch_agents.verifier.observation import held_tensors
 from stitch_compiler.ir.quantised import CODE_TYPES
 from stitch_runtime.subclasses import is_wrapper, plain_tensors
 
-LEVELS = ("calibrated", "perturbed", "centred")
+LEVELS = ("calibrated", "perturbed", "centred", "nudged")
 """Tried in order, until the controls are rejected."""
+_NUDGE = 1 / 6
+"""Of the usual noise, which makes a pretrained language model chaotic: SmolLM2's error in
+bfloat16 goes from 2% to 50%."""
 _GAINS = {"calibrated": 1.5, "centred": 0.12}
 """Of norms: wide enough to reach a ReLU6's ceiling, or so narrow that a softmax is near linear."""
 
@@ -53,9 +56,11 @@ def _loadable_buffers(module: nn.Module, state: Collection[str]) -> list[torch.T
     ]
 
 
-def _perturb(module: nn.Module, state: Collection[str], generator: torch.Generator) -> None:
+def _perturb(
+    module: nn.Module, state: Collection[str], generator: torch.Generator, strength: float
+) -> None:
     """Each weight keeps its sign, its zeros among others, and roughly its size."""
-    vary_codes(module, set(state), generator)
+    vary_codes(module, set(state), generator, is_gentle=strength < 1)
     for parameter in plain_tensors(module.named_parameters()).values():
         if is_real(parameter):
             noise = _noise(parameter, generator)
@@ -64,18 +69,18 @@ def _perturb(module: nn.Module, state: Collection[str], generator: torch.Generat
                     noise * (0.2 if parameter.ndim < 2 else parameter[0].numel() ** -0.5)
                 )
             else:
-                parameter.mul_(noise.mul_(0.3).exp_().to(parameter.dtype))
+                parameter.mul_(noise.mul_(0.3 * strength).exp_().to(parameter.dtype))
     for tensor in held_tensors(module, state).values():
         if is_real(tensor) and _spread(tensor) == 0:  # an empty cache would hide its reads
             tensor.copy_(_noise(tensor, generator))
     for buffer in _loadable_buffers(module, state):
         # Shrunk, or raised from zero, so that probabilities and scales stay in their domain.
-        share = _noise(buffer, generator).sigmoid_().mul_(0.2)
+        share = _noise(buffer, generator).sigmoid_().mul_(0.2 * strength)
         buffer.copy_(buffer * (1 - share) if _spread(buffer) else share)
     for norm in filter(_keeps_statistics, module.modules()):
         mean, variance = _statistics(norm)
-        mean.add_(0.2 * variance.sqrt() * _noise(mean, generator))
-        variance.mul_(_noise(variance, generator).mul_(0.3).exp_())
+        mean.add_(0.2 * strength * variance.sqrt() * _noise(mean, generator))
+        variance.mul_(_noise(variance, generator).mul_(0.3 * strength).exp_())
 
 
 def _keeps_statistics(module: nn.Module) -> bool:
@@ -155,7 +160,7 @@ def condition(
     """Change the module in place. `run` calls it once, on typical inputs."""
     device = next((tensor.device for tensor in module.state_dict().values()), torch.device("cpu"))
     generator = torch.Generator(device).manual_seed(seed)
-    _perturb(module, state, generator)
+    _perturb(module, state, generator, _NUDGE if level == "nudged" else 1)
     if level == "centred":
         module.apply(_centre)
     if level in _GAINS:
