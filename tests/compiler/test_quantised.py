@@ -93,7 +93,7 @@ def gated_and_joined(make, width):
     def forward(m, x):
         return x + m.down(F.silu(m.gate(x)) * m.up(x)), m.q(x) * m.k(x).sum(-1, keepdim=True)
 
-    sizes = {"gate": 128, "up": 128, "q": 24, "k": 40}
+    sizes = {"gate": 128, "up": 128, "q": 32, "k": 48}
     parts = {name: make(n, width) for name, n in sizes.items()}
     return Function(forward, down=make(width, 128), **parts)
 

@@ -21,9 +21,11 @@ __device__ __forceinline__ uint32_t fma_pairs(uint32_t a, uint32_t b, uint32_t c
 __device__ constexpr uint32_t in_both_halves(uint32_t bits) { return bits * 0x10001; }
 
 template <class T>
+constexpr uint32_t kOne = std::is_same_v<T, bfloat16> ? 0x3f80 : 0x3c00;
+
+template <class T>
 __device__ __forceinline__ uint32_t subtract_pairs(uint32_t a, uint32_t b) {
-  constexpr uint32_t minus_one = std::is_same_v<T, bfloat16> ? 0xbf80 : 0xbc00;
-  return fma_pairs<T>(b, in_both_halves(minus_one), a);
+  return fma_pairs<T>(b, in_both_halves(0x8000 | kOne<T>), a);
 }
 
 // Byte i of the result is the one that nibble i of `choice` picks: 0 to 3 from `a`, and 4 to 7 from `b`.

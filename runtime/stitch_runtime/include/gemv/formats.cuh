@@ -4,6 +4,8 @@
 //   kChunk                how much of K a warp takes at a time. K is a multiple of it.
 //   Fragment              a lane's share of a chunk of 16 columns, as it was loaded. `load` computes nothing from
 //                         it, and so never waits for it.
+//   kBytesInFlight        how many bytes of fragments a lane holds
+//   kRoundsInFlight       how many parts those are loaded in. With two, one arrives while the other is multiplied.
 //   load(first, last, k)  the chunk at k of the columns from `first`. `last` stands in for any after it.
 //   multiply(acc, fragment, x)  as `mma_quads`, where x is the chunk in row `lane_group()` of the left operand
 //   column(half)          which of the 16 columns acc[2 * half] and acc[2 * half + 1] belong to
@@ -13,13 +15,17 @@
 
 namespace stitch {
 
+struct DenseWeights {
+  static constexpr int kBytesInFlight = 256, kRoundsInFlight = 1;
+};
+
 struct MmaColumns {
   __device__ static int column(int half) { return lane_group() + 8 * half; }
 };
 
 // [N, K], as nn.Linear keeps them. Rows start on multiples of 16 bytes.
 template <class T>
-struct WeightsNK : MmaColumns {
+struct WeightsNK : DenseWeights, MmaColumns {
   using Element = T;
   static constexpr int kVec = 16 / sizeof(T), kChunk = 8 * kVec;
   struct Fragment { Lines top, bottom; };
@@ -47,13 +53,15 @@ struct WeightsNK : MmaColumns {
 
 // [K, N], as GPT-2 keeps them. A lane reads two neighbouring columns, so N and the stride are even.
 template <class T>
-struct WeightsKN {
+struct WeightsKN : DenseWeights {
   using Element = T;
   static constexpr int kVec = 16 / sizeof(T), kChunk = 4 * kVec, kWords = sizeof(T) / 2;
   struct Fragment { Vec<uint32_t, kWords> pairs[kVec / 4][4]; };
 
   const T* data;
   int64_t stride;
+
+  __device__ WeightsKN(const T* data, int64_t stride) : data(data), stride(stride) {}
 
   __device__ static int column(int half) { return 2 * lane_group() + half; }
 

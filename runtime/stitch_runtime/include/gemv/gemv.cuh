@@ -38,11 +38,14 @@ class Gemv {
   static constexpr int BLOCK_N = 16, kWarps = block_size / 32, kRowMmas = (BLOCK_M + 7) / 8;
   static constexpr int kResults = kKind == Matrices::gated ? 2 : 1, kWarpsK = kWarps / kResults;
 
-  // A warp goes through its part of K in rounds, and has all kDepth chunks of a round in flight at once.
-  static constexpr int kBytesInFlight = 256;  // for each lane
-  static constexpr int kChunks = K / Format::kChunk, kMostDepth = maximum(kBytesInFlight / int(sizeof(Fragment)), 1);
-  static constexpr int kRounds = (kChunks - 1) / (kWarpsK * kMostDepth) + 1;
+  // A warp goes through its part of K in rounds of kDepth chunks, and has the loads of kAhead rounds in flight.
+  static constexpr int kChunks = K / Format::kChunk, kMostChunks = maximum(Format::kBytesInFlight / int(sizeof(Fragment)), 1);
+  static constexpr int kRounds = (kChunks - 1) / (kWarpsK * maximum(kMostChunks / Format::kRoundsInFlight, 1)) + 1;
   static constexpr int kDepth = (kChunks - 1) / (kWarpsK * kRounds) + 1;
+  static constexpr int kAhead = Format::kRoundsInFlight == 1 ? 1 : minimum(kMostChunks / kDepth, 4);
+
+  // With several rounds in flight, no registers are left to fetch x from global memory ahead of its use.
+  static constexpr bool kIsStaged = kLeft == Left::staged || (kAhead > 1 && BLOCK_M * K * sizeof(T) <= 32 << 10);
 
   // Staged rows lie 64 bytes past a multiple of 128 apart, so two that are read together share no bank.
   static constexpr int kPitch = ((K * sizeof(T) + 63) / 128 * 128 + 64) / sizeof(T);
@@ -60,7 +63,7 @@ class Gemv {
     const unsigned row_blocks = blocks_for(groups * count_row_blocks(rows), 1);
     const int most = maximum(Gpu::current().sm_count * (int64_t(tiles) * K * kResults >= 1 << 22 ? 2 : 1) / int(row_blocks), 1);
     const int tiles_each = (tiles - 1) / most + 1;
-    const int shared_bytes = kLeft == Left::staged ? BLOCK_M * kPitch * sizeof(T) : 0;
+    const int shared_bytes = kIsStaged ? BLOCK_M * kPitch * sizeof(T) : 0;
     return {dim3(row_blocks, (tiles - 1) / tiles_each + 1), threads, shared_bytes, stream, are_weights_settled};
   }
 
@@ -74,42 +77,33 @@ class Gemv {
     int tiles = 0;
 #pragma unroll
     for (int i = 0; i < kCount / kResults; ++i) tiles += count_tiles(matrices[i].columns);
-    Tile tile = find_tile(matrices, blockIdx.y);
-    Fragment fragments[kDepth];
-    load(fragments, tile, 0);
+    // A block's steps are the rounds of its first tile, then those of its second, and so on.
+    const auto index_at = [](unsigned step) { return int(blockIdx.y + step / kRounds * gridDim.y); };
+    const auto load_step = [&](Fragment (&fragments)[kDepth], unsigned step) {
+      if (step == 0 || index_at(step) < tiles) load(fragments, find_tile(matrices, index_at(step)), step % kRounds);
+    };
+    Fragment fragments[kAhead][kDepth];
+#pragma unroll
+    for (int a = 0; a < kAhead; ++a) load_step(fragments[a], a);
     wait_for_inputs();
 
     const int64_t first_row = int64_t(blockIdx.x % unsigned(count_row_blocks(rows))) * BLOCK_M;
     const T* own_rows[kRowMmas];
     find_rows(own_rows, x, first_row, rows);
 
-    __shared__ float partials[2][kWarps][BLOCK_M][BLOCK_N];  // two, so that a tile needs only one barrier
+    __shared__ Partials partials[2];  // two, so that a tile needs only one barrier
+    Quad acc[kRowMmas] = {};
 #pragma unroll 1
-    for (int index = blockIdx.y, parity = 0; index < tiles; index += gridDim.y, parity ^= 1) {
-      const int first_column = tile.result, columns = tile.last - tile.first + 1;
-      Quad acc[kRowMmas] = {};
-#pragma unroll 1
-      for (int round = 0; round < kRounds; ++round) {
-        multiply(acc, fragments, own_rows, round);
-        const bool is_last = round + 1 == kRounds;
-        if (is_last && index + int(gridDim.y) >= tiles) break;
-        if (is_last) tile = find_tile(matrices, index + gridDim.y);
-        load(fragments, tile, is_last ? 0 : round + 1);
-      }
-
+    for (unsigned first = 0;; first += kAhead) {
 #pragma unroll
-      for (int i = 0; i < 4 * kRowMmas; ++i) {
-        const int row = i / 4 * 8 + 2 * own_quad() + i % 2;
-        if (row < BLOCK_M) partials[parity][threadIdx.x / 32][row][Format::column(i / 2 % 2)] = acc[i / 4][i % 4];
+      for (int a = 0; a < kAhead; ++a) {
+        const unsigned step = first + a;
+        multiply(acc, fragments[a], own_rows, step % kRounds);
+        load_step(fragments[a], step + kAhead);
+        if ((step + 1) % kRounds) continue;
+        finish(acc, partials[step / kRounds % 2], find_tile(matrices, index_at(step)), first_row, rows, epilogue);
+        if (index_at(step + 1) >= tiles) return;
       }
-      __syncthreads();
-      const int row = threadIdx.x / BLOCK_N, column = threadIdx.x % BLOCK_N;
-      if (row >= BLOCK_M || first_row + row >= rows || column >= columns) continue;
-      Vec<float, 1> sums[kResults] = {};
-#pragma unroll
-      for (int warp = 0; warp < kWarps; ++warp) sums[warp / kWarpsK][0] += partials[parity][warp][row][column];
-      if constexpr (kKind == Matrices::gated) epilogue(first_row + row, first_column + column, sums[0], sums[1]);
-      else epilogue(first_row + row, first_column + column, sums[0]);
     }
   }
 
@@ -119,10 +113,11 @@ class Gemv {
     int first, last;  // the tile's first column in `weights`, and the last one there that is used at all
     int result;       // its first column in the result
   };
+  using Partials = float[kWarps][BLOCK_M][BLOCK_N];
 
   __host__ __device__ static int count_tiles(int columns) { return (columns + BLOCK_N - 1) / BLOCK_N; }
   __host__ __device__ static int64_t count_row_blocks(int64_t rows) { return (rows + BLOCK_M - 1) / BLOCK_M; }
-  __device__ static int own_chunk(int round, int i) { return (round * kWarpsK + threadIdx.x / 32 % kWarpsK) * kDepth + i; }
+  __device__ static int own_chunk(int round, int i) { return (round * kWarpsK + int(threadIdx.x / 32 % kWarpsK)) * kDepth + i; }
   __device__ static bool exists(int chunk) { return kRounds * kWarpsK * kDepth == kChunks || chunk < kChunks; }
 
   // Of gated matrices, half the warps take each.
@@ -143,16 +138,26 @@ class Gemv {
   template <class X>
   __device__ __forceinline__ static void find_rows(const T* (&own)[kRowMmas], X x, int64_t first_row, int64_t rows) {
     T* staged = reinterpret_cast<T*>(shared_memory());
-    if constexpr (kLeft == Left::staged) {
+    if constexpr (kIsStaged) {
       const int row = threadIdx.x / RowThreads::size;
-      x(minimum(first_row + row, rows - 1), staged + row * kPitch);
+      if constexpr (kLeft == Left::staged) x(minimum(first_row + row, rows - 1), staged + row * kPitch);
+      else copy_row(x.data + minimum(first_row + row, rows - 1) * x.stride, staged + row * kPitch);
       __syncthreads();
     }
 #pragma unroll
     for (int m = 0; m < kRowMmas; ++m) {
       const int row = (8 * m + lane_group()) % BLOCK_M;
-      if constexpr (kLeft == Left::staged) own[m] = staged + row * kPitch;
+      if constexpr (kIsStaged) own[m] = staged + row * kPitch;
       else own[m] = x.data + minimum(first_row + row, rows - 1) * x.stride;
+    }
+  }
+
+  __device__ __forceinline__ static void copy_row(const T* from, T* to) {
+    constexpr int kUnits = K * sizeof(T) / 16;
+#pragma unroll
+    for (int first = 0; first < kUnits; first += RowThreads::size) {
+      const int unit = first + RowThreads::rank();
+      if (kUnits % RowThreads::size == 0 || unit < kUnits) reinterpret_cast<uint4*>(to)[unit] = reinterpret_cast<const uint4*>(from)[unit];
     }
   }
 
@@ -173,6 +178,26 @@ class Gemv {
       for (int m = 0; m < kRowMmas; ++m)
         if (exists(chunk)) Format::multiply(acc[m], fragments[i], rows[m] + chunk * Format::kChunk);
     }
+  }
+
+  // Adds up the warps' accumulators for the epilogue, and leaves them at zero.
+  template <class Epilogue>
+  __device__ __forceinline__ static void finish(Quad (&acc)[kRowMmas], Partials& partials, const Tile& tile, int64_t first_row,
+                                                int64_t rows, Epilogue& epilogue) {
+#pragma unroll
+    for (int i = 0; i < 4 * kRowMmas; ++i) {
+      const int row = i / 4 * 8 + 2 * own_quad() + i % 2;
+      if (row < BLOCK_M) partials[threadIdx.x / 32][row][Format::column(i / 2 % 2)] = acc[i / 4][i % 4];
+      acc[i / 4][i % 4] = 0;
+    }
+    __syncthreads();
+    const int row = threadIdx.x / BLOCK_N, column = threadIdx.x % BLOCK_N;
+    if (row >= BLOCK_M || first_row + row >= rows || column > tile.last - tile.first) return;
+    Vec<float, 1> sums[kResults] = {};
+#pragma unroll
+    for (int warp = 0; warp < kWarps; ++warp) sums[warp / kWarpsK][0] += partials[warp][row][column];
+    if constexpr (kKind == Matrices::gated) epilogue(first_row + row, tile.result + column, sums[0], sums[1]);
+    else epilogue(first_row + row, tile.result + column, sums[0]);
   }
 };
 

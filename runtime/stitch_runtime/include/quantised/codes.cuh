@@ -28,13 +28,25 @@ enum class Sign {
   excess,  // from 0 up, less half their range: a nibble minus 8, or a byte minus 128
 };
 
-// The lowest nibble of each half.
-template <class T, Sign kSign>
-__device__ __forceinline__ uint32_t decode_nibbles(uint32_t halves) {
-  constexpr uint32_t flips = kUnitInLastPlace<T> | (kSign == Sign::twos ? 8 : 0);
-  constexpr uint32_t zero = kUnitInLastPlace<T> | (kSign == Sign::none ? 0 : 8);
-  return subtract_pairs<T>(mask_and_flip(halves, in_both_halves(0xf), in_both_halves(flips)), in_both_halves(zero));
-}
+// For a layout whose halves(bytes, p) has a code in the lowest nibble of each half.
+template <class Layout, Sign kSign>
+struct Nibbles {
+  static constexpr bool kHasNibbles = true;
+  static constexpr uint32_t kZero = kSign == Sign::none ? 0 : 8;
+  template <class T> static constexpr float kBias = (std::is_same_v<T, bfloat16> ? 128 : 1024) + kZero;
+
+  // The values plus `kBias`.
+  template <class T>
+  __device__ __forceinline__ static uint32_t biased(const Bytes16& bytes, int p) {
+    constexpr uint32_t flips = kUnitInLastPlace<T> | (kSign == Sign::twos ? 8 : 0);
+    return mask_and_flip(Layout::halves(bytes, p), in_both_halves(0xf), in_both_halves(flips));
+  }
+
+  template <class T>
+  __device__ __forceinline__ static uint32_t pair(const Bytes16& bytes, int p) {
+    return subtract_pairs<T>(biased<T>(bytes, p), in_both_halves(kUnitInLastPlace<T> | kZero));
+  }
+};
 
 // The low byte of each half. bfloat16 has room for seven bits, so the eighth chooses what is subtracted.
 template <class T, Sign kSign>
@@ -52,13 +64,15 @@ struct RowMajorCodes {
   static constexpr int kSpan = 16 * kPerByte, kChunk = 4 * kSpan;
 
   __device__ static int64_t offset(int row, int k, int64_t stride) {
-    return row * stride + (k / kPerByte + 16 * own_quad()) / int(sizeof(Stored));
+    return row * stride + 16 / int(sizeof(Stored)) * own_quad() + k / int(kPerByte * sizeof(Stored));
   }
   __device__ static int position(int p) { return kSpan * own_quad() + 2 * p; }
 };
 
 template <class Stored, Sign kSign = std::is_signed_v<Stored> ? Sign::twos : Sign::none>
 struct Int8Codes : RowMajorCodes<Stored, 1> {
+  static constexpr bool kHasNibbles = false;
+
   template <class T>
   __device__ __forceinline__ static uint32_t pair(const Bytes16& bytes, int p) {
     return decode_bytes<T, kSign>(pick_bytes(bytes[p / 2], 0, p % 2 ? 0x3322 : 0x1100));
@@ -67,6 +81,8 @@ struct Int8Codes : RowMajorCodes<Stored, 1> {
 
 template <class Stored>
 struct Float8Codes : RowMajorCodes<Stored, 1> {
+  static constexpr bool kHasNibbles = false;
+
   template <class T>
   __device__ __forceinline__ static uint32_t pair(const Bytes16& bytes, int p) {
     uint32_t halves = pick_bytes(bytes[p / 2], 0, p % 2 ? 0x3424 : 0x1404);  // E5M2 is the high byte of a float16
@@ -88,26 +104,24 @@ struct Float8Codes : RowMajorCodes<Stored, 1> {
 enum class First { low, high };
 
 template <class Stored, Sign kSign, First kFirst>
-struct Int4Codes : RowMajorCodes<Stored, 2> {
-  template <class T>
-  __device__ __forceinline__ static uint32_t pair(const Bytes16& bytes, int p) {
+struct Int4Codes : RowMajorCodes<Stored, 2>, Nibbles<Int4Codes<Stored, kSign, kFirst>, kSign> {
+  __device__ __forceinline__ static uint32_t halves(const Bytes16& bytes, int p) {
     const uint32_t word = bytes[p / 4], choice = (kFirst == First::low ? 0x4400 : 0x0044) + p % 4 * 0x1111;
-    return decode_nibbles<T, kSign>(pick_bytes(word, word >> 4, choice));
+    return pick_bytes(word, word >> 4, choice);
   }
 };
 
 // [N / 8, K / 128, 32, 4], as PyTorch's _convert_weight_to_int4pack leaves them: in the order of the MMA's lanes.
-struct TiledInt4Codes {
+struct TiledInt4Codes : Nibbles<TiledInt4Codes, Sign::excess> {
   using Stored = int32_t;
   static constexpr int kSpan = 128, kChunk = 128;
 
-  __device__ static int64_t offset(int row, int k, int64_t stride) { return row / 8 * stride + k + row % 8 * 16 + 4 * own_quad(); }
+  __device__ static int64_t offset(int row, int k, int64_t stride) {
+    return (row >> 3) * stride + (row & 7) * 16 + 4 * own_quad() + k;
+  }
   __device__ static int position(int p) { return 8 * p + 2 * own_quad(); }
 
-  template <class T>
-  __device__ __forceinline__ static uint32_t pair(const Bytes16& bytes, int p) {
-    return decode_nibbles<T, Sign::excess>(bytes[p / 4] >> p % 4 * 4);
-  }
+  __device__ __forceinline__ static uint32_t halves(const Bytes16& bytes, int p) { return bytes[p / 4] >> p % 4 * 4; }
 };
 
 }  // namespace stitch

@@ -16,9 +16,10 @@ struct PerGroup {
   const Stored* data;
   int row_stride, group_stride;
 
+  __device__ const Stored* at(int row, int group) const { return data + row * row_stride + group * group_stride; }
+
   // Its bits. As in `load_streaming`, the load is issued where it stands.
-  __device__ __forceinline__ uint32_t load(int row, int group) const {
-    const Stored* from = data + (row * row_stride + group * group_stride);
+  __device__ __forceinline__ static uint32_t load(const Stored* from) {
     uint32_t bits = 0;
 #ifdef __CUDA_ARCH__
     if constexpr (sizeof(Stored) == 1) asm volatile("ld.global.u8 %0, [%1];" : "=r"(bits) : "l"(from));
@@ -66,9 +67,21 @@ struct Quantised : MmaColumns {
   // A lane's share of a chunk of one row: the codes, and then the terms of each group.
   struct Row {
     uint32_t words[4 + kNumGroups * kNumTerms];
+    __device__ Bytes16 codes() const { return {{words[0], words[1], words[2], words[3]}}; }
     __device__ uint32_t term(int p, int which) const { return words[4 + p * kNumGroups / kPairs * kNumTerms + which]; }
   };
-  struct Fragment { Row top, bottom; };
+  struct TwoRows { Row top, bottom; };
+
+  // Where all four lanes of a quad have the same terms, each loads one of them, which saves loads and registers.
+  static constexpr bool kSharesTerms = Scale::kIsGiven && kGroup % kChunk == 0 &&
+                                       (!Shift::kIsGiven || std::is_same_v<typename Scale::Stored, typename Shift::Stored>);
+  struct SharedTerms {
+    uint32_t top[4], bottom[4], term;
+  };
+  using Fragment = std::conditional_t<kSharesTerms, SharedTerms, TwoRows>;
+
+  // Decoding a round takes as long as loading one.
+  static constexpr int kBytesInFlight = 288, kRoundsInFlight = 2;
 
   using Code = typename Codes::Stored;
   const Code* codes;
@@ -87,19 +100,28 @@ struct Quantised : MmaColumns {
         shifts{{shifts, shift_row_stride, shift_group_stride}} {}
 
   __device__ __forceinline__ Row load_row(int row, int k) const {
-    const Bytes16 bytes = load_streaming(codes + Codes::offset(row, k, stride));
+    const Bytes16 bytes = load_codes(row, k);
     Row loaded = {{bytes[0], bytes[1], bytes[2], bytes[3]}};
 #pragma unroll
     for (int g = 0; g < kNumGroups; ++g) {
       const int group = unsigned(k + (kGroup % kChunk ? Codes::position(g * kPairs / kNumGroups) : 0)) / kGroup;
-      if constexpr (Scale::kIsGiven) loaded.words[4 + g * kNumTerms] = scales.load(row, group);
-      if constexpr (Shift::kIsGiven) loaded.words[5 + g * kNumTerms] = shifts.load(row, group);
+      if constexpr (Scale::kIsGiven) loaded.words[4 + g * kNumTerms] = Scale::load(scales.at(row, group));
+      if constexpr (Shift::kIsGiven) loaded.words[5 + g * kNumTerms] = Shift::load(shifts.at(row, group));
     }
     return loaded;
   }
 
   __device__ __forceinline__ Fragment load(int first, int last, int k) const {
-    return {load_row(minimum(first + column(0), last), k), load_row(minimum(first + column(1), last), k)};
+    const int top = minimum(first + column(0), last), bottom = minimum(first + column(1), last);
+    if constexpr (kSharesTerms) {
+      const int row = own_quad() < 2 ? top : bottom, group = unsigned(k) / kGroup;
+      auto term = scales.at(row, group);
+      if constexpr (Shift::kIsGiven) term = own_quad() % 2 ? shifts.at(row, group) : term;
+      const Bytes16 a = load_codes(top, k), b = load_codes(bottom, k);
+      return {{a[0], a[1], a[2], a[3]}, {b[0], b[1], b[2], b[3]}, Scale::load(term)};
+    } else {
+      return {load_row(top, k), load_row(bottom, k)};
+    }
   }
 
   // The weights of pairs p and p + 1. Unless `kScales`, they have yet to be multiplied by the scale.
@@ -107,9 +129,8 @@ struct Quantised : MmaColumns {
   __device__ __forceinline__ static QuadOf<T> decode(const Row& row, int p) {
     using Half = std::conditional_t<sizeof(T) == 2, T, bfloat16>;
     constexpr bool kHasScale = kScales && Scale::kIsGiven, kHasZeroPoint = Shift::kIsGiven && !Shift::kIsOffset;
-    const Bytes16 bytes = {{row.words[0], row.words[1], row.words[2], row.words[3]}};
     const uint32_t scale = kHasScale ? row.term(p, 0) : 0, shift = Shift::kIsGiven ? row.term(p, 1) : 0;
-    QuadOf<Half> pairs = {{Codes::template pair<Half>(bytes, p), Codes::template pair<Half>(bytes, p + 1)}};
+    QuadOf<Half> pairs = {{Codes::template pair<Half>(row.codes(), p), Codes::template pair<Half>(row.codes(), p + 1)}};
     if constexpr (Shift::template kFits<T> && (!kHasScale || Scale::template kFits<T>)) {
       const uint32_t shift_pair = Shift::kIsGiven ? Shift::template pair<T>(shift) : 0;
 #pragma unroll
@@ -127,26 +148,51 @@ struct Quantised : MmaColumns {
     }
   }
 
-  // Where a chunk has one scale and no offset, the scale is applied to the sum, which is cheaper and rounds no weight.
-  __device__ __forceinline__ static void multiply(Quad& acc, const Fragment& weights, const T* x) {
-    constexpr bool kScalesSum = Scale::kIsGiven && !Shift::kIsOffset && kGroup % kChunk == 0;
-    Quad sum = kScalesSum ? Quad{} : acc;
+  // Where a chunk has one scale, that is applied to the sum, which is cheaper and rounds no weight. An offset is
+  // then multiplied by the sum of x, which a second MMA gives, and also takes away the bias of a nibble.
+  __device__ __forceinline__ static void multiply(Quad& acc, const Fragment& loaded, const T* x) {
+    constexpr bool kSumsX = Shift::kIsOffset && kGroup % kChunk == 0 && Codes::kHasNibbles && sizeof(T) == 2;
+    constexpr bool kScalesSum = kSumsX || (Scale::kIsGiven && !Shift::kIsOffset && kGroup % kChunk == 0);
+    const TwoRows weights = rows_of(loaded);
+    const auto decoded = [](const Row& row, int p) -> QuadOf<T> {
+      if constexpr (kSumsX) return {{Codes::template biased<T>(row.codes(), p), Codes::template biased<T>(row.codes(), p + 1)}};
+      else return decode<!kScalesSum>(row, p);
+    };
+    Quad sum = kScalesSum ? Quad{} : acc, sum_x = {};
 #pragma unroll
     for (int first = 0; first < kPairs; first += kPairsPerLoad) {
       const Bytes16 own = load_x(x, first);
 #pragma unroll
-      for (int p = first; p < first + kPairsPerLoad; p += 2)
-        mma_quads<T>(sum, decode<!kScalesSum>(weights.top, p), decode<!kScalesSum>(weights.bottom, p), quad<T>(own, (p - first) / 2));
+      for (int p = first; p < first + kPairsPerLoad; p += 2) {
+        mma_quads<T>(sum, decoded(weights.top, p), decoded(weights.bottom, p), quad<T>(own, (p - first) / 2));
+        if constexpr (kSumsX) mma_quads<T>(sum_x, ones(), ones(), quad<T>(own, (p - first) / 2));
+      }
     }
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      if constexpr (kScalesSum) acc[i] += sum[i] * Scale::value((i < 2 ? weights.top : weights.bottom).term(0, 0));
+      const Row& row = i < 2 ? weights.top : weights.bottom;
+      if constexpr (kSumsX) sum[i] -= Codes::template kBias<T> * sum_x[i], acc[i] += sum_x[i] * Shift::value(row.term(0, 1));
+      if constexpr (kScalesSum) acc[i] += sum[i] * Scale::value(row.term(0, 0));
       else acc[i] = sum[i];
     }
   }
 
  private:
   static constexpr int kPairsPerLoad = 8 / sizeof(T);
+
+  __device__ static QuadOf<T> ones() { return {{in_both_halves(kOne<T>), in_both_halves(kOne<T>)}}; }
+  __device__ __forceinline__ Bytes16 load_codes(int row, int k) const { return load_streaming(codes + Codes::offset(row, k, stride)); }
+
+  __device__ __forceinline__ static TwoRows rows_of(const TwoRows& rows) { return rows; }
+  __device__ __forceinline__ static TwoRows rows_of(const SharedTerms& loaded) {
+    TwoRows rows;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) rows.top.words[i] = loaded.top[i], rows.bottom.words[i] = loaded.bottom[i];
+#pragma unroll
+    for (int i = 0; i < kNumTerms; ++i)
+      rows.top.words[4 + i] = __shfl_sync(~0u, loaded.term, i, 4), rows.bottom.words[4 + i] = __shfl_sync(~0u, loaded.term, 2 + i, 4);
+    return rows;
+  }
 
   // The 16 bytes of x that go with the pairs from `first`.
   __device__ __forceinline__ static Bytes16 load_x(const T* x, int first) {
