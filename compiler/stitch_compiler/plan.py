@@ -23,6 +23,7 @@ from stitch_compiler.ir.graph import (
     Recurrence,
 )
 from stitch_compiler.ir.index import ONE, Size
+from stitch_compiler.ir.tma_gemm import TmaConv
 from stitch_compiler.lowering import lower
 from stitch_compiler.options import Options
 from stitch_compiler.passes import pipeline
@@ -61,11 +62,12 @@ class Plan:
         kernels = [node for node in self.graph.nodes if isinstance(node, Compute)]
         found = [each for kernel in kernels for each in contractions(kernel.body)]
         needs_tf32 = any(isinstance(each, Convolution) and each.needs_tf32 for each in found)
+        in_tf32 = [isinstance(each, TmaConv) for each in found if each.precision == "tf32"]
         convolutions = (node for node in self.graph.nodes if isinstance(node, Conv))
         needs_bfloat16 = any(node.a.dtype == torch.bfloat16 for node in convolutions)
-        needs = ["sm_80"] * (bool(found) or needs_bfloat16) + ["tf32"] * needs_tf32
-        in_tf32 = has_narrowed(self.graph) or any(each.precision == "tf32" for each in found)
-        return needs + ["tf32_matmul"] * in_tf32
+        needs = ["sm_80"] * (bool(found) or needs_bfloat16)
+        needs += ["tf32"] * (needs_tf32 or any(in_tf32))
+        return needs + ["tf32_matmul"] * (has_narrowed(self.graph) or not all(in_tf32))
 
     @property
     def chosen(self) -> dict[str, str]:

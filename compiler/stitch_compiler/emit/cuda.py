@@ -23,6 +23,7 @@ _MAIN_LOOPS = {
     "DirectConv": "conv/direct",
     "TmaGemm": "gemm/tma_gemm",
     "GroupedGemm": "gemm/grouped_gemm",
+    "Im2col": "conv/im2col",
     "TmaAttention": "attention/tma_attention",
     "Gemv": "gemv/gemv",
     "Quantised": "quantised/weights",

@@ -27,7 +27,7 @@ from stitch_compiler.ir.graph import (
 from stitch_compiler.ir.in_place import InPlace
 from stitch_compiler.ir.index import ZERO, Index, product
 from stitch_compiler.ir.quantised import WithScale
-from stitch_compiler.ir.tma_gemm import TmaGemm
+from stitch_compiler.ir.tma_gemm import TmaConv, TmaGemm
 from stitch_compiler.scheduling.accesses import slowest_first
 
 LONG = 60
@@ -207,7 +207,8 @@ class _Formula:
             tensors = [self._axes.tensors[tensor] for tensor in stage.tensors]
             if stage.function in ("add_bias", "add_residual"):
                 assert isinstance(node.body, Load)
-                rows = node.body.at[:-1] if stage.function == "add_residual" else ()
+                rows = (node.row,) if isinstance(node, TmaConv) else node.body.at[:-1]
+                rows = rows if stage.function == "add_residual" else ()
                 at = self._position([*rows, node.column + (node.half or 0) * node.extent[2]])
                 code = function("add", [code, Code(f"{tensors[0]}[{at}]")])
             elif stage.function in ("scale_values", "scale_columns"):

@@ -13,7 +13,7 @@ from stitch_compiler.ir.expr import Const
 from stitch_compiler.ir.graph import Value
 from stitch_compiler.ir.in_place import VECTOR, InPlace, TmaAttention
 from stitch_compiler.ir.index import Index
-from stitch_compiler.ir.tma_gemm import Stage, TmaGemm
+from stitch_compiler.ir.tma_gemm import Stage, TmaConv, TmaGemm
 from stitch_compiler.tuning.gemm_tiles import Tiles, padded
 
 
@@ -73,6 +73,9 @@ class TmaWriter(TiledWriter):
         ]
         if main.loop == "Decoding" and (encoding := main.weights[0].encoding):
             types[0] = encoding.format(main.left.dtype)
+        if isinstance(main, TmaConv) and main.windows:
+            windows = map(str, main.windows[: len({*main.windows})])
+            types[0] = f"Im2col<{types[0]}, {main.channels}, {', '.join(windows)}>"
         kind = ", ".join([*types, projections, *map(str, main.tiles)])
         return Kernel(
             self._run(f"{TILES}::run", ["operands", *map(self._stage, main.stages), "epilogue"]),

@@ -76,6 +76,30 @@ class TmaGemm(InPlace):
         return next((stage for stage in self.stages if stage.function == function), None)
 
 
+class Window(NamedTuple):
+    """A filter along one axis."""
+
+    taps: int
+    stride: int
+    padding: int
+    dilation: int
+
+    def __str__(self) -> str:
+        return f"Window<{', '.join(map(str, self))}>"
+
+
+@dataclass(frozen=True, eq=False)
+class TmaConv(TmaGemm):
+    """A row is a pixel of the result. `body` loads under one tap, and the padding gives zeros."""
+
+    windows: tuple[Window, ...] = ()
+    """Down and across. With none it is a plain GEMM, of an x whose channels are listed last."""
+
+    @property
+    def channels(self) -> Index:
+        return self.left.shape[1 if self.windows else -1]
+
+
 def gemm_of(node: Node) -> TmaGemm | None:
     """Gated projections differ only in `half`."""
     parts = expr.nodes(node.body) if isinstance(node, Compute) else ()

@@ -35,6 +35,7 @@ from stitch_compiler.passes.stores import make_stores, order_stores
 from stitch_compiler.passes.tensor_cores import use_tensor_cores
 from stitch_compiler.passes.tile_choice import choose_tiles
 from stitch_compiler.passes.tma_attention import use_tma_attention
+from stitch_compiler.passes.tma_conv import use_tma_conv
 from stitch_compiler.passes.tma_gemm import use_tma_gemm
 from stitch_compiler.passes.upsampling import fold_upsampling
 
@@ -102,6 +103,8 @@ def pipeline(options: Options) -> list[tuple[str, Pass]]:
         ("fold norms", lambda graph: fold_norms(graph, options)),
         # Before attention, which would give RoPE kernels of its own.
         ("rotate in GEMMs", rotate_in_gemms),
+        # After those three, which are for matmuls alone.
+        ("use TMA convolutions", lambda graph: use_tma_conv(graph, options)),
         # Once the epilogues are known.
         ("choose tiles", lambda graph: choose_tiles(graph, options)),
         ("use TMA attention", lambda graph: use_tma_attention(graph, options)),

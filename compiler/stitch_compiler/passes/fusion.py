@@ -87,7 +87,7 @@ def _split_padded_axes(kernel: Compute, dot: Contraction) -> None:
                 kernel.body = expr.substitute(kernel.body, {var: place})
 
 
-def _inlined(producer: Compute, kernel: Compute) -> Compute:
+def inlined(producer: Compute, kernel: Compute) -> Compute:
     def rule(node: Expr) -> Expr:
         if isinstance(node, Load) and node.value is producer.out:
             return producer.element(node.at)
@@ -277,7 +277,7 @@ def _fusions(
         return None
     if any(_is_better_in_epilogue(producer, kernel, head) for kernel in kernels):
         return None
-    fused = [(kernel, _inlined(producer, kernel)) for kernel in kernels]
+    fused = [(kernel, inlined(producer, kernel)) for kernel in kernels]
     if not all(_can_schedule(new) for _, new in fused):
         return None
     return fused if is_free or _is_worthwhile(producer, *fused[0]) else None

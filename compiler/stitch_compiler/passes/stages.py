@@ -6,7 +6,7 @@ from dataclasses import replace
 from stitch_compiler.ir import expr
 from stitch_compiler.ir.expr import Const, Expr, Load, Op
 from stitch_compiler.ir.graph import Compute
-from stitch_compiler.ir.in_place import is_dense
+from stitch_compiler.ir.in_place import VECTOR, is_dense
 from stitch_compiler.ir.tma_gemm import Stage, TmaGemm, gemm_of
 from stitch_compiler.passes.codes import ROUNDINGS
 
@@ -28,7 +28,8 @@ def _stage(node: Compute, gemm: TmaGemm, operation: Op, operands: list[Expr]) ->
             offset, columns = value.offset(at), gemm.extent[2]
             if is_dense(value) and (offset, value.numel) == (gemm.column, columns):
                 return Stage("add_bias" if operation.name == "add" else "scale_columns", (value,))
-            is_like = is_dense(value) and value.dtype.itemsize == node.out.dtype.itemsize
+            is_aligned = value.start.is_multiple_of(VECTOR)
+            is_like = is_aligned and value.dtype.itemsize == node.out.dtype.itemsize
             if is_like and offset == gemm.row * columns + gemm.column and operation.name == "add":
                 return None if gemm.stage("add_residual") else Stage("add_residual", (value,))
     return None

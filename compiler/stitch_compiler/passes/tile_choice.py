@@ -6,15 +6,15 @@ from dataclasses import replace
 from stitch_compiler.ir import expr
 from stitch_compiler.ir.choices import Candidate
 from stitch_compiler.ir.expr import Expr, Load
-from stitch_compiler.ir.graph import Compute, Graph, Matmul, Node, Value
+from stitch_compiler.ir.graph import Compute, Graph, LibraryCall, Matmul, Node, Value
 from stitch_compiler.ir.index import ONE
-from stitch_compiler.ir.tma_gemm import Stage, Tile, TmaGemm, gemm_of, with_gemm
+from stitch_compiler.ir.tma_gemm import Stage, Tile, TmaConv, TmaGemm, gemm_of, with_gemm
 from stitch_compiler.options import Options
 from stitch_compiler.tuning import tma_tiles
 from stitch_compiler.tuning.choices import choose
 from stitch_compiler.tuning.tma_tiles import Problem
 
-LIBRARY = "cuBLASLt"
+LIBRARY = "library"
 MAX_TIMED_TILES = 3
 
 
@@ -40,21 +40,31 @@ def _problem(node: Compute, gemm: TmaGemm) -> Problem:
         row_bytes=_bytes([*touched, node.out]) // rows,
         head=int(rotation.template[0]) if rotation else 1,
         loop=gemm.loop,
+        x_bytes=_bytes([gemm.left]) // rows if isinstance(gemm, TmaConv) else None,
     )
 
 
 def _library_time(node: Node) -> float:
-    if not isinstance(node, Matmul):
+    if not isinstance(node, LibraryCall):
         return tma_tiles.elementwise_time(_bytes([*node.reads, *node.writes]))
-    n, k_bytes = node.out.shape[-1].example, node.a.shape[-1].example * node.a.dtype.itemsize
+    n = node.out.shape[node.channel_dim].example
+    k_bytes = node.b.numel.example // n * node.a.dtype.itemsize
     time = tma_tiles.library_time(node.out.numel.example // n, n, k_bytes, bool(node.residual))
     has_clamp_kernel = node.clamp not in (None, (0, float("inf")))
+    time *= 1 if isinstance(node, Matmul) else tma_tiles.CUDNN_OVER_CUBLAS
     return time + tma_tiles.elementwise_time(2 * _bytes([node.out])) * has_clamp_kernel
 
 
 def _candidates(node: Compute, tiles: Sequence[Tile]) -> dict[str, Candidate]:
     bodies = {str(tile): with_gemm(node, tiles=(tile,)) for tile in tiles[:MAX_TIMED_TILES]}
     return {label: Candidate([replace(node, body=body)]) for label, body in bodies.items()}
+
+
+def _operation(gemm: TmaGemm) -> str:
+    if not isinstance(gemm, TmaConv):
+        return "GEMM"
+    shape = "x".join(str(size.example) for size in gemm.left.shape)
+    return " ".join([f"convolution of {shape}", *map(str, dict.fromkeys(gemm.windows))])
 
 
 def prefers_tma(
@@ -78,7 +88,7 @@ def prefers_tma(
         library = [replace(n, out=replace(n.out)) for n in library if isinstance(n, Matmul)]
     own, other = tma_tiles.tma_time(problem, tiles[0], sms), sum(map(_library_time, library))
     default = str(tiles[0]) if own < other + penalty else LIBRARY
-    key = f"{gemm.precision} GEMM {problem}"
+    key = f"{gemm.precision} {_operation(gemm)} {problem}"
     candidates = _candidates(node, tiles) | {LIBRARY: Candidate(library, penalty)}
     chosen = choose(graph, options, key, candidates, default, min(own, other))
     return None if options.winners.get(key, chosen) == LIBRARY else key

@@ -48,7 +48,7 @@ from stitch_compiler.passes.tile_choice import epilogue_loads, prefers_tma
 from stitch_compiler.scheduling.accesses import vector_width
 
 MAX_PROJECTIONS = 4
-_PRECISIONS: dict[torch.dtype, MmaPrecision] = {
+PRECISIONS: dict[torch.dtype, MmaPrecision] = {
     torch.float8_e4m3fn: "float8",
     torch.float16: "float16",
     torch.bfloat16: "bfloat16",
@@ -73,7 +73,7 @@ def _weight(call: Matmul, options: Options) -> Value | None:
         return (
             quantised_gemm.weight_of(call, kind) if is_readable and call.out.numel.example else None
         )
-    if call.b.rank != 2 or call.a.dtype != call.b.dtype or call.a.dtype not in _PRECISIONS:
+    if call.b.rank != 2 or call.a.dtype != call.b.dtype or call.a.dtype not in PRECISIONS:
         return None
     if call.a.dtype == torch.float32 and (call.keeps_precision or not options.tf32_matmuls):
         return None
@@ -129,7 +129,7 @@ class _Linear:
             right=self.weights[0][[at[-1], k]],
             row=recombine(flatten(at[:-1], rows)),
             extent=(ONE, product(rows), columns if half is None else columns // 2),
-            precision=_PRECISIONS[x.dtype],
+            precision=PRECISIONS[x.dtype],
             group=ZERO,
             column=at[-1],
             weights=tuple(self.weights),
@@ -144,7 +144,7 @@ class _Linear:
         return finished(replace(call, bias=None), self.gemm(at, half), at)
 
 
-def _follows_tiles(kernel: Compute, gemm: TmaGemm) -> bool:
+def follows_tiles(kernel: Compute, gemm: TmaGemm) -> bool:
     """Whether the kernel visits each result once, and moves through memory along the columns."""
     rows, columns = map(digits, gemm.position[1:], gemm.extent[1:])
     if rows is None or not columns or len(rows + columns) != len(kernel.axes):
@@ -186,7 +186,7 @@ class _Routing:
         """Put `node` at `place` instead of the matmuls, if it is faster than all those are."""
         calls, gemm = linear.calls, gemm_of(node)
         assert gemm is not None
-        if not _follows_tiles(node, gemm):
+        if not follows_tiles(node, gemm):
             return False
         node.body = with_stages(node)
         if gemm.precision != "tf32":

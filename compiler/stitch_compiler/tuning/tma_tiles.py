@@ -52,6 +52,8 @@ _COSTLY = 32
 MAX_LOSS = 1.4
 """How much slower than its best tile a GEMM may be at other sizes, before it gets a further one."""
 MAX_TILES = 3
+CUDNN_OVER_CUBLAS = 1.15
+"""A convolution's time, over that of a GEMM of its size."""
 _ROWS = [1 << power for power in range(5, 15)]
 
 
@@ -75,6 +77,8 @@ class Problem:
     head: int = 1
     """A tile's columns are a multiple of this."""
     loop: MainLoop = ""
+    x_bytes: int | None = None
+    """For each row, where that is not `k_bytes`: a convolution's rows overlap."""
 
     def __str__(self) -> str:
         columns = ("*" if self.is_gated else "+").join(map(str, self.ns))
@@ -93,7 +97,8 @@ def tma_time(problem: Problem, tile: Tile, sms: int) -> float:
     compute = waves * (main_loop + epilogue)
     if tile.is_ping_pong or tile.is_small:
         compute = (waves - 1) * max(main_loop, epilogue) + main_loop + 1.3 * epilogue
-    memory = ((m + sum(problem.ns)) * problem.k_bytes + m * problem.row_bytes) / 3.5e6
+    row_bytes = (problem.x_bytes or problem.k_bytes) + problem.row_bytes
+    memory = (sum(problem.ns) * problem.k_bytes + m * row_bytes) / 3.5e6
     return 1.7 + math.pow(compute**6 + memory**6, 1 / 6)
 
 

@@ -19,6 +19,7 @@ struct CUtensorMap {
   const char* data;
   int64_t sizes[5], byte_strides[5];  // innermost first
   int box[5];
+  struct { int first, last, step; } windows[2];  // in im2col mode, where `box[1]` counts windows
 
   int box_rows() const { return box[1] * box[2] * box[3] * box[4]; }
 };
@@ -38,6 +39,19 @@ inline CUresult cuTensorMapEncodeTiled(CUtensorMap* map, CUtensorMapDataType typ
   return is_valid ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
 }
 
+inline CUresult cuTensorMapEncodeIm2col(CUtensorMap* map, CUtensorMapDataType type, cuuint32_t rank, void* data,
+                                        const cuuint64_t* sizes, const cuuint64_t* strides, const int* first, const int* last,
+                                        cuuint32_t channels, cuuint32_t pixels, const cuuint32_t* steps, CUtensorMapInterleave a,
+                                        CUtensorMapSwizzle b, CUtensorMapL2promotion c, CUtensorMapFloatOOBfill d) {
+  const cuuint32_t box[] = {channels, pixels, 1, 1};
+  bool is_valid = rank == 4 && cuTensorMapEncodeTiled(map, type, rank, data, sizes, strides, box, steps, a, b, c, d) == CUDA_SUCCESS;
+  for (int i = 0; is_valid && i < 2; ++i) {
+    map->windows[i] = {first[i], int(sizes[1 + i]) - 1 + last[i], int(steps[1 + i])};
+    is_valid = first[i] == int8_t(first[i]) && last[i] == int8_t(last[i]) && steps[1 + i] - 1 < 8 && first[i] <= map->windows[i].last;
+  }
+  return is_valid ? CUDA_SUCCESS : CUDA_ERROR_INVALID_VALUE;
+}
+
 using CUcontext = CUctx_st*;
 inline CUresult cuCtxGetCurrent(CUcontext* context) { return *context = stitch_host::context, CUDA_SUCCESS; }
 inline CUresult cuCtxSetCurrent(CUcontext context) { return stitch_host::context = context, CUDA_SUCCESS; }
@@ -45,6 +59,7 @@ inline CUresult cuCtxSetCurrent(CUcontext context) { return stitch_host::context
 inline cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned, unsigned long long,
                                                     void*) {
   *function = !std::strcmp(name, "cuTensorMapEncodeTiled") ? reinterpret_cast<void*>(&cuTensorMapEncodeTiled)
+              : !std::strcmp(name, "cuTensorMapEncodeIm2col") ? reinterpret_cast<void*>(&cuTensorMapEncodeIm2col)
               : !std::strcmp(name, "cuCtxGetCurrent")      ? reinterpret_cast<void*>(&cuCtxGetCurrent)
               : !std::strcmp(name, "cuCtxSetCurrent")      ? reinterpret_cast<void*>(&cuCtxSetCurrent)
                                                            : nullptr;

@@ -5,6 +5,8 @@
 // memory only when it is waited for.
 #pragma once
 
+#include <array>
+
 #include "cuda.h"
 
 namespace stitch_host {
@@ -20,6 +22,22 @@ struct TmaLoad {
   uint32_t to;
   CUtensorMap map;
   int at[5];  // innermost first
+  int tap[2];  // in im2col mode
+
+  // Where one row of the box starts.
+  std::array<int64_t, 5> row(int index) const {
+    std::array<int64_t, 5> place = {at[0], at[1], at[2], at[3], at[4]};
+    if (!map.windows[0].step) {
+      for (int d = 1; d < 5; index /= map.box[d++]) place[d] += index % map.box[d];
+      return place;
+    }
+    for (int d = 0; d < 2; ++d) {
+      const auto [first, last, step] = map.windows[d];
+      const int count = (last - first) / step + 1, number = (at[1 + d] - first) / step + index;
+      place[1 + d] = first + number % count * step + tap[d], index = number / count;
+    }
+    return place[3] += index, place;
+  }
 };
 
 struct Wgmma {
@@ -81,10 +99,9 @@ inline bool complete_load(Mbarrier& barrier) {
     for (int piece = 0; piece < load.map.box_rows() * 8; ++piece) {
       const char* from = load.map.data;
       bool is_inside = true;
-      for (int d = 0, rest = piece * 16 / size; d < 5; rest /= load.map.box[d++]) {
-        const int64_t at = load.at[d] + rest % load.map.box[d];
-        from += at * load.map.byte_strides[d], is_inside &= at >= 0 && at < load.map.sizes[d];
-      }
+      std::array<int64_t, 5> at = load.row(piece / 8);
+      at[0] += piece % 8 * 16 / size;
+      for (int d = 0; d < 5; ++d) from += at[d] * load.map.byte_strides[d], is_inside &= at[d] >= 0 && at[d] < load.map.sizes[d];
       uint32_t words[4] = {};
       if (is_inside) std::memcpy(words, from, min(size * (load.map.sizes[0] - load.at[0]) - piece % 8 * 16, 16));
       for (uint32_t& word : words) word = size == 4 ? rounded_to_tf32(word) : word;
@@ -187,11 +204,15 @@ inline void tma_prefetch(const CUtensorMap&) {}
 inline void tma_prefetch(const CUtensorMap&, const int (&)[4]) {}
 
 template <int kRank>
-void tma_load(uint32_t to, const CUtensorMap& map, const int (&at)[kRank], uint32_t barrier) {
+void tma_load(uint32_t to, const CUtensorMap& map, const int (&at)[kRank], uint32_t barrier, const int (&tap)[2] = {}) {
   std::memset(shared_at(to), 0xff, map.box_rows() * 128);
-  InFlight::get().loads.push_back({&mbarrier_at(barrier), to, map, {}});
+  InFlight::get().loads.push_back({&mbarrier_at(barrier), to, map, {}, {tap[0], tap[1]}});
   std::memcpy(InFlight::get().loads.back().at, at, sizeof at);
   Scheduler::instance().notify(&mbarrier_at(barrier));
+}
+
+inline void tma_load_im2col(uint32_t to, const CUtensorMap& map, const int (&at)[4], const int (&tap)[2], uint32_t barrier) {
+  tma_load(to, map, at, barrier, tap);
 }
 
 template <int> void release_registers() {}

@@ -74,6 +74,13 @@ __device__ __forceinline__ void tma_load(uint32_t to, const TensorMap& map, cons
   STITCH_TMA_LOAD(5, ", %5, %6, %7", "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]))
 }
 
+// Copies the pixels that lie `tap` on from each of the windows that follow the one at `at`: see im2col_map.
+__device__ __forceinline__ void tma_load_im2col(uint32_t to, const TensorMap& map, const int (&at)[4], const int (&tap)[2], uint32_t barrier) {
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8};"
+               ::"r"(to), "l"(&map), "r"(barrier), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "h"(uint16_t(tap[0])), "h"(uint16_t(tap[1]))
+               : "memory");
+}
+
 // Brings a box into L2.
 __device__ inline void tma_prefetch(const TensorMap& map, const int (&at)[4]) {
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];"

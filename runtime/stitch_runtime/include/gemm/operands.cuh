@@ -30,6 +30,7 @@ struct RowMajor {
 
   TensorMap map(int box_rows) const { return tensor_map<T, 2>(data, {columns, rows}, {1, row_stride}, {box_rows}); }
   __device__ const T* row(int index) const { return data + index * row_stride; }
+  __device__ const T* find(int index, int k) const { return index < rows && k < columns ? row(index) + k : nullptr; }
 };
 
 // The MMA gives each of four lanes 2 of every 8 columns. So TMA shuffles a box of `kRows` rows of weights on

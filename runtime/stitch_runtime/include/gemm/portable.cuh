@@ -44,8 +44,9 @@ class GemmMainloop {
 
   // A lane reads 16 bytes along K, which permutes K alike for both operands.
   __device__ __forceinline__ void multiply_chunk(float* d, int row, const RowMajor<T>& weight, int column, int first) const {
-    const auto read = [k = first + threadIdx.x % 4 * chunk() / 4](const RowMajor<T>& matrix, int at) {
-      return at < matrix.rows && k < matrix.columns ? __ldg(reinterpret_cast<const uint4*>(matrix.row(at) + k)) : uint4{};
+    const auto read = [k = first + threadIdx.x % 4 * chunk() / 4](const auto& matrix, int at) {
+      const T* found = matrix.find(at, k);
+      return found ? __ldg(reinterpret_cast<const uint4*>(found)) : uint4{};
     };
     const uint4 top = read(operands_.x, row), bottom = read(operands_.x, row + 8), b = read(weight, column);
     mma_m16n8k16<T>(d, {top.x, bottom.x, top.y, bottom.y}, b.x, b.y);

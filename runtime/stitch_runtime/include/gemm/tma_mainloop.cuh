@@ -126,9 +126,12 @@ class GemmMainloop {
 
   __device__ __forceinline__ void load_x(const Tile& tile, int k_tile) const {
 #pragma unroll
-    for (int slice = 0; slice < Stages::kDepth; ++slice)
-      sm90::tma_load(ring_.stage() + slice * Stages::kSliceBytes, operands_.x_map,
-                     {k_tile * BLOCK_K + slice * kSliceK, tile.row}, ring_.full_barrier());
+    for (int slice = 0; slice < Stages::kDepth; ++slice) {
+      const uint32_t to = ring_.stage() + slice * Stages::kSliceBytes;
+      const int k = k_tile * BLOCK_K + slice * kSliceK;
+      if constexpr (std::is_same_v<decltype(operands_.x), RowMajor<T>>) sm90::tma_load(to, operands_.x_map, {k, tile.row}, ring_.full_barrier());
+      else operands_.x.load(to, operands_.x_map, tile.row, k, ring_.full_barrier());  // see conv/im2col.cuh
+    }
   }
 
   // It acquires the stage, for x too.

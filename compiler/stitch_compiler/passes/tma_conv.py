@@ -1,0 +1,119 @@
+"""Moves convolutions from cuDNN to `TmaGemm` on Hopper, where that saves time.
+
+Unlike cuDNN's kernels it starts early, and takes in the element-wise kernel after it, be that an
+activation or the pixel shuffle of a transposed convolution. See `conv/im2col.cuh`.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from stitch_compiler.ir import expr
+from stitch_compiler.ir.graph import Compute, Conv, Graph, Node, loop, variables
+from stitch_compiler.ir.in_place import VECTOR, axes_of, strided_view
+from stitch_compiler.ir.index import ONE, ZERO, Index, flatten, product, recombine
+from stitch_compiler.ir.tma_gemm import Stage, TmaConv, Window, gemm_of, with_gemm
+from stitch_compiler.options import Options
+from stitch_compiler.passes.cleanup import tensors
+from stitch_compiler.passes.fusion import inlined
+from stitch_compiler.passes.narrow_conv import finished
+from stitch_compiler.passes.stages import with_stages
+from stitch_compiler.passes.tile_choice import prefers_tma
+from stitch_compiler.passes.tma_gemm import PRECISIONS, follows_tiles
+
+MAX_STRIDE, MAX_REACH = 8, 127
+"""Of TMA's im2col mode."""
+
+
+def _windows(call: Conv) -> tuple[Window, ...]:
+    taps = (size.example for size in call.b.shape[2:])
+    return tuple(map(Window, taps, call.stride, call.padding, call.dilation))
+
+
+def _is_pointwise(call: Conv) -> bool:
+    return all(window[:3] == (1, 1, 0) for window in _windows(call))
+
+
+def _fits(call: Conv) -> bool:
+    filters, channels, *_ = call.b.shape
+    dtype = call.a.dtype
+    has_type = dtype in PRECISIONS and (call.tf32 or dtype != torch.float32)
+    is_plain = call.a.rank == 4 and call.groups == 1 and all(n.constant for n in call.b.shape)
+    if not (has_type and is_plain and call.out.numel.example):
+        return False
+    reach = max(max(w.padding, (w.taps - 1) * w.dilation) for w in _windows(call))
+    return (
+        channels.is_multiple_of(VECTOR if _is_pointwise(call) else 128 // dtype.itemsize)
+        and all(x.is_multiple_of(VECTOR) for x in (filters, call.a.start, call.b.start))
+        and (call.bias is None or call.bias.start.is_multiple_of(VECTOR))
+        and max(call.stride) <= MAX_STRIDE
+        and reach <= MAX_REACH
+    )
+
+
+def _kernel(call: Conv) -> Compute:
+    """Its tile is chosen later."""
+    filters, channels, *taps = call.b.shape
+    k, windows = product([*taps, channels]), _windows(call)
+    weight = strided_view(f"{call.b.name}:matrix", call.b, [(filters, k), (k, ONE)], ZERO)
+    rows, x = [call.out.shape[0], *call.out.shape[2:]], call.a
+    if _is_pointwise(call):
+        pixels = (axes_of(x)[dim] for dim in (0, 2, 3))
+        x = strided_view(f"{x.name}:pixels", x, [*pixels, (k, ONE)], ZERO)
+
+    def element(at: Sequence[Index]) -> expr.Expr:
+        over = [*map(loop, "rs", taps), loop("k", channels)]
+        axes = zip(at[2:], over, windows, strict=False)
+        pixel = [i * w.stride + tap * w.dilation - w.padding for i, tap, w in axes]
+        conv = TmaConv(
+            "sum",
+            variables(over),
+            x[[at[0], over[-1], *pixel] if x is call.a else [at[0], *pixel, over[-1]]],
+            window=False,
+            dtype=torch.float32,
+            right=weight[[at[1], flatten(over, [*taps, channels])]],
+            row=recombine(flatten([at[0], *at[2:]], rows)),
+            extent=(ONE, product(rows), filters),
+            precision=PRECISIONS[x.dtype],
+            group=ZERO,
+            column=at[1],
+            weights=(weight,),
+            stages=(Stage("add_bias", (call.bias,)),) if call.bias else (),
+            windows=windows if x is call.a else (),
+        )
+        return finished(replace(call, bias=None), conv, at)
+
+    return Compute.define(call.out, element, call.origins)
+
+
+def _with_user(kernel: Compute, user: Node) -> Compute | None:
+    if not isinstance(user, Compute) or user.scan or user.inside or expr.reductions(user.body):
+        return None
+    uses = [load for load in expr.loads(user.body) if load.value is kernel.out]
+    if len(uses) != 1 or uses[0].picks or user.is_store:
+        return None
+    origins = tuple(dict.fromkeys((*kernel.origins, *user.origins)))
+    return replace(inlined(kernel, user), origins=origins, lead=kernel.lead)
+
+
+def use_tma_conv(graph: Graph, options: Options) -> None:
+    if not options.hopper_sms or options.tensor_cores == "never":
+        return
+    users, viewed = graph.users(), {value.alias.base for value in tensors(graph) if value.alias}
+    new: dict[Node, list[Node]] = {}
+    for call in (node for node in graph.nodes if isinstance(node, Conv) and _fits(node)):
+        out, kernel = call.out, _kernel(call)
+        offers: list[tuple[Compute | None, list[Node]]] = [(kernel, [call])]
+        is_private = out.role == "temp" and not out.alias and out not in viewed
+        if is_private and len(users[out]) == 1 and users[out][0] not in new:
+            offers.insert(0, (_with_user(kernel, users[out][0]), [call, *users[out]]))
+        for node, replaced in offers:
+            if not (node and (conv := gemm_of(node)) and follows_tiles(node, conv)):
+                continue
+            node.body = with_stages(node)
+            if key := prefers_tma(graph, options, node, replaced, False):
+                node.body = with_gemm(node, choice=key)
+                new |= {call: [], replaced[-1]: [node]}
+            break
+    graph.replace(new)

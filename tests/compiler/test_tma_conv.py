@@ -1,0 +1,30 @@
+"""Convolutions on Hopper's GEMM, whose rows TMA gathers."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from helpers import kinds
+
+HOPPER = {"hopper_sms": 132, "tf32_convolutions": True}
+
+
+def test_windows_and_epilogues(check, monkeypatch):
+    monkeypatch.setattr("stitch_compiler.tuning.tma_tiles.CUDNN_OVER_CUBLAS", 100)
+    monkeypatch.setattr("stitch_compiler.passes.tensor_cores.routing.MIN_SMALL", 1e9)
+
+    def forward(m, x):
+        y = (m.same(x) + x).relu()
+        return F.silu(m.uneven(y)), m.up(F.interpolate(y, scale_factor=2)), m.pointwise(y)
+
+    layers = {
+        "same": nn.Conv2d(64, 64, 3, padding=1),
+        "uneven": nn.Conv2d(64, 24, (3, 2), stride=(1, 2), padding=(2, 0), dilation=(1, 3)),
+        "up": nn.Conv2d(64, 16, 3, padding=1),
+        "pointwise": nn.Conv2d(64, 40, 1, bias=False),
+    }
+    x = torch.randn(2, 64, 7, 10).half().contiguous(memory_format=torch.channels_last)
+    layers = {name: layer.half() for name, layer in layers.items()}
+    made = check(forward, x, batches=(1,), options=HOPPER, tolerance=2e-3, **layers)
+    assert kinds(made.plan) == ["kernel"] * 4
+    assert made.cuda.read_text().count("Im2col<") == 3
