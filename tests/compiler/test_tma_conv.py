@@ -1,5 +1,6 @@
 """Convolutions on Hopper's GEMM, whose rows TMA gathers."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -9,10 +10,13 @@ from helpers import kinds
 HOPPER = {"hopper_sms": 132, "tf32_convolutions": True}
 
 
-def test_windows_and_epilogues(check, monkeypatch):
+@pytest.fixture(autouse=True)
+def however_small(monkeypatch):
     monkeypatch.setattr("stitch_compiler.tuning.tma_tiles.CUDNN_OVER_CUBLAS", 100)
-    monkeypatch.setattr("stitch_compiler.passes.tensor_cores.routing.MIN_SMALL", 1e9)
+    monkeypatch.setattr("stitch_compiler.passes.routing.MIN_SMALL", 1e9)
 
+
+def test_windows_and_epilogues(check):
     def forward(m, x):
         y = (m.same(x) + x).relu()
         return F.silu(m.uneven(y)), m.up(F.interpolate(y, scale_factor=2)), m.pointwise(y)
@@ -28,3 +32,13 @@ def test_windows_and_epilogues(check, monkeypatch):
     made = check(forward, x, batches=(1,), options=HOPPER, tolerance=2e-3, **layers)
     assert kinds(made.plan) == ["kernel"] * 4
     assert made.cuda.read_text().count("Im2col<") == 3
+
+
+def test_group_norm_takes_its_moments_from_the_convolution(check):
+    conv, norm = nn.Conv2d(8, 48, 1).half(), nn.GroupNorm(4, 48).half()
+    x = (torch.randn(2, 8, 32, 64) + torch.arange(32)[:, None] / 8).half()
+    x = x.contiguous(memory_format=torch.channels_last)
+    made = check(
+        lambda m, x: m.norm(m.conv(x)), x, batches=(), options=HOPPER, conv=conv, norm=norm
+    )
+    assert "take_moments<float16, 4>" in made.cuda.read_text()

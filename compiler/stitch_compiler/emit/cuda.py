@@ -24,6 +24,7 @@ _MAIN_LOOPS = {
     "TmaGemm": "gemm/tma_gemm",
     "GroupedGemm": "gemm/grouped_gemm",
     "Im2col": "conv/im2col",
+    "take_moments": "conv/moments",
     "TmaAttention": "attention/tma_attention",
     "Gemv": "gemv/gemv",
     "Quantised": "quantised/weights",

@@ -105,7 +105,7 @@ class _Use:
         if streamed := streaming.writer_of(node):
             kernel = streamed(node, axes, names).write()
         elif any(isinstance(part, InPlace) for part in parts):
-            kernel = TmaWriter(node, axes, names).write()
+            kernel = TmaWriter(node, axes, names).write(launches_next=launches_next)
         elif is_tiled:
             kernel = TiledWriter(node, axes, names).write()
         else:

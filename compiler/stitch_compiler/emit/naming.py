@@ -36,6 +36,7 @@ _STAGE_ROLES = {
     "add_normalised": ("residual", "residual_statistics", "residual_gamma"),
     "store_values": ("sum",),
     "take_statistics": ("out_statistics", "gain"),
+    "take_moments": ("out_moments",),
     "rotate_heads": ("cos_table", "sin_table"),
 }
 _VAGUE = ("", "part", "matmul", "conv", "bfloat16", "joined", "widened", "uncut")

@@ -57,7 +57,7 @@ class TmaWriter(TiledWriter):
         sizes = map(str, weight.shape)
         return _braces([_braces(pointers + strides), *sizes, " && ".join(dict.fromkeys(settled))])
 
-    def _tma_gemm(self, gemms: Sequence[TmaGemm]) -> Kernel:
+    def _tma_gemm(self, gemms: Sequence[TmaGemm], launches_next: bool) -> Kernel:
         main, stored = gemms[0], self._node.out.dtype
         names = {None: "acc", 0: "gate", 1: "up"}
         results = {names[gemm.half]: gemm for gemm in sorted(gemms, key=lambda g: g.half or 0)}
@@ -77,8 +77,10 @@ class TmaWriter(TiledWriter):
             windows = map(str, main.windows[: len({*main.windows})])
             types[0] = f"Im2col<{types[0]}, {main.channels}, {', '.join(windows)}>"
         kind = ", ".join([*types, projections, *map(str, main.tiles)])
+        arguments = ["operands", *map(self._stage, main.stages), "epilogue"]
+        flag = "</*starts next*/ false>" * (isinstance(main, TmaConv) and not launches_next)
         return Kernel(
-            self._run(f"{TILES}::run", ["operands", *map(self._stage, main.stages), "epilogue"]),
+            self._run(f"{TILES}::run{flag}", arguments),
             tiles=Tiles(f"TmaGemm<{kind}>", {}),
             operands=(self._tensors[main.left], _braces(weights)),
         )
@@ -122,10 +124,10 @@ class TmaWriter(TiledWriter):
             operands=tuple(self._tensors[value] for value in operands),
         )
 
-    def write(self) -> Kernel:
+    def write(self, *, launches_next: bool = True) -> Kernel:
         found = contractions(self._node.body)
         if isinstance(found[-1], TmaAttention):
             return self._tma_attention(found[-1])
         if isinstance(found[-1], GroupedGemm):
             return self._grouped_gemm(found[-1])
-        return self._tma_gemm([gemm for gemm in found if isinstance(gemm, TmaGemm)])
+        return self._tma_gemm([gemm for gemm in found if isinstance(gemm, TmaGemm)], launches_next)

@@ -248,6 +248,8 @@ class Compute:
     """For a GEMM whose loops overhang `out`: it does nothing where one of these is negative."""
     softmax: Softmax | None = None
     """What it is the last part of, if that is a softmax."""
+    moments_of: tuple[Value, int] | None = None
+    """For GroupNorm's first pass: its image, and the pixels in a chunk."""
     scatter: Scatter | None = None
     """The same result as writes to a tensor, from which `passes/stores.py` makes a store."""
     also: tuple[Value, ...] = ()

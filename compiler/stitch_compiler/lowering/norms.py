@@ -66,7 +66,7 @@ def group_norm(
     """PyTorch's own decomposition of this one depends on the device and on strides."""
     width = a.shape[1] // groups
     grouped = reshaped(site, a, (a.shape[0], Index.of(groups), width, *a.shape[2:]))
-    variance, centre = moments(site, grouped, range(2, grouped.rank), 0, first_pixel=3)
+    variance, centre = moments(site, grouped, range(2, grouped.rank), 0, image=a)
 
     def element(at: Sequence[Index]) -> Expr:
         group = [at[0], at[1] // width, *at[1:]]

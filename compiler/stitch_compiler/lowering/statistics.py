@@ -34,17 +34,21 @@ def _chunk_moments(site: Site, a: Value, chunks: Chunks) -> tuple[Element, Eleme
 
 
 def moments(
-    site: Site, a: Value, dims: Sequence[int], correction: int, first_pixel: int = 2
+    site: Site, a: Value, dims: Sequence[int], correction: int, image: Value | None = None
 ) -> tuple[Value, Value]:
     """The variance and the mean.
 
     Distances are squared and not values, so that a large offset does not cancel. The mean is taken
     from the row's first value, so that a row of equal values has just that for its mean.
+    For GroupNorm, `a` is the `image` with its channels in groups.
     """
+    first_pixel = 3 if image else 2
     dtype, length = expr.wide(site.dtype), product(a.shape[d] for d in dims)
     count, freedom = (read(n, (), dtype) for n in (length, larger(length - correction, 0)))
     chunks = Chunks.of(a.shape, dims, rereads=True, first_pixel=first_pixel)
     value, within = _chunk_moments(site, a, chunks) if chunks else (a.__getitem__, None)
+    if image and chunks and chunks.dims[0] == first_pixel:
+        site.last.moments_of = image, chunks.size
 
     def total(term: Element, finish: Callable[[Expr, Position], Expr]) -> Value:
         shape = chunks.shape if chunks else a.shape

@@ -8,6 +8,7 @@ from stitch_compiler.passes.algebra import average_first, reduce_tiny_matmuls
 from stitch_compiler.passes.attention import join_attention
 from stitch_compiler.passes.cleanup import mark_constants, name_tensors, remove_dead
 from stitch_compiler.passes.concat import concatenate_in_place
+from stitch_compiler.passes.conv_moments import take_moments_in_convolutions
 from stitch_compiler.passes.decode_attention import use_decode_attention
 from stitch_compiler.passes.decode_fusion import fuse_decode_attention
 from stitch_compiler.passes.duplicates import share_duplicates
@@ -105,6 +106,7 @@ def pipeline(options: Options) -> list[tuple[str, Pass]]:
         ("rotate in GEMMs", rotate_in_gemms),
         # After those three, which are for matmuls alone.
         ("use TMA convolutions", lambda graph: use_tma_conv(graph, options)),
+        ("take moments in convolutions", take_moments_in_convolutions),
         # Once the epilogues are known.
         ("choose tiles", lambda graph: choose_tiles(graph, options)),
         ("use TMA attention", lambda graph: use_tma_attention(graph, options)),

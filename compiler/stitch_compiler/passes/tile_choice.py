@@ -40,7 +40,7 @@ def _problem(node: Compute, gemm: TmaGemm) -> Problem:
         row_bytes=_bytes([*touched, node.out]) // rows,
         head=int(rotation.template[0]) if rotation else 1,
         loop=gemm.loop,
-        x_bytes=_bytes([gemm.left]) // rows if isinstance(gemm, TmaConv) else None,
+        x_bytes=_bytes([gemm.left]) // rows if isinstance(gemm, TmaConv) and gemm.windows else None,
     )
 
 

@@ -25,6 +25,8 @@ _SLICE: dict[Tile, float] = {
     Tile(192, 128, True): 0.505,
     Tile(128, 128, True): 0.340,
     Tile(128, 96, True): 0.270,
+    Tile(192, 64, True): 0.330,
+    Tile(128, 64, True): 0.225,
     Tile(64, 128): 0.198,
     Tile(64, 96): 0.170,
     Tile(64, 64): 0.135,
@@ -41,6 +43,10 @@ _SLICE: dict[Tile, float] = {
     Tile(64, 32, loop="Decoding"): 0.12,
 }
 """What the main loop takes for 128 bytes of K."""
+_IM2COL = 0.06 / 128
+"""What it takes longer for each row that TMA gathers."""
+_TILE_LATENCY = 1.3
+"""From one main loop of a warpgroup to its next. An SM has two such warpgroups at work."""
 _INSTRUCTIONS = {
     **dict.fromkeys(("add", "sub", "mul", "neg", "abs", "relu", "maximum", "minimum", "cast"), 1),
     **dict.fromkeys(("eq", "ne", "lt", "le", "gt", "ge", "where", "rsqrt"), 1),
@@ -78,7 +84,7 @@ class Problem:
     """A tile's columns are a multiple of this."""
     loop: MainLoop = ""
     x_bytes: int | None = None
-    """For each row, where that is not `k_bytes`: a convolution's rows overlap."""
+    """For each row, if TMA gathers them from an image, in which they overlap."""
 
     def __str__(self) -> str:
         columns = ("*" if self.is_gated else "+").join(map(str, self.ns))
@@ -91,12 +97,14 @@ def tma_time(problem: Problem, tile: Tile, sms: int) -> float:
     m, ns = problem.m, problem.ns[: 1 if problem.is_gated else None]
     columns = tile.n // (1 + problem.is_gated)
     waves = math.ceil(math.ceil(m / tile.m) * sum(math.ceil(n / columns) for n in ns) / sms)
-    main_loop = math.ceil(problem.k_bytes / 128) * _SLICE[tile]
+    is_gathered = problem.x_bytes is not None
+    main_loop = math.ceil(problem.k_bytes / 128) * (_SLICE[tile] + _IM2COL * tile.m * is_gathered)
     issued = max(tile.m, 64) * columns * (2 + problem.instructions) * 5e-6
     epilogue = max(issued, min(tile.m, m) * columns * problem.row_bytes / sum(ns) / 5e4)
     compute = waves * (main_loop + epilogue)
     if tile.is_ping_pong or tile.is_small:
-        compute = (waves - 1) * max(main_loop, epilogue) + main_loop + 1.3 * epilogue
+        each = max(main_loop, epilogue, (main_loop + _TILE_LATENCY) / 2)
+        compute = (waves - 1) * each + main_loop + 1.3 * epilogue
     row_bytes = (problem.x_bytes or problem.k_bytes) + problem.row_bytes
     memory = (sum(problem.ns) * problem.k_bytes + m * row_bytes) / 3.5e6
     return 1.7 + math.pow(compute**6 + memory**6, 1 / 6)

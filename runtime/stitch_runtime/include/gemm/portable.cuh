@@ -13,7 +13,7 @@ class GemmMainloop {
   __device__ GemmMainloop(const Operands& operands, int warp)
       : operands_(operands), warp_(warp % (4 * Tile::kWarpgroups / Tile::kInFlight)) {}
 
-  __device__ void load() {}
+  __device__ void load(bool = true) {}
   __device__ void become_math() {}
 
   __device__ __forceinline__ void multiply(const Tile& tile, typename Tile::Accumulators& accumulators) {

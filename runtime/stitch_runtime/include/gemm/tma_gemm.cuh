@@ -51,9 +51,10 @@ class TmaGemm {
 
   // `stages` are any of those in epilogue.cuh and folded_norm.cuh, and then epilogue(row, column / width, values), which is called once
   // for each vector of results: 8 of them, or 4 if `Result` is float. With gated projections it takes two vectors.
-  template <class... Stages>
+  // A kernel that it starts early keeps this one's small L1, which slows one that streams through memory by a third.
+  template <bool kStartsNext = true, class... Stages>
   __device__ __forceinline__ static void run(const Operands& operands, Stages... stages) {
-    (void)((operands.x.rows <= Tiles::kMostRows && (run_tiles<TilingOf<Tiles>>(operands, stages...), true)) || ...);
+    (void)((operands.x.rows <= Tiles::kMostRows && (run_tiles<TilingOf<Tiles>, kStartsNext>(operands, stages...), true)) || ...);
   }
 
  private:
@@ -70,12 +71,12 @@ class TmaGemm {
       for (int i = 0; i < Projections::kCount; ++i) operands.weight_maps[i] = Tile::Box::map(operands.weights[i]);
   }
 
-  template <class Tile, class... Stages>
+  template <class Tile, bool kStartsNext, class... Stages>
   __device__ __forceinline__ static void run_tiles(const Operands& operands, Stages&... stages) {
     constexpr int kWarpsPerTile = 4 * Tile::kWarpgroups / Tile::kInFlight;
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), rows = operands.x.rows;
     GemmMainloop<T, Tile, Operands> mainloop(operands, warp);
-    if (warp >= 4 * Tile::kWarpgroups) return mainloop.load();
+    if (warp >= 4 * Tile::kWarpgroups) return mainloop.load(kStartsNext);
 
     mainloop.become_math();
     wait_for_inputs();

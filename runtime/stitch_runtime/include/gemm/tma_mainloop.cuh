@@ -42,10 +42,10 @@ class GemmMainloop {
   }
 
   // For the warps after the math warpgroups, which hand most of their registers to those.
-  __device__ __forceinline__ void load() {
+  __device__ __forceinline__ void load(bool starts_next = true) {
     if constexpr (!Tile::kIsSmall) sm90::release_registers<Tile::kLoadRegisters>();
     if constexpr (Tile::kDecodingWarps) decode_tiles();
-    else if (threadIdx.x == 128 * Tile::kWarpgroups) load_tiles();
+    else if (threadIdx.x == 128 * Tile::kWarpgroups) load_tiles(starts_next);
   }
 
   __device__ void become_math() {
@@ -96,11 +96,11 @@ class GemmMainloop {
     sm90::pin(partial);
   }
 
-  __device__ __forceinline__ void load_tiles() {
+  __device__ __forceinline__ void load_tiles(bool starts_next) {
     const auto rows = operands_.x.rows;  // a grouped GEMM's also says where its experts begin
     int early = load_first_weights(Tile(rows, blockIdx.x));
     wait_for_inputs();
-    launch_dependents();
+    if (starts_next) launch_dependents();
     for (unsigned index = blockIdx.x; index < Tile::count(rows); index += gridDim.x, early = 0) {
       const Tile tile(rows, index);
 #pragma unroll 1
