@@ -12,7 +12,6 @@ HOPPER = {"hopper_sms": 132, "tf32_convolutions": True}
 
 @pytest.fixture(autouse=True)
 def however_small(monkeypatch):
-    monkeypatch.setattr("stitch_compiler.tuning.tma_tiles.CUDNN_OVER_CUBLAS", 100)
     monkeypatch.setattr("stitch_compiler.passes.routing.MIN_SMALL", 1e9)
 
 

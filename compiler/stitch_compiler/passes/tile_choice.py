@@ -51,7 +51,7 @@ def _library_time(node: Node) -> float:
     k_bytes = node.b.numel.example // n * node.a.dtype.itemsize
     time = tma_tiles.library_time(node.out.numel.example // n, n, k_bytes, bool(node.residual))
     has_clamp_kernel = node.clamp not in (None, (0, float("inf")))
-    time *= 1 if isinstance(node, Matmul) else tma_tiles.CUDNN_OVER_CUBLAS
+    time += 0 if isinstance(node, Matmul) else tma_tiles.CUDNN_DELAY
     return time + tma_tiles.elementwise_time(2 * _bytes([node.out])) * has_clamp_kernel
 
 

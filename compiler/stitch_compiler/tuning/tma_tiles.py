@@ -58,15 +58,15 @@ _COSTLY = 32
 MAX_LOSS = 1.4
 """How much slower than its best tile a GEMM may be at other sizes, before it gets a further one."""
 MAX_TILES = 3
-CUDNN_OVER_CUBLAS = 1.15
-"""A convolution's time, over that of a GEMM of its size."""
+CUDNN_DELAY = 4.0
+"""What cuDNN takes for a convolution, beyond cuBLASLt's time for a GEMM of its size."""
 _ROWS = [1 << power for power in range(5, 15)]
 
 
 def instructions(epilogue: Expr, stages: Sequence[Stage]) -> int:
     parts = expr.nodes(epilogue, lambda part: not isinstance(part, Contraction))
     own = sum(_INSTRUCTIONS.get(part.name, _COSTLY) for part in parts if isinstance(part, Op))
-    return own + 2 * len(stages)
+    return own + sum(8 if stage.function == "take_moments" else 2 for stage in stages)
 
 
 @dataclass(frozen=True)
