@@ -169,3 +169,13 @@ def test_only_few_queries_over_many_keys(queries, keys, head, is_chosen):
     module = Function(lambda _, *qkv: F.scaled_dot_product_attention(*qkv, enable_gqa=True))
     q, k = torch.randn(3, 4, queries, head).half(), torch.randn(3, 2, keys, head).half()
     assert bool(attentions(planned(module, q, k, k.clone()))) == is_chosen
+
+
+def test_the_one_position_of_a_step_is_not_taken_for_a_batch():
+    def forward(m, q, position):
+        m.cache[:, :, position] = q[:, None]
+        return F.scaled_dot_product_attention(q[:, None], m.cache, m.cache)
+
+    module = Function(forward)
+    module.register_buffer("cache", torch.randn(3, 2, 64, 32))
+    assert attentions(planned(module, torch.randn(3, 1, 32), torch.tensor([5])))

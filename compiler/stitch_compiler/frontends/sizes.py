@@ -42,6 +42,12 @@ def varying_axes(
     return {key: names[histories[key]] for key in (*named, *varying, *alike)}
 
 
+def _is_a_step(module: torch.nn.Module, lead: torch.Tensor) -> bool:
+    """One token, as in decoding: of one sequence, or of each that the module has a cache for."""
+    caches = (buffer for buffer in module.buffers() if buffer.ndim > 2 and buffer.shape[1] > 1)
+    return lead.shape[1] == 1 and len(lead) in (1, *map(len, caches))
+
+
 def batch_guesses(
     module: torch.nn.Module, tensors: Mapping[str, torch.Tensor], taken: Container[object] = ()
 ) -> Iterator[Axes]:
@@ -54,8 +60,8 @@ def batch_guesses(
     for axis in (1, 0) if sequence_first else (0, 1):
         if axis >= tensors[lead].ndim or (lead, axis) in taken:
             continue
-        if axis == 1 and not sequence_first and tensors[lead].shape[:2] == (1, 1):
-            continue  # one token of one sequence, as in decoding
+        if axis == 1 and not sequence_first and _is_a_step(module, tensors[lead]):
+            continue
         size, axes = tensors[lead].shape[axis], {}
         for name, tensor in tensors.items():
             matching = [
