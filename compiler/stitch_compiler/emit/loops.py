@@ -132,14 +132,14 @@ class LoopWriter:
                     self._unpack(name, loops)
                 yield
 
-    def _is_held(self, count: Index) -> bool:
+    def _is_held(self, count: Index, most: int = MAX_HELD) -> bool:
         """A short row that is gone through again is unrolled whole, so that nvcc loads it once."""
         plan, size = self._plan, self._plan.group_size
         passes = sum(not r.window for r in expr.reductions(plan.body)) + bool(plan.columns)
         if plan.scan or passes < 2 or size == 1 or not count.constant or count.constant % size:
             return False
         width = max((lane.extent.example for lane in plan.lanes), default=1)
-        return count.constant // size * width <= MAX_HELD
+        return count.constant // size * width <= most
 
     def _unpack(
         self, counter: str, loops: Sequence[Var], used: Container[Var] | None = None

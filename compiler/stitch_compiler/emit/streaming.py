@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from stitch_compiler.emit.axes import Axes
 from stitch_compiler.emit.cpp import C_TYPES, Names
 from stitch_compiler.emit.kernel import plus
+from stitch_compiler.emit.loops import MAX_HELD
 from stitch_compiler.emit.tiled import TILES, Counters, Kernel, LambdaWriter, TiledWriter, loops_of
 from stitch_compiler.ir import expr
 from stitch_compiler.ir.decode_attention import DecodeAttention
@@ -30,6 +31,12 @@ class _RowLambda(LambdaWriter):
         super().__init__(plan, axes, names)
         self._parameters = {plan.out: "staged", **axes.tensors}
         self._indices.in_elements = True
+        self._passes = 0
+
+    def _is_held(self, count: Index, most: int = MAX_HELD) -> bool:
+        """The main loop's operands fill half the registers, so later passes read more from L1."""
+        self._passes += 1
+        return super()._is_held(count, most if self._passes == 1 else most // 2)
 
     def _finish(self, name: str) -> None:
         self._line(f"using threads = {TILES}::RowThreads;")
