@@ -154,7 +154,8 @@ def match(tree: Tree, value: object, where: str, found: list[tuple[Tree, torch.T
         found.append((tree, value))
     elif isinstance(tree, dict) and "dict" in tree:
         if type(value) is not dict or list(value) != list(tree["dict"]):
-            raise NotCompiledError(f"{where} is not a dict with the keys {list(tree['dict'])}")
+            got = f"has the keys {[*value]}" if type(value) is dict else "is no dict"
+            raise NotCompiledError(f"{where} {got}, and was compiled with {[*tree['dict']]}")
         for key, item in value.items():
             match(tree["dict"][key], item, f"{where}[{key!r}]", found)
     elif isinstance(tree, dict) and "object" in tree:

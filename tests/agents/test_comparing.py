@@ -2,8 +2,10 @@ import math
 
 import pytest
 import torch
+from torch.utils import _pytree as pytree
 
 from stitch_agents.verifier import compare, regions
+from stitch_agents.verifier.observation import outputs_of
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
@@ -40,3 +42,17 @@ def test_a_steps_region_reaches_back_to_what_it_reads_and_no_further():
     nearest = {name: frozenset([given]) for name, given in follows.items()}
     uses = [([0], [1]), ([1], [2]), ([3], [4]), ([0], [5]), ([5], [6]), ([], [7])]
     assert regions.recomputed(nearest, tensors, uses) == {"keys": {"qkv", "rope"}}
+
+
+def test_a_result_type_that_is_registered_without_keys_has_its_parts_named():
+    """As those of diffusers are."""
+
+    class Output(dict):
+        pass
+
+    pytree.register_pytree_node(Output, lambda out: ([*out.values()], [*out]), lambda *_: None)
+    x = torch.ones(1)
+    assert outputs_of((Output(sample=x, more=[2]),)) == {
+        "output[0]['sample']": x,
+        "output[0]['more'][0]": 2,
+    }

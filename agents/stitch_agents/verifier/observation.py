@@ -25,11 +25,26 @@ class UnusableResultError(Exception):
     """`forward` returned something that cannot be compared."""
 
 
+def _lacks_keys(value: object) -> bool:
+    """Whether it is a container that its library registered without names for its parts."""
+    node = pytree.SUPPORTED_NODES.get(type(value))
+    return node is not None and node.flatten_with_keys_fn is None
+
+
+def _leaves(value: object, name: str) -> Iterator[tuple[str, Any]]:
+    for path, leaf in pytree.tree_flatten_with_path(value, _lacks_keys)[0]:
+        if _lacks_keys(leaf):
+            parts = pytree.SUPPORTED_NODES[type(leaf)].flatten_fn(leaf)[0]
+            named = dict(leaf) if isinstance(leaf, Mapping) else parts
+            yield from _leaves(named, name + pytree.keystr(path))
+        else:
+            yield name + pytree.keystr(path), leaf
+
+
 def outputs_of(returned: object) -> Tensors:
     """Each tensor or number that was returned, named as the caller would reach it."""
     found = {}
-    for path, leaf in pytree.tree_flatten_with_path(returned)[0]:
-        name = f"output{pytree.keystr(path)}"
+    for name, leaf in _leaves(returned, "output"):
         if type(leaf) in (torch.Tensor, torch.nn.Parameter):
             found[name] = leaf
         elif type(leaf) in (bool, int, float):
