@@ -45,6 +45,8 @@ def test_a_stored_trace_serves_only_a_model_that_is_the_same(traced, monkeypatch
         return len(traced) - before
 
     assert [traces(Scaled()), traces(Scaled(), rows=9)] == [1, 0]
+    monkeypatch.setattr(torch.Tensor, "__dlpack__", lambda _: None)  # as loading a program does
+    assert traces(Scaled()) == 0
     assert traces(Scaled(1.00001)) == 1
     monkeypatch.setitem(globals(), "SHIFT", 1e-5)
     assert traces(Scaled()) == 1

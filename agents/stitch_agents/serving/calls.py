@@ -1,9 +1,10 @@
 """Sends the calls of a model, and of its parts, through Dynamo."""
 
 import builtins
+import gc
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property
 from types import FunctionType
@@ -38,12 +39,25 @@ _SETTINGS = {
 
 
 @contextmanager
+def _without_collections() -> Iterator[None]:
+    """They would take a tenth of a trace's time, and a quarter of a stored one's."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@contextmanager
 def _tracing(*, is_whole: bool = True) -> Iterator[None]:
     # Sizes that are equal by chance, as a batch and a count of heads may be, stay apart.
     with (
         torch._dynamo.config.patch(_SETTINGS),
         _SHAPES.patch(use_duck_shape=False),
         answering_as_eager(is_whole=is_whole),
+        _without_collections() if is_whole else nullcontext(),
     ):
         yield
 

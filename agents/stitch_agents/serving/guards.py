@@ -54,6 +54,8 @@ class _Portraits(dict[int, str]):
         if isinstance(value, FunctionType):
             wrapped = vars(value).get("__wrapped__")
             return self.of(value.__code__) + (self.of(wrapped) if wrapped else "")
+        if value is torch.Tensor:  # the runtime wraps some of its methods when a program is loaded
+            return repr(value)
         if isinstance(value, type):  # Dynamo takes its methods for granted
             found = ((name, _function_in(each)) for name, each in vars(value).items())
             methods = sorted(name + self.of(function) for name, function in found if function)

@@ -55,6 +55,7 @@ def moves_only(op: torch._ops.OpOverload) -> bool:
     return op.is_view or op.overloadpacket.__name__ in _COPIES
 
 
+@cache
 def is_random(op: torch._ops.OpOverload) -> bool:
     """Whether the operator is a draw. Attention and recurrent layers merely may use dropout."""
     arguments = {argument.name for argument in op._schema.arguments}
