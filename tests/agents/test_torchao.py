@@ -12,6 +12,7 @@ import helpers
 from helpers import assert_matches, kinds, planned
 from quantising import with_fp8_activations
 from stitch_agents import stitch, summary
+from stitch_agents.planner.rules import _decoded_weights
 from stitch_compiler.errors import CaptureError
 from stitch_compiler.ir.gemv import gemvs
 from stitch_compiler.ir.graph import Compute
@@ -111,3 +112,18 @@ def test_a_format_that_cannot_be_traced_is_refused_by_name():
     layer.weight = nn.Parameter(weight, requires_grad=False)
     with pytest.raises(CaptureError, match="weight format Int4Tensor is not supported"):
         planned(nn.Sequential(layer), torch.randn(2, 128).bfloat16())
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_pytorchs_older_quantisation_is_refused_by_name():
+    packed = torch.ao.quantization.quantize_dynamic(nn.Sequential(nn.Linear(8, 8)))
+    with pytest.raises(CaptureError, match=r"torch\.ao\.quantization is not supported: 0"):
+        planned(packed, torch.randn(2, 8))
+
+
+@pytest.mark.parametrize(("sms", "warnings"), [(132, 0), (None, 1)])
+def test_a_weight_that_is_decoded_whole_gets_a_warning(sms, warnings):
+    layer = quantised(ao.Int8WeightOnlyConfig(), nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 8)))
+    assert (
+        len(_decoded_weights(planned(layer, example(40), options={"hopper_sms": sms}))) == warnings
+    )

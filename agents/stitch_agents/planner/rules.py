@@ -13,7 +13,7 @@ from stitch_agents.planner.summary import summary
 from stitch_agents.profiling.survey import Survey
 from stitch_compiler.errors import CaptureError
 from stitch_compiler.frontends.export import Captured
-from stitch_compiler.ir.graph import Fallback
+from stitch_compiler.ir.graph import Compute, Fallback, Matmul
 from stitch_compiler.options import Options
 from stitch_compiler.passes.folded_norms import has_folded_norms
 from stitch_compiler.passes.narrow_tf32 import has_narrowed
@@ -94,6 +94,18 @@ def _fallbacks(made: Plan) -> list[Finding]:
     ]
 
 
+def _decoded_weights(made: Plan) -> list[Finding]:
+    """One for each line whose matmuls have quantised weights that no kernel of theirs reads."""
+    decoded = {n.out for n in made.graph.nodes if isinstance(n, Compute) and n.decodes}
+    calls = (s for s in made.steps if isinstance(s.node, Matmul) and s.node.b in decoded)
+    message = (
+        "This quantised weight is decoded whole in each call, which is slower than a 16-bit one: "
+        "no kernel reads its codes in this format, at these sizes and on this GPU."
+    )
+    places = dict.fromkeys(step.anchor.place for step in calls)
+    return [Finding("decoded-whole", "warning", message, *place) for place in places]
+
+
 class RulePlanner:
     def __init__(
         self, context: Context, model: ModelUnderTest, captured: Captured, survey: Survey | None
@@ -112,7 +124,7 @@ class RulePlanner:
         return summary(self.latest, self._profile)
 
     def findings(self) -> list[Finding]:
-        return [*self._replans, *_fallbacks(self.latest)]
+        return [*self._replans, *_fallbacks(self.latest), *_decoded_weights(self.latest)]
 
     def plan(self, verdict: Result | None) -> Plan | None:
         if verdict is None:

@@ -35,6 +35,13 @@ def _check_parts(module: torch.nn.Module) -> None:
                 "call the module once in an inputs function.",
                 *class_location(module),
             )
+        is_packed = any(isinstance(value, torch.ScriptObject) for value in vars(part).values())
+        if is_packed and type(part).__module__.startswith("torch.ao."):
+            raise CaptureError(
+                f"The weight format of torch.ao.quantization is not supported: {path} is packed "
+                "for the CPU. Quantise the model with torchao's quantize_.",
+                *class_location(module),
+            )
         known = len(derived_weights(part)) if path else 0
         if part._forward_hooks or len(part._forward_pre_hooks) > known:
             raise CaptureError(
