@@ -44,7 +44,7 @@ class GemmMainloop {
   // For the warps after the math warpgroups, which hand most of their registers to those.
   __device__ __forceinline__ void load(bool starts_next = true) {
     if constexpr (!Tile::kIsSmall) sm90::release_registers<Tile::kLoadRegisters>();
-    if constexpr (Tile::kDecodingWarps) decode_tiles();
+    if constexpr (Tile::kDecodingWarps) decode_tiles(starts_next);
     else if (threadIdx.x == 128 * Tile::kWarpgroups) load_tiles(starts_next);
   }
 
@@ -111,12 +111,13 @@ class GemmMainloop {
     }
   }
 
-  __device__ __forceinline__ void decode_tiles() {
+  __device__ __forceinline__ void decode_tiles(bool starts_next) {
     const int rows = operands_.x.rows;
     for (unsigned index = blockIdx.x; index < Tile::count(rows); index += gridDim.x) {
       const Tile tile(rows, index);
       TileDecoder<Tile, Operands> decoder(operands_, tile, k_tiles_);
       wait_for_inputs();
+      if (starts_next) launch_dependents();
       decoder.run(ring_, [&](int k_tile) {
         sm90::mbarrier_arrive_expect_tx(ring_.full_barrier(), Stages::kDepth * Stages::box_rows(rows) * 128);
         load_x(tile, k_tile);
