@@ -130,6 +130,28 @@ def test_a_padding_mask_is_read_before_it_is_repeated(check):
     assert all(step.node.out.shape[-2:] != (100, 100) for step in made.plan.steps)
 
 
+def test_scores_that_rise_and_fall_from_tile_to_tile(check):
+    """The second tile's are from 12 below to 36 above the first's, and the third's are between."""
+    q, k, v = (torch.randn(1, 2, count, 16) for count in (256, 384, 384))
+    q[..., 0] = torch.linspace(-12, 36, 256)
+    k[..., 0] = torch.tensor([0, 4.0, 2.0]).repeat_interleave(128)
+    attend = F.scaled_dot_product_attention
+    made = check(lambda m, *x: attend(*x), q.half(), k.half(), v.half(), options=HOPPER, batches=())
+    assert len(attentions(made.plan)) == 1
+
+
+def test_a_mask_that_is_the_same_for_the_whole_batch_is_prepared(check):
+    def forward(m, x):
+        positions = torch.arange(300, device=x.device)
+        starts = (positions % 200 == 0).expand(len(x), -1)
+        sequence = starts.cumsum(-1)[torch.arange(len(x), device=x.device)]
+        keep = (sequence[:, :, None] == sequence[:, None]) & (positions <= positions[:, None])
+        return F.scaled_dot_product_attention(x, x, x, keep[:, None])
+
+    made = check(forward, torch.randn(2, 2, 300, 16).to(BF16), options=HOPPER, batches=(1,))
+    assert kinds(made.plan) == ["attention"]
+
+
 def test_huge_scores_and_a_cap(check):
     def forward(m, q, k):
         capped = (torch.tanh(q @ k.mT / 30) * 3).softmax(-1) @ k
@@ -142,7 +164,7 @@ def test_huge_scores_and_a_cap(check):
 
 
 @pytest.mark.parametrize(("rows", "tile"), [(197, (256, 64)), (370, (192, 128))])
-def test_tiles_of_more_than_two_warpgroups(tmp_path, device, strict, rows, tile):
+def test_tiles_of_several_warpgroups(tmp_path, device, strict, rows, tile):
     def forward(m, x):
         return F.scaled_dot_product_attention(*x.unflatten(-1, (3, 2, 16)).permute(2, 0, 3, 1, 4))
 

@@ -14,7 +14,7 @@
 
 namespace stitch {
 
-// Whether a mask lets some tiles of queries skip some tiles of keys.
+// Whether a mask lets some tiles of queries skip some tiles of keys. With none, `keys_seen` gives the number of keys.
 enum class Mask { none, skips_tiles };
 
 template <class T, Weights W, int QK_DIM, int V_DIM, int BLOCK_M, int BLOCK_N, Mask kMask = Mask::none>
@@ -23,29 +23,30 @@ class TmaAttention {
 
   static_assert(W != Weights::scores, "the weights are a softmax");
   static_assert(QK_DIM % 16 == 0 && V_DIM % 16 == 0 && QK_DIM <= 128 && V_DIM <= 128, "heads are padded to whole MMAs");
-  static_assert(BLOCK_M == 128 || (V_DIM <= 64 && (BLOCK_M == 192 || (BLOCK_M == 256 && BLOCK_N == 64))),
-                "two math warpgroups, or up to four if their registers fit");
+  static_assert(BLOCK_M == 128 || (V_DIM <= 64 && (BLOCK_M == 64 || BLOCK_M == 192 || (BLOCK_M == 256 && BLOCK_N == 64))),
+                "two math warpgroups, or from one to four if their registers fit");
   static_assert(BLOCK_N == 64 || BLOCK_N == 128, "one wgmma spans a tile of keys");
 
  public:
   using Operands = AttentionOperands<T>;
-  static constexpr int threads = 2 * BLOCK_M + 128, blocks_per_sm = 1;
+  static constexpr int threads = BLOCK_M == 64 ? 160 : 2 * BLOCK_M + 128, blocks_per_sm = BLOCK_M == 64 ? 2 : 1;
 
-  // Launches kernel(operands, arguments...), with at most one block for each SM.
+  // Launches kernel(operands, arguments...), with no more blocks than run at once.
   template <class... Parameters, class... Arguments>
   static void launch(void (*kernel)(Operands, Parameters...), cudaStream_t stream, Heads<T> q, Heads<T> k, Heads<T> v,
                      Arguments... arguments) {
     if (q.groups() != k.groups() || q.groups() != v.groups() || q.columns != k.columns || k.rows != v.rows)
       fail("the sizes of Q, K and V do not match");
-    if (q.columns > QK_DIM || v.columns > V_DIM) fail("the heads are wider than the attention's tiles");
+    if (q.columns > QK_DIM || v.columns > V_DIM || v.columns < 32 * (kVectors - 1)) fail("the heads do not fit the attention's tiles");
     const unsigned tiles = (q.rows + BLOCK_M - 1) / BLOCK_M, groups = q.groups();
     if (tiles * groups == 0) return;
     if (k.rows == 0) fail("an attention needs at least one key");
 
     const Gpu gpu = Gpu::current();
     if (gpu.is_hopper) q.make_map(BLOCK_M), k.make_map(BLOCK_N), v.make_map(BLOCK_N);
-    const bool is_paired = kMask == Mask::skips_tiles && tiles * groups > unsigned(gpu.sm_count);
-    const unsigned per_group = is_paired ? (tiles + 1) / 2 : tiles, grid = minimum(per_group * groups, unsigned(gpu.sm_count));
+    const unsigned most_blocks = gpu.sm_count * blocks_per_sm;
+    const bool is_paired = kMask == Mask::skips_tiles && tiles * groups > most_blocks;
+    const unsigned per_group = is_paired ? (tiles + 1) / 2 : tiles, grid = minimum(per_group * groups, most_blocks);
     const Operands operands{q, k, v, tiles, per_group, per_group * groups, is_paired};
     launch_early(kernel, {grid, threads, gpu.is_hopper ? Pipeline::kSharedBytes : 0, stream}, operands, arguments...);
   }
@@ -81,19 +82,20 @@ class TmaAttention {
         const int row = tile * BLOCK_M + 16 * warp + threadIdx.x % 32 / 4;
         const int key_tiles = __shfl_sync(~0u, count_key_tiles(group, tile), 0);
         const int own_rows = row_tile(tile, warp / 4);
-        const KeyCounts counts{unsigned(plain_keys(group, own_rows)), unsigned(keys_seen(group, own_rows)), unsigned(keys)};
+        const unsigned seen = keys_seen(group, own_rows);  // often a constant, which makes tests of the last key free
+        const KeyCounts counts{unsigned(plain_keys(group, own_rows)), seen, kMask == Mask::none ? seen : unsigned(keys)};
         typename Pipeline::Scores scores;
         typename Pipeline::Weights weights;
         typename Pipeline::Output output = {};
         Softmax softmax;
-        const auto advance_softmax = [&](int key_tile) {
-          const bool is_plain = counts.is_plain(key_tile * BLOCK_N, BLOCK_N);
-          if (!is_plain) {
-            apply_score<KEY_WIDTH>(scores, key_tile * BLOCK_N, counts, scale, [&](int lower, int key, auto logits) {
-              return score(group, minimum(row + 8 * lower, rows - 1), key, logits);
-            });
-          }
-          softmax.advance(scores, is_plain ? scale : 1);
+        const auto own_score = [&](int lower, int key, auto logits) {
+          return score(unsigned(group), unsigned(minimum(row + 8 * lower, rows - 1)), key, logits);
+        };
+        // Returns the factor that the scores still lack.
+        const auto finish_score = [&](int key_tile) {
+          if (counts.is_plain(key_tile * BLOCK_N, BLOCK_N)) return scale;
+          apply_score<KEY_WIDTH>(scores, key_tile * BLOCK_N, counts, scale, own_score);
+          return 1.0f;
         };
 
         pipeline.begin_queries(group, row);
@@ -101,7 +103,7 @@ class TmaAttention {
         pipeline.start_scores(scores);
         pipeline.pass_turn();
         pipeline.template finish_scores<0>(scores);
-        advance_softmax(0);
+        softmax.advance(scores, finish_score(0));
         round_weights(scores, weights);
 #pragma unroll 1
         for (int key_tile = 1; key_tile < key_tiles; ++key_tile) {
@@ -110,8 +112,10 @@ class TmaAttention {
           pipeline.start_output(output, weights);
           pipeline.pass_turn();
           pipeline.template finish_scores<1>(scores);
-          advance_softmax(key_tile);
+          const float factor = finish_score(key_tile);
           pipeline.finish_output(output);
+          if (softmax.try_unchanged(scores, factor, weights)) continue;
+          softmax.advance(scores, factor);
           round_weights(scores, weights);
           scale_rows(output, softmax.decay);
         }
@@ -120,9 +124,17 @@ class TmaAttention {
         const float normalisers[] = {softmax.normaliser(0), softmax.normaliser(1)};
         pipeline.finish_output(output);
         scale_rows(output, normalisers);
-        hand_out(output, [&](int lower, int vector, const Vec<float, 8>& results) {
-          if (row + 8 * lower < rows && 8 * vector < operands.v.columns) epilogue(group, row + 8 * lower, vector, results);
-        });
+        Vec<float, 8> results[2][kVectors];
+        gather_row(output, 0, results[0]), gather_row(output, 1, results[1]);
+#pragma unroll
+        for (int lower = 0; lower < 2; ++lower) {
+          if (row + 8 * lower >= rows) break;
+#pragma unroll
+          for (int v = 0; v < kVectors; ++v) {
+            const int vector = 4 * v + threadIdx.x % 4;
+            if (v < kVectors - 1 || 8 * vector < operands.v.columns) epilogue(unsigned(group), unsigned(row + 8 * lower), vector, results[lower][v]);
+          }
+        }
       });
     }
   }
@@ -138,6 +150,28 @@ class TmaAttention {
   // A thread's share of the online softmax of its two rows.
   struct Softmax {
     float largest[2] = {-INFINITY, -INFINITY}, total[2] = {}, decay[2];
+
+    // Any offset near a row's largest score will do, so most tiles need neither their maximum nor a rescaling. This
+    // rounds exp(scale * value - largest) into `weights`, and returns false if for any of the warp's rows that will not do.
+    __device__ __forceinline__ bool try_unchanged(const typename Pipeline::Scores& values, float scale, typename Pipeline::Weights& weights) {
+      constexpr float log2e = 1.44269504f, most = 4096;  // well within float16's range
+      float sums[2][2];
+#pragma unroll
+      for (int i = 0; i < BLOCK_N / 2; i += 2) {
+        float pair[2];
+#pragma unroll
+        for (int j = 0; j < 2; ++j) {
+          pair[j] = exp2_approx(fmaf(values[i + j], scale * log2e, largest[row_of(i)] * -log2e));
+          sums[row_of(i)][j] = i < 4 ? pair[j] : sums[row_of(i)][j] + pair[j];
+        }
+        weights[i / 8][i / 2 % 4] = pack_pair<T>(pair[0], pair[1]);
+      }
+      const float added[] = {sums[0][0] + sums[0][1], sums[1][0] + sums[1][1]};
+      const bool will_do = added[0] + added[1] <= most && fmaxf(fabsf(largest[0]), fabsf(largest[1])) <= 256;
+      if (__ballot_sync(~0u, !will_do)) return false;
+      total[0] += added[0], total[1] += added[1];
+      return true;
+    }
 
     // Turns each value into exp(scale * value - largest), and sets what earlier ones now count for.
     __device__ __forceinline__ void advance(typename Pipeline::Scores& values, float scale) {
@@ -190,23 +224,26 @@ class TmaAttention {
 #pragma unroll
     for (int run = 0; run < BLOCK_N / 32; ++run, first_key += 32) {
       float* values = tile + 16 * run;
+      const auto key_of = [&](int i) { return first_key + threadIdx.x % 4 * 2 + i / 4 * 8 + i % 2; };
       if (counts.is_plain(first_key, 32)) {
 #pragma unroll
         for (int i = 0; i < 16; ++i) values[i] *= scale;
-      } else if (kMask == Mask::skips_tiles && first_key >= counts.seen) {
+      } else if (first_key >= counts.seen) {
 #pragma unroll
         for (int i = 0; i < 16; ++i) values[i] = -INFINITY;
       } else {
 #pragma unroll
         for (int i = 0; i < 16; i += KEY_WIDTH) {
-          const unsigned key = first_key + threadIdx.x % 4 * 2 + i / 4 * 8 + i % 2;
           Vec<float, KEY_WIDTH> some;
 #pragma unroll
           for (int j = 0; j < KEY_WIDTH; ++j) some[j] = values[i + j];
-          some = score(row_of(i), minimum(key, counts.all - 1) / KEY_WIDTH, some);
+          some = score(row_of(i), minimum(key_of(i), counts.all - 1) / KEY_WIDTH, some);
 #pragma unroll
-          for (int j = 0; j < KEY_WIDTH; ++j) values[i + j] = key < counts.all ? some[j] : -INFINITY;
+          for (int j = 0; j < KEY_WIDTH; ++j) values[i + j] = some[j];
         }
+        if (first_key + 32 <= counts.all) continue;
+#pragma unroll
+        for (int i = 0; i < 16; ++i) values[i] = key_of(i) < counts.all ? values[i] : -INFINITY;
       }
     }
   }
@@ -221,14 +258,14 @@ class TmaAttention {
     for (int i = 0; i < V_DIM / 2; ++i) output[i] *= factors[row_of(i)];
   }
 
-  // The four lanes of a row trade their pairs, so that each has 8 neighbours out of 32 and stores whole sectors.
-  template <class Take>
-  __device__ __forceinline__ static void hand_out(const typename Pipeline::Output& output, Take take) {
+  // The four lanes of a row trade their pairs, so that each has 8 neighbours out of every 32 and stores whole sectors.
+  static constexpr int kVectors = (V_DIM + 31) / 32;
+  __device__ __forceinline__ static void gather_row(const typename Pipeline::Output& output, int lower, Vec<float, 8> (&vectors)[kVectors]) {
 #pragma unroll
-    for (int part = 0; part < (V_DIM + 31) / 32 * 2; ++part) {
-      Vec<float, 8> results;
+    for (int v = 0; v < kVectors; ++v) {
+      Vec<float, 8>& results = vectors[v];
 #pragma unroll
-      for (int i = 0; i < 8; ++i) results[i] = output[part / 2 * 16 + i / 2 * 4 + part % 2 * 2 + i % 2];
+      for (int i = 0; i < 8; ++i) results[i] = output[v * 16 + i / 2 * 4 + lower * 2 + i % 2];
 #pragma unroll
       for (int bit = 1; bit < 4; bit *= 2) {
         const bool is_upper = threadIdx.x & bit;
@@ -240,7 +277,6 @@ class TmaAttention {
           results[i] = is_upper ? received : kept[0], results[i + 2 * bit] = is_upper ? kept[1] : received;
         }
       }
-      take(part % 2, part / 2 * 4 + threadIdx.x % 4, results);
     }
   }
 };

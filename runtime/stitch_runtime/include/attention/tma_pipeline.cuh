@@ -15,7 +15,7 @@ class AttentionPipeline {
   // A tile lies in shared memory as boxes of 64 columns, with zeros past the head's end.
   static constexpr int kQkBoxes = (QK_DIM + 63) / 64, kVBoxes = (V_DIM + 63) / 64, kBarrierBytes = 256;
   static constexpr int kQBytes = kQkBoxes * BLOCK_M * 128, kKBytes = kQkBoxes * BLOCK_N * 128, kVBytes = kVBoxes * BLOCK_N * 128;
-  static constexpr int kNumStages = minimum(((227 << 10) - 2 * kQBytes - kBarrierBytes) / (kKBytes + kVBytes), 4);
+  static constexpr int kNumStages = minimum((((BLOCK_M == 64 ? 113 : 227) << 10) - 2 * kQBytes - kBarrierBytes) / (kKBytes + kVBytes), 4);
   static constexpr int kTileBytes = 2 * kQBytes + kNumStages * (kKBytes + kVBytes);
   static_assert(kNumStages >= 2, "the tiles are too large for shared memory");
 
@@ -40,8 +40,12 @@ class AttentionPipeline {
   }
 
   // The load warpgroup hands most of its registers to the math warpgroups.
-  __device__ static void become_loader() { sm90::release_registers<BLOCK_M == 128 ? 40 : 32>(); }
-  __device__ static void become_math() { sm90::claim_registers<BLOCK_M == 128 ? 232 : BLOCK_M == 192 ? 160 : 112>(); }
+  __device__ static void become_loader() {
+    if constexpr (BLOCK_M > 64) sm90::release_registers<BLOCK_M == 128 ? 40 : 32>();
+  }
+  __device__ static void become_math() {
+    if constexpr (BLOCK_M > 64) sm90::claim_registers<BLOCK_M == 128 ? 232 : BLOCK_M == 192 ? 160 : 112>();
+  }
 
   __device__ __forceinline__ void load(int group, int first_row, int key_tiles) {
     const auto load_tile = [](auto& ring, const Heads<T>& from, const Vec<int, 4>& at, int row, int rows, int boxes) {
@@ -64,12 +68,11 @@ class AttentionPipeline {
 
   // Warpgroups start their wgmmas in turn (ping-pong), so that one's softmax runs under another's GEMMs.
   // On an H200 that gained up to 13% with heads of 64, and nothing with heads of 128.
-  __device__ void take_turn() { turns_.take(); }
+  __device__ void take_turn() { k_.wait_full(), turns_.take(); }
   __device__ void pass_turn() { turns_.pass(); }
 
-  // scores = Q K', for the next tile of keys.
+  // scores = Q K', for the next tile of keys, once it is this warpgroup's turn.
   __device__ __forceinline__ void start_scores(Scores& scores) {
-    k_.wait_full();
     const uint64_t q = sm90::describe(q_.stage() + warpgroup_ * 64 * 128), k = sm90::describe(k_.stage());
     sm90::wgmma_fence();
 #pragma unroll
