@@ -150,3 +150,33 @@ def test_no_loop_overwrites_its_wgmma_operand(tmp_path):
     for kernel in kernels:
         found = scan(kernel)
         assert found and not any(found), kernel.partition(":")[0]
+
+
+EPILOGUES = """
+#include "gemm/tma_gemm.cuh"
+using namespace stitch;
+using T = bfloat16;
+using Up = TmaGemm<T, T, Concatenated<768>, PingPong<128, 192>>;
+using Down = TmaGemm<T, T, Concatenated<768>, Cooperative<192, 192>>;
+
+#define KERNEL(Tiles, activation, ...)                                                    \\
+  __launch_bounds__(Tiles::threads, 1) __global__ void run##Tiles(                        \\
+      const __grid_constant__ Tiles::Operands operands, T* x, T* y, float* a, float* b) { \\
+    Tiles::run(operands, __VA_ARGS__, [&](int64_t row, int i, Vec<float, 8> values) {     \\
+      for (int j = 0; j < 8; ++j) values[j] = activation(values[j]);                      \\
+      store(y + row * 768 + i * 8, values);                                               \\
+    });                                                                                   \\
+  }
+KERNEL(Up, gelu_16bit, finish_layer_norm<768>(a, b), add_bias(x))
+KERNEL(Down, , add_bias(y), add_residual(x), store_values(x), subtract_offset(x, y),
+       take_statistics<Norm::layer>(a, 1), scale_columns(b))
+"""
+
+
+def test_the_largest_tiles_with_folded_norms_spill_nothing(tmp_path):
+    """Shared memory leaves these kernels almost no L1, so spills can double their time."""
+    (source := tmp_path / "kernels.cu").write_text(EPILOGUES)
+    flags = ["-gencode=arch=compute_90a,code=sm_90a", "-std=c++17", "-cubin", f"-I{INCLUDE}"]
+    command = [toolchain.find_nvcc().path, *flags, "-Xptxas=-v", source, "-o", tmp_path / "out"]
+    report = subprocess.run(command, check=True, capture_output=True, text=True).stderr
+    assert re.findall(r"(\d+) bytes stack frame", report) == ["0", "0"]

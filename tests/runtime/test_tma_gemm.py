@@ -51,8 +51,9 @@ const char* gemm(T* x, T* w, T* b, T* out, int m, int n, int k, int stride) try 
     return gemm<T, __VA_ARGS__>(x, w, b, out, m, n, k, stride);                     \
   }
 CASE(three, bfloat16, Concatenated<136, 8, 120>, PingPong<128, 96>)
-CASE(small, float16, Concatenated<264>, Cooperative<32, 32, 300>, Cooperative<64, 96>)
-CASE(gated, float16, Gated<264>, Cooperative<64, 64, 1>, Cooperative<192, 192>)
+using Split = SplitK<Cooperative<64, 64, 401>, 4>;
+CASE(small, float16, Concatenated<264>, Cooperative<32, 32, 300>, Split, Cooperative<64, 96>)
+CASE(gated, float16, Gated<264>, SplitK<Cooperative<64, 64, 1>, 2>, Cooperative<192, 192>)
 CASE(tf32, float, Concatenated<264>, Cooperative<128, 256>)
 
 __global__ void gelu_kernel(float* x) { x[blockIdx.x] = gelu_16bit(x[blockIdx.x]); }
@@ -124,8 +125,8 @@ def test_operands_that_tma_cannot_read_are_refused(source):
     ("right", "wrong"),
     [
         ("ring_.wait_full();", ""),
-        ("sm90::wgmma_wait<1>();", "sm90::wgmma_wait<2>();"),
-        ("turns_.take();", ""),
+        ("wgmma_wait<!Tile::kPromotes>", "wgmma_wait<2>"),
+        ("if (Tile::kInFlight > 1) turns_.take();", ""),
     ],
 )
 def test_the_shim_shows_a_missing_wait(tmp_path, right, wrong, monkeypatch):

@@ -21,6 +21,8 @@ class Tile(NamedTuple):
     is_ping_pong: bool = False
     most_rows: int | None = None
     loop: MainLoop = ""
+    splits: int = 1
+    """Of K, among the blocks of a cluster."""
 
     @property
     def is_small(self) -> bool:
@@ -29,6 +31,7 @@ class Tile(NamedTuple):
     def __str__(self) -> str:
         sizes = ", ".join(str(size) for size in (self.m, self.n, self.most_rows) if size)
         plain = f"{'PingPong' if self.is_ping_pong else 'Cooperative'}<{sizes}>"
+        plain = f"SplitK<{plain}, {self.splits}>" if self.splits > 1 else plain
         return f"{self.loop}<{plain}>" if self.loop else plain
 
 

@@ -176,7 +176,7 @@ class _Folding:
         gain = [self._gain()] if norm.x.dtype == torch.float16 else []
         kind = "Norm::layer" if norm.is_centred else "Norm::rms"
         stages.append(Stage("take_statistics", (self._statistics, norm.epsilon, *gain), (kind,)))
-        node.body = with_gemm(node, stages=tuple(stages)) * self._gamma[[gemm.column]]
+        node.body = with_gemm(node, stages=(*stages, Stage("scale_columns", (self._gamma,))))
         node.out, node.also = self._scaled, (*[norm.x] * keeps_x, self._statistics)
         node.origins = tuple(dict.fromkeys((*node.origins, *self._kernel.origins)))
 

@@ -41,6 +41,7 @@ def _problem(node: Compute, gemm: TmaGemm) -> Problem:
         head=int(rotation.template[0]) if rotation else 1,
         loop=gemm.loop,
         x_bytes=_bytes([gemm.left]) // rows if isinstance(gemm, TmaConv) and gemm.windows else None,
+        reads_rows=any(value.numel == node.out.numel for value in touched),
     )
 
 

@@ -33,6 +33,8 @@ _SLICE: dict[Tile, float] = {
     Tile(64, 32): 0.105,
     Tile(32, 64): 0.105,
     Tile(32, 32): 0.085,
+    Tile(64, 32, splits=2): 0.105,
+    Tile(64, 64, splits=4): 0.135,
     Tile(128, 128, loop="Promoting"): 0.42,
     Tile(64, 64, loop="Promoting"): 0.18,
     Tile(64, 32, loop="Promoting"): 0.14,
@@ -85,6 +87,8 @@ class Problem:
     loop: MainLoop = ""
     x_bytes: int | None = None
     """For each row, if TMA gathers them from an image, in which they overlap."""
+    reads_rows: bool = False
+    """Whether the epilogue reads a matrix, as a residual is."""
 
     def __str__(self) -> str:
         columns = ("*" if self.is_gated else "+").join(map(str, self.ns))
@@ -96,9 +100,10 @@ class Problem:
 def tma_time(problem: Problem, tile: Tile, sms: int) -> float:
     m, ns = problem.m, problem.ns[: 1 if problem.is_gated else None]
     columns = tile.n // (1 + problem.is_gated)
-    waves = math.ceil(math.ceil(m / tile.m) * sum(math.ceil(n / columns) for n in ns) / sms)
-    is_gathered = problem.x_bytes is not None
-    main_loop = math.ceil(problem.k_bytes / 128) * (_SLICE[tile] + _IM2COL * tile.m * is_gathered)
+    blocks = math.ceil(m / tile.m) * sum(math.ceil(n / columns) for n in ns) * tile.splits
+    waves, adding_up = math.ceil(blocks / sms), 0.65 * tile.splits * (tile.splits > 1)
+    each_slice = _SLICE[tile] + _IM2COL * tile.m * (problem.x_bytes is not None)
+    main_loop = math.ceil(problem.k_bytes / 128 / tile.splits) * each_slice + adding_up
     issued = max(tile.m, 64) * columns * (2 + problem.instructions) * 5e-6
     epilogue = max(issued, min(tile.m, m) * columns * problem.row_bytes / sum(ns) / 5e4)
     compute = waves * (main_loop + epilogue)
@@ -112,7 +117,8 @@ def tma_time(problem: Problem, tile: Tile, sms: int) -> float:
 
 def _fits(problem: Problem, tile: Tile) -> bool:
     multiple = math.lcm(64 if problem.is_gated else 32, problem.head)
-    would_spill = tile.is_ping_pong and tile.m * tile.n > 160 * 128 and problem.instructions > 24
+    is_heavy = problem.instructions > 24 or problem.head > 1 or problem.reads_rows
+    would_spill = tile.is_ping_pong and tile.m * tile.n > 160 * 128 and is_heavy
     is_meant = tile.loop == ("" if problem.loop == "FP8" else problem.loop)
     return is_meant and tile.n % multiple == 0 and not would_spill
 
@@ -175,4 +181,6 @@ def attention_tile(
     if has_room and 192 < rows <= 256 and keys <= 256 and groups >= sms:
         return 256, 64  # one tile for each head: 20% faster with 197 tokens, and 4% slower with 256
     block_m = min((128, 192), key=time) if has_room else 128
+    if has_room and groups * math.ceil(rows / 64) <= sms:
+        block_m = 64
     return block_m, 64 if keys <= 64 else 128

@@ -228,7 +228,7 @@ class TmaAttention {
       if (counts.is_plain(first_key, 32)) {
 #pragma unroll
         for (int i = 0; i < 16; ++i) values[i] *= scale;
-      } else if (first_key >= counts.seen) {
+      } else if (kMask == Mask::skips_tiles && first_key >= counts.seen) {
 #pragma unroll
         for (int i = 0; i < 16; ++i) values[i] = -INFINITY;
       } else {
@@ -239,11 +239,8 @@ class TmaAttention {
           for (int j = 0; j < KEY_WIDTH; ++j) some[j] = values[i + j];
           some = score(row_of(i), minimum(key_of(i), counts.all - 1) / KEY_WIDTH, some);
 #pragma unroll
-          for (int j = 0; j < KEY_WIDTH; ++j) values[i + j] = some[j];
+          for (int j = 0; j < KEY_WIDTH; ++j) values[i + j] = key_of(i) < counts.all ? some[j] : -INFINITY;
         }
-        if (first_key + 32 <= counts.all) continue;
-#pragma unroll
-        for (int i = 0; i < 16; ++i) values[i] = key_of(i) < counts.all ? values[i] : -INFINITY;
       }
     }
   }

@@ -13,6 +13,9 @@ class GemmMainloop {
   __device__ GemmMainloop(const Operands& operands, int warp)
       : operands_(operands), warp_(warp % (4 * Tile::kWarpgroups / Tile::kInFlight)) {}
 
+  static constexpr int kSplits = 1;
+
+  __device__ static Scratch scratch() { return {}; }
   __device__ void load(bool = true) {}
   __device__ void become_math() {}
 

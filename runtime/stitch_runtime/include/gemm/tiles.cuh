@@ -15,13 +15,14 @@ struct GemmTile {
   static constexpr int kSlabs = kPingPong ? M / 64 : 1;  // of 64 rows, for each warpgroup
 
   // A lone math warpgroup leaves room for the next kernel's block, which loads its weights meanwhile.
-  static constexpr bool kIsSmall = kWarpgroups == 1;
+  static constexpr bool kIsSmall = kWarpgroups == 1, kIsNarrow = kIsSmall && N <= 64;
   static constexpr int kThreads = 128 * kWarpgroups + (kIsSmall ? 32 : 128), kBlocksPerSm = kIsSmall ? 2 : 1;
   static constexpr int kMathRegisters = kIsSmall ? 128 : kWarpgroups == 2 ? 232 : 160;
   static constexpr int kLoadRegisters = kWarpgroups == 2 ? 40 : 32, kSpareRegisters = kMathRegisters - kSlabs * N / 2 - 40;
-  static constexpr int kDepth = M + N <= 128 ? 2 : 1;  // see GemmStages
+  static constexpr int kDepth = M + N <= 96 ? 2 : 1;   // see GemmStages
   static constexpr int kDecodingWarps = 0;             // see quantised/gemm.cuh
   static constexpr bool kPromotes = false;
+  static constexpr int kSplits = 1;
 
   static_assert(M % 64 == 0 || (M == 32 && !kPingPong), "a wgmma has 64 rows");
   static_assert(kWarpgroups <= 3 && kSpareRegisters >= 0, "the accumulators must fit the registers");
@@ -34,6 +35,13 @@ using Cooperative = GemmTile<BLOCK_M, BLOCK_N, false, kMostRows>;
 // Two math warpgroups take whole tiles in turn, so that one's epilogue runs under the other's main loop.
 template <int BLOCK_M, int BLOCK_N, int kMostRows = INT32_MAX>
 using PingPong = GemmTile<BLOCK_M, BLOCK_N, true, kMostRows>;
+
+// A cluster of blocks takes one tile, and each a part of K: for few rows and a long K.
+template <class Tile, int kParts>
+struct SplitK : Tile {
+  static constexpr int kSplits = kParts;
+  static_assert(Tile::kIsSmall && kParts <= 8, "for one math warpgroup, in one cluster");
+};
 
 // Tensor cores add up FP8 products with about 14 bits. This adds each stage's sum to the total in float32, as
 // PyTorch does unless it is told to `use_fast_accum`.
@@ -69,6 +77,12 @@ struct Tiling : Tile {
   }
 };
 
+// Shared memory that is one warp's own.
+struct Scratch {
+  char* data = nullptr;
+  int bytes = 0;
+};
+
 // One thread's share of a tile: `kVectors` vectors in each of `kRows` rows. The four lanes of a quad have the same
 // rows, and neighbouring vectors. Of gated projections, the second has the later half of a row's vectors.
 template <class Tile>
@@ -77,12 +91,22 @@ class Fragment {
   static constexpr int kWidth = Tile::kWidth, kRows = 2 * Tile::kSlabs, kVectors = Tile::BLOCK_N / (4 * kWidth);
   static constexpr int kPerBox = kVectors / Tile::kBoxes, kResults = Tile::kResults;
   using Tiling = Tile;
-  struct Values { Vec<float, kWidth> at[kRows][kVectors]; };
 
-  // `warp` counts from the first of those that share the tile.
-  __device__ Fragment(const Tile& tile, int rows, int warp)
+  // One vector of each row.
+  struct Values : Vec<Vec<float, kWidth>, kRows> {
+    // Calls visit(value, r, i).
+    template <class Visit>
+    __device__ __forceinline__ void for_each(Visit visit) {
+#pragma unroll
+      for (int i = 0; i < kRows * kWidth; ++i) visit((*this)[i % kRows][i / kRows], i % kRows, i / kRows);
+    }
+  };
+
+  // `warp` counts from the first of those that share the tile. One whose rows another block finishes has none.
+  __device__ Fragment(const Tile& tile, int rows, int warp, bool has_rows = true, Scratch scratch = {})
       : rows(rows), across(tile.across), row_(tile.row + 16 * warp + threadIdx.x % 32 / 4),
-        end_row_(minimum(rows, tile.row + Tile::BLOCK_M)), start_(tile.columns.offset + tile.columns.start), end_(tile.columns.end) {}
+        end_row_(has_rows ? minimum(rows, tile.row + Tile::BLOCK_M) : 0), start_(tile.columns.offset + tile.columns.start),
+        end_(tile.columns.end), scratch_(scratch) {}
 
   const int rows;    // of the GEMM
   const int across;  // the tile's place in its row of tiles
@@ -91,9 +115,15 @@ class Fragment {
   __device__ bool has_row(int r) const { return int(row(r)) < end_row_; }
   __device__ int64_t readable_row(int r) const { return minimum(int(row(r)), rows - 1); }
 
-  // Among the columns of all projections.
-  __device__ int column(int v) const { return start_ + (v % kPerBox * 4 + threadIdx.x % 4) * kWidth + v / kPerBox * kResults; }
+  // Among the columns of all projections, from a place among the tile's BLOCK_N.
+  __device__ int column_at(unsigned at) const { return start_ + at % Tile::kColumns + at / Tile::kColumns * kResults; }
+  __device__ bool has_column(unsigned at) const { return kIsWhole || column_at(at % Tile::kColumns) < end_; }
+
+  __device__ int column(int v) const { return column_at(4 * kWidth * v) + threadIdx.x % 4 * kWidth; }
   __device__ bool has_vector(int v) const { return kIsWhole || column(v % kPerBox) < end_; }
+
+  __device__ bool has_scratch(int bytes) const { return bytes <= scratch_.bytes; }
+  __device__ char* take_scratch(int bytes) { return scratch_.data + (scratch_.bytes -= bytes); }
 
   // Calls visit(v) for each vector that is inside the result.
   template <class Visit>
@@ -102,16 +132,6 @@ class Fragment {
     for (int v = 0; v < kVectors; ++v)
       if (has_vector(v)) visit(v);
   }
-
-  // Calls visit(r, i) for each row, and each value of a vector.
-  template <class Visit>
-  __device__ __forceinline__ static void for_values(Visit visit) {
-#pragma unroll
-    for (int i = 0; i < kRows * kWidth; ++i) visit(i / kWidth, i % kWidth);
-  }
-
-  template <class T>
-  __device__ Vec<float, kWidth> read(const T* per_column, int v) const { return load_floats<kWidth>(per_column + column(v)); }
 
   // Brings the tile's part of a tensor with a value for each column into L1.
   template <class T>
@@ -125,21 +145,23 @@ class Fragment {
 #endif
   }
 
-  __device__ __forceinline__ static Values values(const typename Tile::Accumulators& accumulators) {
-    Values values;
+  // The function of v that the first stage gets: see epilogue.cuh.
+  __device__ __forceinline__ static auto values(const typename Tile::Accumulators& accumulators) {
+    struct { Values at[kVectors]; } all;
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
-      for_values([&](int r, int i) {
+      all.at[v].for_each([&](float& value, int r, int i) {
         const int shared_row = v / kPerBox * Tile::kColumns + Tile::Box::shared_row(v % kPerBox * 4 * kWidth + i);
-        values.at[r][v][i] = accumulators[r / 2][shared_row / 8 * 4 + r % 2 * 2 + i % 2];
+        value = accumulators[r / 2][shared_row / 8 * 4 + r % 2 * 2 + i % 2];
       });
     }
-    return values;
+    return [=](int v) { return all.at[v]; };
   }
 
  private:
   static constexpr bool kIsWhole = Tile::kAcross * Tile::kColumns == Tile::kResults;
   int row_, end_row_, start_, end_;
+  Scratch scratch_;
 };
 
 }  // namespace stitch

@@ -61,10 +61,11 @@ class TmaGemm {
   template <class Tile>
   static void configure(Operands& operands, LaunchConfig& config) {
     const int64_t tiles = Tile::count(operands.x.rows);
-    if (tiles > INT32_MAX / 2) fail("a GEMM has too many tiles");
+    if (tiles > INT32_MAX / 8) fail("a GEMM has too many tiles");
     const Gpu gpu = Gpu::current();
     config.grid = unsigned(minimum(tiles, gpu.sm_count * Tile::kBlocksPerSm)), config.block = Tile::kThreads;
     if (!gpu.is_hopper) return;
+    if (Tile::kSplits > 1 && cluster::is_compiled()) config.cluster = Tile::kSplits, config.grid = unsigned(tiles) * Tile::kSplits;
     config.shared_bytes = GemmStages<Tile>::kSharedBytes;
     operands.x_map = operands.x.map(GemmStages<Tile>::box_rows(operands.x.rows));
     if constexpr (!Tile::kDecodingWarps)
@@ -76,12 +77,13 @@ class TmaGemm {
     constexpr int kWarpsPerTile = 4 * Tile::kWarpgroups / Tile::kInFlight;
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), rows = operands.x.rows;
     GemmMainloop<T, Tile, Operands> mainloop(operands, warp);
+    constexpr int kSplits = decltype(mainloop)::kSplits;
     if (warp >= 4 * Tile::kWarpgroups) return mainloop.load(kStartsNext);
 
     mainloop.become_math();
     wait_for_inputs();
 #pragma unroll 1
-    for (unsigned index = blockIdx.x + warp / kWarpsPerTile * gridDim.x; index < Tile::count(rows);
+    for (unsigned index = blockIdx.x / kSplits + warp / kWarpsPerTile * gridDim.x; index < Tile::count(rows);
          index += Tile::kInFlight * gridDim.x) {
       const Tile tile(rows, index);
       const auto multiply = [&] {
@@ -89,7 +91,8 @@ class TmaGemm {
         mainloop.multiply(tile, accumulators);
         return Fragment<Tile>::values(accumulators);
       };
-      run_stages(Fragment<Tile>(tile, rows, warp % kWarpsPerTile), multiply, stages...);
+      const bool has_rows = warp % kSplits == blockIdx.x % kSplits;
+      run_stages(Fragment<Tile>(tile, rows, warp % kWarpsPerTile, has_rows, mainloop.scratch()), multiply, stages...);
     }
   }
 };
