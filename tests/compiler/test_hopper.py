@@ -70,6 +70,18 @@ def test_epilogues(check):
     assert "gelu_16bit(" in text and "gelu_tanh_16bit(" in text and "erf(" not in text
 
 
+def test_stems_with_many_filters_are_matmuls_of_their_patches(check):
+    def forward(m, audio, image):
+        return m.second(F.gelu(m.first(audio))).relu(), m.patches(image).flatten(2).mT + 1
+
+    layers = {"first": nn.Conv1d(4, 48, 1), "second": nn.Conv1d(48, 384, 3, 2, 2, dilation=2)}
+    layers |= {"patches": nn.Conv2d(3, 384, 8, 8)}
+    audio, image = torch.randn(2, 4, 41).half(), torch.randn(2, 3, 24, 35).half()
+    layers = {name: layer.half() for name, layer in layers.items()}
+    made = check(forward, audio, image, options=HOPPER, batches=(1,), **layers)
+    assert gemms(made.plan) == [1, 1]
+
+
 def rotated(x, angle):
     a, b = x.chunk(2, -1)
     return x * angle.cos() + torch.cat([-b, a], -1) * angle.sin()

@@ -39,6 +39,7 @@ from stitch_compiler.passes.tile_choice import choose_tiles
 from stitch_compiler.passes.tma_attention import use_tma_attention
 from stitch_compiler.passes.tma_conv import use_tma_conv
 from stitch_compiler.passes.tma_gemm import use_tma_gemm
+from stitch_compiler.passes.unfolding import unfold_convolutions
 from stitch_compiler.passes.upsampling import fold_upsampling
 
 Pass = Callable[[Graph], None]
@@ -76,6 +77,7 @@ def pipeline(options: Options) -> list[tuple[str, Pass]]:
         ("absorb epilogues", absorb_epilogues),
         # After epilogues, so that a bias or BatchNorm is no obstacle.
         ("average first", average_first),
+        ("unfold convolutions", lambda graph: unfold_convolutions(graph, options)),
         # These two after epilogues, so that they get folded weights too.
         ("use GEMV", lambda graph: use_gemv(graph, options)),
         ("join siblings", lambda graph: join_siblings(graph, options)),

@@ -35,7 +35,7 @@ def _is_pointwise(call: Conv) -> bool:
     return all(window[:3] == (1, 1, 0) for window in _windows(call))
 
 
-def _fits(call: Conv) -> bool:
+def fits_tma(call: Conv) -> bool:
     filters, channels, *_ = call.b.shape
     dtype = call.a.dtype
     has_type = dtype in PRECISIONS and (call.tf32 or dtype != torch.float32)
@@ -102,7 +102,7 @@ def use_tma_conv(graph: Graph, options: Options) -> None:
         return
     users, viewed = graph.users(), {value.alias.base for value in tensors(graph) if value.alias}
     new: dict[Node, list[Node]] = {}
-    for call in (node for node in graph.nodes if isinstance(node, Conv) and _fits(node)):
+    for call in (node for node in graph.nodes if isinstance(node, Conv) and fits_tma(node)):
         out, kernel = call.out, _kernel(call)
         offers: list[tuple[Compute | None, list[Node]]] = [(kernel, [call])]
         is_private = out.role == "temp" and not out.alias and out not in viewed
