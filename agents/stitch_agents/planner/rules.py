@@ -55,6 +55,9 @@ def _more_exact(context: Context, plan: Plan, failure: Finding) -> tuple[Options
             "This is a `match` module: the `fast` tolerance cannot tell right from wrong here."
         )
         return replace(options, precision="match"), message
+    if failure.code == "loose-bound" and options.folds_norms and has_folded_norms(plan.graph):
+        message = "Norms keep kernels of their own: folded, they left too few tensors to check."
+        return replace(options, folds_norms=False), message
     if failure.code not in _IMPRECISE:
         return None
     # Autocast leaves some matmuls in float32, and rounds elsewhere than fused kernels do.

@@ -32,6 +32,7 @@ from stitch_agents.models.under_test import (
 )
 from stitch_agents.verifier import flags, observation
 from stitch_agents.verifier.codes import is_real
+from stitch_agents.verifier.folded_norms import SCALED, STATISTICS, FoldedNorm
 from stitch_agents.verifier.paired import Mode
 from stitch_agents.verifier.race import Entrant, Race, share_weights
 from stitch_agents.verifier.reference import load_weights
@@ -244,15 +245,30 @@ class Harness:
             "uses": [(step.reads, step.writes) for step in program.steps],
         }, {}
 
-    def steps(self, tensors: Tensors, seed: int, names: list[str]) -> Reply:
+    def steps(
+        self,
+        tensors: Tensors,
+        seed: int,
+        names: list[str],
+        norms: dict[str, list[str | None]] | None = None,
+    ) -> Reply:
         """Send each named tensor as its step writes it, and go on with the values sent back."""
 
         def exchange(frame: Frame, step: abi.StepInfo) -> None:
-            for info in (frame.layout.description.tensors[index] for index in step.writes):
-                if info.name in names:
-                    written = frame.view(info)
-                    self.wire.send({"step": step.id}, {info.name: written})
-                    written.copy_(self.wire.receive()[1][info.name])
+            def checked(name: str, written: torch.Tensor) -> torch.Tensor:
+                self.wire.send({"step": step.id}, {name: written})
+                return self.wire.receive()[1][name].to(written.device)
+
+            infos = (frame.layout.description.tensors[index] for index in step.writes)
+            writes = {info.name: info for info in infos}
+            for name, info in writes.items():
+                if name in names:
+                    frame.view(info).copy_(checked(name, frame.view(info)))
+                elif norms and name.endswith(SCALED) and (own := name[: -len(SCALED)]) in norms:
+                    affine = (paths.resolve(self._module, p) if p else None for p in norms[own])
+                    pair = frame.view(info), frame.view(writes[own + STATISTICS])
+                    norm = FoldedNorm(*pair, *affine)
+                    norm.write(checked(own, norm.read()))
 
         args, kwargs = self._bound(tensors)
         with self._conditions(seed), self._model.serving(self.device):

@@ -26,6 +26,7 @@ from stitch_agents.verifier.compare import (
     overflowed,
     worst_element,
 )
+from stitch_agents.verifier.folded_norms import SCALED, folded_norms
 from stitch_agents.verifier.generated import GeneratedModule
 from stitch_agents.verifier.neighbours import neighbours
 from stitch_agents.verifier.reference import Reference
@@ -161,6 +162,9 @@ class StepCheck:
         """Both modules must be at the start of a trial, and `seed` must be that of `inputs`."""
         reply, _ = self._candidate.ask("describe", when)
         described, steps = reply["described"], reply["uses"]
+        norms = folded_norms(self._captured, [[described[i][0] for i in own] for _, own in steps])
+        standing_for = {name + SCALED: name for name in norms}
+        described = [(standing_for.get(name, name), *rest) for name, *rest in described]
         results = (described[index][:2] for _, writes in steps for index in writes)
         written = [(name, dtype) for name, dtype in results if original_name(name) in self._origins]
         kinds = {original_name(name): getattr(torch, dtype) for name, dtype in reversed(written)}
@@ -195,7 +199,8 @@ class StepCheck:
                     misses.append(_Miss(step, name, distance, tolerance, element))
             return {full_name: expected.stored(kinds[name])}
 
-        self._candidate.ask("steps", when, inputs, exchange, seed=seed, names=[*dict(written)])
+        names = [*dict(written)]
+        self._candidate.ask("steps", when, inputs, exchange, seed=seed, names=names, norms=norms)
         if self._reference.memo.is_lasting:
             deque(lockstep, 0)
         if misses:

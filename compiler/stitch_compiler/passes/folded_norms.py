@@ -126,10 +126,10 @@ class _Folding:
     def __init__(self, kernel: Compute, norm: Norm) -> None:
         self._kernel, self._norm, self._width = kernel, norm, norm.column.extent
         self.prepared: list[Compute] = []
-        out = kernel.out
-        self._scaled = Value(f"{out.name}:scaled", out.shape, out.dtype, order=out.order)
+        out, name = kernel.out, kernel.out.name.partition("@")[0]
+        self._scaled = Value(f"{name}:scaled", out.shape, out.dtype, order=out.order)
         shape = (1 + (self._width + 31) // 32, out.numel // self._width, Index.of(2))
-        self._statistics = Value(f"{out.name}:statistics", shape, torch.float32)
+        self._statistics = Value(f"{name}:statistics", shape, torch.float32)
         self._statistics.order = contiguous(3)
         gamma = norm.gamma
         if (
