@@ -225,12 +225,10 @@ class TmaAttention {
     for (int run = 0; run < BLOCK_N / 32; ++run, first_key += 32) {
       float* values = tile + 16 * run;
       const auto key_of = [&](int i) { return first_key + threadIdx.x % 4 * 2 + i / 4 * 8 + i % 2; };
-      if (counts.is_plain(first_key, 32)) {
+      const bool is_hidden = kMask == Mask::skips_tiles && first_key >= counts.seen;
+      if (is_hidden || counts.is_plain(first_key, 32)) {  // with a branch for each, ptxas copies every tile's scores
 #pragma unroll
-        for (int i = 0; i < 16; ++i) values[i] *= scale;
-      } else if (kMask == Mask::skips_tiles && first_key >= counts.seen) {
-#pragma unroll
-        for (int i = 0; i < 16; ++i) values[i] = -INFINITY;
+        for (int i = 0; i < 16; ++i) values[i] = is_hidden ? -INFINITY : values[i] * scale;
       } else {
 #pragma unroll
         for (int i = 0; i < 16; i += KEY_WIDTH) {
