@@ -152,16 +152,17 @@ def test_scores_that_rise_and_fall_from_tile_to_tile(check):
     assert len(attentions(made.plan)) == 1
 
 
-def test_a_mask_that_is_the_same_for_the_whole_batch_is_prepared(check):
+@pytest.mark.parametrize(("before", "is_causal"), [(-1, True), (-2, False)])
+def test_positions_that_count_up_hold_no_packed_sequences(before, is_causal):
     def forward(m, x):
-        positions = torch.arange(300, device=x.device)
-        starts = (positions % 200 == 0).expand(len(x), -1)
-        sequence = starts.cumsum(-1)[torch.arange(len(x), device=x.device)]
-        keep = (sequence[:, :, None] == sequence[:, None]) & (positions <= positions[:, None])
+        positions = torch.arange(300).expand(x.shape[0], -1)
+        jumps = positions.diff(prepend=positions[:, :1] + before) != 1
+        own = jumps.cumsum(-1)[torch.arange(x.shape[0])]
+        keep = (own[:, :, None] == own[:, None]) & (positions[:, None] <= positions[..., None])
         return F.scaled_dot_product_attention(x, x, x, keep[:, None])
 
-    made = check(forward, torch.randn(2, 2, 300, 16).to(BF16), options=HOPPER, batches=(1,))
-    assert kinds(made.plan) == ["attention"]
+    plan = planned(Function(forward), torch.randn(2, 2, 300, 16).to(BF16), options=HOPPER)
+    assert (kinds(plan) == ["attention"]) == is_causal
 
 
 def test_huge_scores_and_a_cap(check):

@@ -18,7 +18,6 @@ from stitch_compiler.passes.folded_norms import fold_norms
 from stitch_compiler.passes.fusion import fuse
 from stitch_compiler.passes.gemv import use_gemv
 from stitch_compiler.passes.gemv_fusion import fuse_gemvs
-from stitch_compiler.passes.invariants import hoist_invariants
 from stitch_compiler.passes.layout import choose_layouts
 from stitch_compiler.passes.loops import roll_loops
 from stitch_compiler.passes.narrow_conv import (
@@ -27,6 +26,7 @@ from stitch_compiler.passes.narrow_conv import (
 )
 from stitch_compiler.passes.narrow_tf32 import narrow_to_float16, store_twice
 from stitch_compiler.passes.operands import pad_evenly, pin_operands
+from stitch_compiler.passes.positions import fold_positions
 from stitch_compiler.passes.precision import narrow_images, set_precision
 from stitch_compiler.passes.quantised import recognise_quantised
 from stitch_compiler.passes.quantisers import separate_scales, store_scales
@@ -55,8 +55,8 @@ def pipeline(options: Options) -> list[tuple[str, Pass]]:
         ("remove dead", remove_dead),
         # While the iterations still look alike.
         ("roll loops", roll_loops),
-        # Before constants are marked, which takes no tensor of a run-time size.
-        ("hoist invariants", hoist_invariants),
+        # Before constants are marked, which would store the positions.
+        ("fold positions", fold_positions),
         ("remove dead", remove_dead),
         # Before constants are marked, which would fold codes and scales into full-width weights.
         ("recognise quantised", recognise_quantised),

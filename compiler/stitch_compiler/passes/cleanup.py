@@ -22,7 +22,7 @@ def remove_dead(graph: Graph) -> None:
     graph.nodes = kept[::-1]
 
 
-def uses_sizes(node: Compute) -> bool:
+def _uses_sizes(node: Compute) -> bool:
     indices = [index for part in expr.nodes(node.body) for index in part.indices]
     indices += [var.extent for reduction in expr.reductions(node.body) for var in reduction.over]
     return any(isinstance(a, Size) for index in (*node.out.shape, *indices) for a in index.atoms())
@@ -38,7 +38,7 @@ def mark_constants(graph: Graph) -> None:
     def is_fixed(node: Compute) -> bool:
         has_fixed_reads = all(value.is_constant or value in patterns for value in node.reads)
         return (
-            node.out.role == "temp" and has_fixed_reads and not (node.decodes or uses_sizes(node))
+            node.out.role == "temp" and has_fixed_reads and not (node.decodes or _uses_sizes(node))
         )
 
     def move(node: Compute) -> None:

@@ -16,7 +16,7 @@ from stitch_compiler.ir.quantised import WithScale
 _IDENTITIES = {"logical_and": True, "bitwise_and": True, "logical_or": False, "bitwise_or": False}
 
 
-def _index(node: Expr) -> Index | None:
+def index_of(node: Expr) -> Index | None:
     if isinstance(node, Const) and node.dtype == torch.int64:
         return Index.of(int(node.value))
     return node.index if isinstance(node, IndexValue) else None
@@ -37,7 +37,7 @@ def _with_known_positions(load: Load) -> Load:
     """A position that is only arithmetic on loops becomes part of the load's own index."""
     at, unknown = list(load.at), {}
     for dim, pick in zip(load.picked, load.picks, strict=True):
-        if (index := _index(pick)) is not None and index.is_below(load.value.shape[dim]):
+        if (index := index_of(pick)) is not None and index.is_below(load.value.shape[dim]):
             at[dim] = index
         else:
             unknown[dim] = pick
@@ -59,7 +59,7 @@ def _simplified(node: Expr) -> Expr:
         ):
             return kept
         case Op(name, (first, second)):
-            a, b = _index(first), _index(second)
+            a, b = index_of(first), index_of(second)
             return (a is not None and b is not None and _of_indices(name, a, b)) or node
     return node
 
