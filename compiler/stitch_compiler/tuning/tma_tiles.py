@@ -112,12 +112,16 @@ def tma_time(problem: Problem, tile: Tile, sms: int) -> float:
         compute = (waves - 1) * each + main_loop + 1.3 * epilogue
     row_bytes = (problem.x_bytes or problem.k_bytes) + problem.row_bytes
     memory = (sum(problem.ns) * problem.k_bytes + m * row_bytes) / 3.5e6
-    return 1.7 + math.pow(compute**6 + memory**6, 1 / 6)
+    # Smaller tiles read their operands more often, and L2 serves the epilogue too.
+    loaded = blocks * (min(tile.m, m) + tile.n) * problem.k_bytes / tile.splits
+    from_l2 = (loaded / 12e6 + m * problem.row_bytes / 4.5e6) * (problem.x_bytes is None)
+    return 1.7 + max(math.pow(compute**6 + memory**6, 1 / 6), from_l2)
 
 
 def _fits(problem: Problem, tile: Tile) -> bool:
     multiple = math.lcm(64 if problem.is_gated else 32, problem.head)
-    is_heavy = problem.instructions > 24 or problem.head > 1 or problem.reads_rows
+    holds_more = problem.head > 1 or problem.reads_rows or problem.is_gated
+    is_heavy = holds_more or problem.instructions > 24
     would_spill = tile.is_ping_pong and tile.m * tile.n > 160 * 128 and is_heavy
     is_meant = tile.loop == ("" if problem.loop == "FP8" else problem.loop)
     return is_meant and tile.n % multiple == 0 and not would_spill
