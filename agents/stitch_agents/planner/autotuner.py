@@ -14,6 +14,7 @@ from pathlib import Path
 
 import torch
 
+from stitch_agents.verifier import gpu_lock
 from stitch_agents.verifier.timer import events
 from stitch_compiler.emit.candidate import candidate_text
 from stitch_compiler.emit.wrapper import record_of
@@ -130,7 +131,11 @@ def time_choices(plan: Plan, keys: Sequence[str], device: torch.device) -> dict[
     winners = {}
     for key, libraries in built(plan, keys, target_of(device)).items():
         try:
-            times = microseconds({n: loaded(path, record, device) for n, path in libraries.items()})
+            with gpu_lock.using(device):
+                runs = {label: loaded(path, record, device) for label, path in libraries.items()}
+            with gpu_lock.using(device, alone=True):
+                times = microseconds(runs)
+            del runs
         except torch.OutOfMemoryError:  # the model itself may still fit
             continue
         winners[key] = winner(plan.graph.choices[key], times)

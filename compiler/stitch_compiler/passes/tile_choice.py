@@ -69,9 +69,12 @@ def _operation(gemm: TmaGemm) -> str:
 
 
 def prefers_tma(
-    graph: Graph, options: Options, node: Compute, library: Sequence[Node], is_beside_norm: bool
+    graph: Graph, options: Options, node: Compute, library: Sequence[Node], norms: float
 ) -> str | None:
-    """The key of the choice, if `node` is faster than what it would replace."""
+    """The key of the choice, if `node` is faster than what it would replace.
+
+    `norms` is how much of a norm's kernel the library would cost besides.
+    """
     gemm, sms = gemm_of(node), options.hopper_sms
     assert gemm and sms
     problem = _problem(node, gemm)
@@ -84,7 +87,7 @@ def prefers_tma(
         return key
     # A norm is folded only if the GEMMs on both sides of it are generated.
     norm_bytes = 2 * min(_bytes([node.out]), _bytes([gemm.left]))
-    penalty = tma_tiles.elementwise_time(norm_bytes) / 2 * is_beside_norm
+    penalty = tma_tiles.elementwise_time(norm_bytes) * norms
     if len(library) > 1 and isinstance(library[-1], Matmul):  # whose results become views
         library = [replace(n, out=replace(n.out)) for n in library if isinstance(n, Matmul)]
     own, other = tma_tiles.tma_time(problem, tiles[0], sms), sum(map(_library_time, library))

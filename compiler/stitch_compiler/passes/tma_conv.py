@@ -112,7 +112,7 @@ def use_tma_conv(graph: Graph, options: Options) -> None:
             if not (node and (conv := gemm_of(node)) and follows_tiles(node, conv)):
                 continue
             node.body = with_stages(node)
-            if key := prefers_tma(graph, options, node, replaced, False):
+            if key := prefers_tma(graph, options, node, replaced, 0):
                 node.body = with_gemm(node, choice=key)
                 new |= {call: [], replaced[-1]: [node]}
             break

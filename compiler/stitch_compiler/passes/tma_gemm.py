@@ -194,9 +194,11 @@ class _Routing:
         before = (origin for call in calls for origin in call.origins)
         node.origins = tuple(dict.fromkeys((*before, *node.origins)))
         node.lead = calls[0].origins[0]
-        neighbours = [self._makers.get(calls[0].a), *self._users[node.out]]
+        # Without the norm before it, the GEMM that makes x would have less to store.
+        norms = bool(norm_of(self._makers.get(calls[0].a))) / 2
+        norms += any(map(norm_of, self._users[node.out]))
         replaced = [*dict.fromkeys((*calls, place))]
-        key = prefers_tma(self._graph, self._options, node, replaced, any(map(norm_of, neighbours)))
+        key = prefers_tma(self._graph, self._options, node, replaced, norms)
         if key is None:
             return False
         node.body = with_gemm(node, choice=key)

@@ -124,6 +124,9 @@ __device__ auto rotate_heads(const T* cos, const T* sin, unsigned positions) {
     using Fragment = std::decay_t<decltype(fragment)>;
     constexpr int kWidth = Fragment::kWidth, kHalf = kHead / (8 * kWidth);  // in a thread's vectors
     static_assert(kHead % (8 * kWidth) == 0 && Fragment::kVectors % (2 * kHalf) == 0, "a thread has both halves of a head");
+    const auto start_of = [=, &fragment](int r) { return int64_t(unsigned(fragment.row(r)) % positions) * kHead; };
+#pragma unroll
+    for (int r = 0; r < Fragment::kRows; ++r) prefetch((threadIdx.x % 2 ? sin : cos) + start_of(r) + threadIdx.x / 2 % 2 * kHead / 2);
     struct { typename Fragment::Values at[kHalf]; } high;
     return [=, &fragment, source = before()](int v) mutable {
       if (v % (2 * kHalf) >= kHalf) return high.at[v % kHalf];
@@ -132,7 +135,7 @@ __device__ auto rotate_heads(const T* cos, const T* sin, unsigned positions) {
       if (fragment.column(0) >= kColumns) return low;
 #pragma unroll
       for (int r = 0; r < Fragment::kRows; ++r) {
-        const int64_t start = int64_t(unsigned(fragment.row(r)) % positions) * kHead + (v % kHalf * 4 + threadIdx.x % 4) * kWidth;
+        const int64_t start = start_of(r) + (v % kHalf * 4 + threadIdx.x % 4) * kWidth;
         const auto read = [&](const T* table, int half) { return load_floats<kWidth>(table + start + half * kHead / 2); };
         const Vec<float, kWidth> cosines[] = {read(cos, 0), read(cos, 1)}, sines[] = {read(sin, 0), read(sin, 1)};
 #pragma unroll
