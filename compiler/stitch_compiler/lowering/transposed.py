@@ -63,12 +63,13 @@ class _Axis:
 def _channel_parts(weight: Value, axes: Sequence[_Axis], groups: int) -> list[Index]:
     """A channel's digits: group, places along the outer axes, filters, last place, more filters.
 
-    A thread on tensor cores has four channels. If its neighbour has the same filters at the next
-    place, their stores fill whole sectors of memory in either layout of the result.
+    A thread on tensor cores has 16 bytes of channels. If its neighbour has the same filters at the
+    next place, their stores fill whole sectors of memory in either layout of the result.
     """
     filters, (*outer, last) = weight.shape[1], (Index.of(axis.phases) for axis in axes)
+    width = 8 if weight.dtype.itemsize == 2 and filters.is_multiple_of(8) else 4
     is_wide = weight.shape[0].example // groups > MAX_THIN and filters.is_multiple_of(4)
-    own = Index.of(4) if is_wide and last == 2 else filters
+    own = Index.of(width) if is_wide and last == 2 else filters
     return [Index.of(groups), *outer, filters // own, last, own]
 
 

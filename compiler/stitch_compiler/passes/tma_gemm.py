@@ -155,7 +155,7 @@ def follows_tiles(kernel: Compute, gemm: TmaGemm) -> bool:
     inner, loads = columns[-1], epilogue_loads(kernel.body)
     return (
         {*rows, *columns} == {*kernel.axes}
-        and inner.extent.is_multiple_of(VECTOR)
+        and inner.extent.is_multiple_of(4 if kernel.out.dtype.itemsize >= 4 else VECTOR)
         and vector_width(inner, kernel.out, kernel.out.offset(kernel.at)) >= 4
         and all(not x.picks and x.value.offset(x.at).step(inner) in (0, 1) for x in loads)
     )
