@@ -18,19 +18,22 @@ def however_small(monkeypatch):
 def test_windows_and_epilogues(check):
     def forward(m, x):
         y = (m.same(x) + x).relu()
-        return F.silu(m.uneven(y)), m.up(F.interpolate(y, scale_factor=2)), m.pointwise(y)
+        enlarged = m.up(F.interpolate(y, scale_factor=2)), m.transposed(y)
+        return F.silu(m.uneven(y)), *enlarged, m.pointwise(y)
 
     layers = {
         "same": nn.Conv2d(64, 64, 3, padding=1),
         "uneven": nn.Conv2d(64, 24, (3, 2), stride=(1, 2), padding=(2, 0), dilation=(1, 3)),
         "up": nn.Conv2d(64, 16, 3, padding=1),
+        "transposed": nn.ConvTranspose2d(64, 16, 3, stride=2, padding=1, output_padding=1),
         "pointwise": nn.Conv2d(64, 40, 1, bias=False),
     }
     x = torch.randn(2, 64, 7, 10).half().contiguous(memory_format=torch.channels_last)
     layers = {name: layer.half() for name, layer in layers.items()}
     made = check(forward, x, batches=(1,), options=HOPPER, tolerance=2e-3, **layers)
-    assert kinds(made.plan) == ["kernel"] * 4
-    assert made.cuda.read_text().count("Im2col<") == 3
+    assert kinds(made.plan) == ["kernel"] * 5
+    assert made.cuda.read_text().count("Im2col<") == 4
+    assert "Window<2, 1, 0, 1, 1>" in made.cuda.read_text()
 
 
 def test_group_norm_takes_its_moments_from_the_convolution(check):

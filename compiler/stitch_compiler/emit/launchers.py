@@ -16,7 +16,7 @@ from stitch_compiler.emit.scan import ScanWriter
 from stitch_compiler.emit.tiled import TILES, WORDS, Kernel, TiledWriter
 from stitch_compiler.emit.tma import TmaWriter
 from stitch_compiler.ir import expr
-from stitch_compiler.ir.contractions import Contraction, Pack
+from stitch_compiler.ir.contractions import Contraction, Pack, main_contraction
 from stitch_compiler.ir.expr import Op
 from stitch_compiler.ir.graph import Compute, Value
 from stitch_compiler.ir.in_place import InPlace
@@ -202,10 +202,14 @@ def _launcher(job: str, kernel: Kernel, axes: Axes) -> list[str]:
     return [*lines, *cpp.statement("launch_early", arguments), "}"]
 
 
-def _streams(step: Step) -> bool:
-    """Whether it has work to do before its wait: see `launch_dependents` in `launch.cuh`."""
-    parts = expr.nodes(step.node.body) if isinstance(step.node, Compute) else ()
-    return any(isinstance(part, InPlace) for part in parts)
+def _repay_an_early_start(steps: Sequence[Step | None]) -> bool:
+    """Some have work to do before their wait: see `launch_dependents` in `launch.cuh`.
+
+    Any other tensor-core kernel would crowd its few blocks onto the SMs that come free first.
+    """
+    kernels = (step.node for step in steps if step and isinstance(step.node, Compute))
+    loops = [main for kernel in kernels if (main := main_contraction(kernel.body))]
+    return bool(loops) and all(isinstance(loop, InPlace) for loop in loops)
 
 
 class Launchers:
@@ -222,14 +226,14 @@ class Launchers:
                 alike.setdefault(text, []).append(use)
 
         pairs = pairwise(step for step in steps if step.kind != "prepare")
-        before_streaming = {step.id for step, after in pairs if _streams(after)}
+        following = {step.id: after for step, after in pairs}
         self._by_node: dict[Compute, tuple[Launcher, list[Value]]] = {}
         self._used: dict[str, Launcher] = {}
         jobs = naming.kernels([[use.step for use in uses] for uses in alike.values()])
         for job, uses in zip(jobs, alike.values(), strict=True):
             name = names.new(f"launch_{job}")
             parameters = naming.parameters([(use.node, use.reads) for use in uses])
-            launches_next = any(use.step.id in before_streaming for use in uses)
+            launches_next = _repay_an_early_start([following.get(use.step.id) for use in uses])
             texts = uses[0].write(
                 name.removeprefix("launch_"), parameters, launches_next=launches_next
             )

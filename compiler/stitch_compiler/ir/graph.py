@@ -346,6 +346,8 @@ class Conv(LibraryCall):
     padding: tuple[int, ...]
     dilation: tuple[int, ...]
     tf32: bool = True
+    wanted: tuple[tuple[int, Index], ...] = ()
+    """Along each axis, where the part of `out` that is read starts, and its size, if not all is."""
 
     @property
     def channel_dim(self) -> int:

@@ -86,9 +86,11 @@ class Window(NamedTuple):
     stride: int
     padding: int
     dilation: int
+    end_padding: int
 
     def __str__(self) -> str:
-        return f"Window<{', '.join(map(str, self))}>"
+        listed = self[:-1] if self.end_padding == self.padding else self
+        return f"Window<{', '.join(map(str, listed))}>"
 
 
 @dataclass(frozen=True, eq=False)

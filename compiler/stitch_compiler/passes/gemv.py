@@ -15,10 +15,12 @@ from stitch_compiler.ir.quantised import Encoding, type_name
 from stitch_compiler.ir.rows import row_stride
 from stitch_compiler.options import Options
 from stitch_compiler.passes.narrow_conv import finished
-from stitch_compiler.passes.routing import is_fast
+from stitch_compiler.passes.routing import is_fast, suits_gemm
 from stitch_compiler.passes.staging import behind_views, pin
 
 MAX_ROWS = 16
+MAX_FLOAT32_ROWS = 8
+"""With more, a GEMM on packed weights is up to twice as fast."""
 MIN_WEIGHTS = 1 << 16
 CHUNK_BYTES = 128
 """Of K, which a warp takes at a time."""
@@ -73,6 +75,8 @@ def _is_candidate(call: Matmul, graph: Graph, options: Options) -> bool:
     is_fixed = call.b.rank == 2 and call.b.is_constant and call.a.dtype in PRECISIONS
     if call.a.dtype == torch.float32 and is_fast(call, options):
         return False  # until its weights have been rounded to bfloat16
+    if product(call.a.shape[:-1]).example > MAX_FLOAT32_ROWS and suits_gemm(call, options):
+        return False
     is_large = (call.b.numel.constant or 0) >= MIN_WEIGHTS
     return is_fixed and is_large and has_few_rows(product(call.a.shape[:-1]), graph)
 

@@ -61,6 +61,7 @@ def _cut(conv: Conv, margins: list[int], starts: list[int], sizes: list[Index]) 
         return finished(conv, more[[*at[:2], *pixel]], at)
 
     bare = replace(conv, out=more, padding=tuple(margins), bias=None, residual=None, clamp=None)
+    bare.wanted = tuple(zip(starts, conv.out.shape[2:], strict=True))
     return [bare, Compute.define(conv.out, element, conv.origins)]
 
 

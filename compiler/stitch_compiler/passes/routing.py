@@ -19,6 +19,8 @@ Convolution with under 8 channels per group
 Any other large convolution
     An implicit GEMM, if that saves a pass over memory. The rates are alike in TF32. In 16 bits
     cuDNN is up to twice as fast, so K must also be short.
+Any 2-D convolution that is left, on Hopper
+    `TmaGemm`, where `tma_conv.py` expects that to beat cuDNN.
 Batch of tiny matmuls, or convolution of one pixel
     A plain reduction (`algebra.py`, `narrow_conv.py`), which reads any layout and fuses.
 Anything else

@@ -24,11 +24,25 @@ from stitch_compiler.passes.tma_gemm import PRECISIONS, follows_tiles
 
 MAX_STRIDE, MAX_REACH = 8, 127
 """Of TMA's im2col mode."""
+MIN_LARGE, MIN_FILTERS, MAX_SHORT_K = 4e9, 256, 512
 
 
 def _windows(call: Conv) -> tuple[Window, ...]:
     taps = (size.example for size in call.b.shape[2:])
-    return tuple(map(Window, taps, call.stride, call.padding, call.dilation))
+    return tuple(map(Window, taps, call.stride, call.padding, call.dilation, call.padding))
+
+
+def _cropped(call: Conv) -> tuple[Window, ...] | None:
+    """With the uneven padding that cuDNN could not have, so that only what is wanted is made."""
+    windows, axes = [], zip(_windows(call), call.wanted, call.out.shape[2:], strict=False)
+    for window, (start, size), made in axes:
+        spare = (made - size - start).constant
+        if spare is None or window.stride != 1:
+            return None
+        before, after = window.padding - start, window.padding - spare
+        windows.append(window._replace(padding=before, end_padding=after))
+    is_usual = all(min(w.padding, w.end_padding) >= 0 for w in windows) and not _is_pointwise(call)
+    return tuple(windows) if windows and is_usual else None
 
 
 def _is_pointwise(call: Conv) -> bool:
@@ -52,19 +66,31 @@ def fits_tma(call: Conv) -> bool:
     )
 
 
-def _kernel(call: Conv) -> Compute:
-    """Its tile is chosen later."""
+def beats_implicit_gemm(call: Conv, options: Options) -> bool:
+    """With a short K and many filters, as in a transposed convolution, it is 1.4 to 1.7 times as
+    fast: an implicit GEMM gathers its rows again for each tile of filters."""
+    filters, k = call.b.shape[0].example, product(call.b.shape[1:]).example
+    is_allowed = options.tf32_convolutions or call.a.dtype != torch.float32
+    is_large = call.out.numel.example * k >= MIN_LARGE and not _is_pointwise(call)
+    suits = is_allowed and is_large and filters >= MIN_FILTERS and k <= MAX_SHORT_K
+    return bool(options.hopper_sms) and suits and fits_tma(call)
+
+
+def _kernel(call: Conv, cropped: tuple[Window, ...] | None = None) -> Compute:
+    """Its tile is chosen later. One that is `cropped` is only for inlining into its user."""
     filters, channels, *taps = call.b.shape
-    k, windows = product([*taps, channels]), _windows(call)
+    k, windows = product([*taps, channels]), cropped or _windows(call)
     weight = strided_view(f"{call.b.name}:matrix", call.b, [(filters, k), (k, ONE)], ZERO)
-    rows, x = [call.out.shape[0], *call.out.shape[2:]], call.a
+    parts = call.wanted if cropped else [(0, size) for size in call.out.shape[2:]]
+    rows, x = [call.out.shape[0], *(size for _, size in parts)], call.a
     if _is_pointwise(call):
         pixels = (axes_of(x)[dim] for dim in (0, 2, 3))
         x = strided_view(f"{x.name}:pixels", x, [*pixels, (k, ONE)], ZERO)
 
     def element(at: Sequence[Index]) -> expr.Expr:
         over = [*map(loop, "rs", taps), loop("k", channels)]
-        axes = zip(at[2:], over, windows, strict=False)
+        place = [i - start for i, (start, _) in zip(at[2:], parts, strict=True)]
+        axes = zip(place, over, windows, strict=False)
         pixel = [i * w.stride + tap * w.dilation - w.padding for i, tap, w in axes]
         conv = TmaConv(
             "sum",
@@ -73,7 +99,7 @@ def _kernel(call: Conv) -> Compute:
             window=False,
             dtype=torch.float32,
             right=weight[[at[1], flatten(over, [*taps, channels])]],
-            row=recombine(flatten([at[0], *at[2:]], rows)),
+            row=recombine(flatten([at[0], *place], rows)),
             extent=(ONE, product(rows), filters),
             precision=PRECISIONS[x.dtype],
             group=ZERO,
@@ -107,7 +133,8 @@ def use_tma_conv(graph: Graph, options: Options) -> None:
         offers: list[tuple[Compute | None, list[Node]]] = [(kernel, [call])]
         is_private = out.role == "temp" and not out.alias and out not in viewed
         if is_private and len(users[out]) == 1 and users[out][0] not in new:
-            offers.insert(0, (_with_user(kernel, users[out][0]), [call, *users[out]]))
+            fused = _with_user(_kernel(call, _cropped(call)), users[out][0])
+            offers.insert(0, (fused, [call, *users[out]]))
         for node, replaced in offers:
             if not (node and (conv := gemm_of(node)) and follows_tiles(node, conv)):
                 continue

@@ -47,6 +47,8 @@ _SLICE: dict[Tile, float] = {
 """What the main loop takes for 128 bytes of K."""
 _IM2COL = 0.06 / 128
 """What it takes longer for each row that TMA gathers."""
+_IM2COL_FROM_L2 = 128 / 77e3
+"""And then the least for each row of a stage, which holds small tiles back."""
 _TILE_LATENCY = 1.3
 """From one main loop of a warpgroup to its next. An SM has two such warpgroups at work."""
 _INSTRUCTIONS = {
@@ -102,7 +104,9 @@ def tma_time(problem: Problem, tile: Tile, sms: int) -> float:
     columns = tile.n // (1 + problem.is_gated)
     blocks = math.ceil(m / tile.m) * sum(math.ceil(n / columns) for n in ns) * tile.splits
     waves, adding_up = math.ceil(blocks / sms), 0.65 * tile.splits * (tile.splits > 1)
-    each_slice = _SLICE[tile] + _IM2COL * tile.m * (problem.x_bytes is not None)
+    each_slice = _SLICE[tile]
+    if problem.x_bytes is not None:
+        each_slice = max(each_slice + _IM2COL * tile.m, (tile.m + tile.n) * _IM2COL_FROM_L2)
     main_loop = math.ceil(problem.k_bytes / 128 / tile.splits) * each_slice + adding_up
     issued = max(tile.m, 64) * columns * (2 + problem.instructions) * 5e-6
     epilogue = max(issued, min(tile.m, m) * columns * problem.row_bytes / sum(ns) / 5e4)

@@ -7,11 +7,11 @@
 
 namespace stitch {
 
-// A filter along one axis. The padding is that at each end.
-template <int kTaps, int kStride = 1, int kPadding = 0, int kDilation = 1>
+// A filter along one axis.
+template <int kTaps, int kStride = 1, int kPadding = 0, int kDilation = 1, int kEndPadding = kPadding>
 struct Window {
   static constexpr int taps = kTaps, stride = kStride, padding = kPadding, dilation = kDilation;
-  static constexpr int last_start = kPadding - (kTaps - 1) * kDilation;  // from the image's last pixel
+  static constexpr int last_start = kEndPadding - (kTaps - 1) * kDilation;  // from the image's last pixel
   static int64_t results(int64_t pixels) { return (pixels + last_start + kPadding + kStride - 1) / kStride; }
 };
 
