@@ -4,7 +4,7 @@
 // 16 contiguous bytes of a row, and hands them over four elements (a quad) at a time.
 #pragma once
 
-#include "fragments.cuh"
+#include "pairs.cuh"
 #include "tf32.cuh"
 
 namespace stitch {
@@ -43,7 +43,7 @@ __device__ QuadOf<T> column_quad(const Vec<uint32_t, kWords> (&rows)[4], int i) 
   if constexpr (sizeof(T) == 4) {
     return {{rows[0][i], rows[1][i], rows[2][i], rows[3][i]}};
   } else {
-    const auto pair = [i](uint32_t a, uint32_t b) { return i % 2 ? a >> 16 | (b & 0xffff0000) : (a & 0xffff) | b << 16; };
+    const auto pair = [i](uint32_t a, uint32_t b) { return pick_bytes(a, b, i % 2 ? 0x7632 : 0x5410); };
     return {{pair(rows[0][i / 2], rows[1][i / 2]), pair(rows[2][i / 2], rows[3][i / 2])}};
   }
 }
@@ -66,27 +66,39 @@ __device__ __forceinline__ void mma_quads(Quad& acc, const QuadOf<T>& top, const
   }
 }
 
-// Words that no other thread of the SM will want. The load is issued where it stands: the compiler moves it
-// past no barrier and no `wait_for_inputs`, even if `from` is const and __restrict__.
+// The compiler adds later offsets to this pointer, and constant ones in the instruction. Else it may regroup
+// the sums, and work out every address of an unrolled loop in 64 bits.
+template <class T>
+__device__ __forceinline__ const T* as_base(const T* pointer) {
+#ifdef __CUDA_ARCH__
+  asm("" : "+l"(pointer));
+#endif
+  return pointer;
+}
+
+// Words that no other thread of the SM will want, or zeros unless `is_read`. The load is issued where it stands:
+// the compiler moves it past no barrier and no `wait_for_inputs`, even if `from` is const and __restrict__.
 template <int kWords = 4>
-__device__ __forceinline__ Vec<uint32_t, kWords> load_streaming(const void* from) {
-  Vec<uint32_t, kWords> w;
+__device__ __forceinline__ Vec<uint32_t, kWords> load_streaming(const void* from, bool is_read = true) {
+  Vec<uint32_t, kWords> w = {};
 #if __CUDA_ARCH__ >= 800
   static_assert(kWords == 1 || kWords == 2 || kWords == 4);
-#ifdef STITCH_EVICT_FIRST
-#define STITCH_LOAD(operands)                                                      \
-  "{.reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0;" \
-  "ld.global.L1::no_allocate.L2::cache_hint.L2::128B" operands ", policy;}"
+#if defined(STITCH_EVICT_FIRST) && __CUDA_ARCH__ >= 900
+// What `createpolicy.fractional.L2::evict_first` gives. That instruction's result would take two registers.
+#define STITCH_HINTED(operands) ".L2::cache_hint" operands ", 0x12f0000000000000"
 #else
-#define STITCH_LOAD(operands) "ld.global.L1::no_allocate.L2::128B" operands ";"
+#define STITCH_HINTED(operands) operands
 #endif
-  if constexpr (kWords == 1) asm volatile(STITCH_LOAD(".b32 %0, [%1]") : "=r"(w[0]) : "l"(from));
-  if constexpr (kWords == 2) asm volatile(STITCH_LOAD(".v2.b32 {%0,%1}, [%2]") : "=r"(w[0]), "=r"(w[1]) : "l"(from));
-  if constexpr (kWords == 4)
-    asm volatile(STITCH_LOAD(".v4.b32 {%0,%1,%2,%3}, [%4]") : "=r"(w[0]), "=r"(w[1]), "=r"(w[2]), "=r"(w[3]) : "l"(from));
+#define STITCH_LOAD(operands, test, ...)                                                             \
+  asm volatile("{.reg .pred p; setp.ne.b32 p, " test ", 0; @p ld.global.L1::no_allocate.L2::128B" \
+               STITCH_HINTED(operands) ";}" : __VA_ARGS__ : "l"(from), "r"(int(is_read)))
+  if constexpr (kWords == 1) STITCH_LOAD(".b32 %0, [%1]", "%2", "+r"(w[0]));
+  if constexpr (kWords == 2) STITCH_LOAD(".v2.b32 {%0,%1}, [%2]", "%3", "+r"(w[0]), "+r"(w[1]));
+  if constexpr (kWords == 4) STITCH_LOAD(".v4.b32 {%0,%1,%2,%3}, [%4]", "%5", "+r"(w[0]), "+r"(w[1]), "+r"(w[2]), "+r"(w[3]));
 #undef STITCH_LOAD
+#undef STITCH_HINTED
 #else
-  memcpy(&w, from, sizeof w);
+  if (is_read) memcpy(&w, from, sizeof w);
 #endif
   return w;
 }
@@ -105,15 +117,14 @@ __device__ __forceinline__ Bytes16 load_bytes(const void* from) {
 // their neighbours: L1 sets a line aside for each request in flight, however little of it is asked for.
 class Lines {
  public:
-  // `row(i)` points at row i, of which only the first `bytes` exist. The others count as 0.
+  // From `start` bytes past `row(i)`, for each row i.
   template <class Row>
-  __device__ __forceinline__ static Lines load(Row row, int bytes = 128) {
+  __device__ __forceinline__ static Lines load(Row row, unsigned start) {
     Lines lines;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int offset = (lane_group() % 2 ^ i) * 64 + own_quad() * 16;
-      const char* from = reinterpret_cast<const char*>(row(lane_group() / 2 * 2 + i)) + offset;
-      lines.loaded_[i] = bytes >= 128 || offset < bytes ? load_streaming(from) : Bytes16{};
+      lines.loaded_[i] = load_streaming(as_base(reinterpret_cast<const char*>(row(lane_group() / 2 * 2 + i)) + offset) + start);
     }
     return lines;
   }

@@ -42,7 +42,8 @@ class DecodeAttention {
     // Only a whole Hopper GPU is sure to take clusters of over 8, and they start later.
     const bool is_long_and_narrow = gpu.is_hopper && gpu.sm_count >= 128 && clusters <= 4 && keys >= 4096;
     const int64_t most = minimum(gpu.sm_count / clusters, (keys - 1) / (kWarps * Tile::kKeys) + 1);
-    const unsigned splits = cluster::is_compiled() ? clamp<int64_t>(most, 1, is_long_and_narrow ? kMaxSplits : 8) : 1;
+    unsigned splits = !cluster::is_compiled() ? 1 : is_long_and_narrow ? kMaxSplits : 8;
+    while (splits > 1 && splits > most) splits /= 2;
     if (keys > INT32_MAX / 2) fail("attention has too many keys");
     return {blocks_for(clusters * splits, 1), threads, sizeof(Shared), stream, true, splits};
   }
@@ -59,7 +60,6 @@ class DecodeAttention {
   template <int kNewRows = 0, class LiveKeys, class Prologue, class Score, class Epilogue, class... Appends>
   __device__ __forceinline__ static void run(int keys, Rows<T> k, Rows<T> v, LiveKeys live_keys, Prologue prologue,
                                              Score score, Epilogue epilogue, Appends... appends) {
-    launch_dependents();
     Shared& shared = *reinterpret_cast<Shared*>(shared_memory());
     const int warp = threadIdx.x / 32, first_row = blockIdx.x / cluster::size() % kRowBlocks * BLOCK_M;
     const int own_row = minimum(first_row + lane_group() % BLOCK_M, QUERIES - 1);
@@ -67,22 +67,25 @@ class DecodeAttention {
     const int step = cluster::size() * kWarps * Tile::kKeys;
 
     // The counts may not have been written yet. Any will do for a prefetch.
-    const Range guess = live_range(live_keys(group(), own_row), keys);
+    const Range guess = live_range(load_counts(live_keys(group(), own_row), keys), keys);
     for (int i = 0, first = guess.begin + offset; i < kPrefetchedTiles && first < guess.end; ++i, first += step)
       Tile::prefetch_rows(k, v, first, guess.end);
     const int finished = (BLOCK_M + cluster::size() - 1 - cluster::rank()) / cluster::size();
     shared.inbox.open(finished * cluster::size() * sizeof(Partial));
     wait_for_inputs();
 
-    const Range live = live_range(live_keys(group(), own_row), keys);
+    const Counts counts = load_counts(live_keys(group(), own_row), keys);
     fill<kNewRows>(shared, first_row, prologue, appends...);
+    const Range live = live_range(counts, keys);
     __syncthreads();
+    launch_dependents();  // whose loads would have held up those above
 
     Tile tile;
     int first = live.begin + offset;
-    if (first < live.end) tile.load_keys(k, first, live.end), tile.load_values(v, first, live.end);
+    tile.load_keys(k, first, live.end);
 #pragma unroll 1
     for (; first < live.end; first += step) {
+      tile.load_values(v, first, live.end);
       auto scores = tile.logits(shared.queries[lane_group() % BLOCK_M]);
 #pragma unroll
       for (int j = 0; j < Tile::kKeys / 4; ++j) {
@@ -90,9 +93,8 @@ class DecodeAttention {
         const float scored = score(group(), own_row, minimum(key, live.end - 1), Vec<float, 1>{{scores[j]}})[0];
         scores[j] = key < live.end ? scored : -INFINITY;
       }
-      if (first + step < live.end) tile.load_keys(k, first + step, live.end);
+      tile.load_keys(k, first + step, live.end);
       tile.accumulate(scores);
-      if (first + step < live.end) tile.load_values(v, first + step, live.end);
     }
     tile.write([&](int row) -> Partial& { return shared.of_warps[row][warp]; });
     __syncthreads();
@@ -100,13 +102,16 @@ class DecodeAttention {
   }
 
  private:
+  struct Counts { int from_end, end; };
   struct Range { int begin, end; };
 
+  __device__ static Counts load_counts(const volatile int* counts, int keys) {
+    return counts ? Counts{counts[0], counts[1]} : Counts{keys, keys};
+  }
+
   // The keys that any of the block's queries sees.
-  __device__ static Range live_range(const volatile int* counts, int keys) {
-    if (!counts) return {0, keys};
-    int from_end = counts[0], end = counts[1];
-    if (end <= 0) from_end = end = keys;
+  __device__ static Range live_range(Counts counts, int keys) {
+    const auto [from_end, end] = counts.end > 0 ? counts : Counts{keys, keys};
     using Queries = ThreadGroup<8, 4>;
     return {keys - clamp(Queries::reduce(from_end, Max()), 0, keys), minimum(Queries::reduce(end, Max()), keys)};
   }
@@ -129,24 +134,25 @@ class DecodeAttention {
     (append_rows(appends), ...);
   }
 
-  // Block r % splits of the cluster finishes query r.
+  // Block r % splits of the cluster finishes query r. `splits` is a power of two.
   template <class Epilogue>
   __device__ __forceinline__ static void finish(Shared& shared, int first_row, Epilogue epilogue) {
     constexpr int kQuads = V_DIM / 4;
     const int splits = cluster::size();
     for (int item = threadIdx.x; item < BLOCK_M * kQuads; item += threads) {
       const int row = item / kQuads, col4 = item % kQuads;
-      const auto merged = Tile::merge(shared.of_warps[row], kWarps, col4);
-      Partial& sent = shared.of_blocks[row / splits * splits + cluster::rank()];
-      shared.inbox.send(row % splits, &sent.sums[col4], merged.sums);
-      if (col4 == 0) shared.inbox.send(row % splits, reinterpret_cast<Quad*>(&sent.peak), {{merged.peak, merged.total}});
+      const auto merged = Tile::template merge<kWarps>(shared.of_warps[row], col4);
+      const int owner = row & (splits - 1);
+      Partial& sent = shared.of_blocks[row - owner + cluster::rank()];
+      shared.inbox.send(owner, &sent.sums[col4], merged.sums);
+      if (col4 == 0) shared.inbox.send(owner, reinterpret_cast<Quad*>(&sent.peak), {{merged.peak, merged.total}});
     }
     shared.inbox.wait();
     for (int item = threadIdx.x; item < BLOCK_M * kQuads; item += threads) {
       const int slot = item / kQuads * splits, row = slot + cluster::rank(), col4 = item % kQuads;
       if (row >= BLOCK_M || first_row + row >= QUERIES) break;
-      const auto merged = Tile::merge(shared.of_blocks + slot, splits, col4);
-      const float scale = kEmpty == EmptyRows::zero && merged.total == 0 ? 0 : 1 / merged.total;
+      const auto merged = Tile::template merge<kMaxSplits>(shared.of_blocks + slot, splits, col4);
+      const float scale = kEmpty == EmptyRows::zero && merged.total == 0 ? 0 : __fdividef(1, merged.total);
       epilogue(group(), first_row + row, col4, each(merged.sums, [&](float sum) { return sum * scale; }));
     }
   }

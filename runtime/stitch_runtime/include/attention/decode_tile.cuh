@@ -1,11 +1,14 @@
 // One warp's part of a decode attention: 16 or 32 keys at a time in registers, and an online softmax over them.
 //
-// The logits are q k', with a query in each of the MMA's first 8 rows. That leaves each lane with four weights
-// of one query, just as the second MMA, v' p', takes them. So the result is transposed, and none of it is idle.
+// Few warps share an SM, so its time is that of its instructions, and no operand moves between lanes. A load
+// takes a whole line of four keys, and the first MMA has their 8 half lines as its columns. Its first 8 rows are
+// the queries' first halves, and the others their second. That leaves each lane with logits of one query, just
+// as the second MMA, v' p', takes them. So the result is transposed.
 #pragma once
 
 #include "../arch/pipeline.cuh"
 #include "../arch/quads.cuh"
+#include "../gemm/activations.cuh"
 
 namespace stitch {
 
@@ -15,7 +18,7 @@ class DecodeTile {
   // Eight lanes read a line of a row together.
   static constexpr int kVec = 16 / sizeof(T);
   static constexpr int kKeyLines = (QK_DIM - 1) / (8 * kVec) + 1, kValueLines = (V_DIM - 1) / (8 * kVec) + 1;
-  // An iteration takes one trip to memory however few keys it has, so short rows go 16 keys to a part, twice.
+  // The second MMA takes a part of 16 keys. Short rows have two in flight.
   static constexpr int kParts = kKeyLines + kValueLines == 2 ? 2 : 1;
 
  public:
@@ -32,7 +35,7 @@ class DecodeTile {
   using Partial = Softmax<Quad[V_DIM / 4]>;
 
   // The key of a lane's logit j.
-  __device__ static int own_key(int first, int j) { return first + j / 2 * 8 + 2 * own_quad() + j % 2; }
+  __device__ static int own_key(int first, int j) { return first + 4 * j + own_quad(); }
 
   __device__ static void prefetch_rows(Rows<T> k, Rows<T> v, int first, int end) {
     const bool is_key = threadIdx.x % 32 < 16;
@@ -48,42 +51,35 @@ class DecodeTile {
 
   // Neither reads a row from `end` on.
   __device__ __forceinline__ void load_keys(Rows<T> k, int first, int end) {
-#pragma unroll
-    for (int n = 0; n < kKeys / 8; ++n) {
-#pragma unroll
-      for (int i = 0; i < kKeyLines; ++i) {
-        const auto row = [&](int r) { return k.data + minimum(first + 8 * n + r, end - 1) * k.stride + i * 8 * kVec; };
-        keys_[n][i] = Lines::load(row, QK_DIM * sizeof(T) - 128 * i);
-      }
-    }
+    load_rows<QK_DIM>(keys_, k, first + lane_group() / 2, end, threadIdx.x % 8);
   }
 
   __device__ __forceinline__ void load_values(Rows<T> v, int first, int end) {
-#pragma unroll
-    for (int j = 0; j < 4 * kParts; ++j) {
-      const T* row = v.data + own_key(first, j) * v.stride + lane_group() * kVec;
-#pragma unroll
-      for (int i = 0; i < kValueLines; ++i)
-        values_[j / 4][i][j % 4] = in_value(i) && own_key(first, j) < end ? load_streaming(row + i * 8 * kVec) : Bytes16{};
-    }
+    load_rows<V_DIM>(values_, v, first + own_quad(), end, lane_group());
   }
 
   // `query` is that of this lane's group.
   __device__ __forceinline__ Scores logits(const Query& query) const {
-    Quad acc[kKeys / 8] = {};
+    // Word by word, since an MMA wants those of the two halves in alternate registers.
+    const volatile uint32_t* words = reinterpret_cast<const uint32_t*>(&query[own_quad()]);
+    Bytes16 halves[kKeyLines][2];
 #pragma unroll
-    for (int i = 0; i < 2 * kKeyLines; ++i) {
-      const Bytes16 own = in_key(i) ? load_bytes(&query[4 * i + own_quad()]) : Bytes16{};
-#pragma unroll
-      for (int n = 0; n < kKeys / 8; ++n) {
-        const Bytes16 keys = keys_[n][i / 2].half(i % 2);
-#pragma unroll
-        for (int j = 0; j < kVec / 4; ++j) mma_quads<T>(acc[n], quad<T>(own, j), {}, quad<T>(keys, j));
-      }
+    for (int n = 0; n < 8 * kKeyLines; ++n) {
+      const uint32_t word = words[n / 4 * 16 + n % 4];
+      halves[n / 8][n / 4 % 2][n % 4] = exists<QK_DIM>(n / 8, (n & 4) + own_quad()) ? word : 0;
     }
     Scores logits;
 #pragma unroll
-    for (int j = 0; j < 4 * kParts; ++j) logits[j] = acc[j / 2][j % 2];
+    for (int j = 0; j < 4 * kParts; ++j) {
+      Quad acc = {};
+#pragma unroll
+      for (int i = 0; i < kKeyLines; ++i) {
+#pragma unroll
+        for (int n = 0; n < kVec / 4; ++n)
+          mma_quads<T>(acc, quad<T>(halves[i][0], n), quad<T>(halves[i][1], n), quad<T>(keys_[j / 4][i][j % 4], n));
+      }
+      logits[j] = acc[0] + acc[3];
+    }
     return logits;
   }
 
@@ -133,46 +129,64 @@ class DecodeTile {
 #pragma unroll
         for (int j = 0; j < kVec / 2; j += 2) {
           const Quad sums = {{acc_[i][j][n], acc_[i][j][2 + n], acc_[i][j + 1][n], acc_[i][j + 1][2 + n]}};
-          if (2 * own_quad() + n < BLOCK_M && in_value(i))
+          if (2 * own_quad() + n < BLOCK_M && exists<V_DIM>(i, lane_group()))
             partial_of(2 * own_quad() + n).sums[(8 * i + lane_group()) * kVec / 4 + j / 2] = sums;
         }
       }
     }
   }
 
-  // Four columns of the softmax over the keys of `count` partial ones.
-  __device__ __forceinline__ static Softmax<Quad> merge(const Partial* parts, int count, int col4) {
-    constexpr int kAtOnce = 8;  // with no branch among them, their loads are in flight together
-    Softmax<Quad> merged = {{}, -INFINITY, 0};
-#pragma unroll 1
-    for (; count > 0; count -= kAtOnce, parts += kAtOnce) {
-      const float before = merged.peak;
+  // Four columns of the softmax over the keys of kCount partial ones.
+  template <int kCount>
+  __device__ __forceinline__ static Softmax<Quad> merge(const Partial* parts, int col4) {
+    Softmax<Quad> merged = {{}, kLeast, 0};
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) merged.peak = fmaxf(merged.peak, parts[minimum(i, count - 1)].peak);
-      const float shrink = weight(before, merged.peak);
-      merged.total *= shrink, merged.sums = each(merged.sums, [&](float sum) { return sum * shrink; });
+    for (int i = 0; i < kCount; ++i) merged.peak = fmaxf(merged.peak, parts[i].peak);
 #pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
-        const Partial& part = parts[minimum(i, count - 1)];
-        const float factor = weight(part.peak, merged.peak), total = part.total;
-        const Quad sums = part.sums[col4];
-        if (i < count) merged.total += factor * total;
+    for (int i = 0; i < kCount; ++i) {
+      const float factor = weight(parts[i].peak, merged.peak);
+      const Quad sums = parts[i].sums[col4];
+      merged.total += factor * parts[i].total;
 #pragma unroll
-        for (int j = 0; j < 4; ++j) merged.sums[j] += i < count ? factor * sums[j] : 0;
-      }
+      for (int j = 0; j < 4; ++j) merged.sums[j] += factor * sums[j];
     }
     return merged;
   }
 
- private:
-  __device__ static bool in_key(int i) { return (4 * i + 4) * kVec <= QK_DIM || (4 * i + own_quad()) * kVec < QK_DIM; }
-  __device__ static bool in_value(int i) { return (8 * i + 8) * kVec <= V_DIM || (8 * i + lane_group()) * kVec < V_DIM; }
-  __device__ static float weight(float score, float peak) { return __expf(score - (peak == -INFINITY ? 0 : peak)); }
+  // The same for a count that is a power of two, up to kMost.
+  template <int kMost>
+  __device__ __forceinline__ static Softmax<Quad> merge(const Partial* parts, int count, int col4) {
+    if constexpr (kMost > 1)
+      if (count < kMost) return merge<kMost / 2>(parts, count, col4);
+    return merge<kMost>(parts, col4);
+  }
 
-  Lines keys_[kKeys / 8][kKeyLines];
-  Bytes16 values_[kParts][kValueLines][4];
+ private:
+  static constexpr float kLeast = -0x1.fffffep127f;  // as a peak, so that a score of -inf has no weight
+
+  __device__ static float weight(float score, float peak) { return exp2_approx((score - peak) * 1.44269504f); }
+
+  // Whether a row has that one of the eight units of a line.
+  template <int DIM>
+  __device__ static bool exists(int line, int unit) { return (8 * line + 8) * kVec <= DIM || (8 * line + unit) * kVec < DIM; }
+
+  // A unit of each line of every fourth row, or zeros.
+  template <int DIM, int kLines>
+  __device__ __forceinline__ static void load_rows(Bytes16 (&to)[kParts][kLines][4], Rows<T> from, int row, int end, int unit) {
+    const T* own = as_base(from.data + row * from.stride + unit * kVec);
+#pragma unroll
+    for (int j = 0; j < 4 * kParts; ++j) {
+#pragma unroll
+      for (int i = 0; i < kLines; ++i) {
+        const bool is_read = 4 * j < end - row && exists<DIM>(i, unit);
+        to[j / 4][i][j % 4] = load_streaming(own + 4 * j * from.stride + 8 * i * kVec, is_read);
+      }
+    }
+  }
+
+  Bytes16 keys_[kParts][kKeyLines][4], values_[kParts][kValueLines][4];
   Quad acc_[kValueLines][kVec / 2] = {};
-  float peak_ = -INFINITY, total_ = 0;
+  float peak_ = kLeast, total_ = 0;
 };
 
 }  // namespace stitch

@@ -36,18 +36,23 @@ struct WeightsNK : DenseWeights, MmaColumns {
   __device__ WeightsNK(const T* data, int64_t stride) : data(data), stride(stride) {}
 
   __device__ Fragment load(int first, int last, int k) const {
-    const auto from = [&](int row) { return Lines::load([&](int i) { return data + minimum(row + i, last) * stride + k; }); };
+    const auto from = [&](int row) {
+      return Lines::load([&](int i) { return data + minimum(row + i, last) * stride; }, k * sizeof(T));
+    };
     return {from(first), from(first + 8)};
   }
 
   __device__ static void multiply(Quad& acc, const Fragment& weights, const T* x) {
+    Quad sum = {};  // so that one chunk's MMAs do not wait for another's
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const Bytes16 top = weights.top.half(half), bottom = weights.bottom.half(half);
       const Bytes16 own = load_bytes(x + (4 * half + own_quad()) * kVec);
 #pragma unroll
-      for (int i = 0; i < kVec / 4; ++i) mma_quads<T>(acc, quad<T>(top, i), quad<T>(bottom, i), quad<T>(own, i));
+      for (int i = 0; i < kVec / 4; ++i) mma_quads<T>(sum, quad<T>(top, i), quad<T>(bottom, i), quad<T>(own, i));
     }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) acc[i] += sum[i];
   }
 };
 
