@@ -16,7 +16,7 @@
 namespace stitch {
 
 struct DenseWeights {
-  static constexpr int kBytesInFlight = 256, kRoundsInFlight = 1;
+  static constexpr int kBytesInFlight = 512, kRoundsInFlight = 1;
 };
 
 struct MmaColumns {

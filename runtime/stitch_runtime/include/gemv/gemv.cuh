@@ -51,7 +51,7 @@ class Gemv {
   static constexpr int kPitch = ((K * sizeof(T) + 63) / 128 * 128 + 64) / sizeof(T);
 
  public:
-  static constexpr int threads = block_size, blocks_per_sm = 2;
+  static constexpr int threads = block_size, blocks_per_sm = kAhead * kDepth * sizeof(Fragment) > 288 ? 1 : 2;  // by the registers that they take
   using RowThreads = ThreadGroup<threads / BLOCK_M>;
 
   // Each of `groups` has rows of its own, and may pick other weights. `columns` are those of each joined matrix.
@@ -61,7 +61,12 @@ class Gemv {
     int tiles = 0;
     for (int count : columns) tiles += count_tiles(count);
     const unsigned row_blocks = blocks_for(groups * count_row_blocks(rows), 1);
-    const int most = maximum(Gpu::current().sm_count * (int64_t(tiles) * K * kResults >= 1 << 22 ? 2 : 1) / int(row_blocks), 1);
+    // One block leaves room on its SM for the next kernel's. Two are worth more for a long stream, and where they
+    // then have all the weights in registers before the wait.
+    const int sms = Gpu::current().sm_count;
+    const bool is_held_whole = kAhead * kRounds * BLOCK_M == 1 && tiles * row_blocks <= 2 * sms;
+    const bool is_long = int64_t(tiles) * K * kResults >= 1 << 22;
+    const int most = maximum(sms * (is_held_whole || is_long ? blocks_per_sm : 1) / int(row_blocks), 1);
     const int tiles_each = (tiles - 1) / most + 1;
     const int shared_bytes = kIsStaged ? BLOCK_M * kPitch * sizeof(T) : 0;
     return {dim3(row_blocks, (tiles - 1) / tiles_each + 1), threads, shared_bytes, stream, are_weights_settled};
