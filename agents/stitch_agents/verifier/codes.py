@@ -14,8 +14,7 @@ from stitch_compiler.ir.quantised import CODE_TYPES
 from stitch_runtime.subclasses import plain_tensors
 
 _SAMPLE = 1 << 16
-_GENTLE_STEP = 67
-"""One code in this many changes. A prime reaches every column."""
+_NUDGED_ONE_IN = 32
 
 
 def is_real(tensor: torch.Tensor) -> bool:
@@ -28,6 +27,14 @@ def bits(tensor: torch.Tensor) -> torch.Tensor:
     return tensor if is_real(tensor) or not tensor.is_floating_point() else tensor.view(torch.uint8)
 
 
+def _nudge(codes: torch.Tensor, generator: torch.Generator) -> None:
+    """A few move by one step, within their range, and never from E4M3's largest to its NaN."""
+    drawn = torch.empty_like(codes, device=generator.device)
+    flips = drawn.random_(_NUDGED_ONE_IN, generator=generator).eq(0).to(codes.device)
+    flips &= (codes & 0x7F) != 0x7E
+    codes.copy_((codes ^ flips.to(codes.dtype)).clamp_(codes.min(), codes.max()))
+
+
 def vary_codes(
     module: nn.Module, state: set[str], generator: torch.Generator, *, is_gentle: bool
 ) -> None:
@@ -36,17 +43,17 @@ def vary_codes(
         if tensor.dtype not in CODE_TYPES or path in state or not tensor.numel():
             continue
         codes, place = bits(tensor), generator.device
-        kinds, before = codes.flatten()[:_SAMPLE].unique(), codes.clone() if is_gentle else None
+        kinds = codes.flatten()[:_SAMPLE].unique()
         if len(kinds) > 2 and codes.ndim > 1:  # with two, it may be a mask
+            if is_gentle:
+                _nudge(codes, generator)
+                continue
             rows = torch.randperm(len(codes), generator=generator, device=place)
             codes.copy_(codes[rows.to(codes.device)].flip(-1))
         elif len(kinds) == 1 and tensor.dtype in (torch.int8, torch.uint8):
-            steps = torch.randint(2, codes.shape, generator=generator, device=place)
+            one_in = _NUDGED_ONE_IN**2 if is_gentle else 2  # each moves a whole group
+            steps = torch.randint(one_in, codes.shape, generator=generator, device=place).eq(1)
             codes.add_(steps.to(codes), alpha=1 if kinds[0] < 127 else -1)
-        if before is not None:
-            before = before.flatten()
-            before[::_GENTLE_STEP] = codes.flatten()[::_GENTLE_STEP]
-            codes.copy_(before.view(codes.shape))
 
 
 def rounded(values: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:

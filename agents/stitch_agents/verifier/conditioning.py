@@ -16,11 +16,11 @@ from stitch_agents.verifier.observation import held_tensors
 from stitch_compiler.ir.quantised import CODE_TYPES
 from stitch_runtime.subclasses import is_wrapper, plain_tensors
 
-LEVELS = ("calibrated", "perturbed", "centred", "nudged")
+LEVELS = ("calibrated", "perturbed", "centred", "nudged", "nudged anew")
 """Tried in order, until the controls are rejected."""
 _NUDGE = 1 / 6
 """Of the usual noise, which makes a pretrained language model chaotic: SmolLM2's error in
-bfloat16 goes from 2% to 50%."""
+bfloat16 goes from 2% to 50%. One nudge in ten still does."""
 _GAINS = {"calibrated": 1.5, "centred": 0.12}
 """Of norms: wide enough to reach a ReLU6's ceiling, or so narrow that a softmax is near linear."""
 
@@ -159,8 +159,8 @@ def condition(
 ) -> None:
     """Change the module in place. `run` calls it once, on typical inputs."""
     device = next((tensor.device for tensor in module.state_dict().values()), torch.device("cpu"))
-    generator = torch.Generator(device).manual_seed(seed)
-    _perturb(module, state, generator, _NUDGE if level == "nudged" else 1)
+    generator = torch.Generator(device).manual_seed(seed + (level == "nudged anew"))
+    _perturb(module, state, generator, _NUDGE if level.startswith("nudged") else 1)
     if level == "centred":
         module.apply(_centre)
     if level in _GAINS:
