@@ -38,11 +38,11 @@ _SLICE: dict[Tile, float] = {
     Tile(128, 128, loop="Promoting"): 0.42,
     Tile(64, 64, loop="Promoting"): 0.18,
     Tile(64, 32, loop="Promoting"): 0.14,
-    Tile(128, 128, loop="Decoding"): 0.42,
-    Tile(128, 128, True, loop="Decoding"): 0.41,
-    Tile(128, 64, loop="Decoding"): 0.26,
-    Tile(64, 64, loop="Decoding"): 0.17,
-    Tile(64, 32, loop="Decoding"): 0.12,
+    Tile(128, 128, loop="Decoding"): 0.55,
+    Tile(128, 128, True, loop="Decoding"): 0.53,
+    Tile(128, 64, loop="Decoding"): 0.34,
+    Tile(64, 64, loop="Decoding"): 0.22,
+    Tile(64, 32, loop="Decoding"): 0.16,
 }
 """What the main loop takes for 128 bytes of K."""
 _IM2COL = 0.06 / 128

@@ -6,6 +6,7 @@
 //                         it, and so never waits for it.
 //   kBytesInFlight        how many bytes of fragments a lane holds
 //   kRoundsInFlight       how many parts those are loaded in. With two, one arrives while the other is multiplied.
+//   kHasCodes             whether `multiply` has to decode them
 //   load(first, last, k)  the chunk at k of the columns from `first`. `last` stands in for any after it.
 //   multiply(acc, fragment, x)  as `mma_quads`, where x is the chunk in row `lane_group()` of the left operand
 //   column(half)          which of the 16 columns acc[2 * half] and acc[2 * half + 1] belong to
@@ -16,6 +17,7 @@
 namespace stitch {
 
 struct DenseWeights {
+  static constexpr bool kHasCodes = false;
   static constexpr int kBytesInFlight = 512, kRoundsInFlight = 1;
 };
 

@@ -62,11 +62,11 @@ class Gemv {
     for (int count : columns) tiles += count_tiles(count);
     const unsigned row_blocks = blocks_for(groups * count_row_blocks(rows), 1);
     // One block leaves room on its SM for the next kernel's. Two are worth more for a long stream, and where they
-    // then have all the weights in registers before the wait.
+    // then have all the weights in registers before the wait. Codes need the warps of two, to be decoded in time.
     const int sms = Gpu::current().sm_count;
     const bool is_held_whole = kAhead * kRounds * BLOCK_M == 1 && tiles * row_blocks <= 2 * sms;
     const bool is_long = int64_t(tiles) * K * kResults >= 1 << 22;
-    const int most = maximum(sms * (is_held_whole || is_long ? blocks_per_sm : 1) / int(row_blocks), 1);
+    const int most = maximum(sms * (is_held_whole || is_long || Format::kHasCodes ? blocks_per_sm : 1) / int(row_blocks), 1);
     const int tiles_each = (tiles - 1) / most + 1;
     const int shared_bytes = kIsStaged ? BLOCK_M * kPitch * sizeof(T) : 0;
     return {dim3(row_blocks, (tiles - 1) / tiles_each + 1), threads, shared_bytes, stream, are_weights_settled};

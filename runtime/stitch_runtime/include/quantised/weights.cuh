@@ -82,6 +82,7 @@ struct Quantised : MmaColumns {
 
   // Decoding a round takes as long as loading one.
   static constexpr int kBytesInFlight = 288, kRoundsInFlight = 2;
+  static constexpr bool kHasCodes = true;
 
   using Code = typename Codes::Stored;
   const Code* codes;
