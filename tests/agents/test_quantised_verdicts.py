@@ -42,10 +42,12 @@ from quantising import fp8_dynamic
 class Model(nn.Module):
     def __init__(self):
         super().__init__()
-        self.first, self.second = fp8_dynamic(64, 64, torch.float32), fp8_dynamic(16, 64)
+        self.layers = nn.ModuleList(fp8_dynamic(64, 64, torch.float32) for _ in range(4))
 
     def forward(self, x):
-        return self.second(self.first(x).tanh())
+        for layer in self.layers:
+            x = layer(x) * x
+        return x
 
 
 def get_inputs():
@@ -72,6 +74,7 @@ def dynamic(pool, tmp_path_factory):
     shutil.copy(ROOT / "tests/quantising.py", folder)
     result = job(pool, "run", write(folder / "model.py", DYNAMIC))
     assert result.correct, result.findings
+    assert result.bound < 1e-3  # where rounding the activations moves the result by several percent
     return folder
 
 
@@ -94,7 +97,7 @@ def test_flipped_codes_are_right(pool, dynamic, tmp_path):
 
 
 def test_codes_that_are_a_little_off_are_wrong(pool, dynamic, tmp_path):
-    """By far less than their own rounding error, which is what sets the tolerance of the result."""
+    """By far less than their own rounding error."""
     result = verdict_after(pool, dynamic, tmp_path, before_the_clamp("0.995f"))
     assert result.status == Status.WRONG and "step-diverges" in codes(result)
 

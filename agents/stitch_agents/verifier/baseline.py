@@ -37,7 +37,7 @@ class Baseline:
         memo = Memo(device, is_lasting=bool(context.job.keep_seconds))
         self.reference = reference = Reference(model, captured, precision, device, memo)
         reference.simulates_tf32 = simulates_tf32
-        if captured and shows_routes and (routing := Routing(captured)).names:
+        if captured and shows_routes and ((routing := Routing(captured)).names or routing.codes):
             reference.routing = routing
         self.inputs = Inputs(
             reference.example.tensors, reference.draw, reference.axes, seed, device

@@ -1,15 +1,19 @@
 """Quantised tensors in the trials: varying a weight's codes, and judging an activation's.
 
 An activation that lies between two codes may rightly round either way, and the flip is far larger
-than the error that caused it. So the float64 run does not round activations to codes. To it that is
-rounding error like any other, of which PyTorch has as much as any right program, whatever its luck.
-That tolerance is wide, and the check of each step is what stays tight: codes are judged by the
-value that they were rounded from, and the next step starts from the reference's codes.
+than the error that caused it. Flips cause more flips: after four layers in FP8, two right runs are
+14% apart. So the float64 run takes a program's own codes wherever they are near its values, and
+PyTorch's error is measured on the same codes. For a candidate that does not show its codes, the
+float64 run does not round, and the tolerance is as wide as PyTorch's quantisation error.
+
+Either way the check of each step is what stays tight: codes are judged by the value that they were
+rounded from, and the next step starts from the reference's codes.
 """
 
 import torch
 from torch import nn
 
+from stitch_agents.verifier.compare import UNSTABLE
 from stitch_compiler.ir.quantised import CODE_TYPES
 from stitch_runtime.subclasses import plain_tensors
 
@@ -66,3 +70,16 @@ def before_rounding(codes: torch.Tensor, truth: torch.Tensor) -> torch.Tensor:
     """For each code, the value nearest to the truth that could have been rounded to it."""
     given, nearest = codes.double(), rounded(truth, codes.dtype).double()
     return truth.where(given == nearest, (given + nearest) / 2)
+
+
+def agreed_codes(
+    given: torch.Tensor | None, truth: torch.Tensor, dtype: torch.dtype
+) -> torch.Tensor:
+    """The `given` codes in each row where they are near the truth, and else its own."""
+    own = rounded(truth, dtype)
+    if given is None:
+        return own
+    given = given.to(own)
+    distance = torch.linalg.vector_norm(before_rounding(given, truth) - truth, dim=-1, keepdim=True)
+    is_near = distance <= UNSTABLE * torch.linalg.vector_norm(truth, dim=-1, keepdim=True)
+    return bits(given).where(is_near, bits(own)).view(dtype)

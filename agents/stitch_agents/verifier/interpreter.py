@@ -126,7 +126,10 @@ class Interpreter(fx.Interpreter):
         self.given(tensors)
         for node in self.graph.nodes:
             if node.op not in ("placeholder", "output"):
-                self.store(node, self.run_node(node))
+                result = self.run_node(node)
+                if self._routing and self.routes is not None:
+                    result = self._routing.with_codes(node, result, self.routes, exact=self._exact)
+                self.store(node, result)
         parts = (self._captured.returns, self._captured.updates)
         returned, updates = pytree.tree_map_only(fx.Node, self.env.__getitem__, parts)
         for name, method, axes in self._captured.aliasing.get("reshaped", ()):

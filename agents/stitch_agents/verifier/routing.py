@@ -4,6 +4,8 @@ There rounding decides which expert a token gets, and the token's whole result w
 counted as error, no tolerance would mean anything. So PyTorch's error is measured on the float64
 run's routing, and a program is judged on its own, wherever that is within rounding of the best.
 The check of each step then shows that its top-k is exact.
+
+The codes of a quantised activation are agreed on in the same way. See `codes.py`.
 """
 
 import math
@@ -14,15 +16,18 @@ import torch
 from torch import fx
 
 from stitch_agents.verifier.candidate import Candidate
+from stitch_agents.verifier.codes import agreed_codes, is_real
 from stitch_agents.verifier.transport.tensors import Tensors
 from stitch_compiler.frontends.experts import chosen_by, is_router, sorts_choices
 from stitch_compiler.frontends.export import Captured
 
 Routes = dict[str, torch.Tensor]
-"""The experts that each router chose in one call, by the name of that tensor."""
+"""The experts that each router chose in one call, and each activation's codes, by their names."""
 
 MARGIN = 4
 """Times the root of the coarsest type's epsilon: the share of a row's best score that is a tie."""
+_NOT_SHOWN = torch.empty(0)
+"""For codes that a program keeps in no tensor. Each run then goes its own way."""
 
 
 def exact_grouped_mm(x: Any, weights: Any, ends: Any = None, *_: Any, **named: Any) -> Any:
@@ -40,21 +45,33 @@ class Routing:
         nodes = captured.graph.nodes
         chosen = {node: chosen_by(node) for node in nodes if is_router(node)}
         self.names = {node: captured.name(each) for node, each in chosen.items() if each}
+        self.codes = {chain[-1]: captured.name(chain[-1]) for chain in captured.roundings}
         self._sorts = {node for node in nodes if self.names and sorts_choices(node)}
         values = (node.meta.get("val") for node in nodes)
-        types = {v.dtype for v in values if isinstance(v, torch.Tensor) and v.is_floating_point()}
+        types = {v.dtype for v in values if isinstance(v, torch.Tensor) and is_real(v)}
         self._tie = MARGIN * math.sqrt(max((torch.finfo(each).eps for each in types), default=0))
 
     def taken_by(self, candidate: Candidate, given: Tensors, seed: int, when: str) -> Routes:
         """In one more call."""
-        routes = Routes()
+        routes = dict.fromkeys(self.codes.values(), _NOT_SHOWN)
 
         def keep(_: object, written: Tensors) -> Tensors:
             routes.update((name, tensor.clone()) for name, tensor in written.items())
             return written
 
-        candidate.ask("steps", when, given, keep, seed=seed, names=[*self.names.values()])
+        candidate.ask("steps", when, given, keep, seed=seed, names=[*self.names.values(), *routes])
         return routes
+
+    def with_codes(self, node: fx.Node, result: Any, routes: Routes, *, exact: bool) -> Any:
+        """Its result on these routes. The `exact` run has not rounded it, and adds to them."""
+        if node not in self.codes:
+            return result
+        given = routes.get(name := self.codes[node])
+        if given is not None and given.shape != result.shape:
+            return result
+        if exact:
+            routes[name] = given = agreed_codes(given, result, node.meta["val"].dtype)
+        return result if given is None else given.to(result.dtype)
 
     def operator(self, node: fx.Node, routes: Routes, *, exact: bool) -> Callable[..., Any] | None:
         """What to run in the node's place, if anything. It adds its choices to `routes`.

@@ -247,7 +247,8 @@ class Schedule:
         return self._try_example(replace(trial, checks_steps=self._is_loose(proof)))
 
     def _is_loose(self, proof: Expectation) -> bool:
-        return self.evidence.precision == "match" and proof.loosest > LOOSE
+        takes_codes = bool(self.reference.routing and self.reference.routing.codes)
+        return self.evidence.precision == "match" and (proof.loosest > LOOSE or takes_codes)
 
     def _loaded_rival(self, expected: Expectation) -> Candidate | None:
         """In a process of its own. Its failure is none of the candidate's."""

@@ -130,7 +130,9 @@ class SampleCheck:
         self, candidate: Candidate, given: Tensors, stock: Tensors, seeds: list[int]
     ) -> str | None:
         # Both results are within the tolerance of the truth, and the samples are few.
-        usual = MARGIN * self.expected.loosest
+        usual, routing = MARGIN * self.expected.loosest, self.reference.routing
+        if routing and routing.codes:  # each has its own, and a stateful call cannot be repeated
+            usual = max(usual, MARGIN * UNSTABLE * (1 + self.reference.survey.is_stateful))
         name = _differing(given, stock, dict.fromkeys(stock, usual))
         if name is None or self.reference.survey.is_stateful:
             return name
@@ -138,7 +140,7 @@ class SampleCheck:
         truths, owns = [], []
         for seed in (*seeds, *range(1, SAMPLES - len(seeds) + 1)):
             calls = [self.calls.inputs(seed)]
-            if (routing := self.reference.routing) and self.expected.source == "graph":
+            if routing and self.expected.source == "graph":
                 routes = [routing.taken_by(candidate, calls[0], seed, WHEN)]
                 routed = self.oracle.routed(replace(self.expected, calls=calls, seed=seed), routes)
                 exact, stocks = routed.truth, routed.pytorch
