@@ -27,7 +27,9 @@ TEXT = (
 )
 FORMATS = {
     "int8": quantization.Int8WeightOnlyConfig,
-    "int4": lambda: quantization.IntxWeightOnlyConfig(torch.int4, quantization.PerGroup(32)),
+    "int4": lambda: quantization.IntxWeightOnlyConfig(
+        vars(torch)["int4"], quantization.PerGroup(32)
+    ),
     "fp8": quantization.Float8WeightOnlyConfig,
     "fp8-activations": lambda: quantization.Float8DynamicActivationFloat8WeightConfig(
         granularity=quantization.PerRow()
