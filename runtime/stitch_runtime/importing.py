@@ -61,8 +61,9 @@ def _is_package(folder: Path) -> bool:
 
 def forget(path: Path) -> None:
     """Have the file run again when it is next imported, under any of its names."""
+    path = path.resolve()
     for name, module in list(sys.modules.items()):
-        if _is_from(module, path.resolve()):
+        if _is_from(module, path):
             del sys.modules[name]
 
 

@@ -42,6 +42,12 @@ SIX_TOKENS |= {"return_dict_in_generate": True, "output_logits": True}
 assert_close = partial(torch.testing.assert_close, rtol=1e-3, atol=1e-3)
 
 
+@pytest.fixture(autouse=True)
+def one_comparison(monkeypatch):
+    """A later one with eager PyTorch would show in the profile."""
+    monkeypatch.setattr("stitch_agents.serving.backend.RECHECK_FACTOR", 1000)
+
+
 def models(name, out):
     torch.manual_seed(0)
     eager = MODELS[name]().eval().to(DEVICE)

@@ -9,6 +9,7 @@ from torch.utils import _pytree as pytree
 
 from stitch_agents import stitch, summary
 from stitch_agents.serving import decoding
+from stitch_agents.serving.repeats import Repeat
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 CONFIG = {"vocab_size": 16, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
@@ -71,22 +72,37 @@ def test_an_early_stop_leaves_all_as_eager_does(cache, scripted_programs, monkey
     assert summary(model).cuda_calls == summary(model).calls == tokens <= len(waits)
 
 
-def test_a_window_that_fills_and_a_processor_that_changes_the_model_are_noticed(scripted_programs):
-    """Between tokens, the model's own guards are skipped only if nothing could have changed it."""
+def test_repeated_steps_leave_all_as_eager_does(scripted_programs, monkeypatch):
+    """They end where a window fills, at a buffer's end, at a comparison, and on an early stop."""
     torch.manual_seed(0)
-    config = hf.MistralConfig(**CONFIG, num_key_value_heads=2, sliding_window=8)
+    config = hf.MistralConfig(**CONFIG, num_key_value_heads=2, sliding_window=30)
     eager = hf.MistralForCausalLM(config).eval().to(DEVICE)
-    ids = torch.tensor([[6, 7, 3]], device=DEVICE)
+    model, repeats, run = stitch(copy.deepcopy(eager)), [], Repeat.run
+    monkeypatch.setattr(Repeat, "run", lambda *given: repeats.append(1) or run(*given))
+    monkeypatch.setattr("stitch_agents.serving.buffers.GRANULE", 16)
+    ids = torch.tensor([[0, 7, 8], [6, 7, 3]], device=DEVICE)
 
-    def logits(model):
-        def meddle(ids, scores):
-            model.model.norm.variance_epsilon = 1e-6 if ids.shape[1] < 6 else 1.0
+    def outcome(model, least, **more):
+        torch.manual_seed(least)
+        call = {"output_scores": True, "return_dict_in_generate": True, "do_sample": True} | more
+        made = model.generate(
+            ids, attention_mask=(ids > 0).long(), min_new_tokens=least, max_new_tokens=31, **call
+        )
+        (layer,) = next(value for value in made.values() if isinstance(value, hf.Cache)).layers
+        kept = (layer.keys, layer.values, layer.get_seq_length())
+        return made.sequences, made.scores, kept, torch.rand(3, device=DEVICE)
+
+    def meddling(model):
+        """So the model's own guards cannot be skipped."""
+
+        def process(ids, scores):
+            model.model.norm.variance_epsilon = 1e-6 if ids.shape[1] < 9 else 1.0
             return scores
 
-        call = {"output_logits": True, "return_dict_in_generate": True}
-        return [
-            model.generate(ids, **call, **more, min_new_tokens=n, max_new_tokens=n).logits
-            for n, more in ((9, {}), (5, {"logits_processor": [meddle]}))
-        ]
+        return outcome(model, 9, logits_processor=[process], eos_token_id=[*range(1, 16)])
 
-    torch.testing.assert_close(logits(stitch(copy.deepcopy(eager))), logits(eager))
+    for least in (31, 1, 2, 3):
+        got, want = (outcome(each, least, eos_token_id=[4, 5]) for each in (model, eager))
+        torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-5)
+    assert len(repeats) > summary(model).calls // 2
+    torch.testing.assert_close(meddling(model), meddling(eager), rtol=1e-4, atol=1e-5)

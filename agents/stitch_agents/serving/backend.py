@@ -12,8 +12,9 @@ from torch import fx
 
 from stitch_agents.serving import rehearsal
 from stitch_agents.serving.answers import has_asked
-from stitch_agents.serving.buffers import Caches
+from stitch_agents.serving.buffers import Buffers, Caches
 from stitch_agents.serving.program import Program
+from stitch_agents.serving.repeats import Repeat
 from stitch_agents.serving.store import Options, SizesError, Suited
 from stitch_agents.serving.summary import Abandoned, Call, Summary, thread
 from stitch_compiler.errors import CaptureError
@@ -104,6 +105,10 @@ class Graph:
         growth = facts.standalone and facts.standalone.growth
         self._caches = Caches(growth) if growth else None
 
+    @property
+    def is_due(self) -> bool:
+        return self.runs >= self._due
+
     def note_check(self, difference: str | None) -> None:
         is_final = difference or self.facts.refusal or not self.facts.has_asked
         self._due = math.inf if is_final else max(self.runs, 1) * RECHECK_FACTOR
@@ -113,11 +118,15 @@ class Graph:
                 self.difference += f", as they may have in its {self.runs} earlier calls"
 
     def run(self, *inputs: Any) -> Any:
+        if repeat := thread.catching_up:
+            assert self._caches and self.facts.standalone
+            grown = (*self._caches.grown(repeat.buffers, repeat.count), *repeat.integers())
+            return self.facts.standalone.finish(*inputs, *grown, *repeat.results)
         if thread.call is None:
             with self._backend.summary.counting():
                 return self.run(*inputs)
         call, cause, graph = thread.call, self.facts.refusal, self.facts.standalone
-        if self.runs >= self._due and not self.is_being_checked:
+        if self.is_due and not self.is_being_checked:
             raise Due(self, inputs)
         if self.difference:
             raise Declined(self.difference)
@@ -168,8 +177,20 @@ class Graph:
         results = self._run_program(graph, inputs, arguments, call)
         if doubt is not None:
             doubt.settle()
-        grown = caches.grown(buffers, inputs) if caches and buffers else ()
+        if not (caches and buffers):
+            return graph.finish(*inputs, *results)
+        grown = (*caches.grown(buffers), *buffers.growth.integers(inputs, 0))
+        if doubt is not None and doubt.is_undisturbed and not graph.written:
+            doubt.repeat = Repeat(self, buffers, inputs, results)
         return graph.finish(*inputs, *grown, *results)
+
+    def run_again(self, inputs: Sequence[Any], buffers: Buffers, call: Call) -> Any:
+        """Only the program, on buffers that are ready for it."""
+        graph = self.facts.standalone
+        assert graph is not None
+        self.runs += 1
+        arguments = graph.arguments_among(inputs, buffers.stand_ins)
+        return self._run_program(graph, inputs, arguments, call)
 
     def _run_program(
         self,

@@ -39,7 +39,7 @@ class Buffers:
     """Those of one cache. They go when the views that were last handed out do."""
 
     def __init__(self, growth: Growth, inputs: Sequence[Any], numbers: Sequence[int]) -> None:
-        self._growth, self._length = growth, numbers[0]
+        self.growth, self._length = growth, numbers[0]
         self._capacity = capacity_for(self._length + growth.appended)
         self._buffers = _zeros(inputs, growth.buffers, self._capacity)
         self._padded = _zeros(inputs, growth.padded, self._capacity)
@@ -62,7 +62,7 @@ class Buffers:
 
     def can_append_to(self, olds: Sequence[torch.Tensor]) -> bool:
         return (
-            self._length + self._growth.appended <= self._capacity
+            self._length + self.growth.appended <= self._capacity
             and [*map(torch.Tensor.data_ptr, olds)] == self._addresses
             and [*map(torch.Tensor.size, olds)] == self._shapes
             and [*map(torch.Tensor.stride, olds)] == self._strides
@@ -74,16 +74,28 @@ class Buffers:
         return all(
             _resized(inputs[position].shape, axis, self._capacity) == padded.shape
             for padded, (position, axis) in zip(
-                self._padded, self._growth.padded.items(), strict=True
+                self._padded, self.growth.padded.items(), strict=True
             )
         )
 
     def fill(self, inputs: Sequence[Any], numbers: Sequence[int]) -> None:
-        total = self._length + self._growth.appended
-        for padded, (position, axis) in zip(self._padded, self._growth.padded.items(), strict=True):
+        total = self._length + self.growth.appended
+        for padded, (position, axis) in zip(self._padded, self.growth.padded.items(), strict=True):
             padded.narrow(axis, 0, total).copy_(inputs[position])
+        self.set_numbers(numbers)
+
+    def set_numbers(self, numbers: Sequence[int]) -> None:
         for scalar, number in zip(self._numbers, numbers, strict=True):
             scalar.fill_(number)
+
+    @property
+    def room(self) -> int:
+        return self._capacity - self._length
+
+    def extend_padded(self, value: int) -> None:
+        """To their ends, since the program reads only as far as the length."""
+        for padded, axis in zip(self._padded, self.growth.padded.values(), strict=True):
+            padded.narrow(axis, self._length, self.room).fill_(value)
 
     def views(self, appended: int) -> list[torch.Tensor]:
         """Of the live parts, now that they are longer by so much."""
@@ -105,7 +117,7 @@ class Caches:
     ) -> Buffers:
         """Ready for the call. If they are the inputs' own, those are added to `superseded`."""
         olds = [inputs[position] for position in self._growth.buffers]
-        numbers = self._growth.numbers(inputs)
+        numbers = self._growth.numbers(inputs, 0)
         buffers = self._by_address.get(olds[0].data_ptr())
         if buffers and buffers.can_append_to(olds) and buffers.takes(inputs):
             superseded += map(weakref.ref, olds)
@@ -114,13 +126,13 @@ class Caches:
         buffers.fill(inputs, numbers)
         return buffers
 
-    def grown(self, buffers: Buffers, inputs: Sequence[Any]) -> list[Any]:
-        """What `finish` takes after the inputs, once the program has appended."""
-        views, known = buffers.views(self._growth.appended), self._by_address
+    def grown(self, buffers: Buffers, calls: int = 1) -> list[torch.Tensor]:
+        """The caller's new tensors, once the program has appended."""
+        views, known = buffers.views(self._growth.appended * calls), self._by_address
         address = views[0].data_ptr()
         known[address] = buffers
         buffers.watch = weakref.ref(views[0], lambda _: known.pop(address, None))
-        return [*views, *self._growth.integers(inputs)]
+        return views
 
 
 def separate(superseded: Sequence[weakref.ref[torch.Tensor]]) -> None:

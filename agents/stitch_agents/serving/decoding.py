@@ -10,20 +10,25 @@ import copy
 import functools
 import inspect
 import math
+from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from types import FunctionType, MethodType
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import torch
 
 from stitch_agents.serving.calls import Served
 from stitch_agents.serving.rehearsal import Uncopyable, copy_of
+from stitch_agents.serving.repeats import Repeat
+from stitch_agents.serving.sampling import Criteria, chained, is_inert, last_length
 from stitch_agents.serving.summary import Abandoned, thread
 from stitch_compiler.frontends.origins import is_library_file
 
 REHEARSED_TOKENS = 3
 """After so many, a decoder has shown all its signatures."""
+_MASKS = ("attention_mask", "decoder_attention_mask")
+_FED = {"input_ids", "position_ids", "decoder_input_ids", "decoder_position_ids"}
 
 
 class _Stop:
@@ -32,7 +37,9 @@ class _Stop:
     def __init__(self, check: Any, end: float, is_private: bool, is_undisturbed: bool) -> None:
         """From the length `end` on, a further step might be out of range, and so it waits."""
         self._check, self._end, self.is_private = check, end, is_private
-        self.is_undisturbed, self.last = is_undisturbed, None
+        self.is_undisturbed = is_undisturbed
+        self.last: Any = None
+        self.repeat: Repeat | None = None
         self._step: tuple[torch.Tensor, torch.Tensor, int] | None = None
         self._copied: torch.cuda.Event | None = None
         self.has_stopped = False
@@ -79,10 +86,16 @@ class _Model:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)
 
+    def _step(self, inputs: dict[str, Any]) -> Any:
+        return self._model(**inputs)
+
+    def catch_up(self) -> Any:
+        """Leave the cache as the steps so far would have."""
+
     def __call__(self, /, **inputs: Any) -> Any:
         thread.doubt = self._stop
         try:
-            return self._model(**inputs)
+            return self._step(inputs)
         except Abandoned:
             if thread.is_rehearsing:
                 raise
@@ -107,10 +120,95 @@ class _Model:
         return False
 
 
+class _Repeating(_Model):
+    """Skips the library's work on the arguments too, while a step is a `Repeat` of the one before.
+
+    That work must be the base class's, which feeds in the last token, counts the positions up and
+    extends the mask with ones.
+    """
+
+    def __init__(self, model: Any, stop: _Stop) -> None:
+        super().__init__(model, stop)
+        self._summary = model._compiled_call_impl.backend.summary
+        self._seen: deque[tuple[dict[str, Any], Repeat | None]] = deque(maxlen=2)
+        self._repeat: Repeat | None = None
+        self._fed: dict[str, torch.Tensor] = {}
+        self._logits = 0
+        """Their place among the program's results."""
+        self._kwargs: dict[str, Any] = {}
+        """The loop's, as they were for the first repeat."""
+        self._ids: torch.Tensor | None = None
+
+    def prepare_inputs_for_generation(self, ids: torch.Tensor, /, **kwargs: Any) -> Any:
+        if self._repeat:
+            return {"ids": ids}
+        return self._model.prepare_inputs_for_generation(ids, **kwargs)
+
+    def _step(self, inputs: dict[str, Any]) -> Any:
+        if not (repeat := self._repeat):
+            self._stop.repeat = None
+            outputs = self._model(**inputs)
+            self._seen.append((inputs, self._stop.repeat if self._stop.last else None))
+            return outputs
+        token = inputs["ids"][:, -1:].clone(memory_format=torch.contiguous_format)
+        fed = {k: token if k.endswith("input_ids") else v + 1 for k, v in self._fed.items()}
+        with self._summary.counting() as call:
+            repeat.run(fed, call, self._stop)
+        self._fed, self._ids = fed, inputs["ids"]
+        return SimpleNamespace(logits=repeat.results[self._logits])
+
+    def _begin(self, logits: torch.Tensor) -> Repeat | None:
+        (before, last), (now, repeat) = self._seen
+        if not (last and repeat and before.keys() == now.keys()):
+            return None
+        changed = {name: value for name, value in now.items() if value is not before[name]}
+        masks = [changed.pop(name) for name in _MASKS if name in changed]
+        places = [n for n, result in enumerate(repeat.results) if result is logits]
+        is_known = changed.keys() <= _FED and all(mask.ndim == 2 for mask in masks)
+        if not (is_known and places and repeat.can_go_on()):
+            return None
+        self._fed, self._logits = changed, places[0]
+        return repeat if repeat.follows(last, changed, masks) else None
+
+    def _update_model_kwargs_for_generation(self, outputs: Any, kwargs: Any, **more: Any) -> Any:
+        if outputs is None or (self._repeat and self._repeat.can_go_on()):
+            return kwargs
+        if self._repeat:
+            outputs, kwargs = self.catch_up(), self._kwargs
+        elif len(self._seen) == 2:
+            self._repeat = self._begin(outputs.logits)
+        self._kwargs = self._model._update_model_kwargs_for_generation(outputs, kwargs, **more)
+        return self._kwargs
+
+    def catch_up(self) -> Any:
+        """Runs the Python of the last repeat alone, and gives its outputs."""
+        repeat, self._repeat, model = self._repeat, None, self._model
+        self._seen.clear()
+        if not (repeat and repeat.count):
+            return None
+        if repeat.count > 1:
+            self._kwargs = model._update_model_kwargs_for_generation(
+                {}, self._kwargs, model.config.is_encoder_decoder, num_new_tokens=repeat.count - 1
+            )
+        inputs = model.prepare_inputs_for_generation(
+            self._ids, next_sequence_length=1, **self._kwargs
+        )
+        thread.catching_up = repeat
+        try:
+            return self._stop.last.function(model, (), inputs | {"return_dict": True})
+        finally:
+            thread.catching_up = None
+
+
 def _run(loop: Any, model: _Model, call: dict[str, Any], kwargs: dict[str, Any]) -> Any:
     names = loop.__globals__ | {"StopCheck": lambda _: model._stop}
     own = FunctionType(loop.__code__, names, None, loop.__defaults__, loop.__closure__)
-    return own(model, **call | {"synced_gpus": True}, **kwargs)
+    before, thread.is_generating = thread.is_generating, True
+    try:
+        return own(model, **call | {"synced_gpus": True}, **kwargs)
+    finally:
+        thread.is_generating = before
+        model.catch_up()
 
 
 def _rehearse(loop: Any, served: Served, call: dict[str, Any], kwargs: dict[str, Any]) -> None:
@@ -122,18 +220,12 @@ def _rehearse(loop: Any, served: Served, call: dict[str, Any], kwargs: dict[str,
     served.rehearsed.add(kind)
     config.do_sample = False
     plain = {key: type(call[key])() for key in ("logits_processor", "stopping_criteria")}
-    steps = min(REHEARSED_TOKENS, _last_length(call["stopping_criteria"]) - ids.shape[-1])
+    steps = min(REHEARSED_TOKENS, last_length(call["stopping_criteria"]) - ids.shape[-1])
     stop = _Stop(loop.__globals__["StopCheck"](None), 0, is_private=True, is_undisturbed=False)
     model = _Model(served.module, stop, steps)
     with served.backend.summary.rehearsing(), suppress(Abandoned, Uncopyable):
         copied = copy_of(kwargs, served.module)
         _run(loop, model, call | plain | {"generation_config": config}, copied)
-
-
-def _last_length(criteria: Any) -> float:
-    names = ("max_length", "max_position_embeddings")
-    limits = (getattr(each, name, None) for each in criteria for name in names)
-    return min((limit for limit in limits if isinstance(limit, int)), default=math.inf)
 
 
 def _is_the_librarys(model: Any) -> bool:
@@ -145,20 +237,11 @@ def _is_the_librarys(model: Any) -> bool:
     )
 
 
-def _is_inert(part: object) -> bool:
-    """Whether a processor, a criterion or a streamer is the library's own, with no callback."""
-    if part is None:
-        return True
-    callbacks = (FunctionType, MethodType, functools.partial, torch.nn.Module)
-    is_own = type(part).__module__.startswith("transformers.generation.")
-    return is_own and not any(isinstance(each, callbacks) for each in vars(part).values())
-
-
-def _chained(processors: Any) -> Any:
-    """The library's list inspects each one's signature again for each token."""
-    if any(len(inspect.signature(each.__call__).parameters) != 2 for each in processors):
-        return processors
-    return lambda ids, scores: functools.reduce(lambda x, each: each(ids, x), processors, scores)
+def _can_repeat(model: Any, loop: Any, config: Any) -> bool:
+    """Whether the loop takes only the logits, and the base class prepares the arguments."""
+    methods = (model.prepare_inputs_for_generation, model._update_model_kwargs_for_generation)
+    is_base = all(inspect.unwrap(each).__module__ == loop.__module__ for each in methods)
+    return is_base and not (config.output_attentions or config.output_hidden_states)
 
 
 def _looking_ahead(loop: Any) -> Callable[..., Any]:
@@ -179,12 +262,14 @@ def _looking_ahead(loop: Any) -> Callable[..., Any]:
         is_private = not (is_users or call["generation_config"].return_dict_in_generate)
         # A streamer may look at the user's cache, or end the loop by raising.
         processors, criteria = call["logits_processor"], call["stopping_criteria"]
-        end = 0 if is_users and streamer is not None else _last_length(criteria)
+        end = 0 if is_users and streamer is not None else last_length(criteria)
         parts = (streamer, processors, criteria, *processors, *criteria)
-        if is_undisturbed := all(map(_is_inert, parts)):
-            call["logits_processor"] = _chained(processors)
+        if is_undisturbed := all(map(is_inert, parts)):
+            call["logits_processor"] = chained(processors)
+            call["stopping_criteria"] = Criteria(criteria)
         stop = _Stop(loop.__globals__["StopCheck"](streamer), end, is_private, is_undisturbed)
-        return _run(loop, _Model(model, stop), call, rest)
+        repeats = is_undisturbed and end and _can_repeat(model, loop, call["generation_config"])
+        return _run(loop, (_Repeating if repeats else _Model)(model, stop), call, rest)
 
     return sample
 

@@ -20,6 +20,7 @@ from stitch_agents.jobs import Finding, Job, Precision, Run, Serving, Settings, 
 from stitch_agents.jobs.versions import code_version
 from stitch_agents.jobs.workers.pool import Pool
 from stitch_agents.serving.handover import Calls, has_room, offering
+from stitch_agents.serving.summary import thread
 from stitch_compiler.frontends.dynamo import Standalone
 from stitch_runtime import build, support
 from stitch_runtime import cache as disk
@@ -99,6 +100,8 @@ class Stored:
         self._folder = options.out or disk.folder("programs") / version()
         self._source = self._folder / f"graph_{key[:16]}.py"
         self._wrapper = self._folder / wrapper_name(self._source, "Model")
+        self._is_tuned = not thread.is_generating
+        """Timing kernels takes as long as all the rest, and a prefill runs once for a reply."""
         self._loaded: Future[str] = Future()
 
     def _write_source(self) -> None:
@@ -175,7 +178,7 @@ class Stored:
             stack.enter_context(offering(weights, calls, saved, self._graph.device))
             inputs.write_text(_EXAMPLES.format(module=self._source.stem, saved=str(saved)))
             job = Job(
-                Verify() if self._texts() else Run(survey=False, timed=False),
+                Verify() if self._texts() else Run(survey=False, timed=False, tuned=self._is_tuned),
                 Target(str(self._source), "Model"),
                 str(self._folder),
                 Settings(Target(str(inputs), "examples"), dynamic=self._open_axes),

@@ -42,6 +42,8 @@ class Doubt(Protocol):
     """Whether nothing that could change the module runs between these calls."""
     last: Any
     """The trace that served the call before, if that left the module as it was."""
+    repeat: Any
+    """The `Repeat` of the last call, if that has appended in place."""
 
     def settle(self) -> None:
         """Wait, and raise `Abandoned` if it is not."""
@@ -52,6 +54,9 @@ class _Thread(threading.local):
     """A flag of its own, since Dynamo guards on it."""
     call: Call | None = None
     doubt: Doubt | None = None
+    is_generating = False
+    catching_up: Any = None
+    """A `Repeat`, whose results its graph is to return in place of running."""
     is_rehearsing = False
     """Graphs then start compiling, and run in PyTorch. Any that would have effects is abandoned."""
 

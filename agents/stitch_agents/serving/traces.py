@@ -145,12 +145,17 @@ class Traces:
         self._on_guards: Callable[[], None] = lambda: None
         self._origins: dict[Graph, tuple[Guards, str, list[str]]] = {}
         """Until it is adopted: its guards, Dynamo's name for it, and the files that were traced."""
-        self.through_dynamo: Callable[..., Any] = torch._dynamo.optimize(
-            self._compile, nopython=True, dynamic=True, guard_export_fn=lambda _: self._on_guards()
-        )(call)
         self._traces: list[Trace] = []
         """The last to be used first."""
         self._untried: dict[Path, dict[str, _Stored]] = {}
+
+    @cached_property
+    def through_dynamo(self) -> Callable[..., Any]:
+        """Making it takes a second of imports, which stored traces do without."""
+        optimize: Callable[..., Callable[..., Any]] = torch._dynamo.optimize(
+            self._compile, nopython=True, dynamic=True, guard_export_fn=lambda _: self._on_guards()
+        )
+        return optimize(self._call)
 
     def _compile(self, traced: fx.GraphModule, inputs: Any) -> Callable[..., Any]:
         run: Any = self._backend(traced, inputs)

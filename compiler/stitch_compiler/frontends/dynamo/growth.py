@@ -7,6 +7,7 @@ size that seldom changes. Whatever had the cache's new length has that capacity:
 
 import operator
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +22,9 @@ from stitch_compiler.frontends.dynamo.padding import Padding, operand
 from stitch_compiler.frontends.dynamo.sizes import expression_of, reader
 from stitch_compiler.frontends.dynamo.views import is_written, tensors_of, value_of
 
+Reader = Callable[[Sequence[Any], int], tuple[int, ...]]
+"""Takes a call's inputs, and by how much the length has grown since."""
+
 
 @dataclass(frozen=True)
 class Growth:
@@ -34,10 +38,14 @@ class Growth:
     """Those that the module appends to, and needs with zeros after their ends."""
     padded: dict[int, int]
     """Those that already have the new length, as a mask does. It only reads them."""
+    others: list[int]
+    """The rest, but for integers that follow from the length."""
     appended: int
-    numbers: Callable[[Sequence[Any]], tuple[int, ...]]
+    numbers: Reader
     """The first is the length before the call."""
-    integers: Callable[[Sequence[Any]], tuple[int, ...]]
+    integers: Reader
+    holds: Reader
+    """All true if the graph would hold at that length, and `integers` keep in step with it."""
 
 
 @dataclass(frozen=True)
@@ -110,6 +118,18 @@ def _guard_only_sizes(inputs: Sequence[fx.Node]) -> None:
         ]
 
 
+def _holds(inputs: Sequence[fx.Node], length: torch.SymInt, integers: list[sympy.Expr]) -> Reader:
+    environment, (symbol,) = length.node.shape_env, expression_of(length).free_symbols
+    tests = {environment.replace(guard.expr) for guard in environment.guards}
+    tests = {test for test in tests if symbol in test.free_symbols}
+    if (greatest := environment.var_to_range[symbol].upper).is_Integer:
+        tests.add(symbol <= greatest)
+    if all(symbol not in (each - symbol).free_symbols for each in integers):
+        with suppress(UnsupportedError):
+            return reader(inputs, sorted(tests, key=str), symbol)
+    return reader(inputs, [sympy.false], symbol)
+
+
 def with_buffers(original: fx.Graph) -> Rewritten | None:
     """None if nothing grows, or if an operator that reads it would notice the spare room."""
     graph = fx.Graph()
@@ -135,17 +155,20 @@ def with_buffers(original: fx.Graph) -> Rewritten | None:
             if node.target is operator.getitem and not node.users:
                 graph.erase_node(node)
         padded = padding.rewrite(inputs, {cat: _axis(cat) for cat in cats.values()})
+        fixed = [node for node in inputs if not padding.is_length(value_of(node))]
+        (symbol,), formulas = padding.symbols, [expression_of(value_of(n)) for n in integers]
         growth = Growth(
             {inputs.index(old): axis for old, axis in olds.items()},
             {inputs.index(node): axis for node, axis in padded.items()},
+            [inputs.index(node) for node in fixed if node not in olds and node not in padded],
             int(total - length),
-            reader(inputs, [*padding.numbers]),
-            reader(inputs, [expression_of(value_of(node)) for node in integers]),
+            reader(inputs, [*padding.numbers], symbol),
+            reader(inputs, formulas, symbol),
+            _holds(inputs, length, formulas),
         )
     except UnsupportedError:
         return None
     _guard_only_sizes([*olds])
     padding.resize(olds | padded)
-    fixed = (node for node in inputs if not padding.is_length(value_of(node)))
     numbers = [*padding.numbers.values()]
-    return Rewritten(growth, graph, inputs, [*fixed], numbers, given, padding.symbols)
+    return Rewritten(growth, graph, inputs, fixed, numbers, given, padding.symbols)

@@ -63,9 +63,12 @@ def share_sizes(inputs: Sequence[fx.Node], varies: Varies) -> None:
 
 
 def reader(
-    inputs: Sequence[fx.Node], wanted: Sequence[sympy.Expr]
-) -> Callable[[Sequence[Any]], tuple[int, ...]]:
-    """A function that works these sizes out from a call's inputs."""
+    inputs: Sequence[fx.Node], wanted: Sequence[sympy.Basic], growing: sympy.Symbol | None = None
+) -> Callable[..., tuple[int, ...]]:
+    """A function that works these sizes out from a call's inputs.
+
+    If one is `growing`, it also takes by how much that has grown since.
+    """
     ways: dict[sympy.Expr, str] = {}
     for place, value in enumerate(map(value_of, inputs)):
         for axis, size in enumerate(map(expression_of, _shape(value))):
@@ -74,9 +77,12 @@ def reader(
                 ways.setdefault(size - excess, f"({way} - {excess})")
     if not all(size.free_symbols <= ways.keys() for size in wanted):
         raise UnsupportedError("a size is no axis of an input")
+    if growing in ways:
+        ways[growing] = f"({ways[growing]} + grown)"
     names = {symbol: sympy.Symbol(way, integer=True) for symbol, way in ways.items()}
     texts = (f"{PythonPrinter().doprint(size.xreplace(names))}, " for size in wanted)
-    function: Callable[..., Any] = eval(f"lambda inputs: ({''.join(texts)})", {"math": math})
+    text = f"lambda inputs{', grown' * (growing is not None)}: ({''.join(texts)})"
+    function: Callable[..., Any] = eval(text, {"math": math, "torch": torch})
     return function
 
 
