@@ -58,8 +58,8 @@ class Contender:
         """Of the prefill and of one step, against eager PyTorch's."""
         call = {"return_dict_in_generate": True, "output_logits": True, "disable_compile": True}
         got = self._reply(2, **call)[0].logits
-        parts = self._model.modules()
-        served = {part: vars(part).pop("_compiled_call_impl", None) for part in parts}
+        parts = (part for part in self._model.modules() if part._compiled_call_impl)
+        served = {part: vars(part).pop("_compiled_call_impl") for part in parts}
         want = self._reply(2, **call)[0].logits
         for part, each in served.items():
             part._compiled_call_impl = each
