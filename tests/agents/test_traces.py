@@ -11,6 +11,7 @@ from stitch_runtime import FallbackWarning, cache
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 SHIFT = 0.0
+GIVEN = {"attend": lambda x: nn.functional.scaled_dot_product_attention(x, x, x)}
 
 
 class Scaled(nn.Module):
@@ -62,7 +63,7 @@ def test_a_stored_trace_serves_only_a_model_that_is_the_same(traced, monkeypatch
 def code(body, file="/site-packages/library.py"):
     """A module whose `forward` may ask whether it is being compiled, through a helper."""
     text = f"def asks():\n    return ask()\ndef step(self, x, log):\n    {body}"
-    exec(compile(text, file, "exec"), names := {"ask": torch.compiler.is_compiling})
+    exec(compile(text, file, "exec"), names := {"ask": torch.compiler.is_compiling} | GIVEN)
     return stitch(Function(names["step"], total=torch.zeros(4, device=DEVICE)))
 
 
@@ -103,6 +104,13 @@ def test_a_graph_that_is_not_eagers_is_never_served(body, where, lenient):
         results = [model(x, log) for log in logs]
     assert_matches(results, [x * 3] * 2)
     assert logs in ([[], []], [[False], [False]])
+
+
+def test_the_rounding_of_another_attention_kernel_is_no_difference(traced):
+    """Only four axes get a fused kernel."""
+    model = code("return ((attend(x[None])[0] if asks() else attend(x)) * 1e7).sin()")
+    model(torch.randn(3, 40, 8, device=DEVICE), [])
+    assert summary(model).cuda_calls == 1
 
 
 def test_a_difference_that_shows_only_on_later_values_is_found(lenient):

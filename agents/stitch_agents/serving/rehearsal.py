@@ -16,6 +16,7 @@ import torch
 from torch import fx
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables.base import AttributeMutationNew, ValueMutationNew
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from stitch_compiler.frontends.dynamo.views import is_written, tensors_of
 from stitch_compiler.frontends.origins import is_library_file
@@ -123,16 +124,25 @@ def first_difference(
     calls: Sequence[Callable[..., Any]],
     tolerance: float,
 ) -> str | None:
-    """Where two ways to call the module differ: in the result, or in what they do to arguments."""
-    outcomes = []
-    for call in calls:
-        copied = copy_of(arguments, module)
+    """Where two ways to call the module differ: in the result, or in what they do to arguments.
+
+    They may only have picked two attention kernels, whose rounding a deep model or a router has
+    magnified. So a difference must show again when both have the same one.
+    """
+
+    def outcome(call: Callable[..., Any]) -> dict[str, Any]:
+        args, kwargs = copy_of(arguments, module)
         with _same_draws():
-            outcomes.append(
-                {"result": call(module, *copied), "args": copied[0], "kwargs": copied[1]}
-            )
-    want, got = outcomes
-    return min((way[1:] for way in _differences(got, want, "", tolerance, set())), default=None)
+            return {"result": call(module, args, kwargs), "args": args, "kwargs": kwargs}
+
+    def difference() -> str | None:
+        want, got = map(outcome, calls)
+        return min((way[1:] for way in _differences(got, want, "", tolerance, set())), default=None)
+
+    if difference() is None:
+        return None
+    with sdpa_kernel(SDPBackend.MATH):
+        return difference()
 
 
 def _tensors(value: object, way: str, seen: dict[int, object]) -> Iterator[tuple[str, Any]]:
