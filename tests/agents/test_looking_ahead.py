@@ -7,6 +7,7 @@ import torch
 import transformers as hf
 from torch.utils import _pytree as pytree
 
+from helpers import Function
 from stitch_agents import stitch, summary
 from stitch_agents.serving import decoding
 from stitch_agents.serving.repeats import Repeat
@@ -106,3 +107,11 @@ def test_repeated_steps_leave_all_as_eager_does(scripted_programs, monkeypatch):
         torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-5)
     assert len(repeats) > summary(model).calls // 2
     torch.testing.assert_close(meddling(model), meddling(eager), rtol=1e-4, atol=1e-5)
+
+
+def test_a_forward_that_calls_generate_has_its_decoder_served(scripted_programs):
+    decoder = hf.LlamaForCausalLM(hf.LlamaConfig(**CONFIG)).eval().to(DEVICE)
+    model = Function(lambda self, ids: self.lm.generate(ids, max_new_tokens=1), lm=decoder)
+    expected = model(ids := torch.tensor([[6, 7, 3]], device=DEVICE))
+    assert torch.equal(stitch(model)(ids), expected)
+    assert summary(model).cuda_calls == summary(model).calls == 1

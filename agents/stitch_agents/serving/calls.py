@@ -79,6 +79,10 @@ def _reason(error: Exception) -> str:
     return lines[0] + "".join(f", at {file}:{line}" for file, line in places[-1:])
 
 
+class _Driver(BaseException):
+    """The module cannot be traced, and may be calling the `generate()` of a part."""
+
+
 class Served:
     """Stands where `Module.compile` puts its function, so copies and pickles start without it."""
 
@@ -86,13 +90,21 @@ class Served:
         self.module, self.backend = module, backend
         self._break: str | None = None
         """Why Dynamo cannot trace the module as one graph."""
+        self._is_driver = False
+        """Whether it is left to eager PyTorch, so that its parts' calls are served as wholes."""
         self.rehearsed: set[object] = set()
         """The kinds of `generate()` whose programs have been started."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if thread.is_serving or is_tracing() or not may_leave_graph():
+        if thread.is_serving or is_tracing() or not may_leave_graph() or self._is_driver:
             return self.module._call_impl(*args, **kwargs)
-        return self._serve(args, kwargs)
+        try:
+            return self._serve(args, kwargs)
+        except _Driver:
+            pass
+        result = self.module._call_impl(*args, **kwargs)
+        self._is_driver = True  # only now is it known not to be the caller's mistake
+        return result
 
     @cached_property
     def _traces(self) -> Traces:
@@ -235,6 +247,8 @@ class Served:
             except FailOnRecompileLimitHit:
                 cause = f"it has had more than {MAX_SIGNATURES} signatures"
             except TorchDynamoException as error:
+                if any(hasattr(type(part), "generate") for part in [*self.module.modules()][1:]):
+                    raise _Driver from None
                 cause = failure = f"Dynamo cannot trace it as one graph ({_reason(error)})"
                 call.has_compiled = True
         if cause:
