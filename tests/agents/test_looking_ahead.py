@@ -9,8 +9,8 @@ from torch.utils import _pytree as pytree
 
 from helpers import Function
 from stitch_agents import stitch, summary
-from stitch_agents.serving import decoding
 from stitch_agents.serving.repeats import Repeat
+from stitch_agents.serving.stand_ins import LateStop
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 CONFIG = {"vocab_size": 16, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
@@ -63,8 +63,8 @@ def all_that_shows(model, seed, cache):
 def test_an_early_stop_leaves_all_as_eager_does(cache, scripted_programs, monkeypatch):
     torch.manual_seed(0)
     eager = hf.LlamaForCausalLM(hf.LlamaConfig(**CONFIG)).eval().to(DEVICE)
-    model, waits, settle = stitch(copy.deepcopy(eager)), [], decoding._Stop.settle
-    monkeypatch.setattr(decoding._Stop, "settle", lambda stop: settle(waits.append(1) or stop))
+    model, waits, settle = stitch(copy.deepcopy(eager)), [], LateStop.settle
+    monkeypatch.setattr(LateStop, "settle", lambda stop: settle(waits.append(1) or stop))
     tokens = 0
     for seed in range(6):
         got, want = (pytree.tree_leaves(all_that_shows(m, seed, cache)) for m in (model, eager))

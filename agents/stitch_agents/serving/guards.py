@@ -92,7 +92,7 @@ class Built(dynamo.CheckFunctionManager):
             lambda number: portraits.of(held[number[0]]) if number[0] in held else number[0],
             _ADDRESS.sub("", str(self.guard_manager)),
         )
-        return digest(*sorted(text.splitlines()), GlobalStateGuard().__getstate__())
+        return digest(*sorted(text.splitlines()), str(GlobalStateGuard().__getstate__()))
 
 
 def _unbound(guard: Guard) -> Guard:

@@ -36,8 +36,8 @@ MAX_STORED = 16
 """For one form of call. The oldest make room."""
 _OURS = "_allows_graph_breaks"
 """A constant result, which is False in every trace of a whole call."""
-_CONSTANTS = (int, float, str, bytes, slice, type, CodeType, EllipsisType, NoneType)
-_CONSTANTS += (torch.dtype, torch.device, torch.Size)
+_PLAIN = (int, float, str, bytes, slice, type, CodeType, EllipsisType, NoneType)
+_CONSTANTS = (*_PLAIN, torch.dtype, torch.device, torch.Size)
 _UTILITIES = SimpleNamespace(**vars(torch._dynamo.utils) | {"call_size": torch.Tensor.size})
 """Dynamo's own hides each read of a size from itself, which takes ten times as long."""
 

@@ -9,8 +9,8 @@ from torch import fx
 aten = torch.ops.aten
 MAX_EXPERTS, MAX_CHOSEN = 512, 16
 _SORTS = (aten.sort, aten.argsort)
-_KEEPS_VALUES = (aten.view, aten.reshape, aten.flatten, aten._unsafe_view, aten.alias, aten.clone)
-_KEEPS_VALUES += (aten.contiguous, aten.squeeze, aten.unsqueeze, aten.to, aten._to_copy)
+_KEEPS_VALUES = {aten.view, aten.reshape, aten.flatten, aten._unsafe_view, aten.alias, aten.clone}
+_KEEPS_VALUES |= {aten.contiguous, aten.squeeze, aten.unsqueeze, aten.to, aten._to_copy}
 _WIDE_ENOUGH = (torch.int64, torch.int32, torch.float32, torch.float64)
 
 

@@ -74,8 +74,8 @@ def _shape(node: fx.Node) -> list[sympy.Expr]:
 def _appended_to(result: fx.Node) -> fx.Node | None:
     """The `cat` of an input and something of a fixed length, if `result` is all of one."""
     cat = result
-    while cat.target is operator.getitem and torch.is_tensor(value_of(base := cat.args[0])):
-        assert isinstance(base, fx.Node)
+    while cat.target is operator.getitem and torch.is_tensor(value_of(cat.all_input_nodes[0])):
+        base = cat.all_input_nodes[0]
         if any(map(tensors_of, cat.all_input_nodes[1:])):
             return None
         if _shape(cat) != _shape(base):  # as of a sliding window, once it is full
@@ -93,9 +93,10 @@ def _appended_to(result: fx.Node) -> fx.Node | None:
     return cat if grows and readers == [cat] else None
 
 
-def _tie_sizes(total: torch.SymInt, inputs: Sequence[fx.Node]) -> None:
+def _tie_sizes(total: Any, inputs: Sequence[fx.Node]) -> None:
     """Equate it with the sizes that are equal now, and are guarded to be no less, as a mask's."""
     environment, every = total.node.shape_env, (t.shape for n in inputs for t in tensors_of(n))
+    sizes: dict[sympy.Expr, Any]
     sizes = {expression_of(n): n for shape in every for n in shape if expression_of(n).is_Symbol}
     examples = {symbol: sympy.Integer(size.node.hint) for symbol, size in sizes.items()}
     tests = [environment.replace(guard.expr) for guard in environment.guards]

@@ -191,8 +191,10 @@ class Padding:
         if not (touched or self._is_touched(node)):
             return self._settle_integers(node)
         _require(torch.is_tensor(value_of(node)), node)
-        name = getattr(node.target, "__name__", node.target).removesuffix("_")
-        source, axes = node.args[0] if node.args else None, self._axes(node)
+        name = str(getattr(node.target, "__name__", node.target)).removesuffix("_")
+        operands: tuple[Any, ...] = node.args
+        source: Any = operands[0] if operands else None
+        axes = self._axes(node)
         if name == "arange":
             return self._arange(node)
         if _is_pointwise(node, name):
@@ -209,9 +211,9 @@ class Padding:
             if axis in axes:
                 node.update_arg(0, self._masked(source, axis, -math.inf))
         elif name in ("matmul", "bmm"):
-            _require(len(node.args) == 2 and min(value_of(n).ndim for n in node.args) > 1, node)
+            _require(len(operands) == 2 and min(value_of(n).ndim for n in operands) > 1, node)
             if -1 in self._axes(source):
-                node.args = tuple(map(self._with_zeros, node.args, (-1, -2)))
+                node.args = tuple(map(self._with_zeros, operands, (-1, -2)))
         elif name == "scaled_dot_product_attention":
             self._attention(node)
         else:

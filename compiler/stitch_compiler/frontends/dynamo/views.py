@@ -61,5 +61,6 @@ def split_views(graph: fx.Graph, inputs: Sequence[fx.Node]) -> Callable[..., Any
     views.erase_node(start)
     output.args = (tuple(results),)
     code = views.python_code("self")
-    exec(code.src, names := code.globals | {"__name__": None})
+    names: dict[str, Any] = code.globals | {"__name__": None}
+    exec(code.src, names)
     return partial(names["forward"], None)
