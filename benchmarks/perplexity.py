@@ -1,14 +1,16 @@
 """The perplexity of a pretrained model that torchao has quantised, in eager PyTorch and stitched.
 
-usage: python benchmarks/perplexity.py [--format int8] [--model NAME] [--tokens 64]
+usage: python benchmarks/perplexity.py [--format int8] [--model NAME] [--text FILE] [--tokens 1024]
 
 It exits with status 1 if the two differ by more than 0.5%. Without a GPU the kernels run on the
-CPU, which takes minutes.
+CPU, which takes minutes. A few dozen tokens are too few: rounding to bfloat16 alone then moves
+the perplexity by 1%.
 """
 
 import argparse
 import os
 import sys
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,13 +20,9 @@ from torchao import quantization
 from stitch_agents import stitch, summary
 
 MOST_DIFFERENCE = 0.005
-TEXT = (
-    "A computer stores each number in a fixed amount of memory. When a program needs to keep "
-    "billions of numbers, it can save space by using fewer bits for each one. The price is a small "
-    "error in every value, and the art is to choose the rounding so that the errors do not matter. "
-    "For a language model, a common way to measure the damage is to ask how well it predicts the "
-    "next word of an ordinary text, before and after the change."
-)
+TEXT = Path(__file__).parents[1] / "docs" / "verification.md"
+VERIFIED_TOKENS = 32
+"""Of the first call, whose program then serves any length."""
 FORMATS = {
     "int8": quantization.Int8WeightOnlyConfig,
     "int4": lambda: quantization.IntxWeightOnlyConfig(
@@ -47,18 +45,21 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--format", choices=FORMATS, default="int8")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--tokens", type=int, default=64)
+    parser.add_argument("--tokens", type=int, default=1024)
+    parser.add_argument("--text", type=Path, default=TEXT)
     given = parser.parse_args()
     os.environ["STITCH_STRICT"] = "1"
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    encoded = transformers.AutoTokenizer.from_pretrained(given.model)(TEXT, return_tensors="pt")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(given.model)
+    encoded = tokenizer(given.text.read_text("utf-8"), return_tensors="pt")
     tokens = encoded.input_ids[:, : given.tokens].to(device)
     model = transformers.AutoModelForCausalLM.from_pretrained(given.model, dtype=torch.bfloat16)
     print(f"{tokens.shape[1]} tokens. In bfloat16: {perplexity(model.to(device), tokens):.4f}")
 
     quantization.quantize_(model, FORMATS[given.format]())
     eager = perplexity(model, tokens)
-    stitched = perplexity(stitch(model), tokens)
+    perplexity(stitch(model), tokens[:, :VERIFIED_TOKENS])
+    stitched = perplexity(model, tokens)
     difference = stitched / eager - 1
     print(f"In {given.format}: eager {eager:.4f}, Stitch {stitched:.4f}, {difference:+.2%}")
     print(summary(model))
