@@ -13,6 +13,7 @@ from helpers import assert_matches, kinds, planned
 from quantising import with_fp8_activations
 from stitch_agents import stitch, summary
 from stitch_agents.planner.rules import _decoded_weights
+from stitch_agents.verifier.interpreter import Interpreter
 from stitch_compiler.errors import CaptureError
 from stitch_compiler.ir.gemv import gemvs
 from stitch_compiler.ir.graph import Compute
@@ -58,6 +59,24 @@ def test_a_block_is_two_gemvs_that_read_the_codes(config):
     assert kinds(plan) == ["kernel"] * 2 and len(kernels) == 2
     read = {value.name for kernel in kernels for value in kernel.reads}
     assert {"gate.weight.qdata", "up.weight.qdata", "down.weight.qdata"} <= read
+
+
+@pytest.mark.parametrize(
+    ("config", "roundings"),
+    [
+        (ao.IntxWeightOnlyConfig(torch.int4, ao.PerGroup(32)), 0),
+        (ao.Float8WeightOnlyConfig(), 0),
+        (ao.Int8DynamicActivationIntxWeightConfig(), 2),
+        (ao.Int8DynamicActivationInt8WeightConfig(), 1),
+    ],
+)
+def test_torchaos_operators_run_in_float64(config, roundings):
+    layer, x = quantised(config, nn.Sequential(nn.Linear(64, 32))), example(20)
+    captured = planned(layer, x).captured
+    exact = Interpreter(captured, layer, x.device, exact=True, keeps_casts=False, routing=None)
+    truth, _ = exact.call({"input": x})
+    assert truth.dtype == torch.float64 and len(captured.roundings) == roundings
+    assert_matches(truth.to(x.dtype), layer(x))
 
 
 def test_siblings_quantise_their_input_once():

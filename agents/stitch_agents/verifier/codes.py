@@ -81,5 +81,6 @@ def agreed_codes(
         return own
     given = given.to(own)
     distance = torch.linalg.vector_norm(before_rounding(given, truth) - truth, dim=-1, keepdim=True)
-    is_near = distance <= UNSTABLE * torch.linalg.vector_norm(truth, dim=-1, keepdim=True)
+    reach = UNSTABLE * torch.linalg.vector_norm(truth, dim=-1, keepdim=True)
+    is_near = distance <= reach.clamp(min=1)  # a zero point is one small number
     return bits(given).where(is_near, bits(own)).view(dtype)

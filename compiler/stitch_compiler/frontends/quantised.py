@@ -111,7 +111,7 @@ def _rounding_from(start: fx.Node) -> list[fx.Node]:
         chain += users
         if _packet(chain[-1]) in _CASTS and _dtype(chain[-1]) in EIGHT_BITS:
             return chain
-        if _packet(chain[-1]) not in (*_CLAMPS, aten.add):
+        if _packet(chain[-1]) not in (*_CLAMPS, aten.add, aten.rsub, aten.view):
             break
         if len(chain) == 2 and _packet(chain[-1]) in _CLAMPS and chain[-1].args[-1] in (127, 255):
             found = chain[:]

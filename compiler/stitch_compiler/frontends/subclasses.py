@@ -18,14 +18,18 @@ _proxy_call = proxy_tensor.proxy_call
 
 
 def _through_wrappers(mode: Any, op: Any, is_early: bool, args: Any, kwargs: Any) -> Any:
-    """Export meets an operator before the dispatcher would have handed it to a subclass."""
+    """Export meets an operator before the dispatcher would have handed it to a subclass.
+
+    torchao's own operators are written out too: they take no float64, and hide their rounding.
+    """
     wrapper = next(filter(is_wrapper, pytree.tree_leaves((args, kwargs))), None)
-    if wrapper is None:
-        return _proxy_call(mode, op, is_early, args, kwargs)
-    with mode:
-        if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
-            return result
-        return type(wrapper).__torch_dispatch__(op, (type(wrapper),), args, kwargs)
+    if wrapper is not None or op.namespace == "torchao":
+        with mode:
+            if (result := op.decompose(*args, **kwargs)) is not NotImplemented:
+                return result
+            if wrapper is not None:
+                return type(wrapper).__torch_dispatch__(op, (type(wrapper),), args, kwargs)
+    return _proxy_call(mode, op, is_early, args, kwargs)
 
 
 def _holder(wrapper: object) -> torch.nn.Module:
