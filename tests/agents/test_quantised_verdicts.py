@@ -7,8 +7,9 @@ import pytest
 import torch
 
 from helpers import ROOT, codes, edit, job, write
+from quantising import FP8, Layer
 from stitch_agents.jobs import Status
-from stitch_agents.verifier.codes import before_rounding
+from stitch_agents.verifier.codes import before_rounding, vary_codes
 
 WEIGHT_ONLY = """
 import torch
@@ -106,3 +107,13 @@ def test_a_code_is_judged_by_what_it_could_have_been_rounded_from():
     truth = torch.tensor([2.4, 2.49, 2.1, -7.0], dtype=torch.float64)
     given = torch.tensor([2, 3, 3, -9], dtype=torch.int8)
     assert before_rounding(given, truth).tolist() == [2.4, 2.5, 2.5, -8]
+
+
+def test_a_nudge_moves_a_few_codes_by_one_step_within_their_range():
+    torch.manual_seed(0)
+    small = torch.randint(-7, 7, (64, 64), dtype=torch.int8)
+    layer = Layer(None, small=small.clone(), large=(small * 74.0).clamp(-448, 448).to(FP8))
+    vary_codes(layer, set(), torch.Generator().manual_seed(0), is_gentle=True)
+    steps = (layer.small - small).abs()
+    assert steps.max() == 1 and 50 < steps.sum() < 200
+    assert layer.small.aminmax() == small.aminmax() and layer.large.float().isfinite().all()
