@@ -29,14 +29,14 @@ Locate = Callable[[str, int, str], Place | None]
 
 
 def flags(kernels: Sequence[str], launches: int) -> list[str]:
-    """For `ncu`, to examine kernels of these names while the process has profiling switched on."""
+    """For `ncu`, to examine kernels of these names, or of any, while profiling is switched on."""
     names = {re.sub(r"\W", ".", short_name(kernel)) for kernel in kernels}
     return [
         *("--clock-control=none", "--profile-from-start=off", "--nvtx", "--import-source=yes"),
         *(f"--section={section}" for section in SECTIONS),
         f"--metrics={','.join(METRICS)}",
         "--kernel-name-base=demangled",
-        f"--kernel-name=regex:{'|'.join(sorted(names))}",
+        *([f"--kernel-name=regex:{'|'.join(sorted(names))}"] if names else []),
         f"--launch-count={launches}",
     ]
 

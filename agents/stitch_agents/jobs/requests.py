@@ -98,6 +98,8 @@ class Verify:
     import, its capture and its references. Jobs without a seed share one for as long."""
     edits_first: bool = False
     """With `keep_seconds`: check and time the steps that differ from the last job's first."""
+    profiled: bool = False
+    """On a GPU, a generated module that passes is profiled too, by profilers that start at once."""
     command: Literal["verify"] = "verify"
 
 

@@ -1,14 +1,10 @@
 """Starts the recorder, alone or under a profiler, and turns its failures into the job's."""
 
-import fcntl
 import json
 import os
-import re
-import subprocess
 import sys
-import tempfile
 from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -19,13 +15,9 @@ from stitch_agents.jobs.workers.channel import ChannelError
 from stitch_agents.jobs.workers.forking import Request, Worker
 from stitch_agents.jobs.workers.pool import IMPORT_FACTOR
 from stitch_agents.models.context import Context
+from stitch_agents.profiling.watched import RECORDER, TOO_LONG, Watched
 from stitch_profiles.records import ProfileError
 from stitch_runtime import cache
-
-RECORDER = "stitch_agents.profiling.recorder"
-KEPT_OUTPUT = 1 << 18
-_PROGRESS = re.compile(r"^(\s*\[\d/\d\] .*|Generat(ing|ed).*|\t.*/nsys\.\S+)\n?", re.MULTILINE)
-_TOO_LONG = "Error: it ran past its time limit."
 
 
 def folders_of(job: Job, candidate: Target | None = None) -> list[Path]:
@@ -64,6 +56,8 @@ class ModuleLauncher:
             "seconds": self._seconds,
         }
         self._worker: Worker | None = None
+        self._ahead: dict[str, Watched] = {}
+        """By their tools."""
         self.times: dict[str, float] = {}
         """The nanoseconds of each run's call, once the clock has been the tool."""
         self.left_out: list[str] = []
@@ -87,35 +81,23 @@ class ModuleLauncher:
             ending = worker.stop(grace=5)
             return f"{ending.output}\nError: it {ending.describe()}."
         except TimeoutError:
-            return _TOO_LONG
+            return TOO_LONG
         finally:
             worker.stop()
 
     def _watched(self, under: list[str], environment: dict[str, str], request: Any) -> str:
-        """A profiler does not pass descriptors on, so the request goes through a file."""
-        asked = Path(request["scratch"], "request.json")
-        with asked.open("w") as file, tempfile.TemporaryFile() as log:
-            json.dump(request, file)
-            file.flush()
-            fcntl.flock(file, fcntl.LOCK_EX)  # the recorder ends when this is released
-            try:
-                subprocess.run(
-                    [*under, sys.executable, "-P", "-m", RECORDER, str(asked)],
-                    stdin=subprocess.DEVNULL,
-                    stdout=log,
-                    stderr=log,
-                    env=os.environ | environment,
-                    timeout=2 * self._seconds,  # the profiler has its report to write as well
-                )
-            except subprocess.TimeoutExpired:
-                return _TOO_LONG
-            except OSError as error:
-                return f"Error: {error}"
-            log.seek(max(os.fstat(log.fileno()).st_size - KEPT_OUTPUT, 0))
-            return _PROGRESS.sub("", log.read().decode(errors="replace"))
+        try:
+            started = self._ahead.pop(request["tool"], None) or Watched(under, environment, request)
+        except OSError as error:
+            return f"Error: {error}"
+        with closing(started):
+            return started.run(request, 2 * self._seconds)  # a profiler has its report to write too
 
-    def _start(self, under: Sequence[str], request: dict[str, Any]) -> str:
-        scratch, start = Path(request["scratch"]), self._watched if under else self._forked
+    def _confined(
+        self, under: Sequence[str], request: dict[str, Any]
+    ) -> tuple[list[str], dict[str, str]]:
+        """The whole command to run the recorder under, and its environment."""
+        scratch = Path(request["scratch"])
         environment = self._job.settings.environment | {
             "NVCC_APPEND_FLAGS": f"{os.environ.get('NVCC_APPEND_FLAGS', '')} -lineinfo".strip(),
             # Extensions are built apart, since one that is cached without line numbers stays so.
@@ -130,7 +112,24 @@ class ModuleLauncher:
                 confining = _with_own_tmp(confining, scratch, needed)
             under = [*confining, *under]
             environment |= sandbox.environment(scratch)
-        return start(list(under), environment, request)
+        return list(under), environment
+
+    def _start(self, under: Sequence[str], request: dict[str, Any]) -> str:
+        is_watched = under or request["tool"] in self._ahead
+        return (self._watched if is_watched else self._forked)(
+            *self._confined(under, request), request
+        )
+
+    def start_ahead(self, under: Sequence[str], request: dict[str, Any]) -> None:
+        """Has the process for this call do its imports now, unless it can be forked."""
+        command, environment = self._confined(under, request := self._request | request)
+        if command:
+            with suppress(OSError):  # the call itself then says why
+                self._ahead[request["tool"]] = Watched(command, environment, request)
+
+    def close(self) -> None:
+        while self._ahead:
+            self._ahead.popitem()[1].close()
 
     def __call__(self, under: Sequence[str], request: dict[str, Any]) -> str:
         tool, written = request["tool"], Path(request["scratch"], "outcome.json")

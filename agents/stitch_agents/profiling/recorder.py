@@ -9,7 +9,7 @@ import statistics
 import sys
 import threading
 import time
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,7 @@ from stitch_agents.models.under_test import (
     load_file,
 )
 from stitch_agents.profiling.steps import Steps
+from stitch_agents.profiling.watched import wait_for_turn
 from stitch_agents.verifier import gpu_lock
 from stitch_profiles import counting, marks, sinks
 from stitch_profiles.marks import Site
@@ -207,9 +208,19 @@ def _end_with_job(lock: Path) -> None:
     os._exit(1)
 
 
-if __name__ == "__main__":
-    _request = json.loads(Path(sys.argv[1]).read_text())
+def _watched(asked: Path) -> None:
+    request = json.loads(asked.read_text())
     faulthandler.enable()
-    faulthandler.dump_traceback_later(_request["seconds"], exit=True)
-    threading.Thread(target=_end_with_job, args=[Path(sys.argv[1])], daemon=True).start()
-    carry_out(_request)
+    faulthandler.dump_traceback_later(request["seconds"], exit=True)
+    threading.Thread(target=_end_with_job, args=[asked], daemon=True).start()
+    os.environ["STITCH_STRICT"] = "1"
+    with suppress(JobError):  # it shows again below
+        model_for(parse(Job, request["job"]))
+    faulthandler.cancel_dump_traceback_later()
+    request = wait_for_turn(asked)
+    faulthandler.dump_traceback_later(request["seconds"], exit=True)
+    carry_out(request)
+
+
+if __name__ == "__main__":
+    _watched(Path(sys.argv[1]))

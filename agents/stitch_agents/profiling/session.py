@@ -1,7 +1,7 @@
 """Runs something under the best profilers that work here. Free of torch."""
 
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
@@ -23,6 +23,7 @@ NO_PERMISSION = (
     "not examined. Run as root, give a container `--cap-add SYS_ADMIN`, or put `options nvidia "
     "NVreg_RestrictProfilingToAdminUsers=0` in /etc/modprobe.d/profiling.conf and reboot."
 )
+_KERNELS = "kernels.ncu-rep"
 NO_NSYS = "nsys was not found, and `stitch doctor` says how to install it."
 
 
@@ -50,10 +51,29 @@ class Session:
     unprofiled: dict[str, float] | None = None
     """The nanoseconds of each run's call without a profiler."""
 
+    def _request(self, tool: str) -> dict[str, Any]:
+        return {"tool": tool, "folders": [*map(str, self.folders)], "scratch": str(self.scratch)}
+
     def run(self, under: Sequence[object], tool: str, **more: Any) -> str:
-        folders = list(map(str, self.folders))
-        request = {"tool": tool, "folders": folders, "scratch": str(self.scratch), **more}
-        return self.launch(list(map(str, under)), request)
+        return self.launch(list(map(str, under)), self._request(tool) | more)
+
+    def _nsys_command(self, nsys: Path) -> list[str]:
+        flags = ["--trace=cuda,nvtx", "--sample=none", "--cpuctxsw=none", "--wait=primary"]
+        flags += ["--cuda-graph-trace=node", "--export=sqlite", f"--output={self.scratch}/nsys"]
+        return [str(nsys), "profile", *flags]
+
+    def _ncu_command(self, tool: Path, kernels: Sequence[str]) -> list[str]:
+        """With no kernels named, it examines all those of the chosen sites."""
+        flags = ncu.flags(kernels, MAX_LAUNCHES * (len(kernels) or self.options.kernels))
+        return [str(tool), *flags, "--export", str(self.scratch / _KERNELS)]
+
+    def foreseen(self) -> Iterator[tuple[list[str], dict[str, Any]]]:
+        """The launches that will come, for a generated module, whose steps have few kernels."""
+        yield [], self._request("clock")
+        if self.options.tool != "cupti" and (nsys := find_tool("nsys")):
+            yield self._nsys_command(nsys), self._request("nsys")
+        if self.options.kernels and (tool := find_tool("ncu")):
+            yield self._ncu_command(tool, ()), self._request("ncu")
 
     def _read(self, export: Path) -> tuple[Path, Reading]:
         workspace = Workspace(self.folders)
@@ -62,9 +82,7 @@ class Session:
 
     def _with_nsys(self, nsys: Path) -> tuple[Path, Reading]:
         self.report("Recording with Nsight Systems")
-        flags = ["--trace=cuda,nvtx", "--sample=none", "--cpuctxsw=none", "--wait=primary"]
-        flags += ["--cuda-graph-trace=node", "--export=sqlite", f"--output={self.scratch}/nsys"]
-        output = self.run([nsys, "profile", *flags], "nsys")
+        output = self.run(self._nsys_command(nsys), "nsys")
         if not (export := self.scratch / "nsys.sqlite").is_file():
             raise ProfileError(f"nsys wrote no report: {last_words(output)}.")
         return self._read(export)
@@ -119,9 +137,9 @@ class Session:
         sites: dict[str, dict[str, Any]] = {}
         for name, choice in named.items():
             sites.setdefault(choice.run, {})[name] = choice.site
-        report = NcuReport(tool, self.scratch / "kernels.ncu-rep")
-        flags = ncu.flags([choice.kernel for choice in chosen], MAX_LAUNCHES * len(chosen))
-        output = self.run([tool, *flags, "--export", report.path], "ncu", sites=sites)
+        report = NcuReport(tool, self.scratch / _KERNELS)
+        command = self._ncu_command(tool, [choice.kernel for choice in chosen])
+        output = self.run(command, "ncu", sites=sites)
         if "ERR_NVGPUCTRPERM" in output:
             raise ProfileError(NO_PERMISSION)
         launches = report.launches() if report.path.is_file() else []

@@ -75,9 +75,11 @@ class Evaluator:
         program: Program,
         rival: Candidate | None = None,
         against: str | None = None,
+        *,
+        profiled: bool = False,
     ) -> Result:
         """The full Verifier, and a race with `rival`. A second check is `against` another
-        candidate, and has another seed."""
+        candidate, and has another seed. If it is `profiled`, `profile` may need no job."""
         job, start = self._workspace.job, self._start
         sanitize = isinstance(job.request, Verify) and job.request.sanitize and against is not None
         seed = self._second_seed if against else None
@@ -86,8 +88,12 @@ class Evaluator:
         raced = None
         if rival and rival.result.timing:
             raced = self._workspace.lay_out_rival(rival.id, rival.program, program)
-        request = Verify(sanitize, trusted, raced, KEEP_SECONDS)
-        return self._on_copy(purpose, name, program, request, seed)
+        profiled = profiled and not job.serving.submodule
+        request = Verify(sanitize, trusted, raced, KEEP_SECONDS, profiled=profiled)
+        result = self._on_copy(purpose, name, program, request, seed)
+        if result.profile:
+            self.profiles[name] = result.profile
+        return replace(result, profile=None)
 
     def profile(self, candidate: Candidate) -> Profile | None:
         """None without a GPU. A profiler's failure costs only its figures."""
@@ -97,14 +103,14 @@ class Evaluator:
             message = "A submodule's candidates are timed, but not profiled."
             self._session.note(Finding("not-profiled", "info", message))
             return None
-        result = self._on_copy(
-            "profiling", candidate.id, candidate.program, Profiling(original=False)
-        )
-        if result.profile is None:
-            why = result.findings[0].message if result.findings else "It gave no profile."
-            self._session.note(Finding("not-profiled", "warning", f"Profiling failed. {why}"))
-            return None
-        profile = self.profiles[candidate.id] = result.profile
+        if (profile := self.profiles.get(candidate.id)) is None:
+            request = Profiling(original=False)
+            result = self._on_copy("profiling", candidate.id, candidate.program, request)
+            if result.profile is None:
+                why = result.findings[0].message if result.findings else "It gave no profile."
+                self._session.note(Finding("not-profiled", "warning", f"Profiling failed. {why}"))
+                return None
+            profile = self.profiles[candidate.id] = result.profile
         self._session.note(*(Finding("profile-note", "info", note) for note in profile.notes))
         return profile
 

@@ -23,6 +23,10 @@ _POLL_SECONDS = 0.05
 _SPARE_CORES = 4
 
 
+def _has_spare_cores() -> bool:
+    return len(os.sched_getaffinity(0)) >= _SPARE_CORES
+
+
 def reuse_for(context: Context) -> build.Reuse:
     """A kept worker sees many versions of one file. Without a GPU there may be few cores, too."""
     return "kernels" if context.job.keep_seconds and context.on_gpu else "parts"
@@ -70,12 +74,10 @@ class GeneratedModule:
         """So that the compiler runs beside other work. `Building` finds the result in the cache.
 
         It is a process, as a thread would wait for the interpreter after every file that it read.
-        A worker that was kept has no such work.
         """
-        if not context.kept.jobs:
-            command = [sys.executable, "-P", "-m", build.__name__, str(self.cuda)]
-            command += [target_of(context.device), reuse_for(context)]
-            subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        command = [sys.executable, "-P", "-m", build.__name__, str(self.cuda)]
+        command += [target_of(context.device), reuse_for(context)]
+        subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
 
     def build(self, context: Context) -> list[Finding]:
         (building := Building(self.cuda, context)).start_proof()
@@ -94,7 +96,7 @@ class Building:
         quickest: build.Reuse = "host code" if self._reuse == "kernels" else self._reuse
         self._needed = self._pool.submit(build.build, cuda, target_of(context.device), quickest)
         self._proof = self._needed if context.on_gpu and quickest == self._reuse else None
-        if not context.on_gpu and len(os.sched_getaffinity(0)) >= _SPARE_CORES:
+        if not context.on_gpu and _has_spare_cores():
             self.start_proof()
 
     def start_proof(self) -> Future[Path]:
@@ -117,11 +119,11 @@ class Building:
         return future.exception()
 
     def library(self) -> Path:
-        """Does not wait for the proof."""
+        """Does not wait for the proof. On a GPU it starts that, now that the build is ahead."""
+        if self._context.on_gpu and _has_spare_cores():
+            self.start_proof()
         if self._await(self._needed):
             self.finish()
-        if self._context.on_gpu:
-            self.start_proof()
         return self._needed.result()
 
     def finish(self) -> list[Finding]:

@@ -94,7 +94,8 @@ class LanguageModelVerifier:
         assignment, selection = submission.assignment, self._selection
 
         def enter(name: str) -> Entry:
-            return selection.enter(name, assignment.leads[name], submission.replies[name])
+            lead, replies = assignment.leads[name], submission.replies
+            return selection.enter(name, lead, replies[name], profiled=len(replies) == 1)
 
         entries = selection.decide(assignment.task.title, side_by_side(enter, submission.replies))
         for entry in entries:

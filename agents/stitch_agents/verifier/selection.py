@@ -85,15 +85,15 @@ class Selection:
         files = workspace.files_of(best.program, None if self._is_on_disk else best.id)
         return replace(best.result, files=files, gain=None)
 
-    def enter(self, name: str, lead: Lead, reply: Reply) -> Entry:
-        """From any thread."""
+    def enter(self, name: str, lead: Lead, reply: Reply, *, profiled: bool = False) -> Entry:
+        """From any thread. It is `profiled` if its profile will be wanted once it passes."""
         code, parent = "", lead.parent
         try:
             code = read_code(reply.answer, reply.is_cut_short)
             program, steps = parent.program.changed(lead.steps, code, lead.is_blank)
         except RefusedError as refusal:
             return Entry(name, lead, reply, "refused", str(refusal), code)
-        result = self._evaluator.check(name, program, self.best)
+        result = self._evaluator.check(name, program, self.best, profiled=profiled)
         candidate = Candidate(name, program, result, parent.unwritten - set(lead.steps))
         entry = Entry(name, lead, reply, "unmeasured", "", code, candidate, steps)
         return self._judged(entry, result, self.best.result)

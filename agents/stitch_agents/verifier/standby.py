@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Self
 
 from stitch_agents.jobs import Verify
 from stitch_agents.jobs.sandbox import find_sandbox
@@ -22,11 +23,9 @@ class Process:
     def __init__(
         self,
         context: Context,
-        constructs: bool,
         under: Sequence[str] = (),
         environment: dict[str, str] | None = None,
     ) -> None:
-        """It `constructs` the original if the candidate will be a generated subclass of that."""
         job, self._held = context.job, ExitStack()
         environment = job.settings.environment | (environment or {})
         if job.sandbox:
@@ -40,11 +39,18 @@ class Process:
         )
         self.wire = Wire(self.worker.channel, context.device)
         self._held.callback(self.wire.close_memory)
-        self.owes_reply = True
-        """To the message below. What failed there fails again when it is asked for."""
-        fields = {"job": asdict(replace(job, request=Verify())), "constructs": constructs}
-        with suppress(ChannelError):
-            self.wire.send({"request": "warm", "device": str(context.device), **fields})
+        self._job, self._is_warmed = asdict(replace(job, request=Verify())), False
+        self.owes_reply = False
+        """To `warm`. What failed there fails again when it is asked for."""
+
+    def warm(self, *, constructs: bool) -> Self:
+        """It `constructs` the original if the candidate will be a generated subclass of that."""
+        if not self._is_warmed:
+            self._is_warmed = self.owes_reply = True
+            fields = {"job": self._job, "device": str(self.wire.device), "constructs": constructs}
+            with suppress(ChannelError):
+                self.wire.send({"request": "warm", **fields})
+        return self
 
     def stop(self, grace: float = 0) -> Ending:
         with self._held:
@@ -70,7 +76,8 @@ class Standby:
         self._last = context, constructs
         if self._process is None or self._process.worker.has_ended():
             self.close()
-            self._process = Process(context, constructs)
+            self._process = Process(context)
+        self._process.warm(constructs=constructs)
 
     def start_again(self) -> None:
         """For a job like the last. A sandbox imports torch anew, on cores that a CPU run needs."""
@@ -78,9 +85,16 @@ class Standby:
             self.start(self._last[0], constructs=self._last[1])
 
     def take(self) -> Process | None:
+        """In a sandbox the next starts its imports now, and leaves the GPU alone until `start`."""
         process, self._process = self._process, None
-        return process
+        if not (process and self._last):
+            return None
+        context, constructs = self._last
+        if context.on_gpu and context.job.sandbox and context.job.keep_seconds:
+            self._process = Process(context)
+        return process.warm(constructs=constructs)
 
     def close(self) -> None:
-        if process := self.take():
-            process.stop()
+        if self._process:
+            self._process.stop()
+        self._process = None

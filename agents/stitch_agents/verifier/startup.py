@@ -25,7 +25,8 @@ def start_candidate(
 ) -> Candidate:
     """It ends when `stack` closes."""
     ready = None if under else Standby.of(context).take()
-    candidate = Candidate(context, target, ready or Process(context, False, under, environment))
+    process = ready or Process(context, under, environment).warm(constructs=False)
+    candidate = Candidate(context, target, process)
     stack.callback(candidate.stop)
     if generated:
         candidate.is_generated, candidate.where = True, (str(generated.cuda), 1)
@@ -38,7 +39,7 @@ def start_rival(context: Context, stack: ExitStack) -> Candidate | None:
         return None
     job = replace(rival.job, sandbox=context.job.sandbox)
     own = replace(context, job=job, template=context.template.apart())
-    started = Candidate(own, rival.job.candidate, Process(own, constructs=False))
+    started = Candidate(own, rival.job.candidate, Process(own).warm(constructs=False))
     stack.callback(started.stop)
     return started
 

@@ -1,20 +1,21 @@
 """The jobs of `stitch run` and `stitch verify`."""
 
 import tempfile
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from stitch_agents.coder.compiler import CompilerCoder, wrapper_path
 from stitch_agents.coder.publishing import Publisher
-from stitch_agents.jobs import JobError, Result, Run, Status, Target, Verify
+from stitch_agents.jobs import JobError, Profiling, Result, Run, Status, Target, Verify
 from stitch_agents.loop import iterate
 from stitch_agents.models.capturing import capture_model
 from stitch_agents.models.context import Context
 from stitch_agents.models.submodules import Part, load_model
 from stitch_agents.models.under_test import ModelUnderTest
 from stitch_agents.planner.rules import RulePlanner
+from stitch_agents.profiling.modules import profiling
 from stitch_agents.profiling.survey import Survey
 from stitch_agents.verifier.coverage import fallback_findings
 from stitch_agents.verifier.generated import GeneratedModule
@@ -71,7 +72,23 @@ def _capture(context: Context, model: ModelUnderTest) -> Captured | None:
     return None
 
 
+def _profiled(context: Context, request: Verify, candidate: Target) -> Result:
+    """The profilers start beside the check. If they fail, a job of their own can say why."""
+    with profiling(context, candidate, Profiling(original=False)) as take:
+        result = _verify(context, request)
+        with suppress(JobError):
+            return replace(result, profile=take()) if result.correct else result
+        return result
+
+
 def verify(context: Context, request: Verify) -> Result:
+    candidate = context.job.candidate
+    if request.profiled and context.on_gpu and candidate and GeneratedModule.at(candidate.path):
+        return _profiled(context, request, candidate)
+    return _verify(context, request)
+
+
+def _verify(context: Context, request: Verify) -> Result:
     if not context.kept.jobs:
         start_warming(context.device)
     model = context.kept.once("model", None, partial(load_model, context))
@@ -91,7 +108,7 @@ def verify(context: Context, request: Verify) -> Result:
     Standby.of(context).start(context, constructs=generated is not None)
     if generated and request.trusted_cuda is not None:
         screen_symbols(context, generated, request.trusted_cuda)
-    elif generated:
+    elif generated and not context.kept.jobs:  # a worker that was kept has no work to do meanwhile
         generated.start_building(context)
     captured = context.kept.once("capture", (serving, axes), partial(_capture, context, model))
     verdict = verify_with_parent(context, model, captured, candidate)
