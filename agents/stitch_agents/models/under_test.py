@@ -196,10 +196,17 @@ class ModelUnderTest:
         )
         raise JobError.of(Status.BAD_INPUT, "no-inputs", message, *where)
 
-    def build(self, seed: int, kind: ModuleClass | None = None) -> torch.nn.Module:
+    def build(
+        self, seed: int, kind: ModuleClass | None = None, device: torch.device | None = None
+    ) -> torch.nn.Module:
         """A new module, in its mode. With `kind`, one of that class, constructed the same way."""
         if self._make:
-            return self._build_by_maker(seed, kind).train(self.mode.training)
+            module = self._build_by_maker(seed, kind).train(self.mode.training)
+        else:
+            module = self._construct(seed, kind, on_gpu=bool(device and device.type == "cuda"))
+        return module.to(device) if device else module
+
+    def _construct(self, seed: int, kind: ModuleClass | None, on_gpu: bool) -> torch.nn.Module:
         seed_everything(seed)
         with self._calling("get_init_inputs"):
             args, kwargs = as_arguments(getattr(self._source, "get_init_inputs", list)())
@@ -207,7 +214,7 @@ class ModelUnderTest:
         if kind is None:
             self._check_constructor(args, kwargs)
         blame = blaming_input(f"Constructing {self.name}", self.target.file, self.line)
-        with nullcontext() if kind else blame, drawing_on_gpu():
+        with nullcontext() if kind else blame, drawing_on_gpu(stays=on_gpu):
             return (kind or self.kind)(*args, **kwargs).train(self.mode.training)
 
     def _check_constructor(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

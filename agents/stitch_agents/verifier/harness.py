@@ -104,12 +104,13 @@ class Harness:
         self.wire.device = torch.device(device)
         model = self._import(parse(Job, job))
         if constructs:
-            self._original = model.build(EXAMPLE_SEED).to(self.device)
+            self._original = model.build(EXAMPLE_SEED, device=self.device)
         if self.device.type == "cuda":
             weights = self._original.parameters() if self._original is not None else ()
             warm(self.device, (*{w.dtype for w in weights if is_real(w)},) or (torch.float32,))
             with observation.counting_operators([]):
                 torch.empty(1, device=self.device).fill_(0)
+            observation.sample(torch.empty(2, device=self.device), 0, 1)
         return {}, {}
 
     def load(
@@ -141,7 +142,7 @@ class Harness:
         else:
             del original
             kind = None if self._swaps else self._kind
-            self._module = self._model.build(seed, kind).to(self.device)
+            self._module = self._model.build(seed, kind, self.device)
         if self._swaps:
             dropin.swap(self._module, self._kind)
         entries = plain_tensors(self._module.state_dict()).items()

@@ -68,7 +68,7 @@ class Reference:
         self.survey = Survey()
 
     def _build(self) -> torch.nn.Module:
-        return self.model.build(EXAMPLE_SEED).to(self.device)
+        return self.model.build(EXAMPLE_SEED, device=self.device)
 
     def draw(self, seed: int) -> list[Tensors]:
         return [call.tensors for call in self.model.examples(self.module, seed)]
