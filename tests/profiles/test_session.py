@@ -18,7 +18,7 @@ DENIED = "==ERROR== ERR_NVGPUCTRPERM - The user does not have permission to acce
 
 @pytest.fixture
 def profile_with(tmp_path, monkeypatch):
-    def run(installed, nsys_works=True, **options):
+    def run(installed, nsys_works=True, may_connect=True, **options):
         monkeypatch.setattr(
             session, "find_tool", lambda n: tmp_path / n if n in installed else None
         )
@@ -32,7 +32,8 @@ def profile_with(tmp_path, monkeypatch):
             return DENIED if request["tool"] == "ncu" else "Importer error status: unknown."
 
         asked = Profiling(**options)
-        return session.Session(launch, [CAPTURES], tmp_path, asked, lambda _: None, []).profile()
+        parts = (launch, [CAPTURES], tmp_path, asked, lambda _: None, [])
+        return session.Session(*parts, may_connect=may_connect).profile()
 
     return run
 
@@ -50,6 +51,12 @@ def test_what_works_is_kept_and_the_rest_explained(profile_with, installed, nsys
     profile = profile_with(installed, nsys_works)
     assert (profile.tool, profile.runs[0].attributed) == (tool, pytest.approx(1))
     assert any(said in note for note in profile.notes)
+
+
+def test_no_profiler_is_started_where_it_could_not_reach_its_process(profile_with):
+    profile = profile_with({"nsys", "ncu"}, may_connect=False)
+    said = " ".join(profile.notes)
+    assert profile.tool == "cupti" and "Landlock" in said and "NVreg" not in said
 
 
 def test_a_tool_that_was_asked_for_is_not_replaced(profile_with):

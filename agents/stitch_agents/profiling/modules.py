@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from stitch_agents.jobs import JobError, Profiling, Status, Target
+from stitch_agents.jobs.sandbox import find_sandbox
 from stitch_agents.models.context import Context
 from stitch_agents.profiling.launcher import ModuleLauncher, folders_of
 from stitch_agents.profiling.session import Session
@@ -40,6 +41,7 @@ def profiling(
     ):
         folders = folders_of(context.job, candidate)
         session = Session(launcher, folders, Path(scratch), options, context.report, noted)
+        session.may_connect = not (context.job.sandbox and find_sandbox().name == "Landlock")
         if generated and runs == ["stitched"]:
             generated.start_building(context)
             for launch in session.foreseen():

@@ -11,6 +11,7 @@ import threading
 import time
 from contextlib import nullcontext, suppress
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,7 @@ from stitch_agents.models.under_test import (
 from stitch_agents.profiling.steps import Steps
 from stitch_agents.profiling.watched import wait_for_turn
 from stitch_agents.verifier import gpu_lock
+from stitch_agents.verifier.warmup import warm
 from stitch_profiles import counting, marks, sinks
 from stitch_profiles.marks import Site
 from stitch_profiles.records import Work
@@ -53,7 +55,7 @@ class Example:
             if candidate:
                 usual = ("ModelNew", model.name, "Model")
                 kind = find_class(load_file(candidate.path), candidate, usual)
-            self.module = model.build(seed, kind).to(device)
+            self.module = model.build(seed, kind, device)
         call = model.draw(self.module, seed)
         self.args, self.kwargs = pytree.tree_map_only(
             torch.Tensor, lambda tensor: tensor.to(device), (call.args, call.kwargs)
@@ -217,7 +219,7 @@ def _watched(asked: Path) -> None:
     with suppress(JobError):  # it shows again below
         model_for(parse(Job, request["job"]))
     faulthandler.cancel_dump_traceback_later()
-    request = wait_for_turn(asked)
+    request = wait_for_turn(asked, partial(warm, torch.device(request["device"]), (torch.float32,)))
     faulthandler.dump_traceback_later(request["seconds"], exit=True)
     carry_out(request)
 

@@ -23,6 +23,10 @@ NO_PERMISSION = (
     "not examined. Run as root, give a container `--cap-add SYS_ADMIN`, or put `options nvidia "
     "NVreg_RestrictProfilingToAdminUsers=0` in /etc/modprobe.d/profiling.conf and reboot."
 )
+CONFINED = (
+    "Neither it nor Nsight Compute runs under Landlock, so kernels are timed but not examined. "
+    "Both run under bubblewrap, and `stitch doctor` says how to get that."
+)
 _KERNELS = "kernels.ncu-rep"
 NO_NSYS = "nsys was not found, and `stitch doctor` says how to install it."
 
@@ -50,6 +54,8 @@ class Session:
     """Whether a failure of nsys may be answered by running the model again."""
     unprofiled: dict[str, float] | None = None
     """The nanoseconds of each run's call without a profiler."""
+    may_connect: bool = True
+    """Whether a profiler can reach the process that it starts. If not, ncu would wait for ever."""
 
     def _request(self, tool: str) -> dict[str, Any]:
         return {"tool": tool, "folders": [*map(str, self.folders)], "scratch": str(self.scratch)}
@@ -70,9 +76,11 @@ class Session:
     def foreseen(self) -> Iterator[tuple[list[str], dict[str, Any]]]:
         """The launches that will come, for a generated module, whose steps have few kernels."""
         yield [], self._request("clock")
-        if self.options.tool != "cupti" and (nsys := find_tool("nsys")):
+        if self.may_connect and self.options.tool != "cupti" and (nsys := find_tool("nsys")):
             yield self._nsys_command(nsys), self._request("nsys")
-        if self.options.kernels and (tool := find_tool("ncu")):
+        else:
+            yield [], self._request("cupti")
+        if self.may_connect and self.options.kernels and (tool := find_tool("ncu")):
             yield self._ncu_command(tool, ()), self._request("ncu")
 
     def _read(self, export: Path) -> tuple[Path, Reading]:
@@ -101,6 +109,7 @@ class Session:
             return self._with_cupti()
         nsys = find_tool("nsys")
         problem = missing_library(nsys) if nsys else NO_NSYS
+        problem = problem if self.may_connect else CONFINED
         if nsys and not problem:
             try:
                 return self._with_nsys(nsys)
@@ -125,7 +134,7 @@ class Session:
 
     def _examine(self, reading: Reading) -> None:
         chosen = reading.dominant(self.options.kernels)
-        if not chosen:
+        if not (chosen and self.may_connect):
             return
         if not (tool := find_tool("ncu")):
             raise ProfileError(

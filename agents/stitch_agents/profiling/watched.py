@@ -1,7 +1,7 @@
 """A recorder in a new interpreter, as a profiler or a sandbox needs it. Free of torch.
 
 A profiler does not pass descriptors on, so the two ends talk through files. The recorder imports
-torch and the original at once, and leaves the GPU and the candidate alone until it is told to go.
+torch and the original at once, and leaves the GPU and the candidate alone until it is wanted.
 """
 
 import fcntl
@@ -12,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
@@ -23,8 +23,11 @@ TOO_LONG = "Error: it ran past its time limit."
 _PROGRESS = re.compile(r"^(\s*\[\d/\d\] .*|Generat(ing|ed).*|\t.*/nsys\.\S+)\n?", re.MULTILINE)
 
 
-def wait_for_turn(asked: Path) -> dict[str, Any]:
-    """In the recorder. Gives the request as it is by then."""
+def wait_for_turn(asked: Path, get_ready: Callable[[], None]) -> dict[str, Any]:
+    """In the recorder. Gives the request as it is by then. All get ready beside the first."""
+    while not any(asked.parent.glob("*.go")):
+        time.sleep(0.02)
+    get_ready()
     while not (go := asked.with_suffix(".go")).exists():
         time.sleep(0.02)
     request: dict[str, Any] = json.loads(go.read_text())
