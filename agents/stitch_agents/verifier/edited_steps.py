@@ -20,7 +20,6 @@ from stitch_agents.verifier.oracle import LeftOutError
 from stitch_agents.verifier.schedule import Schedule
 from stitch_agents.verifier.trials import EXAMPLE
 from stitch_runtime.source.definitions import read_source
-from stitch_runtime.source.steps import outline
 
 WARM_UP, CALLS = 3, 5
 _WHEN = "while its steps were timed"
@@ -30,14 +29,13 @@ _WHEN = "while its steps were timed"
 class _Version:
     """The last text whose steps passed."""
 
-    text: str | None = None
+    program: Stitched | None = None
     times: dict[str, float] = field(default_factory=dict)
 
 
-def _differing(text: str, earlier: str) -> tuple[list[str], list[str]]:
-    """The steps of each text that the other lacks, or has with other code."""
-    new, old = (Stitched({"": each}, "", "") for each in (text, earlier))
-    ours, theirs = ([step.id for step in outline(each).steps] for each in (text, earlier))
+def _differing(new: Stitched, old: Stitched) -> tuple[list[str], list[str]]:
+    """The steps of each that the other lacks, or has with other code."""
+    ours, theirs = new.step_ids, old.step_ids
     with suppress(RefusedError):
         same = {*ours} & {*theirs} - {*new.steps_unlike(old)}
         return [s for s in ours if s not in same], [s for s in theirs if s not in same]
@@ -52,9 +50,10 @@ def _total(times: dict[str, float], steps: list[str]) -> float | None:
 class EditCheck:
     def __init__(self, schedule: Schedule, generated: GeneratedModule) -> None:
         """Does all that needs no library yet."""
-        self._schedule, self._text = schedule, read_source(generated.cuda)
+        self._schedule = schedule
+        self._program = Stitched({"": read_source(generated.cuda)}, "", "")
         self._last = schedule.context.kept.once("version", generated.cuda, _Version)
-        self._new, self._old = _differing(self._text, self._last.text or self._text)
+        self._new, self._old = _differing(self._program, self._last.program or self._program)
         self._proof: Expectation | None = None
         self._is_noted = False
         if self._new:
@@ -81,7 +80,7 @@ class EditCheck:
         """This text has passed, and the next is compared with it."""
         if not self._is_noted:
             self._last.times = self._times() if self._schedule.context.on_gpu else {}
-            self._last.text, self._is_noted = self._text, True
+            self._last.program, self._is_noted = self._program, True
 
     def _times(self) -> dict[str, float]:
         """None at all while another program uses the GPU."""

@@ -3,9 +3,11 @@
 import os
 import subprocess
 import sys
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from stitch_agents.jobs import Finding, JobError, Serving, Status
 from stitch_agents.models.context import Context
@@ -23,13 +25,14 @@ _POLL_SECONDS = 0.05
 _SPARE_CORES = 4
 
 
-def _has_spare_cores() -> bool:
-    return len(os.sched_getaffinity(0)) >= _SPARE_CORES
-
-
 def reuse_for(context: Context) -> build.Reuse:
     """A kept worker sees many versions of one file. Without a GPU there may be few cores, too."""
     return "kernels" if context.job.keep_seconds and context.on_gpu else "parts"
+
+
+def quickest_reuse(context: Context) -> build.Reuse:
+    """For the library that a check runs."""
+    return "host code" if reuse_for(context) == "kernels" else reuse_for(context)
 
 
 @dataclass(frozen=True)
@@ -93,24 +96,31 @@ class Building:
     def __init__(self, cuda: Path, context: Context) -> None:
         self._cuda, self._context, self._is_reported = cuda, context, False
         self._pool, self._reuse = ThreadPoolExecutor(), reuse_for(context)
-        quickest: build.Reuse = "host code" if self._reuse == "kernels" else self._reuse
+        quickest = quickest_reuse(context)
         self._needed = self._pool.submit(build.build, cuda, target_of(context.device), quickest)
-        self._proof = self._needed if context.on_gpu and quickest == self._reuse else None
-        if not context.on_gpu and _has_spare_cores():
+        self._proof: Future[Any] | None = None
+        if context.on_gpu and quickest == self._reuse:
+            self._proof = self._needed
+
+    def use_spare_cores(self) -> None:
+        """For the proof. Not at once, as its thread would hold up that of the library."""
+        if len(os.sched_getaffinity(0)) >= _SPARE_CORES:
             self.start_proof()
 
-    def start_proof(self) -> Future[Path]:
+    def start_proof(self) -> Future[Any]:
         """With few cores, it can wait until the candidate looks right: a wrong one needs none."""
         if self._proof is None:
-            arch = target_of(self._context.device) if self._context.on_gpu else DEFAULT_ARCH
-            self._proof = self._pool.submit(build.build, self._cuda, arch, self._reuse)
+            on_gpu = self._context.on_gpu  # where the library has shown that it links
+            arch = target_of(self._context.device) if on_gpu else DEFAULT_ARCH
+            prove: Callable[..., object] = build.compile_unit if on_gpu else build.build
+            self._proof = self._pool.submit(prove, self._cuda, arch, self._reuse)
         return self._proof
 
     def _failure(self, error: BuildError) -> JobError:
         whole = Finding("build-error", "error", str(error).strip()[-2000:], str(self._cuda), 1)
         return JobError(Status.WRONG, *(compiler_findings(error.log, self._cuda) or [whole]))
 
-    def _await(self, future: Future[Path]) -> BaseException | None:
+    def _await(self, future: Future[Any]) -> BaseException | None:
         if not self._is_reported:
             on_gpu, self._is_reported = self._context.on_gpu, True
             self._context.report("Building" if on_gpu else "Building with nvcc, and for the CPU")
@@ -119,9 +129,8 @@ class Building:
         return future.exception()
 
     def library(self) -> Path:
-        """Does not wait for the proof. On a GPU it starts that, now that the build is ahead."""
-        if self._context.on_gpu and _has_spare_cores():
-            self.start_proof()
+        """Does not wait for the proof."""
+        self.use_spare_cores()
         if self._await(self._needed):
             self.finish()
         return self._needed.result()

@@ -13,7 +13,7 @@ from stitch_agents.verifier.expectation import Expectation, Item
 from stitch_agents.verifier.observation import KEPT_ELEMENTS, sample
 from stitch_agents.verifier.oracle import LeftOutError, Oracle
 from stitch_agents.verifier.reference import Reference
-from stitch_agents.verifier.steps import StepCheck
+from stitch_agents.verifier.steps import StepCheck, StepReport
 from stitch_agents.verifier.transport.tensors import Tensors
 from stitch_agents.verifier.trials import Trial
 
@@ -38,11 +38,16 @@ class Judge:
         self.last: tuple[Trial, Tensors] | None = None
         self._earlier: Tensors = {}
         self._watches = itertools.cycle(_WATCHES)
+        self._last_steps: dict[object, StepReport] = {}
+        self._ahead: dict[object, StepReport] = {}
+        """The check of each step in a trial that was run ahead, which its turn need not repeat."""
 
     def begin_again(self, candidate: Candidate) -> None:
         """After a trial that was run ahead of its turn."""
         self.weights, self._watches = _OWN_WEIGHTS, itertools.cycle(_WATCHES)
         self.evidence.trials = 0
+        # On the CPU each run has the next order of threads, which must be that of a fresh check.
+        self._ahead = self._last_steps if self._context.on_gpu else {}
         self._reference.use_own_weights()
         self.send_weights(candidate)
 
@@ -173,10 +178,12 @@ class Judge:
             return ()
         self.restart(candidate)
         self._earlier = {}
-        trial = expected.trial
-        report = self.step_check.run(
-            expected.calls[0], expected.seed, self.when(trial), spreads=trial.spreads
+        trial, given = expected.trial, expected.calls[0]
+        key = (self._reference.version, expected.seed, *(t.shape for t in given.values()))
+        report = self._ahead.pop(key, None) or self.step_check.run(
+            given, expected.seed, self.when(trial), spreads=trial.spreads
         )
+        self._last_steps = {key: report}
         self.evidence.steps_checked = max(self.evidence.steps_checked, report.checked)
         self.steps_are_conclusive |= report.is_conclusive
         return report.findings

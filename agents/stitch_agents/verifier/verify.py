@@ -115,6 +115,8 @@ class _Verification:
         builds = self._start_building()
         context, generated, request = self.context, self.generated, self.context.job.request
         load_candidate(context, self.candidate, self.reference, self.judge)
+        for building in builds.values():
+            building.use_spare_cores()
         parts = (self.reference, self.inputs, self.oracle, self.judge, self.candidate)
         schedule, edits = Schedule(context, *parts, self.rival, self.stack), None
         if generated:

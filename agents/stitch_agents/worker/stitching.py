@@ -22,7 +22,7 @@ from stitch_agents.verifier.generated import GeneratedModule
 from stitch_agents.verifier.rules import RuleVerifier
 from stitch_agents.verifier.staleness import out_of_date
 from stitch_agents.verifier.standby import Standby
-from stitch_agents.verifier.symbols import screen_symbols
+from stitch_agents.verifier.symbols import screening
 from stitch_agents.verifier.verify import verify_with_parent
 from stitch_agents.verifier.warmup import start_warming
 from stitch_compiler.frontends.export import Captured
@@ -106,12 +106,13 @@ def _verify(context: Context, request: Verify) -> Result:
     if isinstance(model, Part):
         model.parent.mode = model.mode
     Standby.of(context).start(context, constructs=generated is not None)
-    if generated and request.trusted_cuda is not None:
-        screen_symbols(context, generated, request.trusted_cuda)
-    elif generated and not context.kept.jobs:  # a worker that was kept has no work to do meanwhile
+    if generated and not context.kept.jobs:  # a worker that was kept has no work to do meanwhile
         generated.start_building(context)
     captured = context.kept.once("capture", (serving, axes), partial(_capture, context, model))
-    verdict = verify_with_parent(context, model, captured, candidate)
+    with ExitStack() as stack:
+        if generated and request.trusted_cuda is not None:
+            stack.enter_context(screening(context, generated, request.trusted_cuda))
+        verdict = verify_with_parent(context, model, captured, candidate)
     if generated is None:
         return verdict
     may_be_stale = verdict.correct is False and verdict.findings[0].code not in _ABOUT_THE_CUDA

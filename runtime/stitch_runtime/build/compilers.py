@@ -19,6 +19,8 @@ HOST = "host"
 """The target that runs kernels on the CPU. Every other target is a GPU's, such as `sm_90`."""
 
 SHIM = Path(__file__).with_name("shim")
+_NO_BESSEL = "-D_GLIBCXX_BITS_SPECFUN_H"
+"""Leaves out <cmath>'s special functions, which no kernel can call, and a tenth of nvcc's time."""
 
 
 class Compiler(Protocol):
@@ -72,12 +74,12 @@ class Nvcc:
 
     def compile_kernels(self, source: Path, host_code: Path, out: Path) -> None:
         """As `compile`, given the object of a text that differs only in its kernels' bodies."""
-        self._translate(source, "-fatbin", kernels := out.with_suffix(".fatbin"))
+        self._translate(source, "-fatbin", kernels := out.with_suffix(".fatbin"), _NO_BESSEL)
         section = f"--update-section=.nv_fatbin={kernels}"
         run(["objcopy", section, str(host_code)], f"compile {source.name}", out, naming=())
 
-    def _translate(self, source: Path, phase: str, out: Path) -> None:
-        given, flags = source, self._compile
+    def _translate(self, source: Path, phase: str, out: Path, *more: str) -> None:
+        given, flags = source, [*self._compile, *more]
         # An #include reaches no shell, and is not cut at commas.
         if SHELL_CHARACTERS.search(name := str(source)) or "," in name:
             if "\n" in name or {'"', ">"} <= set(name):

@@ -22,6 +22,8 @@ T = TypeVar("T")
 
 BURST_SECONDS = 0.15
 """Changes that are closer together than this are one."""
+SAVE_SECONDS = 0.03
+"""The same after a save in the editor, whose user is waiting."""
 MAX_INTERRUPTIONS = 5
 """In a row, from outside the editor. A check that rewrites its own sources would never end."""
 _SOURCES = (".py", ".toml", ".cu", ".cuh", ".h", ".hpp", ".c", ".cc", ".cpp", ".cxx")
@@ -47,7 +49,7 @@ class Checks:
         (self._being_autosaved.add if is_automatic else self._being_autosaved.discard)(path)
 
     def saved(self, path: Path) -> None:
-        self._changed(path)
+        self._changed(path, SAVE_SECONDS)
         self._being_autosaved.discard(path)
         self._interruptions.clear()
 
@@ -85,7 +87,7 @@ class Checks:
         message = f"{activity.doing.title()} {activity.unit.name} stopped, because {reason}."
         self._session.client.say(message, types.MessageType.Warning)
 
-    def _changed(self, path: Path) -> None:
+    def _changed(self, path: Path, patience: float = BURST_SECONDS) -> None:
         session = self._session
         now = self._last_seen[path] = fingerprint(path)
         session.board.note_change(path)
@@ -103,7 +105,7 @@ class Checks:
         if not self._burst:
             session.activities.spawn(self._after_debounce())
         self._burst[path] = path in self._being_autosaved
-        self._burst_ends = asyncio.get_running_loop().time() + BURST_SECONDS
+        self._burst_ends = asyncio.get_running_loop().time() + patience
         session.show()
 
     async def _affected(self, paths: set[Path]) -> list[Unit]:
@@ -121,7 +123,7 @@ class Checks:
     async def _after_debounce(self) -> None:
         loop, preferences = asyncio.get_running_loop(), self._session.preferences
         while (left := self._burst_ends - loop.time()) > 0:
-            await asyncio.sleep(left)
+            await asyncio.sleep(min(left, SAVE_SECONDS))
         burst, self._burst = self._burst, {}
         for unit in await self._affected({*burst}):
             if all(burst[path] for path in unit.files & burst.keys()):

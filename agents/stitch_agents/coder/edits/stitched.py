@@ -110,6 +110,11 @@ class Stitched(Program):
         return found[1] if found else ""
 
     @property
+    def step_ids(self) -> list[str]:
+        """In all layers."""
+        return [step.id for step in self._outline.steps]
+
+    @property
     def in_pytorch(self) -> frozenset[str]:
         """The steps that PyTorch runs, in all layers."""
         return frozenset(step.id for step in self._outline.steps if step.site.method == "external")
