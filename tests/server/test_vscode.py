@@ -97,6 +97,20 @@ class Window:
     def command(self, title):
         self.pick(f">{title}", title)
 
+    def act(self, title):
+        """VS Code drops a slow answer to the key when it asks for the light bulb meanwhile."""
+        focused = self.page.locator(".action-widget .focused")
+
+        def opens():
+            self.page.keyboard.press("Control+.")
+            with suppress(playwright.TimeoutError):
+                focused.wait_for(timeout=5000)
+            return focused.is_visible()
+
+        self.wait_for(opens)
+        expect(focused).to_contain_text(title)
+        self.page.keyboard.press("Enter")
+
     def pane(self, path):
         return self.page.locator(f'.editor-instance .monaco-editor[data-uri$="/{path.name}"]')
 
@@ -159,9 +173,7 @@ def go_from_a_script_to_cuda(window, source, script):
     window.go_to(source, "class Block")
     page.keyboard.insert_text("\n")  # the action must save this
     window.go_to(source, "hidden = ")
-    page.keyboard.press("Control+.")
-    expect(page.locator(".action-widget .focused")).to_contain_text("Stitch to CUDA")
-    page.keyboard.press("Enter")
+    window.act("Stitch to CUDA")
     before = printed(script)
     window.answer("has no example inputs", "Run predict.py")
     window.answer("float32[batch, length, 32]", "Insert them")
@@ -190,9 +202,7 @@ def edit_and_stitch_again(window, source):
     expect(page.locator(".markers-panel .marker-message-details-container")).to_have_count(1)
     window.screenshot("outdated")
     window.go_to(source, "class Block")
-    page.keyboard.press("Control+.")
-    expect(page.locator(".action-widget .focused")).to_contain_text("Stitch again")
-    page.keyboard.press("Enter")
+    window.act("Stitch again")
     expect(window.notice("carried over")).to_contain_text("layer_norm_kernel")
     assert "1.0f / sqrtf(" in cuda.read_text() and "erf(" in cuda.read_text()
     window.screenshot("carried")
