@@ -165,6 +165,19 @@ def test_positions_that_count_up_hold_no_packed_sequences(before, is_causal):
     assert (kinds(plan) == ["attention"]) == is_causal
 
 
+def test_heads_of_up_to_256(check):
+    """TMA cannot read the last V, so that attention has the kernel of other GPUs."""
+
+    def forward(m, x, turned):
+        attend = F.scaled_dot_product_attention
+        narrower = attend(x[..., :192], x[..., 64:], x[..., :136])
+        return attend(x, x, x, is_causal=True), narrower, attend(x, x, turned.mT)
+
+    x, turned = torch.randn(1, 1, 184, 256).to(BF16) / 2, torch.randn(1, 1, 256, 184).to(BF16)
+    made = check(forward, x, turned, options=HOPPER, batches=(), tolerance=1e-2)
+    assert len(attentions(made.plan)) == 2 and kinds(made.plan).count("attention") == 3
+
+
 def test_huge_scores_and_a_cap(check):
     def forward(m, q, k):
         capped = (torch.tanh(q @ k.mT / 30) * 3).softmax(-1) @ k

@@ -21,7 +21,7 @@ from stitch_compiler.options import Options
 from stitch_compiler.passes.packing import Packed, Position, mma_precision
 
 TILE = 64
-MAX_HEAD = 128
+MAX_HEAD, MAX_TMA_HEAD = 128, 256
 MIN_ROWS = 16
 """With fewer queries, as when decoding, packing the keys costs more than the scores do."""
 MIN_SCORES = 1 << 15
@@ -150,7 +150,9 @@ def _visible_keys(second: Matmul, at: Position, key: Index, hidden: Expr) -> tup
 def _suits(first: Matmul, second: Matmul, options: Options) -> bool:
     heads = (first.a.shape[-1].constant, second.out.shape[-1].constant)
     is_large = second.out.shape[-2].example >= MIN_ROWS and second.a.numel.example >= MIN_SCORES
-    fits = all(size and size <= MAX_HEAD for size in heads) and second.a.shape[-2] != 1
+    has_tma = options.hopper_sms and first.a.dtype.itemsize == 2
+    most = MAX_TMA_HEAD if has_tma else MAX_HEAD
+    fits = all(size and size <= most for size in heads) and second.a.shape[-2] != 1
     return fits and (is_large or options.tensor_cores == "always")
 
 

@@ -24,6 +24,7 @@ from stitch_compiler.ir.in_place import (
 )
 from stitch_compiler.ir.index import ZERO, Index, Var, digits, flatten, product, unflatten
 from stitch_compiler.options import Options
+from stitch_compiler.passes.attention import MAX_HEAD
 from stitch_compiler.passes.cleanup import insert_early, mark_constants, owner
 from stitch_compiler.passes.masks import KeyTables, Loops, Masking, masking_of, without_broadcasts
 from stitch_compiler.passes.simplify import simplified
@@ -181,6 +182,8 @@ class _Routing:
         is_supported = has_vectors and old.weights != "scores" and old.precision in _TYPES
         # With a bias for each head, or a cap, every tile of keys takes the kernel's slow path.
         gains = old.k.example <= SHORT or _is_shared(masking_of(old.body, old.logits), groups)
+        head_dim = max(old.extent[2].example, old.logits.k.example)
+        gains |= head_dim > MAX_HEAD  # with which the other kernel spills
         if not (is_supported and gains and (found := self._views(kernel, old))):
             return
         (q, k, v), factor = found
@@ -197,7 +200,7 @@ class _Routing:
         score = simplified(expr.swap(score, stand_in, logits * factor))
         masking, origin = masking_of(score, logits), kernel.lead or kernel.origins[0]
         visible, plain = self._key_counts(masking, Loops(groups, rows, old.over), origin)
-        group_count, row_count, head_dim = (size.example for size in old.extent)
+        group_count, row_count, _ = (size.example for size in old.extent)
         skips_tiles = visible is not expr.number(old.k)
         new = _in_place(
             TmaAttention,

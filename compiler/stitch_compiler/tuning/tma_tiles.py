@@ -191,4 +191,4 @@ def attention_tile(
     block_m = min((128, 192), key=time) if has_room else 128
     if has_room and groups * math.ceil(rows / 64) <= sms:
         block_m = 64
-    return block_m, 64 if keys <= 64 else 128
+    return block_m, 64 if keys <= 64 or head > 128 else 128

@@ -81,9 +81,11 @@ __device__ __forceinline__ void wgmma(float (&d)[kCount], uint64_t a, uint64_t b
 // Starts d += a b in 16 bits, with a in registers, and b transposed: [16, 2 * kCount].
 template <class T, int kCount>
 __device__ __forceinline__ void wgmma(float (&d)[kCount], const uint32_t (&a)[4], uint64_t b) {
-  static_assert(kCount == 32 || kCount == 64, "N is 64 or 128");
+  static_assert(kCount % 32 == 0 && kCount <= 128, "N is a multiple of 64, up to 256");
   STITCH_WGMMA_RS(64, "{%32,%33,%34,%35}, %36")
   STITCH_WGMMA_RS(128, "{%64,%65,%66,%67}, %68")
+  STITCH_WGMMA_RS(192, "{%96,%97,%98,%99}, %100")
+  STITCH_WGMMA_RS(256, "{%128,%129,%130,%131}, %132")
 }
 
 }  // namespace stitch::sm90

@@ -22,10 +22,10 @@ class TmaAttention {
   using Pipeline = AttentionPipeline<T, QK_DIM, V_DIM, BLOCK_M, BLOCK_N>;
 
   static_assert(W != Weights::scores, "the weights are a softmax");
-  static_assert(QK_DIM % 16 == 0 && V_DIM % 16 == 0 && QK_DIM <= 128 && V_DIM <= 128, "heads are padded to whole MMAs");
+  static_assert(QK_DIM % 16 == 0 && V_DIM % 16 == 0 && QK_DIM <= 256 && V_DIM <= 256, "heads are padded to whole MMAs");
   static_assert(BLOCK_M == 128 || (V_DIM <= 64 && (BLOCK_M == 64 || BLOCK_M == 192 || (BLOCK_M == 256 && BLOCK_N == 64))),
                 "two math warpgroups, or from one to four if their registers fit");
-  static_assert(BLOCK_N == 64 || BLOCK_N == 128, "one wgmma spans a tile of keys");
+  static_assert(BLOCK_N == 64 || (BLOCK_N == 128 && V_DIM <= 128), "one wgmma spans a tile of keys, and the registers hold it");
 
  public:
   using Operands = AttentionOperands<T>;

@@ -13,10 +13,10 @@ namespace stitch {
 template <class T, int QK_DIM, int V_DIM, int BLOCK_M, int BLOCK_N>
 class AttentionPipeline {
   // A tile lies in shared memory as boxes of 64 columns, with zeros past the head's end.
-  static constexpr int kQkBoxes = (QK_DIM + 63) / 64, kVBoxes = (V_DIM + 63) / 64, kBarrierBytes = 256;
+  static constexpr int kQkBoxes = (QK_DIM + 63) / 64, kVBoxes = (V_DIM + 63) / 64, kQStages = kQkBoxes > 2 ? 1 : 2, kBarrierBytes = 256;
   static constexpr int kQBytes = kQkBoxes * BLOCK_M * 128, kKBytes = kQkBoxes * BLOCK_N * 128, kVBytes = kVBoxes * BLOCK_N * 128;
-  static constexpr int kNumStages = minimum((((BLOCK_M == 64 ? 113 : 227) << 10) - 2 * kQBytes - kBarrierBytes) / (kKBytes + kVBytes), 4);
-  static constexpr int kTileBytes = 2 * kQBytes + kNumStages * (kKBytes + kVBytes);
+  static constexpr int kNumStages = minimum((((BLOCK_M == 64 ? 113 : 227) << 10) - kQStages * kQBytes - kBarrierBytes) / (kKBytes + kVBytes), 4);
+  static constexpr int kTileBytes = kQStages * kQBytes + kNumStages * (kKBytes + kVBytes);
   static_assert(kNumStages >= 2, "the tiles are too large for shared memory");
 
  public:
@@ -29,8 +29,8 @@ class AttentionPipeline {
   // The whole block must call it.
   __device__ AttentionPipeline(const AttentionOperands<T>& operands, int warp, uint32_t base = sm90::shared_base())
       : operands_(operands), warpgroup_(warp / 4), turns_(base + kTileBytes, warpgroup_),
-        q_(base, base + kTileBytes + 32), k_(base + 2 * kQBytes, base + kTileBytes + 64),
-        v_(base + 2 * kQBytes + kNumStages * kKBytes, base + kTileBytes + 128) {
+        q_(base, base + kTileBytes + 32), k_(base + kQStages * kQBytes, base + kTileBytes + 64),
+        v_(base + kQStages * kQBytes + kNumStages * kKBytes, base + kTileBytes + 128) {
     if (warp == 0) {
       q_.init(kNumMathWarps), k_.init(kNumMathWarps), v_.init(kNumMathWarps), turns_.init();
       sm90::mbarrier_init_fence();
@@ -114,7 +114,7 @@ class AttentionPipeline {
   const AttentionOperands<T>& operands_;
   int warpgroup_;
   sm90::Turns<BLOCK_M / 64> turns_;
-  sm90::Ring<2, kQBytes> q_;
+  sm90::Ring<kQStages, kQBytes> q_;
   sm90::Ring<kNumStages, kKBytes> k_;
   sm90::Ring<kNumStages, kVBytes> v_;
 #else
