@@ -219,8 +219,8 @@ def _gpu_work(database: db.Database, strings: dict[int, str]) -> tuple[list[Colu
         rows = f'{database.table(table)} WHERE CAST("end" AS INTEGER) >= CAST(start AS INTEGER)'
         wanted = ("start", '"end"', _key("globalPid"), "deviceId", detail)
         stream = "streamId" if table == db.KERNELS else "0"
-        *columns, details, streams = database.integers(rows, *wanted, stream)
-        columns[0] = _without_waiting(*columns, streams)
+        starts, ends, keys, devices, details, streams = database.integers(rows, *wanted, stream)
+        columns = [_without_waiting(starts, ends, keys, devices, streams), ends, keys, devices]
         distinct = np.unique(details)
         numbers = np.array([names[name(n)] for n in distinct.tolist()], np.int64)
         parts.append([*columns, numbers[np.searchsorted(distinct, details)]])

@@ -61,10 +61,10 @@ def test_a_job_and_its_children_pause_resume_and_can_be_cancelled_while_paused(p
             assert soon((tmp_path / "pids").exists)
             pids = (tmp_path / "pids").read_text().split()
             for is_timing, state in [(True, "T"), (False, "S"), (True, "T")]:
-                pool._quiet.note(timer, is_timing)
+                pool.quiet.note(timer, is_timing)
                 assert soon(lambda state=state: states(pids) == {state})
         finally:
             running.cancel()
             cancelled = result.result()
-            pool._quiet.forget(timer)
+            pool.quiet.forget(timer)
     assert codes(cancelled) == ["cancelled"] and soon(lambda: states(pids) <= {"Z"})

@@ -28,7 +28,7 @@ def test_no_room_for_the_next_inputs_is_no_fault_of_the_candidates(verify):
     full = (
         "import sys; from unittest.mock import Mock; error = MemoryError('out of memory'); "
         "tensors = sys.modules['stitch_agents.verifier.transport.tensors']; "
-        "tensors.receive = Mock(side_effect=error); return self.fc(x)"
+        "tensors.Wire.receive = Mock(side_effect=error); return self.fc(x)"
     )
     result = verify("return self.fc(x)", full)
     assert (result.status, codes(result)[0]) == (Status.UNDECIDED, "out-of-memory")

@@ -89,13 +89,15 @@ class Part(ModelUnderTest):
     def _first(self, whole: torch.nn.Module) -> tuple[str, torch.nn.Module]:
         return next(iter(matching(whole, self._pattern).items()))
 
-    def build(self, seed: int, kind: ModuleClass | None = None) -> torch.nn.Module:
+    def build(
+        self, seed: int, kind: ModuleClass | None = None, device: torch.device | None = None
+    ) -> torch.nn.Module:
         part = self._first(self.parent.build(seed))[1]
         if kind and not issubclass(kind, self.kind):
             message = f"A candidate for a submodule must be a subclass of {self.name}."
             raise JobError.of(Status.BAD_INPUT, "no-module", message, self.target.file, self.line)
         part.__class__ = kind or self.kind
-        return part
+        return part.to(device) if device else part
 
     def examples(self, module: torch.nn.Module, seed: int) -> list[Call]:
         whole = self.parent.build(seed)

@@ -12,7 +12,8 @@ from torch import fx
 from stitch_compiler.frontends.export import Captured
 
 SCALED, STATISTICS = ":scaled", ":statistics"
-_NORMS = {torch.ops.aten.layer_norm.default: 2, torch.ops.aten.rms_norm.default: 1}
+aten = torch.ops.aten
+_NORMS: dict[object, int] = {aten.layer_norm.default: 2, aten.rms_norm.default: 1}
 """How many of gamma and beta each takes."""
 
 
@@ -32,7 +33,7 @@ def folded_norms(captured: Captured, writes: Iterable[list[str]]) -> dict[str, l
         given = [*node.args[2 : 2 + count], None, None][:2]
         held = [captured.placeholders.get(x) if isinstance(x, fx.Node) else None for x in given]
         if all(x is None or (p and p.kind == "weight") for x, p in zip(given, held, strict=True)):
-            found[origin.name] = [each and each.name for each in held]
+            found[origin.name] = [each.name if each else None for each in held]
     return found
 
 
@@ -54,7 +55,8 @@ class FoldedNorm:
         self._shift = mean.float() * (1 if gamma is None else gamma.float())
 
     def read(self) -> torch.Tensor:
-        return (self._scaled - self._shift) / self._spread + self._beta
+        result: torch.Tensor = (self._scaled - self._shift) / self._spread + self._beta
+        return result
 
     def write(self, result: torch.Tensor) -> None:
         self._scaled.copy_((result.float() - self._beta) * self._spread + self._shift)

@@ -248,8 +248,8 @@ class _Formula:
             return self._over("sum", node, function("mul", [left, self._weight(node)]).text)
         if isinstance(node, GroupedGemm):
             expert = f"expert_of({self._position([node.row])})"
-            at = f"[{expert}, {self._position(node.right.at[1:])}]"
-            weight = Code(self._axes.tensors[node.right.value] + at)
+            element = f"[{expert}, {self._position(node.right.at[1:])}]"
+            weight = Code(self._axes.tensors[node.right.value] + element)
             return self._over("sum", node, function("mul", [left, weight]).text)
         group, _, column = node.position
         at = node.right.at if isinstance(node, InPlace) else _packed_at(group, column, node)

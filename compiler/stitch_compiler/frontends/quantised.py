@@ -18,6 +18,7 @@ from stitch_compiler.ir.quantised import EIGHT_BITS
 aten = torch.ops.aten
 _CASTS = (aten._to_copy, aten.to, aten.type_as)
 _CLAMPS = (aten.clamp, aten.clip, aten.clamp_min, aten.clamp_max)
+_BETWEEN = (*_CLAMPS, aten.add, aten.rsub, aten.view)
 _MATMULS = (
     *(aten.linear, aten.matmul, aten.mm, aten.addmm, aten.bmm, aten.einsum),
     *(aten.conv1d, aten.conv2d, aten.conv3d, aten._scaled_mm, aten._int_mm),
@@ -99,7 +100,10 @@ def merge_repeats(graph: fx.Graph) -> None:
 
 
 def _rounding_from(start: fx.Node) -> list[fx.Node]:
-    """The operators that make 8-bit codes from here on: a round, a zero point, a clamp, a cast."""
+    """The operators that make 8-bit codes from here on: a round, a zero point, a clamp, a cast.
+
+    On some CPUs torchao then shifts the codes to unsigned ones, which is a second zero point.
+    """
     if _packet(start) in _CASTS:
         source = _dtype(start.all_input_nodes[0])
         is_float8 = _dtype(start) in EIGHT_BITS and _dtype(start).is_floating_point
@@ -109,9 +113,10 @@ def _rounding_from(start: fx.Node) -> list[fx.Node]:
     chain, found = [start], []
     while len(users := [user for user in chain[-1].users if _dtype(user)]) == 1:
         chain += users
-        if _packet(chain[-1]) in _CASTS and _dtype(chain[-1]) in EIGHT_BITS:
-            return chain
-        if _packet(chain[-1]) not in (*_CLAMPS, aten.add, aten.rsub, aten.view):
+        is_cast, dtype = _packet(chain[-1]) in _CASTS, _dtype(chain[-1])
+        if is_cast and dtype in EIGHT_BITS:
+            found = chain[:]
+        elif not (is_cast and dtype == torch.int32) and _packet(chain[-1]) not in _BETWEEN:
             break
         if len(chain) == 2 and _packet(chain[-1]) in _CLAMPS and chain[-1].args[-1] in (127, 255):
             found = chain[:]

@@ -168,6 +168,7 @@ class _Routing:
         tests = masking.changed if masking else ()
         is_padding = all(test.variables.isdisjoint(loops.rows) for test in tests)
         is_small |= is_padding and keys.example <= SHORT // 2  # one tile, and one line of the mask
+        is_small &= bool(keys.constant)  # or the next call may be far longer than the example
         if not (masking and _is_shared(masking, loops.groups)) or (masking.changed and is_small):
             return visible, expr.number(ZERO)
         if masking.hidden:

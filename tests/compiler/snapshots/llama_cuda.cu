@@ -35,102 +35,6 @@ void launch_embedding(const Launch& at, In<int64_t> input_ids, In<bfloat16> weig
       batch);
 }
 
-// cumsum
-// keep = positions[c] - (c < 1 ? positions[0] - 1 : positions[c - 1]) != 1
-// out[b, c] = running_sum_c(keep)
-//   out: [batch, C]   positions: [C]
-struct find_packed_sequence_indices_config { static constexpr int THREADS_PER_ROW = 128; };
-__global__ void find_packed_sequence_indices_kernel(int64_t* __restrict__ out,
-    const int64_t* __restrict__ positions, int64_t batch) {
-  constexpr int C = 256, VEC = 2,
-      THREADS_PER_ROW = find_packed_sequence_indices_config::THREADS_PER_ROW;
-  wait_for_inputs();
-  using threads = ThreadGroup<THREADS_PER_ROW>;
-  const int64_t rows = batch;
-  const int64_t row = threads::row(rows);
-  int64_t carry = 0;
-  for (int64_t first = 0; first < C / VEC; first += threads::size) {
-    const int c = minimum(first + threads::rank(), C / VEC - 1) * VEC;
-    const auto positions_vec = load<VEC>(positions + c);
-    const int64_t positions_val = positions[0];
-    Vec<int64_t, VEC> result;
-    #pragma unroll
-    for (int i = 0; i < VEC; ++i) {
-      const int64_t positions_val_2 = c + i >= 1 ? positions[c - 1 + i] : 0;
-      const int64_t delta = positions_vec[i] - (c + i < 1 ? positions_val - 1 : positions_val_2);
-      result[i] = int64_t(delta != 1);
-    }
-    threads::scan(result, carry, Sum());
-    if (threads::index() < rows && first + threads::rank() < C / VEC) {
-      store<VEC>(out + row * C + c, result);
-    }
-  }
-}
-
-void launch_find_packed_sequence_indices(const Launch& at, In<int64_t> positions,
-                                         Out<int64_t> out) {
-  const int64_t batch = out.size(0);
-  const unsigned grid =
-      blocks_for(batch, block_size / find_packed_sequence_indices_config::THREADS_PER_ROW);
-  launch_early(
-      find_packed_sequence_indices_kernel, {grid, block_size, 0, at.stream}, out.data,
-      positions.data, batch);
-}
-
-// add
-// out[c] = c
-//   out: [C]
-struct prepare_positions_config { static constexpr int VEC = 2; };
-__global__ void prepare_positions_kernel(int64_t* __restrict__ out) {
-  constexpr int C = 256, VEC = prepare_positions_config::VEC;
-  wait_for_inputs();
-  const int idx = thread_index() * VEC;
-  if (idx >= C) return;
-  Vec<int64_t, VEC> result;
-  #pragma unroll
-  for (int i = 0; i < VEC; ++i) result[i] = int64_t(idx + i);
-  store(out + idx, result);
-}
-
-void launch_prepare_positions(const Launch& at, Out<int64_t> out) {
-  const unsigned grid = blocks_for(out.numel() / prepare_positions_config::VEC);
-  launch_early(prepare_positions_kernel, {grid, block_size, 0, at.stream}, out.data);
-}
-
-// arange_2
-// out[b, 0, t, s] = (positions[b, s] <= positions[b, t]) & (cumsum_out[b, t] == cumsum_out[b, s])
-//   out: [batch, 1, T, S]   positions: [batch, S] broadcast   cumsum_out: [batch, T]
-struct mask_config { static constexpr int VEC = 8; };
-__global__ void mask_kernel(bool* __restrict__ out, const int64_t* __restrict__ positions,
-                            const int64_t* __restrict__ cumsum_out, int64_t batch) {
-  constexpr int T = 256, S = 256, VEC = mask_config::VEC;
-  wait_for_inputs();
-  const int64_t thread = thread_index();
-  if (thread >= batch * T * S / VEC) return;
-  const int64_t b = thread / (T * S / VEC);
-  const int rest = thread % (T * S / VEC);
-  const int t = rest / (S / VEC);
-  const int s = rest % (S / VEC) * VEC;
-  const auto positions_vec = load<VEC>(positions + s);
-  const int64_t positions_val = positions[t];
-  const int64_t cumsum_out_val = cumsum_out[b * T + t];
-  const auto cumsum_out_vec = load<VEC>(cumsum_out + b * T + s);
-  Vec<bool, VEC> result;
-  #pragma unroll
-  for (int i = 0; i < VEC; ++i) {
-    result[i] = (positions_vec[i] <= positions_val) & (cumsum_out_val == cumsum_out_vec[i]);
-  }
-  store(out + b * T * S + t * S + s, result);
-}
-
-void launch_mask(const Launch& at, In<int64_t> positions, In<int64_t> cumsum_out, Out<bool> out) {
-  const int64_t batch = out.size(0);
-  const unsigned grid = blocks_for(out.numel() / mask_config::VEC);
-  launch_early(
-      mask_kernel, {grid, block_size, 0, at.stream}, out.data, positions.data, cumsum_out.data,
-      batch);
-}
-
 // layers.{i}.input_layernorm.mean, layers.{i}.post_attention_layernorm.mean, norm.mean
 // inv_rms = rsqrt(mean_c(x[b, t, c]^2) + 1e-06)
 // out[b, t, c] = weight[c] * (x[b, t, c] * inv_rms)
@@ -221,12 +125,10 @@ void launch_rope_pack_keys(const Launch& at, In<bfloat16> k, In<bfloat16> cos_ta
 }
 
 // rotary_emb.to_3
-// selected = c < 32 ? positions[t] * inv_freq[c] : positions[t] * inv_freq[c - 32]
-// out[0, t, c] = cos(selected)
-//   out: [1, T, C]   positions: [T]   inv_freq: [INV_FREQ_C]
+// out[0, t, c] = cos(c < 32 ? t * inv_freq[c] : t * inv_freq[c - 32])
+//   out: [1, T, C]   inv_freq: [INV_FREQ_C]
 struct prepare_cos_table_config { static constexpr int VEC = 8; };
 __global__ void prepare_cos_table_kernel(bfloat16* __restrict__ out,
-                                         const int64_t* __restrict__ positions,
                                          const bfloat16* __restrict__ inv_freq) {
   constexpr int T = 256, C = 64, INV_FREQ_C = 32, VEC = prepare_cos_table_config::VEC;
   wait_for_inputs();
@@ -234,34 +136,28 @@ __global__ void prepare_cos_table_kernel(bfloat16* __restrict__ out,
   if (thread >= T * C / VEC) return;
   const int t = thread / (C / VEC);
   const int c = thread % (C / VEC) * VEC;
-  const int64_t positions_val = positions[t];
   const auto inv_freq_vec = load_if<VEC>(c < INV_FREQ_C, inv_freq + c);
   const auto inv_freq_vec_2 = load_if<VEC>(c >= INV_FREQ_C, inv_freq + (c - 32));
   Vec<float, VEC> result;
   #pragma unroll
   for (int i = 0; i < VEC; ++i) {
-    const float value = float(positions_val);
+    const float value = float(t);
     const float selected = c < INV_FREQ_C ? value * inv_freq_vec[i] : value * inv_freq_vec_2[i];
     result[i] = cos(selected);
   }
   store(out + t * C + c, result);
 }
 
-void launch_prepare_cos_table(const Launch& at, In<int64_t> positions, In<bfloat16> inv_freq,
-                              Out<bfloat16> out) {
+void launch_prepare_cos_table(const Launch& at, In<bfloat16> inv_freq, Out<bfloat16> out) {
   const unsigned grid = blocks_for(out.numel() / prepare_cos_table_config::VEC);
-  launch_early(
-      prepare_cos_table_kernel, {grid, block_size, 0, at.stream}, out.data, positions.data,
-      inv_freq.data);
+  launch_early(prepare_cos_table_kernel, {grid, block_size, 0, at.stream}, out.data, inv_freq.data);
 }
 
 // rotary_emb.to_4
-// selected = c < 32 ? positions[t] * inv_freq[c] : positions[t] * inv_freq[c - 32]
-// out[0, t, c] = sin(selected)
-//   out: [1, T, C]   positions: [T]   inv_freq: [INV_FREQ_C]
+// out[0, t, c] = sin(c < 32 ? t * inv_freq[c] : t * inv_freq[c - 32])
+//   out: [1, T, C]   inv_freq: [INV_FREQ_C]
 struct prepare_sin_table_config { static constexpr int VEC = 8; };
 __global__ void prepare_sin_table_kernel(bfloat16* __restrict__ out,
-                                         const int64_t* __restrict__ positions,
                                          const bfloat16* __restrict__ inv_freq) {
   constexpr int T = 256, C = 64, INV_FREQ_C = 32, VEC = prepare_sin_table_config::VEC;
   wait_for_inputs();
@@ -269,25 +165,21 @@ __global__ void prepare_sin_table_kernel(bfloat16* __restrict__ out,
   if (thread >= T * C / VEC) return;
   const int t = thread / (C / VEC);
   const int c = thread % (C / VEC) * VEC;
-  const int64_t positions_val = positions[t];
   const auto inv_freq_vec = load_if<VEC>(c < INV_FREQ_C, inv_freq + c);
   const auto inv_freq_vec_2 = load_if<VEC>(c >= INV_FREQ_C, inv_freq + (c - 32));
   Vec<float, VEC> result;
   #pragma unroll
   for (int i = 0; i < VEC; ++i) {
-    const float value = float(positions_val);
+    const float value = float(t);
     const float selected = c < INV_FREQ_C ? value * inv_freq_vec[i] : value * inv_freq_vec_2[i];
     result[i] = sin(selected);
   }
   store(out + t * C + c, result);
 }
 
-void launch_prepare_sin_table(const Launch& at, In<int64_t> positions, In<bfloat16> inv_freq,
-                              Out<bfloat16> out) {
+void launch_prepare_sin_table(const Launch& at, In<bfloat16> inv_freq, Out<bfloat16> out) {
   const unsigned grid = blocks_for(out.numel() / prepare_sin_table_config::VEC);
-  launch_early(
-      prepare_sin_table_kernel, {grid, block_size, 0, at.stream}, out.data, positions.data,
-      inv_freq.data);
+  launch_early(prepare_sin_table_kernel, {grid, block_size, 0, at.stream}, out.data, inv_freq.data);
 }
 
 // layers.{i}.self_attn.scaled_dot_product_attention:values
@@ -324,9 +216,9 @@ void launch_pack_values(const Launch& at, In<bfloat16> v, Out<float16> out) {
 // layers.{i}.self_attn.scaled_dot_product_attention
 // rotated = d < 32 ? -q[b, t, head * HEAD_DIM + d + 32] : q[b, t, head * HEAD_DIM + d - 32]
 // roped = q[b, t, head * HEAD_DIM + d] * cos_table[0, t, d] + rotated * sin_table[0, t, d]
-// score = sum_d(roped * keys[b, head, key, d]) * 0.125 + (mask[b, 0, t, key] ? 0 : -inf)
+// score = sum_d(roped * keys[b, head, key, d]) * 0.125 + (key <= t ? 0 : -inf)
 // out[b, t, head * HEAD_DIM + d] = sum_key(softmax_key(score) * values[b, head, d, key])
-//   out, q: [batch, T, C]   keys, values: in tensor-core order   mask: [batch, 1, T, KEYS]
+//   out, q: [batch, T, C]   keys, values: in tensor-core order
 //   cos_table, sin_table: [1, T, HEAD_DIM]
 struct rope_attention_config {
   static constexpr int QK_DIM = 64, V_DIM = 64;
@@ -336,7 +228,6 @@ __launch_bounds__(rope_attention_config::Tiles::threads,
                   rope_attention_config::Tiles::blocks_per_sm)
 __global__ void rope_attention_kernel(bfloat16* __restrict__ out, const bfloat16* __restrict__ q,
                                       const float16* __restrict__ keys,
-                                      const bool* __restrict__ mask,
                                       const float16* __restrict__ values,
                                       const bfloat16* __restrict__ cos_table,
                                       const bfloat16* __restrict__ sin_table) {
@@ -361,11 +252,11 @@ __global__ void rope_attention_kernel(bfloat16* __restrict__ out, const bfloat16
   };
   const auto keys_seen = [&](int64_t group, int q_tile) { return KEYS; };
   const auto score = [&](int64_t group, int64_t t, int key4, Vec<float, 4> logits) {
-    const int64_t b = group / HEADS;
-    const auto mask_vec = load<4>(mask + b * T * KEYS + t * KEYS + key4 * 4);
     Vec<float, 4> result;
     #pragma unroll
-    for (int i = 0; i < 4; ++i) result[i] = logits[i] * 0.125f + (mask_vec[i] ? 0.0f : -INFINITY);
+    for (int i = 0; i < 4; ++i) {
+      result[i] = logits[i] * 0.125f + (key4 * 4 + i <= t ? 0.0f : -INFINITY);
+    }
     return result;
   };
   const auto epilogue = [&](int64_t group, int64_t t, int col4, Vec<float, 4> acc) {
@@ -376,16 +267,15 @@ __global__ void rope_attention_kernel(bfloat16* __restrict__ out, const bfloat16
   Tiles::run<4, 4>(T, KEYS, HEAD_DIM, keys, values, prologue, keys_seen, score, epilogue);
 }
 
-void launch_rope_attention(const Launch& at, In<bfloat16> q, In<float16> keys, In<bool> mask,
-                           In<float16> values, In<bfloat16> cos_table, In<bfloat16> sin_table,
-                           Out<bfloat16> out) {
+void launch_rope_attention(const Launch& at, In<bfloat16> q, In<float16> keys, In<float16> values,
+                           In<bfloat16> cos_table, In<bfloat16> sin_table, Out<bfloat16> out) {
   using Tiles = rope_attention_config::Tiles;
   constexpr int HEADS = 9, T = 256;
   const int64_t batch = out.size(0);
   const unsigned grid = Tiles::blocks(batch * HEADS, T);
   launch_early(
       rope_attention_kernel, {grid, Tiles::threads, Tiles::shared_bytes, at.stream}, out.data,
-      q.data, keys.data, mask.data, values.data, cos_table.data, sin_table.data);
+      q.data, keys.data, values.data, cos_table.data, sin_table.data);
 }
 
 // layers.{i}.mlp.act_fn.silu
@@ -421,8 +311,7 @@ void launch_swiglu(const Launch& at, In<bfloat16> gate_proj, In<bfloat16> up_pro
 Tensor<bfloat16> llama_decoder_layer_forward(Program p, int64_t batch,
     Tensor<bfloat16> hidden_states,  // {batch, 256, 576}
     Tensor<bfloat16> cos,            // {1, 256, 64}
-    Tensor<bfloat16> sin,            // {1, 256, 64}
-    Tensor<bool> mask)               // {batch, 1, 256, 256}
+    Tensor<bfloat16> sin)            // {1, 256, 64}
 {
   // modeling_llama.py:65  variance = hidden_states.pow(2).mean(-1, keepdim=True)
   // modeling_llama.py:66  hidden_states = hidden_states * torch.rsqrt(variance + self.variance_e...
@@ -469,7 +358,7 @@ Tensor<bfloat16> llama_decoder_layer_forward(Program p, int64_t batch,
   // sdpa_attention.py:183  attn_output = torch.nn.functional.scaled_dot_product_attention(
   auto attn_output = p.temp<bfloat16>("self_attn.reshape_4", {batch, 256, 576});
   p.step("self_attn.scaled_dot_product_attention", "sdpa_attention.py:183", launch_rope_attention,
-         q_proj, keys, mask, values, cos, sin, attn_output);
+         q_proj, keys, values, cos, sin, attn_output);
 
   // modeling_llama.py:270  attn_output = self.o_proj(attn_output)
   // modeling_llama.py:308  hidden_states = residual + hidden_states
@@ -522,42 +411,21 @@ void stitch::define(Program& p) {
   p.step("embed_tokens", "modeling_llama.py:372", launch_embedding, input_ids, embed_tokens_weight,
          embed_tokens);
 
-  // masking_utils.py:755  first_dummy_value = position_ids[:, :1] - 1  # We just need the diff o...
-  // masking_utils.py:756  position_diff = torch.diff(position_ids, prepend=first_dummy_value, di...
-  // masking_utils.py:757  packed_sequence_mask = (position_diff != 1).cumsum(-1)
-  auto position_ids = p.prepared<int64_t>("add", {256});
-  p.prepare("add", "modeling_llama.py:379", launch_prepare_positions, position_ids);
-  auto packed_sequence_mask = p.temp<int64_t>("cumsum", {batch, 256});
-  p.step("cumsum", "masking_utils.py:757", launch_find_packed_sequence_indices, position_ids,
-         packed_sequence_mask);
-
-  // masking_utils.py:527  batch_arange = torch.arange(batch_size, device=device)
-  // masking_utils.py:529  q_arange = torch.arange(q_length, device=device) + q_offset
-  // masking_utils.py:530  kv_arange = torch.arange(kv_length, device=device) + kv_offset
-  // masking_utils.py:51  result = q_idx.new_ones((), dtype=torch.bool)
-  // masking_utils.py:204  return mask_function(batch_idx, head_idx, position_ids[batch_idx, q_id...
-  // masking_utils.py:77  return kv_idx <= q_idx
-  // masking_utils.py:53  result = result & mask(batch_idx, head_idx, q_idx, kv_idx).to(result.de...
-  // masking_utils.py:189  return packed_sequence_mask[batch_idx, q_idx] == packed_sequence_mask[...
-  auto expand_2 = p.view("expand_2", position_ids, {batch, 256}, {0, 1});
-  auto mask = p.temp<bool>("and_2", {batch, 1, 256, 256});
-  p.step("arange_2", "masking_utils.py:527", launch_mask, expand_2, packed_sequence_mask, mask);
-
   // modeling_llama.py:113  cos = emb.cos() * self.attention_scaling
   auto rotary_emb_inv_freq = p.weight<bfloat16>("rotary_emb.inv_freq", {32});
   auto cos = p.prepared<bfloat16>("rotary_emb.to_3", {1, 256, 64});
-  p.prepare("rotary_emb.to_3", "modeling_llama.py:111", launch_prepare_cos_table, position_ids,
+  p.prepare("rotary_emb.to_3", "modeling_llama.py:379", launch_prepare_cos_table,
             rotary_emb_inv_freq, cos);
 
   // modeling_llama.py:114  sin = emb.sin() * self.attention_scaling
   auto sin = p.prepared<bfloat16>("rotary_emb.to_4", {1, 256, 64});
-  p.prepare("rotary_emb.to_4", "modeling_llama.py:111", launch_prepare_sin_table, position_ids,
+  p.prepare("rotary_emb.to_4", "modeling_llama.py:379", launch_prepare_sin_table,
             rotary_emb_inv_freq, sin);
 
   auto hidden_states = embed_tokens;
   for (int i = 0; i < 4; ++i)
     hidden_states = llama_decoder_layer_forward(p.layer("layers", i), batch, hidden_states, cos,
-        sin, mask);
+        sin);
 
   // modeling_llama.py:65  variance = hidden_states.pow(2).mean(-1, keepdim=True)
   // modeling_llama.py:66  hidden_states = hidden_states * torch.rsqrt(variance + self.variance_e...
