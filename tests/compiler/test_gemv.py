@@ -93,17 +93,18 @@ def test_float32_keeps_its_accuracy_and_its_infinities(
 
 
 @pytest.mark.parametrize(
-    ("shape", "axes", "options", "is_gemv"),
+    ("shape", "dtype", "axes", "options", "is_gemv"),
     [
-        ((16, 256), None, {}, True),
-        ((17, 256), None, {}, False),
-        ((1, 4, 256), {("inputs[0]", 1): "length"}, {}, False),  # a prompt, which may be long
-        ((2, 256), None, {"tensor_cores": "never"}, False),
+        ((16, 256), torch.half, None, {}, True),
+        ((17, 256), torch.half, None, {}, False),
+        ((8, 256), torch.float, None, {}, True),
+        ((1, 4, 256), torch.float, {("inputs[0]", 1): "length"}, {}, False),  # a prompt may be long
+        ((2, 256), torch.float, None, {"tensor_cores": "never"}, False),
     ],
 )
-def test_only_rows_that_stay_few(shape, axes, options, is_gemv):
-    module = Function(lambda m, x: m.fc(x), fc=nn.Linear(256, 256))
-    made = planned(module, torch.randn(shape), axes=axes, options=options)
+def test_only_rows_that_stay_few(shape, dtype, axes, options, is_gemv):
+    module = Function(lambda m, x: m.fc(x), fc=nn.Linear(256, 256, dtype=dtype))
+    made = planned(module, torch.randn(shape, dtype=dtype), axes=axes, options=options)
     assert bool(launches(made)) == is_gemv
     assert not is_gemv or [step.kind for step in made.steps] == ["kernel"]  # no copy of the weights
 

@@ -101,7 +101,7 @@ def test_causal_grouped_attention_with_rope_on_joined_projections(check):
     assert kinds(made.plan) == ["kernel", "kernel", "kernel", "attention"]
     assert "Mask::skips_tiles" in made.cuda.read_text()
     for target in (build.HOST, "sm_90"):
-        (compiled,) = build.compile_unit(made.cuda, target)
+        compiled = build.compile_unit(made.cuda, target)
         needed = symbols._symbols(compiled, "--undefined-only")
         assert needed and screen.foreign_symbols(needed, on_host=target == build.HOST) == []
 

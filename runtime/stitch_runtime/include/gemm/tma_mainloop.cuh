@@ -163,7 +163,7 @@ class GemmMainloop {
     for (int slice = 0; slice < Stages::kDepth; ++slice) {
       const uint32_t to = ring_.stage() + slice * Stages::kSliceBytes;
       const int k = column(k_tile, slice);
-      if constexpr (std::is_same_v<decltype(operands_.x), RowMajor<T>>) sm90::tma_load(to, operands_.x_map, {k, tile.row}, ring_.full_barrier());
+      if constexpr (std::is_base_of_v<RowMajor<T>, decltype(operands_.x)>) sm90::tma_load(to, operands_.x_map, {k, tile.row}, ring_.full_barrier());
       else operands_.x.load(to, operands_.x_map, tile.row, k, ring_.full_barrier());  // see conv/im2col.cuh
     }
   }
