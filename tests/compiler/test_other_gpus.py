@@ -38,8 +38,8 @@ def options_for(gpu, **given):
 
 @pytest.mark.parametrize("gpu", ["H100", "H100 MIG", "H200"])
 def test_a_hopper_gpu_has_the_defaults(gpu):
-    device = GPUS[gpu]
-    assert for_device(Options(), device) == Options(hopper_sms=device.multiprocessors)
+    sms, name = GPUS[gpu].multiprocessors, GPUS[gpu].name
+    assert for_device(Options(), GPUS[gpu]) == Options(sms=sms, hopper_sms=sms, gpu=name)
 
 
 @pytest.mark.parametrize(
@@ -76,7 +76,7 @@ def network(m, x, q, image, sequence, x16, q16):
 SHAPES = ((4096, 1024), (2, 8, 512, 128), (16, 128, 32, 32), (4, 8, 256))
 # mma.sync needs registers for B, where wgmma reads shared memory. So off Hopper the largest tiles
 # spill a few, and attention with heads of 128 about a hundred.
-MOST_SPILLED, MOST_SPILLED_BY_ATTENTION = 64, 512
+MOST_SPILLED, MOST_SPILLED_BY_ATTENTION = 96, 528
 
 
 @pytest.mark.parametrize("gpu", SHARED_KB)

@@ -30,9 +30,9 @@ def test_gemms_take_in_what_comes_before_and_after(check):
 def test_a_long_sum_with_few_results_gets_split_k(check):
     linear = nn.Linear(4096, 24)
     generated = check(
-        lambda m, x: m.fc(x).tanh(), torch.randn(3, 2, 4096), options=ALWAYS, fc=linear
+        lambda m, x: m.fc(x).tanh(), torch.randn(3, 6, 4096), options=ALWAYS, fc=linear
     )
-    assert "{8, batch * 2, 24, 512}" in generated.in_numbers
+    assert "{8, batch * 6, 24, 512}" in generated.in_numbers
 
 
 def test_gemms_of_one_input_are_joined(check):
@@ -64,7 +64,7 @@ def test_convolutions_that_begin_branches_are_joined(check, tensor_cores):
 @pytest.mark.parametrize(("width", "kind"), [(64, "matmul"), (256, "kernel"), (1024, "matmul")])
 def test_few_rows_get_a_kernel_where_the_weights_are_light(width, kind):
     module = Function(lambda m, x: m.fc(x), fc=nn.Linear(width, width))
-    assert kinds(planned(module, torch.randn(8, width))) == [kind]
+    assert kinds(planned(module, torch.randn(20, width))) == [kind]
 
 
 def test_the_far_smaller_operand_is_the_packed_one(check):
@@ -333,7 +333,7 @@ def test_only_large_float32_gemms_leave_the_library():
         return kinds(planned(linear, torch.empty(rows, 1024, dtype=dtype), options=options))
 
     assert {*library_calls(512)} == {"kernel"}
-    assert library_calls(8) == library_calls(512, torch.float16) == ["matmul"]
+    assert library_calls(20) == library_calls(512, torch.float16) == ["matmul"]
     assert library_calls(512, tf32_matmuls=True) == ["matmul"]
 
 

@@ -91,7 +91,7 @@ def test_the_example_on_offer_replaces_the_compilers_steps(name, tmp_path, devic
         program.rewritten(steps, read_code(offered), True)[0].files[made.cuda.name]
     )
     objects = build.compile_unit(made.cuda, DEFAULT_ARCH)
-    needed, own = ({s for o in objects for s in _symbols(o, f"--{k}-only")} for k in KINDS)
+    needed, own = (_symbols(objects, f"--{kind}-only") for kind in KINDS)
     assert needed and not screen.foreign_symbols(needed - own, False)
     original, drop_in = made.instances(device)
     tensors = [tensor.to(device) for tensor in inputs.values()]

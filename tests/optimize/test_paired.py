@@ -151,5 +151,5 @@ def test_times_that_the_judges_own_clock_rules_out_are_refused(pairs):
     reference = SimpleNamespace(call=call, autocast=torch.no_grad)
     context = SimpleNamespace(seed=1, device=torch.device("cpu"))
     with pytest.raises(JobError, match="reports") as raised:
-        Referee(context, reference, None, candidate, expected, [])._race("gpu", 2)
+        Referee(context, reference, None, candidate, expected, [], None)._race("gpu", 2)
     assert raised.value.status == Status.WRONG

@@ -141,9 +141,11 @@ def test_the_screen_of_a_reply_sees_every_part(source):
     class OnHost:
         device = torch.device("cpu")
 
-    assert screen.foreign_symbols(symbols._undefined(OnHost, source), on_host=True) == []
+    assert screen.foreign_symbols(symbols._undefined(OnHost, source, "parts"), on_host=True) == []
     edit(source, "  add_20<<<", "  if (system(nullptr)) return;\n  add_20<<<")
-    assert screen.foreign_symbols(symbols._undefined(OnHost, source), on_host=True) == ["system"]
+    assert screen.foreign_symbols(symbols._undefined(OnHost, source, "parts"), on_host=True) == [
+        "system"
+    ]
 
 
 def test_a_generated_program_runs_from_its_parts(tmp_path, device, strict):

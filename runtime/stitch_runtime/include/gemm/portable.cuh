@@ -35,6 +35,7 @@ class GemmMainloop {
           multiply_chunk(accumulators[slab] + (box * Tile::kColumns + Tile::Box::shared_row(n)) / 2,
                          tile.row + 16 * warp_ + group + slab * 64, operands_.weights[tile.columns.projection + box],
                          tile.columns.start + n + group / 2 * kWidth + group % 2, k);
+        if (j % 4 == 3) __syncwarp();  // or ptxas loads all the weights first, and spills
       }
     }
   }
