@@ -11,6 +11,7 @@ import io
 import marshal
 import pickle
 import sys
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, fields
@@ -152,8 +153,12 @@ class Traces:
     @cached_property
     def through_dynamo(self) -> Callable[..., Any]:
         """Making it takes a second of imports, which stored traces do without."""
+        weak = weakref.proxy(self)  # Dynamo keeps each backend for good, and would keep the model
         optimize: Callable[..., Callable[..., Any]] = torch._dynamo.optimize(
-            self._compile, nopython=True, dynamic=True, guard_export_fn=lambda _: self._on_guards()
+            lambda traced, inputs: weak._compile(traced, inputs),
+            nopython=True,
+            dynamic=True,
+            guard_export_fn=lambda _: weak._on_guards(),
         )
         return optimize(self._call)
 
