@@ -14,6 +14,8 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 torch.set_num_threads(1)
 # A third less time to compile, and a fifth more to run, which suits programs as small as these.
 os.environ.setdefault("STITCH_HOST_FLAGS", "-O1 -finline-functions -finline-small-functions")
+if not torch.cuda.is_available():  # nvcc's code will not run, and optimising it is half its time
+    os.environ.setdefault("NVCC_APPEND_FLAGS", "--Ofast-compile=max")
 gc.set_threshold(50_000)  # tracing makes millions of objects, and few cycles
 
 
@@ -48,6 +50,11 @@ def strict(monkeypatch):
     monkeypatch.setenv("STITCH_POISON", "1")
     with torch.no_grad():
         yield
+
+
+@pytest.fixture
+def optimising_nvcc(monkeypatch):
+    monkeypatch.delenv("NVCC_APPEND_FLAGS", raising=False)
 
 
 @pytest.fixture(scope="session")

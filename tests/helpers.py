@@ -22,7 +22,9 @@ from stitch_compiler.frontends.capture import capture
 from stitch_compiler.frontends.export import Call
 from stitch_compiler.options import Options
 from stitch_compiler.plan import Plan, plan
-from stitch_runtime import support
+from stitch_runtime import build, support
+from stitch_runtime.build.compilers import compiler_for
+from stitch_runtime.build.sources import includes
 from stitch_runtime.importing import import_file
 
 ROOT = Path(__file__).parent.parent
@@ -149,6 +151,13 @@ def job(pool, command, target, candidate=None, **options):
     options |= {"serving": made(Serving), "candidate": candidate and Target.parse(str(candidate))}
     options.setdefault("seed", 1)
     return pool.start(Job(request, target, str(target.path.parent), **options)).wait()
+
+
+def assert_compiles(cuda, arch="sm_80"):
+    """Only the GPU's code, which takes a third as long as a build."""
+    names = {name for text in build.read_sources(cuda).values() for name in includes(text)}
+    compiler_for(arch, names)._translate(cuda, "-cubin", cubin := cuda.with_suffix(".cubin"))
+    assert cubin.read_bytes().startswith(b"\x7fELF")
 
 
 def codes(result):

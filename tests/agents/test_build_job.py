@@ -1,6 +1,7 @@
 import json
 
 from helpers import codes, edit, job, line_with, write
+from stitch_agents.jobs import Settings
 
 KERNELS = """
 #include <tile.cuh>
@@ -31,7 +32,8 @@ def test_any_cuda_file_gets_errors_and_spills_on_its_lines(pool, tmp_path):
     command = "nvcc -ccbin ./absent -I third -DHALF=48 -c kernels.cu"
     entry = {"directory": str(tmp_path), "file": "kernels.cu", "command": command}
     write(tmp_path / "build" / "compile_commands.json", json.dumps([entry]))
-    (spill,) = job(pool, "build", source).findings
+    optimising = Settings(environment={"NVCC_APPEND_FLAGS": ""})
+    (spill,) = job(pool, "build", source, settings=optimising).findings
     assert (spill.code, spill.line) == ("spills", line_with(source, "__launch_bounds__") + 1)
     assert spill.message.startswith("crowded spills at 32 registers")
 

@@ -1,8 +1,7 @@
 import pytest
 import torch
 
-from helpers import Function, assert_matches, randomised, stitch
-from stitch_runtime import build
+from helpers import Function, assert_compiles, assert_matches, randomised, stitch
 
 
 @pytest.fixture
@@ -41,7 +40,7 @@ def check(tmp_path, device, monkeypatch, strict):
             given = [x.to(device) for x in rows]
             assert_matches(drop_in(*given), original(*given), tolerance)
         if device == "cpu":
-            assert build.build(pair.cuda, "sm_80").is_file()
+            assert_compiles(pair.cuda)
         return pair
 
     return run

@@ -6,9 +6,8 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from helpers import Function, assert_matches, kinds, planned, randomised, stitch
+from helpers import Function, assert_compiles, assert_matches, kinds, planned, randomised, stitch
 from stitch_compiler.ir.decode_attention import DecodeAttention
-from stitch_runtime import build
 
 BF16 = torch.bfloat16
 
@@ -118,7 +117,7 @@ def test_a_layer_is_three_launches_and_reads_only_live_keys(tmp_path, device, st
     compare(made, device, call([0, 290, 131], 290, 333), 2e-2)
     monkeypatch.setenv("STITCH_HOST_ORDER", "reverse")
     compare(made, device, call([0, 9], 4, 21), 2e-2)  # the second sequence sees no key
-    assert build.build(made.cuda, "sm_80" if device == "cpu" else "sm_90").is_file()
+    assert_compiles(made.cuda, "sm_80" if device == "cpu" else "sm_90")
 
 
 @pytest.mark.gpu

@@ -5,11 +5,10 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from helpers import Function, assert_matches, kinds, planned, stitch
+from helpers import Function, assert_compiles, assert_matches, kinds, planned, stitch
 from stitch_compiler.ir import expr
 from stitch_compiler.ir.gemv import gemvs
 from stitch_compiler.ir.graph import Compute
-from stitch_runtime import build
 
 BF16 = torch.bfloat16
 
@@ -89,7 +88,7 @@ def test_float32_keeps_its_accuracy_and_its_infinities(
     for got, truth in zip(drop_in(x.to(device)), truths, strict=True):
         for row, true_row in zip(got, truth.float(), strict=True):
             assert_matches(row, true_row, 1e-6)
-    assert build.build(made.cuda, "sm_90").is_file()
+    assert_compiles(made.cuda, "sm_90")
 
 
 @pytest.mark.parametrize(

@@ -80,7 +80,7 @@ MOST_SPILLED, MOST_SPILLED_BY_ATTENTION = 96, 528
 
 
 @pytest.mark.parametrize("gpu", SHARED_KB)
-def test_kernels_fit_the_gpu(tmp_path, gpu):
+def test_kernels_fit_the_gpu(tmp_path, gpu, optimising_nvcc):
     arch = "sm_{}{}".format(*GPUS[gpu].capability)
     layers = {"fc": nn.Linear(1024, 1024), "conv": nn.Conv2d(128, 64, 3, padding=1)}
     module = Function(

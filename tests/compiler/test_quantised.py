@@ -8,14 +8,13 @@ import torch.nn.functional as F
 from torch import nn
 
 import quantising as layers
-from helpers import Function, assert_matches, planned, stitch
+from helpers import Function, assert_compiles, assert_matches, planned, stitch
 from quantising import FP8, Layer, integers, scales
 from stitch_compiler.frontends.quantised import FORMULAS
 from stitch_compiler.ir.gemv import gemvs
 from stitch_compiler.ir.graph import Compute
 from stitch_compiler.ir.tma_gemm import gemm_of
 from stitch_compiler.passes.cleanup import tensors
-from stitch_runtime import build
 
 BF16 = torch.bfloat16
 HOPPER = {"hopper_sms": 132}
@@ -69,7 +68,7 @@ def test_a_gemv_decodes_every_format(tmp_path, strict, device):
     assert_as_eager(made, x, device)
     assert_as_eager(made, torch.cat([x, -x, 2 * x, x / 3]), device)
     if device == "cpu":
-        assert build.build(made.cuda, "sm_80").is_file()
+        assert_compiles(made.cuda)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.half, 2e-3), (torch.float32, 2e-5)])
@@ -114,7 +113,7 @@ def test_quantised_gemms_are_gated_and_joined(make, loop, tmp_path, strict, devi
     for given in (x, x[:1], torch.cat([x, -x, x / 3]))[: 3 if device == "cuda" else 2]:
         assert_as_eager(made, given, device, tolerance)
     if device == "cpu" and loop != "Promoting":
-        assert build.build(made.cuda, "sm_80").is_file()
+        assert_compiles(made.cuda)
 
 
 @pytest.mark.gpu

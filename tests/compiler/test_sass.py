@@ -16,6 +16,8 @@ import pytest
 import stitch_runtime
 from stitch_runtime.build import toolchain
 
+pytestmark = pytest.mark.usefixtures("optimising_nvcc")
+
 INCLUDE = Path(stitch_runtime.__file__).with_name("include")
 INSTRUCTION = re.compile(r"\s*/\*\w+\*/\s+(@!?U?P\d )?(\S+)(.*);")
 WGMMA = re.compile(r" R\d+, R(\d+), gdesc")

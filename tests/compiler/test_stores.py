@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from helpers import Function, assert_matches, planned, stitch
+from helpers import Function, assert_compiles, assert_matches, planned, stitch
 from stitch_compiler.ir.expr import Store
-from stitch_runtime import StitchError, build
+from stitch_runtime import StitchError
 
 
 def with_buffers(function, parts=None, **buffers):
@@ -95,7 +95,7 @@ def test_each_kind_of_write_is_a_store(kinds, strict, device, monkeypatch):
         monkeypatch.setenv("STITCH_HOST_ORDER", order)
         compare(kinds, device, map(arguments, positions))
         monkeypatch.delenv("STITCH_POISON", raising=False)  # which takes the shortcut
-    assert build.build(kinds.cuda, "sm_90").is_file()
+    assert_compiles(kinds.cuda, "sm_90")
 
 
 def test_an_argument_in_another_layout_is_written_too(kinds, strict, device):

@@ -35,9 +35,11 @@ def test_the_key_covers_headers_flags_and_toolchain(source, monkeypatch):
     edit(source.parent / "inner" / "value.cuh", "1", "2")
     assert value_of(source) == 2
     built = {build.build(source, target) for target in (build.HOST, "sm_80", "sm_90")}
+    monkeypatch.setenv("NVCC_PREPEND_FLAGS", "--use_fast_math")
+    built.add(build.build(source, "sm_80"))
     newer = toolchain.Compiler(toolchain.find_host_compiler().path, "g++ 99")
     monkeypatch.setattr(toolchain, "find_host_compiler", lambda: newer)
-    assert len({first, *built, build.build(source, build.HOST)}) == 5
+    assert len({first, *built, build.build(source, build.HOST)}) == 6
 
 
 def test_racing_builds_make_one_file_once():

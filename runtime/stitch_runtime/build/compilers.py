@@ -56,6 +56,9 @@ class Nvcc:
                 self._link.append(f"-Xlinker=-rpath{'-link' * portable}={folder}")
         programs = [str(nvcc.path), toolchain.arch_flag(arch), "-ccbin", str(nvcc.host.path)]
         self.identity = [nvcc.version, nvcc.host.version, *programs, *self._compile, *self._link]
+        # nvcc reads these itself. Profiling adds -lineinfo, which changes no code.
+        added = (os.environ.get(f"NVCC_{end}_FLAGS", "").split() for end in ("PREPEND", "APPEND"))
+        self.identity += [flag for flags in added for flag in flags if flag != "-lineinfo"]
 
     def prepare(self) -> None:
         pass
