@@ -23,6 +23,7 @@ FIGURES = {
     "error": "Error",
     "tolerance": "Tolerance",
     "stitch": "Stitch",
+    "stitch_graph": "stitch_graph",
     **{peer: peer for peer in PEERS},
     "floor": "Floor",
     "speedup": "x best",

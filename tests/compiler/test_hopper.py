@@ -131,7 +131,7 @@ def test_masks_are_tabulated_once_for_all_layers(check):
 def test_a_padding_mask_is_read_before_it_is_repeated(check):
     def forward(m, x, keep):
         x = heads(x, 2)
-        keep = (keep[:, None, None] > 0) & (torch.arange(100)[:, None] >= 0)
+        keep = (keep[:, None, None] > 0) & (torch.arange(100, device=x.device)[:, None] >= 0)
         for _ in range(3):
             x = F.scaled_dot_product_attention(x, x, x, keep)
         return x
