@@ -75,8 +75,8 @@ def network(m, x, q, image, sequence, x16, q16):
 # Those that take the largest tiles.
 SHAPES = ((4096, 1024), (2, 8, 512, 128), (16, 128, 32, 32), (4, 8, 256))
 # mma.sync needs registers for B, where wgmma reads shared memory. So off Hopper the largest tiles
-# spill a few, and attention with heads of 128 about a hundred.
-MOST_SPILLED, MOST_SPILLED_BY_ATTENTION = 96, 528
+# spill a few, and attention with heads of 128 up to two hundred, on Blackwell.
+MOST_SPILLED, MOST_SPILLED_BY_ATTENTION = 96, 832
 
 
 @pytest.mark.parametrize("gpu", SHARED_KB)
