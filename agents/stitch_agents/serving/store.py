@@ -1,11 +1,12 @@
 """Finds the verified program for a graph, or has a worker make it."""
 
 import atexit
+import gc
 import os
 import tempfile
 import threading
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Future
+from concurrent import futures
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cache
@@ -39,6 +40,8 @@ def examples():
     model = Model(weights)
     return [(model, call) for call in calls]
 """
+LOOKUP_SECONDS = 1
+"""A program that takes longer is being compiled."""
 _large_job = threading.Lock()
 _failures: dict[str, Finding] = {}
 """Why a program did not pass, by its verdict's key. Another process tries again."""
@@ -102,7 +105,7 @@ class Stored:
         self._wrapper = self._folder / wrapper_name(self._source, "Model")
         self._is_tuned = not thread.is_generating
         """Timing kernels takes as long as all the rest, and a prefill runs once for a reply."""
-        self._loaded: Future[str] = Future()
+        self._loaded = futures.Future[str]()
 
     def _write_source(self) -> None:
         """Not if it is there, since a folder that was shipped may be read-only."""
@@ -154,6 +157,8 @@ class Stored:
 
     def wait(self) -> Any:
         """The generated class."""
+        if not futures.wait([self._loaded], LOOKUP_SECONDS).done and gc.isenabled():
+            gc.collect()  # Dynamo's garbage takes seconds, which would otherwise follow the wait
         try:
             key = self._loaded.result()
             with self._lock():
