@@ -198,13 +198,14 @@ class Scheduler {
     if (threads_[waiter].state != State::in_warp_barrier) return;
     const unsigned mask = threads_[waiter].mask | 1u << waiter % 32;
     const int first = waiter / 32 * 32, lanes = count_ - first < 32 ? count_ - first : 32;
-    uint64_t values[32] = {};
-    for (int lane = 0; lane < lanes; ++lane) {
-      const Thread& other = threads_[first + lane];
-      if (!(mask >> lane & 1) || other.state == State::done) continue;
-      if (other.state != State::in_warp_barrier) return;
-      values[lane] = other.offered;
+    for (int i = 0; i < lanes; ++i) {
+      const int lane = reverse_ ? i : lanes - 1 - i;  // the last to arrive first
+      const State state = threads_[first + lane].state;
+      if (mask >> lane & 1 && state != State::done && state != State::in_warp_barrier) return;
     }
+    uint64_t values[32] = {};
+    for (int lane = 0; lane < lanes; ++lane)
+      if (mask >> lane & 1 && threads_[first + lane].state != State::done) values[lane] = threads_[first + lane].offered;
     for (int lane = 0; lane < lanes; ++lane) {
       if (!(mask >> lane & 1) || threads_[first + lane].state == State::done) continue;
       std::memcpy(threads_[first + lane].received, values, sizeof values);
