@@ -15,7 +15,7 @@ torch.set_num_threads(1)
 # A third less time to compile, and a fifth more to run, which suits programs as small as these.
 os.environ.setdefault("STITCH_HOST_FLAGS", "-O1 -finline-functions -finline-small-functions")
 if not torch.cuda.is_available():  # nvcc's code will not run, and optimising it is half its time
-    os.environ.setdefault("NVCC_APPEND_FLAGS", "--Ofast-compile=max")
+    os.environ.setdefault("NVCC_APPEND_FLAGS", "--Ofast-compile=max -Xcompiler=-O0")
 gc.set_threshold(50_000)  # tracing makes millions of objects, and few cycles
 
 

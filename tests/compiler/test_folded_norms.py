@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from helpers import Function, kinds, planned, randomised, stitch
+from stitch_compiler.emit.cuda import cuda_text
 from stitch_compiler.ir.tma_gemm import gemm_of
 
 HOPPER = {"hopper_sms": 132}
@@ -119,3 +120,17 @@ def test_rope_is_left_to_the_gemm(check):
     made = check(forward, x, options=HOPPER, batches=(1,), **layers, **tables)
     assert kinds(made.plan) == ["kernel", "attention"]
     assert stages(made.plan) == [["add_bias", "rotate_heads"]]
+
+
+def test_what_is_left_of_rope_for_a_cache_is_called_a_copy():
+    def forward(m, x):
+        q, k, v = (f(x).unflatten(-1, (-1, 64)).transpose(1, 2) for f in (m.q, m.k, m.v))
+        q, k = (rotated(each, m.cos, m.sin) for each in (q, k))
+        return F.scaled_dot_product_attention(q, k, v), k.contiguous()
+
+    layers = {name: nn.Linear(40, 128, dtype=BF16) for name in "qkv"}
+    tables = {name: torch.randn(99, 64).to(BF16) for name in ("cos", "sin")}
+    x = torch.randn(2, 99, 40).to(BF16)
+    made = planned(Function(forward, **layers, **tables), x, options=HOPPER)
+    text = cuda_text(made, "case_cuda.py", ("case.py", "Case"))
+    assert "void copy_kernel(" in text and "mul_neg_cat" not in text

@@ -148,7 +148,7 @@ def test_times_that_the_judges_own_clock_rules_out_are_refused(pairs):
     candidate = SimpleNamespace(
         ask=lambda *_, mode, seeds: ({"pairs": pairs}, honest.run(seeds)[1]), error=JobError.of
     )
-    reference = SimpleNamespace(call=call, autocast=torch.no_grad)
+    reference = SimpleNamespace(call=call, autocast=torch.no_grad, routing=None)
     context = SimpleNamespace(seed=1, device=torch.device("cpu"))
     with pytest.raises(JobError, match="reports") as raised:
         Referee(context, reference, None, candidate, expected, [], None)._race("gpu", 2)
