@@ -14,15 +14,16 @@ EDITORS := .tools/conda/bin/code-server
 # Python compiles the quarter of the packages that is ever imported, which saves over a minute.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo vsix test lint lint-python lint-client setup editors
+.PHONY: demo vsix test test-all lint lint-python lint-client setup editors
 
 demo: $(READY)
 	$(BIN)/stitch run examples/residual_net.py --out build/demo
 
 vsix: $(VSIX)
 
-test: lint $(VSIX)
-	$(BIN)/pytest -n auto --maxprocesses 8 --dist loadgroup
+test: SELECTION := -m 'not slow'
+test test-all: lint $(VSIX)
+	$(BIN)/pytest -n auto --maxprocesses 8 --dist loadgroup $(SELECTION)
 
 lint: lint-python lint-client
 

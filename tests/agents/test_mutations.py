@@ -132,6 +132,7 @@ def assert_blames(result, source, step, python):
     }
 
 
+@pytest.mark.slow
 def test_one_layer_faults_in_mobilenet(pool, tmp_path):
     source = Path(shutil.copy(MODELS / "mobilenet.py", tmp_path))
     cuda = stitched(pool, tmp_path, source) / "mobilenet_cuda.cu"

@@ -94,6 +94,7 @@ def test_on_a_gpu_only_the_truly_faster_reply_is_kept(project, monkeypatch, caps
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="its build is for the host")
+@pytest.mark.slow
 def test_a_declared_pair_is_built_in_copies_and_the_users_file_is_kept(project, pool):
     edit(project / "norm_own.py", "CDLL(library())", 'CDLL(Path(__file__).with_name("own.so"))')
     write(project / "make.py", "import shutil, norm_own\nshutil.copy(norm_own.library(), 'own.so')")

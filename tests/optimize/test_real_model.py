@@ -40,6 +40,7 @@ def server(tmp_path):
             process.kill()
 
 
+@pytest.mark.slow
 def test_poor_replies_leave_the_verified_program_intact(server, pool, tmp_path, capsys):
     source = write(tmp_path / "model.py", MODEL)
     assert job(pool, "run", source).correct

@@ -91,6 +91,7 @@ def test_no_address_makes_stitch_start_a_cluster(monkeypatch):
 
 @pytest.mark.skipif(bool(visible_gpus()), reason="its two workers share the CPU")
 @pytest.mark.skipif(not can_isolate(), reason="Ray may start only in a network namespace")
+@pytest.mark.slow
 def test_jobs_on_a_ray_cluster_survive_the_loss_of_a_worker(tmp_path):
     pytest.importorskip("ray")
     project = tmp_path / "project"

@@ -197,6 +197,7 @@ def test_the_command_records_a_script(tmp_path, monkeypatch, capfd, warm_command
     assert json.loads(capfd.readouterr().out)["findings"] == []
 
 
+@pytest.mark.slow
 async def test_the_editors_offers_lead_from_a_script_to_its_cuda(tmp_path):
     source, script = write_package(tmp_path)
     heading = line_with(source, "class Block")

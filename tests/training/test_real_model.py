@@ -19,6 +19,7 @@ RECIPE = recipe(
 )
 
 
+@pytest.mark.slow
 def test_both_stages_move_the_weights(copy_with, in_process):
     folder = copy_with(RECIPE)
     (folder.path / "cache.db").unlink()

@@ -101,7 +101,7 @@ class Naming:
         telling = [word for word in words if not _ARITHMETIC.fullmatch(word)]
         if any(value.hint == "split_k" for value in step.node.reads):
             telling[:1] = ["split_k_reduce"]
-        if isinstance(body := step.node.body, Load) and not (body.picks or telling):
+        if isinstance(body := step.node.body, Load) and words[1:] and not (body.picks or telling):
             operators = words = []  # a GEMM's epilogue has taken over the arithmetic
         is_unnamed = len(operators) > 2 and not found and not any(map(_LAYER.search, operators))
         if is_unnamed and (source := self._source(step)):
