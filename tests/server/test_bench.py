@@ -10,7 +10,7 @@ from stitch_agents.bench.chart import chart
 from stitch_agents.bench.graphed import KeptCasts, twin
 from stitch_agents.bench.job import _Bench
 from stitch_agents.bench.records import OURS, PEERS, Row, totals
-from stitch_agents.bench.suite import Suite
+from stitch_agents.bench.suite import Suite, problems_in
 from stitch_agents.jobs import Measured, Result, Status, Target
 from stitch_agents.jobs.runners.base import Runner, undecided
 from stitch_server.cli import invoke
@@ -116,3 +116,12 @@ def test_the_floor_reads_weights_in_the_width_of_the_precision(monkeypatch, is_f
     bench.stock, bench._is_fast = torch.nn.Linear(1000, 1000), is_fast
     bench.args, bench.kwargs = (torch.zeros(1, 1000),), {}
     assert bench.floor_ms() == pytest.approx(weight_bytes * 1e6 / 3.35e9, rel=0.01)
+
+
+def test_a_folders_problems_may_take_their_inputs_from_elsewhere(tmp_path):
+    write(tmp_path / "1_own.py", "def get_inputs(): ...")
+    write(tmp_path / "2_imported.py", "from other import Model, get_inputs")
+    write(tmp_path / "10_assigned.py", "get_inputs, get_init_inputs = other.inputs")
+    write(tmp_path / "helper.py", "x = other.get_inputs()")
+    found = [target.path.stem for target in problems_in([str(tmp_path)])]
+    assert found == ["1_own", "2_imported", "10_assigned"]

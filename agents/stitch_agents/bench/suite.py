@@ -33,6 +33,7 @@ from stitch_runtime.cache import digest
 from stitch_runtime.support import write_atomically
 
 FORMAT = 1
+_HAS_INPUTS = re.compile(rb"(?m)def get_inputs\(|^get_inputs\b.*=|^from .* import .*\bget_inputs\b")
 Peers = Literal["time", "reuse", "none"]
 Stage = Literal["verified", "timed"]
 
@@ -51,7 +52,7 @@ def problems_in(paths: Sequence[str]) -> list[Target]:
         files = [
             f
             for f in sorted(Path(given).glob("*.py"), key=natural)
-            if b"def get_inputs(" in f.read_bytes()
+            if _HAS_INPUTS.search(f.read_bytes())
         ]
         if not files:
             message = f"{given} holds no Python file with get_inputs()."
