@@ -23,8 +23,7 @@ from stitch_compiler.frontends.export import Call
 from stitch_compiler.options import Options
 from stitch_compiler.plan import Plan, plan
 from stitch_runtime import build, support
-from stitch_runtime.build.compilers import compiler_for
-from stitch_runtime.build.sources import includes
+from stitch_runtime.build.compiling import _compiler
 from stitch_runtime.importing import import_file
 
 ROOT = Path(__file__).parent.parent
@@ -155,8 +154,8 @@ def job(pool, command, target, candidate=None, **options):
 
 def assert_compiles(cuda, arch="sm_80"):
     """Only the GPU's code, which takes a third as long as a build."""
-    names = {name for text in build.read_sources(cuda).values() for name in includes(text)}
-    compiler_for(arch, names)._translate(cuda, "-cubin", cubin := cuda.with_suffix(".cubin"))
+    nvcc = _compiler(arch, [build.read_sources(cuda)], portable=False)
+    nvcc._translate(cuda, "-cubin", cubin := cuda.with_suffix(".cubin"))
     assert cubin.read_bytes().startswith(b"\x7fELF")
 
 
