@@ -60,6 +60,16 @@ def test_a_stored_trace_serves_only_a_model_that_is_the_same(traced, monkeypatch
     assert traces(Scaled()) == 1
 
 
+def test_a_stored_trace_of_another_model_is_passed_over_in_silence(traced, monkeypatch):
+    logged = []
+    monkeypatch.setattr(torch._guards.log, "handle", logged.append)
+    x, hooked, plain = torch.randn(3, 4, device=DEVICE), Scaled(), Scaled()
+    hooked.fc.register_forward_hook(lambda _, __, y: -y)
+    for model in (hooked, plain):
+        assert torch.equal(stitch(model)(x), model.forward(x))
+    assert (len(traced), logged) == (2, [])
+
+
 def code(body, file="/site-packages/library.py"):
     """A module whose `forward` may ask whether it is being compiled, through a helper."""
     text = f"def asks():\n    return ask()\ndef step(self, x, log):\n    {body}"

@@ -16,7 +16,7 @@ from torch._dynamo import guards as dynamo
 from torch._dynamo.mutation_guard import install_generation_tagging_init
 from torch._dynamo.output_graph import OutputGraphCommon, OutputGraphGuardsState
 from torch._dynamo.source import get_global_source_name, get_local_source_name
-from torch._guards import Guard, GuardsSet
+from torch._guards import Guard, GuardBuilderBase, GuardsSet
 from torch.autograd import forward_ad
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP, _ShapeGuardsHelper
 from torch.utils import _device
@@ -95,12 +95,19 @@ class Built(dynamo.CheckFunctionManager):
         return digest(*sorted(text.splitlines()), str(GlobalStateGuard().__getstate__()))
 
 
+class _Quiet(Guard):
+    """A stored guard often names what a call lacks, for which Dynamo's own logs a traceback."""
+
+    def create(self, builder: GuardBuilderBase) -> Any:
+        return self.create_fn(builder, self)
+
+
 def _unbound(guard: Guard) -> Guard:
     """Without the objects that it was built on, and the lines that it came from."""
     create: Any = guard.create_fn
     if isinstance(create, partial) and guard.create_fn_name() == "TENSOR_MATCH":
         create = create.func
-    return Guard(guard.originating_source, create)
+    return _Quiet(guard.originating_source, create)
 
 
 @dataclass(frozen=True)
