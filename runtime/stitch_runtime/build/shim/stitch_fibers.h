@@ -26,7 +26,30 @@ constexpr int warpSize = 32;
 
 namespace stitch_host {
 
-// swapcontext makes two system calls, so where it can this uses it only to enter a new stack.
+#ifdef __x86_64__
+// A suspended stack. swapcontext would make two system calls for each switch.
+class Context {
+ public:
+  void start(char* stack, size_t bytes, void (*body)()) {
+    top_ = reinterpret_cast<void**>(stack + bytes) - saved_registers - 2;
+    top_[saved_registers] = reinterpret_cast<void*>(body);
+    top_[saved_registers + 1] = nullptr;  // where `body` would return to
+  }
+
+  void switch_to(Context& next) { swap(&top_, next.top_); }
+
+ private:
+  static constexpr int saved_registers = 6;
+
+  __attribute__((naked, noinline)) static void swap(void***, void**) {
+    asm("push %rbp; push %rbx; push %r12; push %r13; push %r14; push %r15;"
+        "mov %rsp, (%rdi); mov %rsi, %rsp;"
+        "pop %r15; pop %r14; pop %r13; pop %r12; pop %rbx; pop %rbp; ret");
+  }
+
+  void** top_;
+};
+#else
 class Context {
  public:
   void start(char* stack, size_t bytes, void (*body)()) {
@@ -35,27 +58,12 @@ class Context {
     makecontext(&whole_, body, 0);
   }
 
-#ifdef __x86_64__
-  __attribute__((noinline)) void switch_to(Context& next) {
-    is_saved_ = true;
-    if (!__builtin_setjmp(saved_)) next.resume();
-  }
-
- private:
-  __attribute__((noinline)) void resume() {
-    if (is_saved_) __builtin_longjmp(saved_, 1);
-    setcontext(&whole_);
-  }
-
-  void* saved_[5];
-  bool is_saved_ = false;
-#else
   void switch_to(Context& next) { swapcontext(&whole_, &next.whole_); }
 
  private:
-#endif
   ucontext_t whole_;
 };
+#endif
 
 class Scheduler {
  public:
@@ -66,6 +74,7 @@ class Scheduler {
     gridDim = grid, blockDim = block, body_ = body, closure_ = closure;
     count_ = int(block.x * block.y * block.z);
     threads_.resize(count_);
+    warps_.resize((count_ + 31) / 32);
     for (int t = 0; t < count_; ++t)
       threads_[t].index = {t % block.x, t / block.x % block.y, t / block.x / block.y};
     shared_.resize(shared_bytes / sizeof(Line) + 1);
@@ -83,6 +92,7 @@ class Scheduler {
   void* dynamic_shared() { return shared_.data(); }
   int thread() const { return current_; }
   int lane() const { return current_ % 32; }
+  bool leads_warp() const { return lane() == (reverse_ ? 31 : 0); }
   uint64_t blocks_started() const { return blocks_started_; }
 
   void block_barrier() {
@@ -106,12 +116,13 @@ class Scheduler {
     yield();
   }
 
-  // Waits for the lanes in `mask`, and returns the value that each lane of the warp offered.
+  // Waits for the lanes in `mask`, and returns the value that each lane of the warp offered, until the next call.
   const uint64_t* exchange(unsigned mask, uint64_t value) {
     Thread& self = threads_[current_];
-    self.state = State::in_warp_barrier, self.mask = mask, self.offered = value;
-    ++in_warp_barrier_;
-    release_warp(current_);
+    Warp& warp = warps_[current_ / 32];
+    self.state = State::in_warp_barrier, self.mask = mask | 1u << lane();
+    warp.offered[lane()] = value, warp.running &= ~(1u << lane());
+    if (!(self.mask & warp.running)) release_warp(current_);
     yield();
     return self.received;
   }
@@ -132,34 +143,50 @@ class Scheduler {
     Fiber* fiber;
     const void* event;
     unsigned mask;
-    uint64_t offered, received[32];
+    const uint64_t* received;
+  };
+
+  struct Warp {
+    unsigned alive, running;  // a bit for each lane. One that is `running` is alive, and at no barrier of the warp.
+    uint64_t offered[32], received[32], received_apart[32][32];
   };
 
   int place(int thread) const { return reverse_ ? count_ - 1 - thread : thread; }  // its own inverse
 
   bool run_block() {
     for (Thread& thread : threads_) thread.state = State::fresh;
-    alive_ = count_, in_block_barrier_ = in_warp_barrier_ = cursor_ = 0;
-    size_t fibers_used = 0;
-    while (cursor_ < count_) {
-      Thread& thread = threads_[current_ = place(cursor_++)];
-      if (thread.state == State::fresh) {
-        if (fibers_used == fibers_.size()) {
-          Fiber& added = *fibers_.emplace_back(std::make_unique<Fiber>());
-          added.context.start(added.stack.get(), stack_bytes, [] { instance().serve(); });
-        }
-        thread.fiber = fibers_[fibers_used++].get();
-      } else if (thread.state != State::ready) {
-        continue;
-      }
-      threadIdx = thread.index;
-      home_.switch_to(thread.fiber->context);
+    for (int first = 0; first < count_; first += 32) {
+      Warp& warp = warps_[first / 32];
+      warp.alive = warp.running = count_ - first < 32 ? (1u << (count_ - first)) - 1 : ~0u;
     }
+    alive_ = count_, in_block_barrier_ = cursor_ = fibers_used_ = 0;
+    home_.switch_to(next_to_run());
     if (alive_ > 0) fibers_.clear();  // they are stuck inside the kernel
     return alive_ == 0;
   }
 
-  // A fiber lasts, and is at home between blocks.
+  // Makes the first thread that can run the current one. With none, the block is over.
+  Context& next_to_run() {
+    while (cursor_ < count_) {
+      Thread& thread = threads_[current_ = place(cursor_++)];
+      if (thread.state == State::fresh) thread.fiber = unused_fiber();
+      else if (thread.state != State::ready) continue;
+      threadIdx = thread.index;
+      return thread.fiber->context;
+    }
+    return home_;
+  }
+
+  __attribute__((noinline)) Fiber* unused_fiber() {
+    if (fibers_used_ == fibers_.size()) {
+      Fiber& added = *fibers_.emplace_back(std::make_unique<Fiber>());
+      const size_t skew = fibers_used_ % 32 * 384;  // or the tops of all stacks would share a few sets of the cache
+      added.context.start(added.stack.get(), stack_bytes - skew, [] { instance().serve(); });
+    }
+    return fibers_[fibers_used_++].get();
+  }
+
+  // A fiber lasts, and is suspended here between blocks.
   void serve() {
     for (;;) work(), yield();
   }
@@ -171,8 +198,7 @@ class Scheduler {
       threads_[current_].state = State::done;
       --alive_;
       release_block();
-      for (int t = current_ / 32 * 32, end = t + 32; in_warp_barrier_ && t < end && t < count_; ++t)
-        release_warp(t);
+      leave_warp();
       if (cursor_ == count_ || threads_[place(cursor_)].state != State::fresh) return;
       Thread& next = threads_[current_ = place(cursor_++)];
       next.fiber = fiber;
@@ -180,7 +206,10 @@ class Scheduler {
     }
   }
 
-  void yield() { threads_[current_].fiber->context.switch_to(home_); }
+  void yield() {
+    Context &own = threads_[current_].fiber->context, &next = next_to_run();
+    if (&next != &own) own.switch_to(next);
+  }
 
   void wake(int thread) {
     threads_[thread].state = State::ready;
@@ -194,33 +223,42 @@ class Scheduler {
       if (threads_[t].state == State::in_block_barrier) wake(t);
   }
 
+  // The others of its warp no longer wait for a thread that has ended.
+  void leave_warp() {
+    Warp& warp = warps_[current_ / 32];
+    warp.alive &= ~(1u << lane()), warp.running &= warp.alive;
+    for (int t = current_ / 32 * 32, end = t + 32; warp.running != warp.alive && t < end && t < count_; ++t)
+      if (threads_[t].state == State::in_warp_barrier && !(threads_[t].mask & warp.running)) release_warp(t);
+  }
+
+  // Lanes share what they receive if the whole warp has met, since none is then still to read the last values.
   void release_warp(int waiter) {
-    if (threads_[waiter].state != State::in_warp_barrier) return;
-    const unsigned mask = threads_[waiter].mask | 1u << waiter % 32;
-    const int first = waiter / 32 * 32, lanes = count_ - first < 32 ? count_ - first : 32;
-    for (int i = 0; i < lanes; ++i) {
-      const int lane = reverse_ ? i : lanes - 1 - i;  // the last to arrive first
-      const State state = threads_[first + lane].state;
-      if (mask >> lane & 1 && state != State::done && state != State::in_warp_barrier) return;
+    Warp& warp = warps_[waiter / 32];
+    const unsigned met = threads_[waiter].mask & warp.alive;
+    const int first = waiter / 32 * 32;
+    const auto receive = [&](uint64_t* values) {
+      if (met == ~0u) std::memcpy(values, warp.offered, sizeof warp.offered);
+      else for (int lane = 0; lane < 32; ++lane) values[lane] = met >> lane & 1 ? warp.offered[lane] : 0;
+      return values;
+    };
+    const uint64_t* shared = met == warp.alive ? receive(warp.received) : nullptr;
+    for (unsigned left = met; left; left &= left - 1) {
+      const int thread = first + __builtin_ctz(left);
+      threads_[thread].received = shared ? shared : receive(warp.received_apart[thread % 32]);
+      wake(thread);
     }
-    uint64_t values[32] = {};
-    for (int lane = 0; lane < lanes; ++lane)
-      if (mask >> lane & 1 && threads_[first + lane].state != State::done) values[lane] = threads_[first + lane].offered;
-    for (int lane = 0; lane < lanes; ++lane) {
-      if (!(mask >> lane & 1) || threads_[first + lane].state == State::done) continue;
-      std::memcpy(threads_[first + lane].received, values, sizeof values);
-      --in_warp_barrier_;
-      wake(first + lane);
-    }
+    warp.running |= met;
   }
 
   void (*body_)(void*);
   void* closure_;
   bool reverse_;
-  int count_, alive_, cursor_, current_, in_block_barrier_, in_warp_barrier_;
+  int count_, alive_, cursor_, current_, in_block_barrier_;
+  size_t fibers_used_;
   uint64_t blocks_started_ = 0;
   Context home_;
   std::vector<Thread> threads_;
+  std::vector<Warp> warps_;
   std::vector<std::unique_ptr<Fiber>> fibers_;
   std::vector<Line> shared_;
 

@@ -8,6 +8,7 @@
 #include <array>
 
 #include "cuda.h"
+#include "stitch_mma.h"
 
 namespace stitch_host {
 
@@ -40,13 +41,15 @@ struct TmaLoad {
   }
 };
 
+// One lane's share.
 struct Wgmma {
-  void (*multiply)(const Wgmma&);
+  void (*multiply)(const Wgmma* lanes);
   float* accumulator;
+  int columns;
   uint64_t a, b;  // descriptors: an address, and in the upper half the distance to the next box
   bool accumulates;
-  const uint32_t* fragments[4];  // in place of `a`, the registers of the four lanes of its rows; `b` is then transposed
-  int age;                       // commits since it was issued
+  const uint32_t* fragment;  // the registers that stand in for `a`; `b` is then transposed
+  int age;                   // commits since it was issued
 };
 
 // What the running block has started and not yet waited for.
@@ -59,16 +62,12 @@ class InFlight {
     return work;
   }
 
-  std::vector<Wgmma>& own_wgmmas() {
-    const size_t thread = Scheduler::instance().thread();
-    if (wgmmas_.size() <= thread) wgmmas_.resize(thread + 1);
-    return wgmmas_[thread];
-  }
+  std::vector<Wgmma>& own_wgmmas() { return wgmmas_[Scheduler::instance().thread()]; }
 
   std::vector<TmaLoad> loads;
 
  private:
-  std::vector<std::vector<Wgmma>> wgmmas_;
+  std::vector<std::vector<Wgmma>> wgmmas_{blockDim.x * blockDim.y * blockDim.z};
   uint64_t block_ = 0;
 };
 
@@ -113,65 +112,29 @@ inline bool complete_load(Mbarrier& barrier) {
   return false;
 }
 
-// The float that the tensor cores take a T for.
+// A warp's 16 rows.
 template <class T>
-class Widening {
-  using Bits = std::conditional_t<sizeof(T) == 1, uint8_t, uint16_t>;
-
- public:
-  Widening() {
-    if constexpr (sizeof(T) < 4) {
-      static const std::vector<float> values = [] {
-        std::vector<float> all(1 << 8 * sizeof(T));
-        for (size_t bits = 0; bits < all.size(); ++bits) all[bits] = bit_cast<T>(Bits(bits));
-        return all;
-      }();
-      table_ = values.data();
-    }
-  }
-
-  float operator()(const void* values, int i) const {
-    if constexpr (sizeof(T) < 4) return table_[static_cast<const Bits*>(values)[i]];
-    else return bit_cast<float>(static_cast<const uint32_t*>(values)[i] & ~0x1fff);
-  }
-
- private:
-  const float* table_;
-};
-
-// One thread's share: of every 8 columns two neighbours, in two rows that are 8 apart.
-template <class T, int kCount>
-void multiply(const Wgmma& work) {
+void multiply(const Wgmma* lanes) {
   constexpr int K = 32 / sizeof(T);
+  const Wgmma& work = lanes[0];
   const char* shared = shared_at(0);
   const Widening<T> widen;
-  const auto read = [&](float (&values)[K], uint32_t tile, int row) {
-    for (int half = 0; half < 2; ++half) {
-      const char* piece = shared + swizzled(tile + 128 * row + 16 * half);
-#pragma GCC unroll 8
-      for (int k = 0; k < K / 2; ++k) values[K / 2 * half + k] = widen(piece, k);
-    }
+  const auto read = [&](uint32_t tile, unsigned row, unsigned k) {
+    return widen(shared + swizzled(tile + 128 * row + k / (K / 2) * 16), k % (K / 2));
   };
-  const auto read_transposed = [&](float (&values)[K], uint64_t tile, int column) {
-    const uint32_t first = uint32_t(tile) + column / 64 * uint32_t(tile >> 32) + column % 64 * 2;
-    for (int k = 0; k < K; ++k) values[k] = widen(shared + swizzled(first + 128 * k), 0);
+  const auto total = [&](unsigned row, unsigned column) -> float& {
+    return lanes[lane_of(row, column)].accumulator[register_of(row, column)];
   };
-  const int thread = threadIdx.x % 128;
-  float a[2][K], b[K];
-  for (int row = 0; row < 2; ++row) {
-    if (!work.fragments[0]) read(a[row], work.a, thread / 32 * 16 + thread % 32 / 4 + 8 * row);
-    else for (int k = 0; k < K; ++k) a[row][k] = widen(work.fragments[k / 2 % 4] + k / 8 * 2 + row, k % 2);
-  }
-  for (int i = 0; i < kCount / 2; ++i) {
-    const int column = i / 2 * 8 + thread % 4 * 2 + i % 2;
-    if (work.fragments[0]) read_transposed(b, work.b, column);
-    else read(b, work.b, column);
-    for (int row = 0; row < 2; ++row) {
-      float &total = work.accumulator[i / 2 * 4 + 2 * row + i % 2], sums[4] = {};
-#pragma GCC unroll 16
-      for (int k = 0; k < K; ++k) sums[k % 4] += a[row][k] * b[k];
-      total = (work.accumulates ? total : 0) + ((sums[0] + sums[1]) + (sums[2] + sums[3]));
-    }
+  for (int lane = 0; lane < 32 && !work.accumulates; ++lane) std::memset(lanes[lane].accumulator, 0, 2 * work.columns);
+  if (work.fragment) {
+    const auto a = [&](int row, int k) { return widen(lanes[lane_of(row, k)].fragment + k / 8 * 2 + row / 8, k % 2); };
+    const auto b = [&, tile = work.b](unsigned k, unsigned column) {
+      return widen(shared + swizzled(uint32_t(tile) + column / 64 * uint32_t(tile >> 32) + column % 64 * 2 + 128 * k), 0);
+    };
+    multiply_rows<K>(work.columns, a, b, total);
+  } else {
+    const auto a = [&, first = threadIdx.x % 128 / 32 * 16](int row, int k) { return read(work.a, first + row, k); };
+    multiply_rows<K>(work.columns, a, [&, tile = work.b](int k, int column) { return read(tile, column, k); }, total);
   }
 }
 
@@ -229,22 +192,26 @@ inline void wgmma_commit() {
 
 template <int kPending>
 void wgmma_wait() {
-  std::vector<stitch_host::Wgmma>& queue = InFlight::get().own_wgmmas();
-  for (; !queue.empty() && queue.front().age > kPending; queue.erase(queue.begin())) queue.front().multiply(queue.front());
-  __syncwarp();
+  stitch_host::once_for_warp(InFlight::get().own_wgmmas(), [](auto queue) {
+    while (!queue(0).empty() && queue(0).front().age > kPending) {
+      stitch_host::Wgmma lanes[32];
+      for (int lane = 0; lane < 32; ++lane) {
+        if (queue(lane).empty()) return __trap();
+        lanes[lane] = queue(lane).front(), queue(lane).erase(queue(lane).begin());
+      }
+      lanes[0].multiply(lanes);
+    }
+  });
 }
 
 template <class T, int kCount>
 void wgmma(float (&d)[kCount], uint64_t a, uint64_t b, bool accumulates) {
-  InFlight::get().own_wgmmas().push_back({stitch_host::multiply<T, kCount>, d, a, b, accumulates});
+  InFlight::get().own_wgmmas().push_back({stitch_host::multiply<T>, d, 2 * kCount, a, b, accumulates});
 }
 
 template <class T, int kCount>
 void wgmma(float (&d)[kCount], const uint32_t (&a)[4], uint64_t b) {
-  stitch_host::Wgmma work{stitch_host::multiply<T, kCount>, d, 0, b, true};
-  const uint64_t* lanes = Scheduler::instance().exchange(~0u, reinterpret_cast<uint64_t>(a));
-  for (int i = 0; i < 4; ++i) work.fragments[i] = reinterpret_cast<const uint32_t*>(lanes[stitch_host::lane() / 4 * 4 + i]);
-  InFlight::get().own_wgmmas().push_back(work);
+  InFlight::get().own_wgmmas().push_back({stitch_host::multiply<T>, d, 2 * kCount, 0, b, true, a});
 }
 
 }  // namespace stitch::sm90

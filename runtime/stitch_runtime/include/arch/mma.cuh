@@ -6,6 +6,10 @@
 
 #include "../kernel.cuh"
 
+#ifdef STITCH_HOST
+#include <stitch_mma.h>
+#endif
+
 namespace stitch {
 
 // How float32 values reach the 16-bit tensor cores.
@@ -200,35 +204,18 @@ __device__ __forceinline__ void mma(Accumulator<N>& acc, FragmentA<P, K_STEPS>& 
 
 template <int STRIDE, MmaPrecision P, int N, int K_STEPS>
 void mma(Accumulator<N>& acc, FragmentA<P, K_STEPS>& a, const uint4* b, bool accumulates) {
-  static const std::vector<float> table = [] {
-    std::vector<float> values(1 << 16);
-    for (int bits = 0; bits < 1 << 16; ++bits) values[bits] = stitch_host::bit_cast<Half<P>>(uint16_t(bits));
-    return values;
-  }();
-  const auto widen = [values = table.data()](const void* high, int to_low, int i) {
-    const uint16_t* halves = static_cast<const uint16_t*>(high);
-    return values[halves[i]] + (P == MmaPrecision::split ? values[halves[to_low + i]] : 0);
+  using stitch_host::lane_of, stitch_host::register_of;
+  const auto widen = [one = stitch_host::Widening<Half<P>>()](const void* high, int to_low, int i) {
+    return one(high, i) + (P == MmaPrecision::split ? one(high, to_low + i) : 0);
   };
   if (!accumulates) acc = {};
-  // One lane does the warp's work, so that the tile is widened once.
-  struct Lane { float* acc; FragmentA<P, K_STEPS>* a; } own = {acc.values, &a};
-  const uint64_t* lanes = stitch_host::Scheduler::instance().exchange(~0u, uint64_t(&own));
-  if (threadIdx.x % 32 == 0) {
-    const auto lane = [&](int row, int i) { return (Lane*)lanes[row % 8 * 4 + i % 8 / 2]; };
-    float totals[16][N] = {}, right[N];
-    for (int k = 0; k < 16 * K_STEPS; ++k) {
-      for (int n = 0; n < N; ++n) right[n] = widen(b + place_in_b<P>(STRIDE, n, k / 8), 64, k % 8);
-      for (int row = 0; row < 16; ++row) {
-        const uint32_t& word = lane(row, k)->a->words[0][k / 16][k / 8 % 2 * 2 + row / 8];
-        const float left = widen(&word, 8 * K_STEPS, k % 2);
-#pragma GCC unroll 16
-        for (int n = 0; n < N; ++n) totals[row][n] += left * right[n];
-      }
-    }
-    for (int row = 0; row < 16; ++row)
-      for (int n = 0; n < N; ++n) lane(row, n)->acc[n / 8 * 4 + row / 8 * 2 + n % 2] += totals[row][n];
-  }
-  __syncwarp();
+  struct Lane { float* acc; FragmentA<P, K_STEPS>& a; } own = {acc.values, a};
+  stitch_host::once_for_warp(own, [&](auto lane) {
+    stitch_host::multiply_rows<16 * K_STEPS>(
+        N, [&](int row, int k) { return widen(&lane(lane_of(row, k)).a.words[0][k / 16][k / 8 % 2 * 2 + row / 8], 8 * K_STEPS, k % 2); },
+        [&](unsigned k, unsigned column) { return widen(b + place_in_b<P>(STRIDE, column, k / 8), 64, k % 8); },
+        [&](int row, int column) -> float& { return lane(lane_of(row, column)).acc[register_of(row, column)]; });
+  });
 }
 
 #else  // ---- GPUs before sm_80, which the loader refuses, and nvcc's pass over host code ----

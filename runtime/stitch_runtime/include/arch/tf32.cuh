@@ -36,14 +36,12 @@ __device__ __forceinline__ void mma_tf32(Quad& acc, const Quad& a0, const Quad& 
                    "r"(bits(b[i])), "r"(bits(b[i + 1])));
 #elif defined(STITCH_HOST)
   struct Lane { Quad &acc, a[2], b; } own = {acc, {each(a0, cut_to_tf32), each(a1, cut_to_tf32)}, each(b, cut_to_tf32)};
-  const uint64_t* lanes = stitch_host::Scheduler::instance().exchange(~0u, uint64_t(&own));
-  const auto lane = [&](int i) -> Lane& { return *(Lane*)lanes[i]; };
-  for (int i = 0; i < 16 * 8 && threadIdx.x % 32 == 0; ++i) {  // one lane does the warp's work
-    const int row = i / 8, column = i % 8;
-    float& sum = lane(row % 8 * 4 + column / 2).acc[row / 8 * 2 + column % 2];
-    for (int k = 0; k < 16; ++k) sum += lane(row % 8 * 4 + k / 4).a[row / 8][k % 4] * lane(column * 4 + k / 4).b[k % 4];
-  }
-  __syncwarp();
+  stitch_host::once_for_warp(own, [](auto lane) {
+    stitch_host::multiply_rows<16>(
+        8, [&](unsigned row, unsigned k) { return lane(row % 8 * 4 + k / 4).a[row / 8][k % 4]; },
+        [&](unsigned k, unsigned column) { return lane(column * 4 + k / 4).b[k % 4]; },
+        [&](int row, int column) -> float& { return lane(stitch_host::lane_of(row, column)).acc[stitch_host::register_of(row, column)]; });
+  });
 #else
   __trap();
 #endif

@@ -18,6 +18,10 @@
 #include "epilogue.cuh"
 #include "../../detail/session.cuh"
 
+#ifdef STITCH_HOST
+#include <stitch_mma.h>
+#endif
+
 namespace stitch {
 
 using Algorithm = std::function<void(const Launch&, const Operands&)>;
@@ -36,14 +40,15 @@ __host__ __device__ double dot(const T* a, int64_t a_step, const T* b, int64_t b
   double sum = 0;
   int64_t i = 0;
 #ifdef STITCH_HOST
-  // The CPU build spends its time here: independent partial sums let the compiler vectorise.
+  // The CPU build spends its time here.
   for (constexpr int lanes = 16; a_step == 1 && b_step == 1 && i + lanes <= n;) {
-    float partial[lanes] = {};
+    stitch_host::Four partial[lanes / 4] = {};
     for (const int64_t end = minimum(n, i + 1024); i + lanes <= end; i += lanes) {
-#pragma GCC unroll 16
-      for (int k = 0; k < lanes; ++k) partial[k] += float(a[i + k]) * float(b[i + k]);
+#pragma GCC unroll 4
+      for (int k = 0; k < lanes / 4; ++k) partial[k] += stitch_host::quarter(a + i, k) * stitch_host::quarter(b + i, k);
     }
-    for (const float part : partial) sum += part;
+    const stitch_host::Four four = (partial[0] + partial[1]) + (partial[2] + partial[3]);
+    sum += (double(four[0]) + four[1]) + (double(four[2]) + four[3]);
   }
 #endif
   for (; i < n; ++i) sum += double(float(a[i * a_step])) * float(b[i * b_step]);
