@@ -1,5 +1,7 @@
 """A trace is checked against eager PyTorch, and is used again only where it would be made again."""
 
+import math
+
 import pytest
 import torch
 from torch import nn
@@ -68,6 +70,26 @@ def test_a_stored_trace_of_another_model_is_passed_over_in_silence(traced, monke
     for model in (hooked, plain):
         assert torch.equal(stitch(model)(x), model.forward(x))
     assert (len(traced), logged) == (2, [])
+
+
+@pytest.mark.parametrize("name", ["self", "torch", "in", "a-b", "_part"])
+def test_parts_and_weights_may_have_any_name(name, traced):
+    def step(module, x):
+        return module.last(getattr(module, name)(x)) * math.sqrt(x.shape[0])
+
+    def scale(module, x):
+        return getattr(module, name) * x + module.shift
+
+    def weight():
+        return torch.randn(4, device=DEVICE)
+
+    first, last = (Function(scale, shift=weight()) for _ in range(2))
+    for part in (first, last):
+        part.register_parameter(name, nn.Parameter(weight()))
+    model, x = Function(step, last=last), torch.randn(3, 4, device=DEVICE)
+    model.add_module(name, first)
+    wanted = model(x)
+    assert_matches(stitch(model)(x), wanted)
 
 
 def code(body, file="/site-packages/library.py"):

@@ -17,7 +17,7 @@ from torch import fx
 from stitch_compiler.errors import CaptureError
 from stitch_compiler.frontends.dynamo.growth import Growth, with_buffers
 from stitch_compiler.frontends.dynamo.sizes import Sizes, Varies, expression_of, reader, share_sizes
-from stitch_compiler.frontends.dynamo.source import source_of
+from stitch_compiler.frontends.dynamo.source import is_usable, source_of
 from stitch_compiler.frontends.dynamo.views import is_written, split_views, tensors_of, value_of
 from stitch_runtime.subclasses import format_of
 
@@ -108,14 +108,12 @@ def _weight_paths(inputs: Sequence[fx.Node], device: torch.device) -> dict[fx.No
     for node in inputs:
         value, name = value_of(node), str(node.target).removesuffix("_")
         if _is_held(node) and value.device == device and all(type(n) is int for n in value.shape):
-            parts = _TABLE.split(name)[1:]
-            path = ".".join(parts)
+            path = ".".join(_TABLE.split(name)[1:])
             is_taken = any(
                 f"{path}.".startswith(f"{other}.") or other.startswith(f"{path}.")
                 for other in paths.values()
             )
-            is_usable = all(part and not hasattr(torch.nn.Module, part) for part in parts)
-            paths[node] = path if parts and is_usable and not is_taken else node.name
+            paths[node] = path if is_usable(path) and not is_taken else node.name
     return paths
 
 

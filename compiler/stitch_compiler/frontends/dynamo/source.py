@@ -11,6 +11,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
+from keyword import iskeyword
 from textwrap import indent
 from typing import Any
 
@@ -94,6 +95,14 @@ def _scope(node: fx.Node, depth: int) -> tuple[str, str] | None:
     return None
 
 
+def is_usable(path: str) -> bool:
+    """Whether the written module can have a submodule or a weight there."""
+    return not any(
+        name in ("", "_part") or iskeyword(name) or hasattr(torch.nn.Module, name)
+        for name in path.split(".")
+    )
+
+
 def _unnumbered(name: str) -> str:
     return re.sub(r"^(self)?$", "value", re.sub(r"_+\d+", "", name).strip("_"))
 
@@ -110,8 +119,7 @@ class _File:
     def may_hold(self, path: str) -> bool:
         """A submodule that runs a second time is written out in its caller."""
         is_weight = any(f"{path}.".startswith(f"{other}.") for other in self.weights.values())
-        is_reserved = any(hasattr(torch.nn.Module, name) for name in path.split("."))
-        return not (path in self.parts or is_weight or is_reserved)
+        return is_usable(path) and not (path in self.parts or is_weight)
 
     def text(self, graph: fx.Graph) -> str:
         code = graph.python_code("self")
@@ -141,6 +149,11 @@ class _Forward:
         node.target = node.name
         return node
 
+    def _member(self, op: str, path: str, *operands: Any) -> fx.Node:
+        """fx would name the result after the member, which in BERT's attention is `self`."""
+        own = path.removeprefix(self._prefix)
+        return self.graph.create_node(op, own, operands, name=_unnumbered(own.replace(".", "_")))
+
     def operand(self, value: Any) -> Any:
         key: Any = _DEVICE if isinstance(value, torch.device) else value
         if not isinstance(value, torch.device | fx.Node):
@@ -148,7 +161,7 @@ class _Forward:
         if key not in self._made:
             path = self._file.weights.get(key)
             if path and path.startswith(self._prefix):
-                self._made[key] = self.graph.get_attr(path.removeprefix(self._prefix))
+                self._made[key] = self._member("get_attr", path)
             else:
                 is_size = key is not _DEVICE and isinstance(value_of(key), torch.SymInt)
                 name = "size" if is_size else _unnumbered(getattr(key, "name", key))
@@ -182,8 +195,7 @@ class _Forward:
         results = [node for node in nodes if not inside.issuperset(node.users)]
         part.graph.output(tuple(map(part.operand, results)))
         self._file.add(path, kind, part.graph)
-        operands = tuple(map(self.operand, part.inputs))
-        call = self.graph.create_node("call_module", path.removeprefix(self._prefix), operands)
+        call = self._member("call_module", path, *map(self.operand, part.inputs))
         for number, node in enumerate(results):
             self._made[node] = self.graph.create_node(
                 "call_function", operator.getitem, (call, number), name=_unnumbered(node.name)
