@@ -18,6 +18,11 @@ class Cache:
     keys: torch.Tensor
 
 
+@dataclass
+class Window(Cache):
+    size: int
+
+
 def randn(*shape):
     return torch.randn(*shape, device=DEVICE)
 
@@ -60,6 +65,21 @@ def test_spare_room_changes_no_result(read, is_in_place, scripted_programs):
         moves += ours.keys.data_ptr() != before
     assert torch.equal(ours.keys, theirs.keys)
     assert (moves, len(scripted_programs)) == (2 if is_in_place else 85, 1)
+
+
+def test_a_sliding_window_stays_a_constant_when_the_lengths_reach_it(scripted_programs):
+    def step(_, x, cache, seen):
+        every = torch.cat([cache.keys, x], 1)
+        cache.keys = every[:, 1 - cache.size :]
+        return every.sum(1) + seen.sum(1)
+
+    eager, model = Function(step), stitch(Function(step))
+    for _ in range(2):
+        theirs = copy.deepcopy(ours := Window(randn(2, 3, 4), 8))
+        for length, x in enumerate(randn(9, 2, 1, 4), 4):
+            seen = randn(2, length, 4)
+            assert_matches(model(x, ours, seen), eager(x, theirs, seen))
+    assert len({graph.source for graph in scripted_programs}) == 2
 
 
 def keep(cache, others):

@@ -92,6 +92,14 @@ def test_parts_and_weights_may_have_any_name(name, traced):
     assert_matches(stitch(model)(x), wanted)
 
 
+def test_one_trace_serves_slices_of_tensors_of_any_width(traced):
+    model = stitch(Scaled())
+    for width in (7, 9, 12):
+        x = torch.randn(3, width, device=DEVICE)[:, width - 5 : -1]
+        assert torch.equal(model(x), model.forward(x))
+    assert len(traced) == 1
+
+
 def code(body, file="/site-packages/library.py"):
     """A module whose `forward` may ask whether it is being compiled, through a helper."""
     text = f"def asks():\n    return ask()\ndef step(self, x, log):\n    {body}"

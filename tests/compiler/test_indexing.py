@@ -29,6 +29,13 @@ def test_reads_at_computed_positions(check):
     assert re.search(r"load<VEC>\(\w+ \+ checked\(", pair.cuda.read_text())
 
 
+def test_a_position_whose_sign_follows_from_a_size(check):
+    def function(m, x):
+        return x + m.table[x.shape[0] - 4]
+
+    check(function, torch.randn(3, 8), batches=(1, 2), table=torch.randn(64, 8))
+
+
 def test_writes_at_computed_positions(check):
     def function(_, x, order):
         rows = order[0, :2]

@@ -36,13 +36,18 @@ COMPILED = Summary("torch.compile")
 class Backend:
     options: Options
     summary: Summary
-    integers: dict[str, int] | None = None
-    """The first value of each, where Dynamo leaves them all open whether they change or not."""
+    integers: dict[str, int | None] | None = None
+    """The one value that each has had, or None if it varies. Dynamo leaves them all open."""
     is_whole: bool = False
     """Whether each graph is a whole call, whose caller takes a `Due` or a `Declined`."""
 
-    def varies(self, name: str, value: int) -> bool:
-        return self.integers is None or self.integers.setdefault(name, value) != value
+    def varies(self, name: str, value: int, is_length: bool) -> bool:
+        """One that has been fixed stays so when a length reaches it, as a sliding window does."""
+        if self.integers is None:
+            return True
+        if self.integers.setdefault(name, None if is_length else value) != value:
+            self.integers[name] = None
+        return self.integers[name] is None
 
     def __call__(self, traced: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
         return Graph(Facts.of(traced, self), self, traced).run

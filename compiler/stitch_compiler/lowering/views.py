@@ -81,8 +81,8 @@ def flip(site: Site, a: Value, dims: Sequence[int]) -> Value:
 def _from_start(position: IndexLike, size: Index) -> Index:
     """A Python position, which counts from the end if it is negative."""
     index = Index.of(position)
-    require(index.is_nonnegative or (-1 - index).is_nonnegative, "a position's sign is unknown")
-    return index if index.is_nonnegative else index + size
+    is_negative = smaller(larger(-index, 0), 1)
+    return index + size * is_negative
 
 
 def _slice_start(start: IndexLike | None, size: Index) -> Index:

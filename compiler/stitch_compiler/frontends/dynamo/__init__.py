@@ -16,7 +16,14 @@ from torch import fx
 
 from stitch_compiler.errors import CaptureError
 from stitch_compiler.frontends.dynamo.growth import Growth, with_buffers
-from stitch_compiler.frontends.dynamo.sizes import Sizes, Varies, expression_of, reader, share_sizes
+from stitch_compiler.frontends.dynamo.sizes import (
+    Sizes,
+    Varies,
+    expression_of,
+    idle_strides,
+    reader,
+    share_sizes,
+)
 from stitch_compiler.frontends.dynamo.source import is_usable, source_of
 from stitch_compiler.frontends.dynamo.views import is_written, split_views, tensors_of, value_of
 from stitch_runtime.subclasses import format_of
@@ -157,7 +164,8 @@ def standalone(traced: fx.GraphModule, varies: Varies, grows: bool = False) -> S
     _tidy(graph)
     inputs = kept = graph.find_nodes(op="placeholder")
     written = [place for place, node in enumerate(inputs) if is_written(node)]
-    share_sizes([node for node in inputs if not _is_held(node)], varies)
+    idle = idle_strides(inputs)
+    share_sizes([node for node in inputs if not (_is_held(node) or node.name in idle)], varies)
     if made := grows and with_buffers(graph):
         graph, inputs, kept = made.graph, made.inputs, made.kept
         _tidy(graph)
@@ -169,7 +177,7 @@ def standalone(traced: fx.GraphModule, varies: Varies, grows: bool = False) -> S
     device = _one_device(graph)
     weights = _weight_paths(inputs, device)
     needed = (node for node in kept + numbers if node.users or getattr(value_of(node), "ndim", 1))
-    sizes = Sizes([node for node in needed if node not in weights], lengths)
+    sizes = Sizes([node for node in needed if not (node in weights or node.name in idle)], lengths)
     if not (sizes.arguments or weights):
         raise CaptureError("its graph takes no tensor")
     inputs += numbers

@@ -13,8 +13,8 @@ from torch.utils._sympy.printers import PythonPrinter
 from stitch_compiler.errors import CaptureError, UnsupportedError
 from stitch_compiler.frontends.dynamo.views import value_of
 
-Varies = Callable[[str, int], bool]
-"""Whether the integer input of this name, which has this value now, is to be left open."""
+Varies = Callable[[str, int, bool], bool]
+"""Whether an integer input is to be left open, from its name, its value, and if an axis has it."""
 
 _GROWTHS = (9, 16, 32, 1)
 """Tried in turn, since a size may have to stay a multiple of something."""
@@ -31,6 +31,16 @@ def _shape(value: Any) -> list[Any]:
 
 def _example(size: Any) -> int:
     return int(size.node.hint if isinstance(size, torch.SymInt) else size)
+
+
+def idle_strides(inputs: Sequence[fx.Node]) -> set[str]:
+    """The integers that only say how a view lies in memory. One program takes any such layout."""
+    tensors = [value for value in map(value_of, inputs) if torch.is_tensor(value)]
+    strided = (tensor for tensor in tensors if tensor.layout is torch.strided)
+    layouts = {expression_of(n) for t in strided for n in (*t.stride(), t.storage_offset())}
+    layouts -= {s for t in tensors for n in t.shape for s in expression_of(n).free_symbols}
+    integers = (node for node in inputs if isinstance(value_of(node), torch.SymInt))
+    return {n.name for n in integers if not n.users and expression_of(value_of(n)) in layouts}
 
 
 def share_sizes(inputs: Sequence[fx.Node], varies: Varies) -> None:
@@ -55,7 +65,7 @@ def share_sizes(inputs: Sequence[fx.Node], varies: Varies) -> None:
         number = value_of(node)
         if isinstance(number, torch.SymInt) and expression_of(number).free_symbols - axes:
             example = _example(number)
-            is_open = example in lengths or varies(str(node.target), example)
+            is_open = varies(str(node.target), example, example in lengths)
             if is_open and number >= 2:  # as every open size is
                 bool(number == lengths.setdefault(example, number))
             else:
