@@ -11,7 +11,7 @@ from torch import fx
 from torch.utils._sympy.printers import PythonPrinter
 
 from stitch_compiler.errors import CaptureError, UnsupportedError
-from stitch_compiler.frontends.dynamo.views import value_of
+from stitch_compiler.frontends.dynamo.views import is_written, value_of
 
 Varies = Callable[[str, int, bool], bool]
 """Whether an integer input is to be left open, from its name, its value, and if an axis has it."""
@@ -152,9 +152,16 @@ class Sizes:
             shape = _shape(value_of(node))
             for axis, size in enumerate(shape):
                 if not expression_of(size).is_Atom:  # a program's axis is no formula of sizes
-                    lines.append(f"{name} = {name}.narrow({axis}, 0, {self.python(size)})")
+                    lines.append(f"{name} = {name}.{self._cut(node, axis, size)}")
             lines.append(f"assert [*{name}.shape] == [{', '.join(map(self.python, shape))}]")
         return lines
+
+    def _cut(self, node: fx.Node, axis: int, size: Any) -> str:
+        """Not a view if it can be helped: export would equate the sizes, to tell if it is dense."""
+        if is_written(node):
+            return f"narrow({axis}, 0, {self.python(size)})"
+        device = f"{self.arguments[node]}.device"
+        return f"index_select({axis}, torch.arange({self.python(size)}, device={device}))"
 
     def open_axes(self) -> list[str]:
         return [
