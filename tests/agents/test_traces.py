@@ -100,6 +100,15 @@ def test_one_trace_serves_slices_of_tensors_of_any_width(traced):
     assert len(traced) == 1
 
 
+def test_the_size_of_an_image_is_fixed_until_it_changes(traced, scripted_programs):
+    model = stitch(nn.Sequential(nn.Conv2d(3, 4, 3, device=DEVICE)))
+    for shape in [(2, 3, 8, 8), (5, 3, 8, 8), (2, 3, 8, 9), (2, 3, 12, 7)]:
+        x = torch.randn(shape, device=DEVICE)
+        assert_matches(model(x), model[0].forward(x))
+        assert not vars(x)
+    assert [len(graph.open_axes) for graph in scripted_programs] == [1, 3]
+
+
 def code(body, file="/site-packages/library.py"):
     """A module whose `forward` may ask whether it is being compiled, through a helper."""
     text = f"def asks():\n    return ask()\ndef step(self, x, log):\n    {body}"

@@ -18,6 +18,7 @@ from stitch_agents.serving.answers import answering_as_eager
 from stitch_agents.serving.backend import Backend, Declined, Due, Graph
 from stitch_agents.serving.buffers import separate
 from stitch_agents.serving.guards import Scope
+from stitch_agents.serving.images import steady_images, with_fixed_sizes
 from stitch_agents.serving.rehearsal import Forecast, Uncopyable, first_difference
 from stitch_agents.serving.store import Options
 from stitch_agents.serving.summary import Abandoned, Call, Summary, thread
@@ -200,9 +201,11 @@ class Served:
 
     def _learn(self, scope: Scope) -> Any:
         """For a call that no trace holds for yet."""
+        images = steady_images(self.backend, **scope)
         if stored := self._traces.load(scope):
             return stored.function(**scope)
-        return self._traces.through_dynamo(**scope)
+        with with_fixed_sizes(images):
+            return self._traces.through_dynamo(**scope)
 
     def _run_whole(self, call: Call, scope: Scope) -> Any:
         loop = thread.doubt if thread.doubt is not None and thread.doubt.is_undisturbed else None
