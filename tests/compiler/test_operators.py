@@ -350,7 +350,7 @@ class Shadowed(nn.Module):
 
 def test_complex_rotations_packed_integers_and_bags(check):
     def function(m, x, packed, words):
-        turns = torch.polar(m.sizes, m.angles)
+        turns = torch.polar(m.sizes, m.angles) * 1.5 * m.angles * (0.5 - 2j)
         pairs = torch.view_as_complex(x[..., :8].unflatten(-1, (4, 2)))
         turned = pairs * turns[1:, None].transpose(0, 1)
         return (

@@ -54,6 +54,10 @@ def reseeds(_, x):
     return x + torch.randn_like(x)
 
 
+def maps(_, x):
+    return torch.vmap(torch.sin)(x)  # here
+
+
 def assigns_data(m, x):
     m.state.data = m.state + x[0]  # here
     return x + m.state
@@ -93,6 +97,7 @@ def writes_some_windows(_, x):
         *((f, "draws random") for f in (python_draw, entropy)),
         *((f, "reads the clock") for f in (clock, calendar)),
         (reseeds, "seeds PyTorch's generator"),
+        (maps, "uses vmap"),
         (assigns_data, r"assigns to \.data"),
         (resizes, "calls resize_"),
         (takes_storage, "calls set_"),

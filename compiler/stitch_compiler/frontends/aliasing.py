@@ -140,6 +140,11 @@ class AliasTracer(TorchFunctionMode):
                     tensor.as_strided_(*geometry)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch._C._are_functorch_transforms_active():
+            raise CaptureError(
+                "This line uses vmap or another transform of torch.func, which cannot be "
+                "compiled. Write it with broadcasting."
+            )
         kwargs = kwargs or {}
         if self._links and name_of(func) not in _READS_NO_VALUES:
             self.update((args, kwargs))

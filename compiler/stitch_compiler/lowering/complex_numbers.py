@@ -9,15 +9,15 @@ from torch.utils import _pytree as pytree
 from stitch_compiler.ir.expr import Expr, Op, apply, guard
 from stitch_compiler.ir.graph import Value
 from stitch_compiler.ir.index import Index
-from stitch_compiler.lowering.rules import Site, lowers
+from stitch_compiler.lowering.rules import Operand, Site, lowers, read
 
-_MIXED = {"view_as_complex", "view_as_real", "complex", "polar", "abs", "real", "imag"}
+_MIXED = {"view_as_complex", "view_as_real", "complex", "polar", "mul", "abs", "real", "imag"}
 _MOVES = {
     *("alias", "clone", "contiguous", "detach", "expand", "flatten", "index", "index_select"),
     *("permute", "reshape", "select", "slice", "split", "split_with_sizes", "squeeze", "t"),
     *("transpose", "unflatten", "unsqueeze", "view", "_unsafe_view"),
 }
-_ALIKE = {"mul", "to", "_to_copy"}
+_CASTS = {"to", "_to_copy"}
 """Only between complex tensors."""
 
 
@@ -30,8 +30,8 @@ def can_lower(name: str, values: Any) -> bool:
         return True
     if kinds != {torch.complex64} or any(tensor.is_conj() for tensor in tensors):
         return False
-    is_alike = all(tensor.is_complex() for tensor in tensors) and len(tensors) > 1 + (name == "mul")
-    return name in _MIXED or name in _MOVES or (name in _ALIKE and is_alike)
+    is_alike = all(tensor.is_complex() for tensor in tensors)
+    return name in _MIXED or name in _MOVES or (name in _CASTS and is_alike)
 
 
 def _joined(real: Expr, imaginary: Expr) -> Expr:
@@ -40,6 +40,18 @@ def _joined(real: Expr, imaginary: Expr) -> Expr:
 
 def parts(number: Expr) -> tuple[Expr, Expr]:
     return Op("real_part", (number,), torch.float32), Op("imag_part", (number,), torch.float32)
+
+
+def multiply(site: Site, *factors: Operand | complex) -> Value:
+    """A real factor gets an imaginary part of 0, as in PyTorch."""
+
+    def factor(given: Operand | complex, at: Sequence[Index]) -> Expr:
+        if isinstance(given, Value) and given.dtype.is_complex:
+            return given.broadcast(at)
+        both = (given.real, given.imag) if isinstance(given, complex) else (given, 0)
+        return _joined(*(read(part, at, torch.float32) for part in both))
+
+    return site.compute(lambda at: Op("mul", tuple(factor(f, at) for f in factors), site.dtype))
 
 
 @lowers("aten.view_as_complex")

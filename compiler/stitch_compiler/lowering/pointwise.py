@@ -10,7 +10,7 @@ from stitch_compiler.ir import expr
 from stitch_compiler.ir.expr import Expr, Op, apply
 from stitch_compiler.ir.graph import Value
 from stitch_compiler.ir.index import Index
-from stitch_compiler.lowering.complex_numbers import parts
+from stitch_compiler.lowering.complex_numbers import multiply, parts
 from stitch_compiler.lowering.rules import Operand, Site, lowers, read
 
 _FLOAT_FUNCTIONS = (
@@ -40,6 +40,8 @@ def _map(
 def _register(name: str) -> None:
     @lowers(f"aten.{name}", f"prims.{name}")
     def rule(site: Site, *operands: Operand) -> Value:
+        if name == "mul" and site.dtype.is_complex:
+            return multiply(site, *operands)
         require(name not in _FLOAT_FUNCTIONS or site.dtype.is_floating_point, "it is on integers")
         dtype = torch.result_type(*site.fake_args) if name in _COMPARISONS else site.dtype
         if name in _COMPARISONS and dtype.is_floating_point and isinstance(operands[1], float):

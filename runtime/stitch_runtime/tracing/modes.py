@@ -20,6 +20,7 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from stitch_runtime import abi, trees
+from stitch_runtime.errors import NotCompiledError
 from stitch_runtime.requirements import precision_flags
 from stitch_runtime.subclasses import is_wrapper
 from stitch_runtime.tracing.fingerprint import Recording
@@ -133,6 +134,8 @@ class Functions(TorchFunctionMode):
         """Real tensors whose shape, type or device was read."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch._C._are_functorch_transforms_active():
+            raise NotCompiledError("it uses vmap or another transform of torch.func")
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if name in ("__get__", "__set__"):
             name = getattr(func.__self__, "__name__", "") + "=" * (name == "__set__")
