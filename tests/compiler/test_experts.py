@@ -54,6 +54,10 @@ def test_of_equal_scores_the_first_is_chosen_and_nan_is_the_greatest(check, devi
     assert pair.instances(device)[1](x).tolist() == expected
 
 
+def test_the_best_scores_alone(check):
+    check(lambda _, x: x.view(len(x), 2, 6).topk(2).values.sum(-1), torch.randn(4, 12).round())
+
+
 def test_keys_that_may_not_be_experts_are_sorted_by_pytorch():
     def with_sentinels(_, x):
         chosen = x.topk(2).indices.flatten()

@@ -30,15 +30,18 @@ class Baseline:
         captured: Captured | None,
         precision: Precision,
         simulates_tf32: frozenset[str],
-        shows_routes: bool,
+        left: frozenset[str] | None,
     ) -> None:
+        """Only a generated module shows its routes, and `left` has those that it cannot."""
         context.report("Constructing the original", user_code=True)
         device, seed = context.device, _first_seed(context)
         memo = Memo(device, is_lasting=bool(context.job.keep_seconds))
         self.reference = reference = Reference(model, captured, precision, device, memo)
         reference.simulates_tf32 = simulates_tf32
-        if captured and shows_routes and ((routing := Routing(captured)).names or routing.codes):
-            reference.routing = routing
+        if captured and left is not None:
+            routing = Routing(captured)
+            if (routing.names or routing.codes) and left.isdisjoint(routing.names.values()):
+                reference.routing = routing
         self.inputs = Inputs(
             reference.example.tensors, reference.draw, reference.axes, seed, device
         )

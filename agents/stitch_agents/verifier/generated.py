@@ -61,6 +61,12 @@ class GeneratedModule:
         """Whether there can be algorithms to choose among."""
         return any(path.name in _LIBRARY_HEADERS for path in build.read_sources(self.cuda))
 
+    @property
+    def chosen_in_pytorch(self) -> frozenset[str]:
+        """The results of each top-k that it leaves to PyTorch."""
+        steps = (step for step in self.record.fallbacks.values() if "topk" in step["operator"])
+        return frozenset(name for step in steps for name in step["results"] if name)
+
     def serving(self, given: Serving) -> Serving:
         """The mode that it was stitched for, unless another is given."""
         served = self.record.served

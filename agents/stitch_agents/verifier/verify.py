@@ -54,12 +54,11 @@ class _Verification:
         self.cuda = generated.cuda if generated else None
 
         tf32 = frozenset(generated.record.needs if generated and not context.on_gpu else ())
-        left = self.generated.record.fallbacks.values() if self.generated else None
-        shows_routes = left is not None and not any("topk" in step["operator"] for step in left)
+        left = self.generated.chosen_in_pytorch if self.generated else None
         baseline = context.kept.once(
             "parent's baseline" if is_swapped else "baseline",
-            (model.mode, context.job.settings.dynamic, evidence.precision, tf32, shows_routes),
-            partial(Baseline, context, model, captured, evidence.precision, tf32, shows_routes),
+            (model.mode, context.job.settings.dynamic, evidence.precision, tf32, left),
+            partial(Baseline, context, model, captured, evidence.precision, tf32, left),
         )
         baseline.restart(context)
         self.reference, self.inputs = reference, inputs = baseline.reference, baseline.inputs

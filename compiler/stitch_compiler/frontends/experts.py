@@ -30,9 +30,9 @@ def chosen_by(router: fx.Node) -> fx.Node | None:
     return next((user for user in router.users if user.args[1:] == (1,) and user.users), None)
 
 
-def is_router(node: fx.Node) -> bool:
-    """Whether it takes the best few of a short row of scores, to compute with those it took."""
-    if node.target is not aten.topk.default or (chosen := chosen_by(node)) is None:
+def _takes_few(node: fx.Node) -> bool:
+    """Whether it takes the best few of a short row of scores."""
+    if node.target is not aten.topk.default:
         return False
     named = _named(node)
     scores, count = named["self"].meta["val"], named["k"]
@@ -45,8 +45,18 @@ def is_router(node: fx.Node) -> bool:
         and isinstance(scores.shape[-1], int)
         and 0 < count <= MAX_CHOSEN
         and scores.shape[-1] <= MAX_EXPERTS
-        and any(user.op != "output" for user in chosen.users)
     )
+
+
+def is_router(node: fx.Node) -> bool:
+    """Whether it takes the best few scores, to compute with those that it took."""
+    chosen = chosen_by(node) if _takes_few(node) else None
+    return chosen is not None and any(user.op != "output" for user in chosen.users)
+
+
+def takes_best_scores(node: fx.Node) -> bool:
+    """Whether it takes only the scores themselves, in order, as a router does to rank groups."""
+    return _takes_few(node) and chosen_by(node) is None and bool(_named(node)["sorted"])
 
 
 def count_of_experts(node: Any) -> int | None:

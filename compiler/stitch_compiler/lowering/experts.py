@@ -11,7 +11,12 @@ from typing import Any
 import torch
 
 from stitch_compiler.errors import require
-from stitch_compiler.frontends.experts import count_of_experts, is_router, sorts_choices
+from stitch_compiler.frontends.experts import (
+    count_of_experts,
+    is_router,
+    sorts_choices,
+    takes_best_scores,
+)
 from stitch_compiler.ir import expr
 from stitch_compiler.ir.builders import fold, neutral
 from stitch_compiler.ir.experts import Grouped, has_fast_kernel
@@ -37,7 +42,7 @@ def _in_memory(site: Site, value: Value) -> Value:
 
 @lowers("aten.topk")
 def topk(site: Site, a: Value, count: int, *_: Any) -> list[Value]:
-    require(is_router(site.node), "it is no router's")
+    require(is_router(site.node) or takes_best_scores(site.node), "it is no router's")
     # Each pass must see the same bits.
     scores = _in_memory(site, site.compute(a.__getitem__, a.shape, a.dtype, "scores"))
 
