@@ -38,6 +38,12 @@ def by_hand(x, keys):
     return weights @ keys.exp() + keys[:, torch.full([1], -2, device=x.device)]
 
 
+def from_latents(x, keys):
+    first, second = keys.exp().split([1, 3], -1)
+    joined = torch.cat([second, first * x.new_full((keys.shape[1], 1), 2.0)], 2).repeat(1, 1, 2)
+    return F.scaled_dot_product_attention(x, *joined.chunk(2, -1))
+
+
 def decoder(read):
     def step(_, x, cache):
         cache.keys = torch.cat([cache.keys, x], 1)
@@ -51,6 +57,9 @@ def decoder(read):
     [
         (by_attention, True),
         (by_hand, True),
+        (from_latents, True),
+        (lambda x, keys: by_attention(x, keys.split(1000, 1)[0]), False),
+        (lambda x, keys: x + torch.full([4], keys.shape[1], device=x.device), False),
         (lambda x, keys: x + keys.mean(1, keepdim=True), False),
         (lambda x, keys: x + keys[:, -2:-1], False),
     ],

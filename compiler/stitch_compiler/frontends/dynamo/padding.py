@@ -21,7 +21,10 @@ from stitch_compiler.frontends.dynamo.views import is_written, tensors_of, value
 _CASTS = {"to", "type_as", "float", "half", "bfloat16", "bool", "int", "long"}
 _COPIES = _CASTS | {"contiguous", "clone", "detach"}
 _POINTWISE = {"dropout", "masked_fill", "zeros_like", "ones_like", "full_like", "min", "max"}
-_MOVES = {"transpose", "permute", "unsqueeze", "squeeze", "expand", "repeat_interleave"}
+_MOVES = {"transpose", "permute", "unsqueeze", "squeeze", "expand", "repeat", "repeat_interleave"}
+_FILLS = {"ones", "zeros", "full", "new_ones", "new_zeros", "new_full"}
+_DIM_PLACES = {"cat": 1, "concat": 1, "split": 2, "chunk": 2}
+"""These join or part tensors along the axis that is their argument at this position."""
 _RESHAPES = {"reshape", "view", "flatten", "unflatten"}
 
 
@@ -190,10 +193,12 @@ class Padding:
         touched = [each for each in node.all_input_nodes if self._is_touched(each)]
         if not (touched or self._is_touched(node)):
             return self._settle_integers(node)
-        _require(torch.is_tensor(value_of(node)), node)
         name = str(getattr(node.target, "__name__", node.target)).removesuffix("_")
         operands: tuple[Any, ...] = node.args
         source: Any = operands[0] if operands else None
+        if name in _DIM_PLACES:
+            return self._along_another_axis(node, touched, _DIM_PLACES[name])
+        _require(torch.is_tensor(value_of(node)), node)
         axes = self._axes(node)
         if name == "arange":
             return self._arange(node)
@@ -202,7 +207,11 @@ class Padding:
         elif name in _MOVES | _RESHAPES:
             self._move(node, source, is_reshape=name in _RESHAPES)
         elif name == "getitem":
-            self._index(node, source)
+            if torch.is_tensor(value_of(source)):
+                self._index(node, source)
+        elif name in _FILLS:
+            value = operand(node, 1 + name.startswith("new"), "fill_value") if "full" in name else 0
+            _require(value not in touched, node)
         elif name == "embedding":
             _require(touched == [source], node)
             node.update_arg(0, self._with_zeros(source, axes[0] + 1))
@@ -222,6 +231,14 @@ class Padding:
         if is_copy and source in self._zeroed and not is_written(node):
             self._zeroed.add(node)
         return self._settle_integers(node)
+
+    def _along_another_axis(self, node: fx.Node, touched: list[fx.Node], place: int) -> None:
+        dim = operand(node, place, "dim", node.kwargs.get("axis", 0))
+        _require(isinstance(dim, int) and all(map(tensors_of, touched)), node)
+        for each in touched:
+            rank = value_of(each).ndim
+            _require(dim % rank - rank not in self._axes(each), node)
+        self._settle_integers(node)
 
     def _arange(self, node: fx.Node) -> None:
         _require(len(node.args) in (1, 2) and not {"start", "end", "step"} & {*node.kwargs}, node)
@@ -254,7 +271,6 @@ class Padding:
         """A slice may only keep the axis whole, and an index is kept within the live part."""
         key = node.args[1]
         parts = [*key] if isinstance(key, tuple) else [key]
-        _require(torch.is_tensor(value_of(source)), node)
         axis, rank = -value_of(source).ndim, sum(p is not None and p is not ... for p in parts)
         for place, part in enumerate(parts):
             is_padded = axis in self._axes(source)
