@@ -1,5 +1,7 @@
 """A mixture of experts: top-k, the sort by expert, and the grouped matmul."""
 
+import re
+
 import pytest
 import torch
 
@@ -30,7 +32,7 @@ def parts(width, columns, dtype=torch.bfloat16):
 @pytest.mark.parametrize(
     ("block", "tokens", "width", "columns", "kernel"),
     [
-        (sorted_by_expert, 7, 16, 24, "experts[indices"),
+        (sorted_by_expert, 7, 16, 24, "experts[topk"),
         (sorted_by_expert, 7, 136, 136, "GroupedGemm<"),
         (gathered, 2, 128, 136, "Gemv<"),
         pytest.param(sorted_by_expert, 300, 512, 1000, "PingPong<", marks=pytest.mark.gpu),
@@ -44,6 +46,19 @@ def test_a_block_runs_wholly_in_cuda(check, block, tokens, width, columns, kerne
     pair = check(block, x.bfloat16(), batches=batches, tolerance=2e-2, **parts(width, columns))
     assert kernel in pair.cuda.read_text()
     assert "prepare" not in (step.kind for step in pair.plan.steps)
+
+
+def test_a_decoding_step_counts_nothing(check):
+    def step(m, x):
+        weights, chosen = x.view(1, 128)[:, :8].float().topk(4)
+        experts, order = chosen.flatten().sort()
+        ends = experts.float().histc(8, 0, 7).cumsum(0, dtype=torch.int32)
+        y = torch._grouped_mm(x[order // 4], m.experts.mT, ends)
+        return torch.empty_like(y).index_copy_(0, order, y) * weights.T
+
+    x, experts = torch.randn(1, 128).bfloat16(), torch.randn(8, 136, 128).bfloat16()
+    pair = check(step, x, batches=(), tolerance=2e-2, experts=experts)
+    assert not re.search("histc|cumsum|bounds|seen", " ".join(step.id for step in pair.plan.steps))
 
 
 def test_of_equal_scores_the_first_is_chosen_and_nan_is_the_greatest(check, device):

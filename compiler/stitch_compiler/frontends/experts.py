@@ -79,3 +79,33 @@ def sorts_choices(node: fx.Node) -> bool:
         return False
     named = _named(node)
     return bool(named["self"].meta["val"].ndim == 1 and not named["descending"])
+
+
+def counts_choices(node: fx.Node) -> bool:
+    """Whether it says of each expert how often a router chose it."""
+    if _packet(node) is not aten.histc:
+        return False
+    named = _named(node)
+    bins, low, high = (named[name] for name in ("bins", "min", "max"))
+    has_one_each = low == 0 and high in (bins - 1, bins) and high > 0
+    keys = named["self"]
+    return bool(has_one_each and count_of_experts(keys) == bins and keys.meta["val"].ndim == 1)
+
+
+def _behind_casts(node: Any) -> Any:
+    while _packet(node) in _KEEPS_VALUES and node.meta["val"].dtype in _WIDE_ENOUGH:
+        node = node.args[0]
+    return node
+
+
+def sort_behind(ends: fx.Node) -> fx.Node | None:
+    """If these are where each expert's rows end once the choices are sorted: that sort."""
+    total = _behind_casts(ends)
+    if _packet(total) is not aten.cumsum or total.meta["val"].dtype not in _WIDE_ENOUGH:
+        return None
+    counts = _behind_casts(total.args[0])
+    if total.meta["val"].ndim != 1 or not counts_choices(counts):
+        return None
+    keys = _behind_casts(counts.args[0])
+    is_sorted = keys.target is operator.getitem and keys.args[1] == 0
+    return keys.args[0] if is_sorted and sorts_choices(keys.args[0]) else None

@@ -64,11 +64,11 @@ def _is_empty(fake: torch.Tensor) -> bool:
 class _Operator(TorchDispatchMode):
     """Lowers one operator of the graph. As a mode, it sees what a decomposition calls."""
 
-    def __init__(self, captured: Captured, node: fx.Node, values: dict[int, Value]) -> None:
+    def __init__(self, whole: "_Lowering", node: fx.Node, values: dict[int, Value]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.nodes: list[Node] = []
-        self._symbols, self._node, self._values = captured.symbols, node, values
-        self._origin = captured.origins[node]
+        self._symbols, self._node, self._values = whole.captured.symbols, node, values
+        self._origin, self._lowered = whole.captured.origins[node], whole.results
         self._alive: list[object] = []  # so that no id in `values` is used twice
         self._private: set[int] = set()  # made by the decomposition, and never viewed
         self._depth = 0
@@ -121,7 +121,15 @@ class _Operator(TorchDispatchMode):
         )
         if rule := RULES.get(str(op)) or RULES.get(str(op.overloadpacket)):
             positional, named = _with_defaults(op, args, kwargs)
-            site = Site(self._origin, self._symbols, self.nodes, positional, result, self._node)
+            site = Site(
+                self._origin,
+                self._symbols,
+                self.nodes,
+                positional,
+                result,
+                self._node,
+                self._lowered,
+            )
             positional, named = pytree.tree_map(self._operand, (positional, named))
             made = len(self.nodes)
             try:
@@ -235,7 +243,7 @@ class _Lowering:
 
         args, kwargs = fx.node.map_arg((node.args, node.kwargs), fake_of)
         args, kwargs = _plain(args), _plain(kwargs)
-        lowering = _Operator(self.captured, node, values)
+        lowering = _Operator(self, node, values)
         mode: Any = detect_fake_mode(node.meta["val"])
         try:
             with mode, enable_python_dispatcher():

@@ -5,7 +5,7 @@ symbolic numbers as `Index` or `Expr`. It returns a `Value` for each result, or 
 `UnsupportedError`.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -50,6 +50,8 @@ class Site:
     fake_result: Any
     node: fx.Node
     """In the captured graph. The operator may be a part of its decomposition."""
+    lowered: Mapping[fx.Node, Sequence[Value | None]]
+    """The results of the earlier nodes of that graph."""
 
     def shape_of(self, fake: torch.Tensor) -> Shape:
         return tuple(map(self.symbols.index, fake.shape))
