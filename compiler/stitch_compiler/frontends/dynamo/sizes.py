@@ -62,14 +62,17 @@ def share_sizes(inputs: Sequence[fx.Node], varies: Varies) -> None:
         lengths |= {_example(size): size for size in shape[1:] if expression_of(size).is_Symbol}
     axes = {s for shape in alike.values() for n in shape for s in expression_of(n).free_symbols}
     for node in inputs:
-        number = value_of(node)
-        if isinstance(number, torch.SymInt) and expression_of(number).free_symbols - axes:
-            example = _example(number)
-            is_open = varies(str(node.target), example, example in lengths)
-            if is_open and number >= 2:  # as every open size is
-                bool(number == lengths.setdefault(example, number))
-            else:
-                int(number)
+        if not isinstance(number := value_of(node), torch.SymInt):
+            continue
+        example, symbols = _example(number), expression_of(number).free_symbols
+        is_tied = bool(symbols) and symbols <= axes
+        is_open = varies(str(node.target), example, is_tied or example in lengths)
+        if is_tied:
+            continue
+        if is_open and symbols and number >= 2:  # as every open size is
+            bool(number == lengths.setdefault(example, number))
+        else:
+            int(number)
 
 
 def reader(
