@@ -57,7 +57,7 @@ class Arguments:
                 limits = f"{least} or more" if greatest is None else f"{least} to {greatest}"
                 raise NotCompiledError(f"{name} is {sizes[name]}, and was compiled for {limits}")
         for condition in self._record.conditions:
-            if not trees.evaluate(condition, sizes):
+            if not trees.holds(condition, sizes):
                 raise NotCompiledError(f"the sizes do not meet the condition {condition}")
         return {leaf["tensor"]: tensor for leaf, tensor in found}, sizes
 

@@ -36,6 +36,14 @@ def evaluate(expression: str, sizes: Mapping[str, int]) -> Any:
     return eval(_compiled(expression), _FUNCTIONS, sizes)
 
 
+def holds(condition: str, sizes: Mapping[str, int]) -> bool:
+    """Not where it divides by a size that is 0, such as `n // 4` at 3."""
+    try:
+        return bool(evaluate(condition, sizes))
+    except ZeroDivisionError:
+        return False
+
+
 def spell(value: object, leaf: Callable[[Any], Tree]) -> Tree:
     """The tree for `value`. `leaf` spells whatever has no spelling of its own."""
     if isinstance(value, float) and not math.isfinite(value):

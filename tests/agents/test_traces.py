@@ -109,6 +109,32 @@ def test_the_size_of_an_image_is_fixed_until_it_changes(traced, scripted_program
     assert [len(graph.open_axes) for graph in scripted_programs] == [1, 3]
 
 
+def test_an_assertion_about_an_argument_is_made_before_the_program(lenient, scripted_programs):
+    def step(module, x, places):
+        y = module.fc(x)
+        torch._check_tensor_all((places > 0).sum() * 4 == y.numel())
+        return y * 2
+
+    places = torch.tensor([1, 0, 2, 3], device=DEVICE)
+    for _ in range(2):  # the second has a stored trace
+        model = stitch(Function(step, fc=nn.Linear(4, 4, device=DEVICE)))
+        x = torch.randn(3, 4, device=DEVICE)
+        assert_matches(model(x, places), model.fc(x) * 2)
+        with pytest.warns(FallbackWarning), pytest.raises(RuntimeError, match="Expected cond"):
+            model(x[:2], places)
+        assert summary(model).cuda_calls == 1
+    assert ".item(" not in scripted_programs[0].source
+
+
+def test_any_failure_of_dynamos_leaves_the_call_to_pytorch(lenient):
+    def step(_, x, counts):
+        return x * sum(torch.arange(counts.tolist()[0]).tolist())
+
+    model, x = stitch(Function(step)), torch.randn(3, device=DEVICE)
+    with pytest.warns(FallbackWarning, match="cannot trace it as one graph"):
+        assert_matches(model(x, torch.tensor([4])), x * 6)
+
+
 def code(body, file="/site-packages/library.py"):
     """A module whose `forward` may ask whether it is being compiled, through a helper."""
     text = f"def asks():\n    return ask()\ndef step(self, x, log):\n    {body}"

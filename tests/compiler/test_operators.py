@@ -365,6 +365,13 @@ def test_complex_rotations_packed_integers_and_bags(check):
     check(function, *given, **parts)
 
 
+def test_rows_that_are_joined_in_fours(check):
+    def function(m, x):
+        return m.fc(x.view(-1, 32)).relu()
+
+    check(function, torch.randn(8, 8), batches=(12,), fc=nn.Linear(32, 8))
+
+
 def test_a_transformer_with_masks_gives_what_pytorchs_fused_encoder_does(check):
     def function(m, x, lengths):
         padding = torch.arange(5, device=x.device) >= lengths

@@ -19,6 +19,7 @@ from stitch_agents.serving.store import Options, SizesError, Suited
 from stitch_agents.serving.summary import Abandoned, Call, Summary, thread
 from stitch_compiler.errors import CaptureError
 from stitch_compiler.frontends.dynamo import Standalone, standalone
+from stitch_compiler.frontends.dynamo.views import tensors_of
 from stitch_runtime.binding import check_device
 from stitch_runtime.errors import NotCompiledError
 
@@ -48,6 +49,12 @@ class Backend:
         if self.integers.setdefault(name, None if is_length else value) != value:
             self.integers[name] = None
         return self.integers[name] is None
+
+    def is_worth_compiling(self, graph: fx.Graph) -> bool:
+        """Between a model's graph breaks, work on integers alone only lays out its inputs."""
+        tensors = (tensor for node in graph.nodes for tensor in tensors_of(node))
+        is_fragment = self.integers is not None and not self.is_whole
+        return not is_fragment or any(tensor.is_floating_point() for tensor in tensors)
 
     def __call__(self, traced: fx.GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
         return Graph(Facts.of(traced, self), self, traced).run
@@ -84,7 +91,8 @@ class Facts:
     def of(traced: fx.GraphModule, backend: Backend) -> "Facts":
         made, refusal = None, None
         try:
-            made = standalone(traced, backend.varies, grows=backend.is_whole)
+            if backend.is_worth_compiling(traced.graph):
+                made = standalone(traced, backend.varies, grows=backend.is_whole)
         except CaptureError as error:
             refusal = str(error)
         is_contained = rehearsal.writes_only_arguments(traced.graph)
@@ -174,6 +182,8 @@ class Graph:
             with torch.no_grad():
                 return self._launch(graph, inputs, call)
         caches, doubt = self._caches, thread.doubt
+        if graph.checks and not graph.checks.hold(inputs):
+            raise NotCompiledError("an assertion about its arguments fails")
         buffers = caches and caches.buffers_for(inputs, call.superseded)
         arguments = graph.arguments_among(inputs, buffers.stand_ins if buffers else {})
         may_hide = self.facts.writes_only_arguments
@@ -185,7 +195,7 @@ class Graph:
         if not (caches and buffers):
             return graph.finish(*inputs, *results)
         grown = (*caches.grown(buffers), *buffers.growth.integers(inputs, 0))
-        if doubt is not None and doubt.is_undisturbed and not graph.written:
+        if doubt is not None and doubt.is_undisturbed and not (graph.written or graph.checks):
             doubt.repeat = Repeat(self, buffers, inputs, results)
         return graph.finish(*inputs, *grown, *results)
 

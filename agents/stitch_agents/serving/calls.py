@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import cached_property
+from textwrap import shorten
 from types import FunctionType
 from typing import Any
 
@@ -30,6 +31,7 @@ from stitch_runtime.tracing import is_tracing
 
 MAX_SIGNATURES = 32
 COMPARED = "Dynamo's graph was being compared with it, and it could not be run twice"
+_DYNAMOS = (FailOnRecompileLimitHit, TorchDynamoException)
 _SHAPES: Any = _config
 _SETTINGS = {
     "recompile_limit": MAX_SIGNATURES,
@@ -77,7 +79,9 @@ def _reason(error: Exception) -> str:
         type(error).__name__
     ]
     places = re.findall(r'File "(?:.*/)?(.+)", line (\d+)', str(error))
-    return lines[0] + "".join(f", at {file}:{line}" for file, line in places[-1:])
+    return shorten(lines[0], 120, placeholder=" ...") + "".join(
+        f", at {file}:{line}" for file, line in places[-1:]
+    )
 
 
 class _Driver(BaseException):
@@ -199,13 +203,19 @@ class Served:
         due.inputs = ()  # or a cache's old tensors would seem to be held
         return function(**scope)
 
-    def _learn(self, scope: Scope) -> Any:
+    def _learn(self, call: Call, scope: Scope) -> Any:
         """For a call that no trace holds for yet."""
         images = steady_images(self.backend, **scope)
         if stored := self._traces.load(scope):
             return stored.function(**scope)
-        with with_fixed_sizes(images):
-            return self._traces.through_dynamo(**scope)
+        graphs = call.graphs
+        try:
+            with with_fixed_sizes(images):
+                return self._traces.through_dynamo(**scope)
+        except Exception as error:  # not all that Dynamo lets out are of its own classes
+            if call.graphs > graphs or isinstance(error, _DYNAMOS):
+                raise
+            raise TorchDynamoException(str(error) or type(error).__name__) from error
 
     def _run_whole(self, call: Call, scope: Scope) -> Any:
         loop = thread.doubt if thread.doubt is not None and thread.doubt.is_undisturbed else None
@@ -221,7 +231,7 @@ class Served:
                     loop.last = trace
                 return result
             with _tracing():
-                return self._learn(scope)
+                return self._learn(call, scope)
         except Due as raised:
             due = raised.with_traceback(None)
         with _tracing():

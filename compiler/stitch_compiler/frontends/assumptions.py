@@ -93,8 +93,8 @@ def _may_be_one(captured: Captured, usual: Probe, length: sympy.Expr) -> bool:
     size = captured.symbols.sizes[next(iter(length.free_symbols))]
     formula = captured.symbols.python(length)
     values = range(2, size.example)
-    first = bisect_left(values, 1, key=lambda n: trees.evaluate(formula, {size.name: n}))
-    ones = [n for n in values[first : first + 1] if trees.evaluate(formula, {size.name: n}) == 1]
+    first = bisect_left(values, True, key=lambda n: trees.holds(f"{formula} > 0", {size.name: n}))
+    ones = [n for n in values[first : first + 1] if trees.holds(f"{formula} == 1", {size.name: n})]
     if usual.trace.branches_on_sizes or not ones:
         return False
     return _holding_at(captured, usual, size.name, ones[0]) is not None

@@ -79,7 +79,7 @@ def _serves_example(captured: Captured) -> bool:
         return True
     assumed = assumptions(captured)
     return all(sizes[name] >= least for name, (least, _) in assumed.limits.items()) and all(
-        trees.evaluate(condition, sizes) for condition in assumed.conditions
+        trees.holds(condition, sizes) for condition in assumed.conditions
     )
 
 

@@ -15,6 +15,7 @@ import torch
 from torch import fx
 
 from stitch_compiler.errors import CaptureError
+from stitch_compiler.frontends.dynamo.checks import Checks, split_checks
 from stitch_compiler.frontends.dynamo.growth import Growth, with_buffers
 from stitch_compiler.frontends.dynamo.sizes import (
     Sizes,
@@ -54,6 +55,8 @@ class Standalone:
     rows: Callable[[Sequence[Any]], tuple[int, ...]]
     """The batch size, where it alone gives the rows of 16-bit matmuls, as in decoding."""
     growth: Growth | None
+    checks: Checks | None
+    """What must hold before the module is called."""
 
     def arguments_among(
         self, inputs: Sequence[Any], stand_ins: Mapping[int, torch.Tensor]
@@ -161,6 +164,7 @@ def standalone(traced: fx.GraphModule, varies: Varies, grows: bool = False) -> S
     graph = fx.Graph()
     graph.output(graph.graph_copy(traced.graph, {}))
     _fix_floats(graph)
+    checks = split_checks(graph, _is_held)
     _tidy(graph)
     inputs = kept = graph.find_nodes(op="placeholder")
     written = [place for place, node in enumerate(inputs) if is_written(node)]
@@ -193,4 +197,5 @@ def standalone(traced: fx.GraphModule, varies: Varies, grows: bool = False) -> S
         written,
         rows,
         made.growth if made else None,
+        checks,
     )

@@ -31,6 +31,14 @@ def _storages(node: fx.Node) -> set[int]:
     return set(map(memory, tensors_of(node)))
 
 
+def as_function(graph: fx.Graph) -> Callable[..., Any]:
+    """One that a stored trace can hold."""
+    code = graph.python_code("self")
+    names: dict[str, Any] = code.globals | {"__name__": None}
+    exec(code.src, names)
+    return partial(names["forward"], None)
+
+
 def split_views(graph: fx.Graph, inputs: Sequence[fx.Node]) -> Callable[..., Any]:
     """Have the graph return what such results are views of.
 
@@ -60,7 +68,4 @@ def split_views(graph: fx.Graph, inputs: Sequence[fx.Node]) -> Callable[..., Any
     views.output(fx.map_arg(output.args[0], made))
     views.erase_node(start)
     output.args = (tuple(results),)
-    code = views.python_code("self")
-    names: dict[str, Any] = code.globals | {"__name__": None}
-    exec(code.src, names)
-    return partial(names["forward"], None)
+    return as_function(views)
