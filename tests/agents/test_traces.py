@@ -135,6 +135,15 @@ def test_any_failure_of_dynamos_leaves_the_call_to_pytorch(lenient):
         assert_matches(model(x, torch.tensor([4])), x * 6)
 
 
+def test_vmap_is_left_to_pytorch_by_name(lenient):
+    model, x = (
+        stitch(Function(lambda _, x: torch.vmap(torch.sin)(x))),
+        torch.ones(3, 4, device=DEVICE),
+    )
+    with pytest.warns(FallbackWarning, match="uses vmap"):
+        assert_matches(model(x), x.sin())
+
+
 def code(body, file="/site-packages/library.py"):
     """A module whose `forward` may ask whether it is being compiled, through a helper."""
     text = f"def asks():\n    return ask()\ndef step(self, x, log):\n    {body}"

@@ -83,6 +83,8 @@ def _check_supported(graph: fx.Graph) -> None:
         if not is_input and any(tensor.grad_fn for tensor in tensors_of(node)):
             raise CaptureError("gradients are wanted: call it under torch.no_grad()")
         name = getattr(node.target, "__name__", "")
+        if name.endswith("_increment_nesting"):
+            raise CaptureError("it uses vmap or another transform of torch.func")
         if value is None and name.lstrip("_").startswith("set_") and name != "_set_grad_enabled":
             raise CaptureError(f"it calls {name}, which changes a setting of PyTorch's")
     switches = [node.args[0] for node in graph.nodes if node.target is torch._C._set_grad_enabled]
