@@ -242,3 +242,11 @@ def test_the_examples_own_memory_order_is_tried(verify):
     inputs = "torch.randn(2, 3, 4, 32).contiguous(memory_format=torch.channels_last)"
     result = verify("return self.fc(x)", "return self.fc(x) * (x.stride(1) != 1)", inputs=inputs)
     assert result.correct is False and "memory order" in result.findings[0].message
+
+
+def test_one_real_call_decides_a_generated_module_that_noise_makes_unstable(verify, pool, tmp_path):
+    body = "return self.fc(x) + (x * x.abs().gt(0.5) * 1e9).sin()"
+    inputs = "torch.linspace(-0.4, 0.4, 128).view(4, 32)"
+    assert verify(body, inputs=inputs).correct is None
+    result = job(pool, "run", tmp_path / "model.py")
+    assert result.correct, result.findings

@@ -11,7 +11,7 @@ from stitch_agents.verifier.inputs import Inputs
 from stitch_agents.verifier.oracle import LeftOutError, Oracle
 from stitch_agents.verifier.reference import Reference
 from stitch_agents.verifier.transport.tensors import Tensors
-from stitch_agents.verifier.trials import EXAMPLE, LARGE, MIXED_SIGNS
+from stitch_agents.verifier.trials import EXAMPLE, LARGE, MIXED_SIGNS, like_example
 
 UNCHANGED = 1e-12
 """A relative change of the float64 output that only rounding explains."""
@@ -61,7 +61,10 @@ def _outputs_only(expected: Expectation) -> Expectation:
 
 
 class Controls:
-    def __init__(self, reference: Reference, inputs: Inputs, oracle: Oracle) -> None:
+    def __init__(
+        self, reference: Reference, inputs: Inputs, oracle: Oracle, *, checks_steps: bool
+    ) -> None:
+        self._checks_steps = checks_steps
         self._reference, self._inputs, self._oracle = reference, inputs, oracle
         self.other_weights: list[Tensors] | None = None
         """The answer to the example trial under other weights, if there are any."""
@@ -82,8 +85,23 @@ class Controls:
 
     def assess(self, draw: int = 1) -> Power:
         """Under the reference's present weights. Each `draw` tries other inputs."""
-        name = ("power", draw, self.other_weights is None)
+        name = ("power", draw, self.other_weights is None, self._checks_steps)
         return self._oracle.remembered(name, partial(self._assess, draw))
+
+    def _against_noise(self, example: Expectation) -> Power | None:
+        """For an example that is one real call, of a model that noise makes unstable.
+
+        A candidate could hold that call's values, so this needs one whose steps are checked alone.
+        """
+        if not self._checks_steps or example.trial.change is not like_example:
+            return None
+        try:
+            control = self._reference.pytorch(self._oracle.calls(MIXED_SIGNS), example.seed)
+        except Exception:  # noise is outside its domain
+            return None
+        is_finite = all(t.isfinite().all() for seen in control for t in seen.values())
+        power = Power(example, [], control=control)
+        return power if is_finite and power.holds_for(example) else None
 
     def _assess(self, draw: int) -> Power:
         reasons = []
@@ -112,4 +130,5 @@ class Controls:
             power = Power(deaf[0], list(self._inputs.free), control=self.other_weights)
             if power.holds_for(deaf[0]):
                 return power
-        return Power(None, [], reasons[0])
+        last = self._against_noise(deaf[0]) if deaf else None
+        return last or Power(None, [], reasons[0])

@@ -59,7 +59,7 @@ class EditCheck:
         if self._new:
             with gpu_lock.using(schedule.context.device):
                 first = schedule.oracle.attempt(EXAMPLE)
-            self._proof = schedule.condition(first).proof
+            self._proof = next(schedule.conditioned(first)).proof
 
     def run(self) -> None:
         """Raises if they are wrong."""

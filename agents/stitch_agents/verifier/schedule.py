@@ -1,6 +1,6 @@
 """The order of the trials, from the first call to the timed ones."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 
@@ -47,7 +47,8 @@ class Schedule:
         self._rival = rival
         self.context, self.reference, self.inputs = context, reference, inputs
         self.oracle, self.judge, self.candidate, self.stack = oracle, judge, candidate, stack
-        self.evidence, self.controls = judge.evidence, Controls(reference, inputs, oracle)
+        self.evidence, checks_steps = judge.evidence, judge.step_check is not None
+        self.controls = Controls(reference, inputs, oracle, checks_steps=checks_steps)
         self.source = reference.model.target.file, reference.model.line
         self.bytes_per_sample = reference.survey.trial_bytes / (inputs.batch or 1)
         self.work_per_sample = reference.survey.work / (inputs.batch or 1)
@@ -59,11 +60,12 @@ class Schedule:
     def hold(self, is_timed: bool, looks_right: Callable[[], None]) -> None:
         """Returns if the candidate is correct. Calls `looks_right` after the first trials."""
         try:
-            power = self.condition(self._first_trial())
+            for power in self.conditioned(self._first_trial()):
+                if proof := self._prove(power):
+                    break
             for name in power.ignored:
                 message = f"The output does not depend on {name}. Is that intended?"
                 self.note("ignored-input", "warning", message, self.source)
-            proof = self._prove(power)
             looks_right()
             self._vary(power.proof.trial if power.proof else None)
         finally:
@@ -148,30 +150,40 @@ class Schedule:
         inputs.batch = inputs.full_batch
         return self._try_example(EXAMPLE)
 
-    def condition(self, first: Expectation | None) -> Power:
-        """Change the reference's weights until the controls are rejected, and pass them on."""
+    def conditioned(self, first: Expectation | None) -> Iterator[Power]:
+        """Gives both sides each set of weights under which the controls are rejected, in turn.
+
+        One may have been stable only by luck. The last are the module's own, whatever they show.
+        """
         reference, judge, inputs = self.reference, self.judge, self.inputs
         self.context.report("Conditioning the weights")
         reference.restart()
         has_weights = any(tensor.is_floating_point() for tensor in reference.weights().values())
+        if not (judge.shares_weights and has_weights):
+            with gpu_lock.using(self.context.device):
+                power = self.controls.assess()
+            yield power
+            return
         with gpu_lock.using(self.context.device):
-            if not (judge.shares_weights and has_weights):
-                return self.controls.assess()
             judge.check_weights(self.candidate)
             self.controls.other_weights = first.pytorch if first else None
             mixed = self.oracle.attempt(trials.MIXED_SIGNS)
             in_domain = mixed and all(t.isfinite().all() for t in mixed.truth[0].values())
             typical = inputs.make(trials.MIXED_SIGNS if in_domain else EXAMPLE)
-            for level in (*LEVELS, None):
+        own = judge.weights
+        for level in (*LEVELS, None):
+            with gpu_lock.using(self.context.device):
                 if level:
                     reference.condition(level, typical, inputs.seed)
                 else:
                     reference.use_own_weights()
-                if (power := self.controls.assess()).proof:
-                    break
-            judge.weights = f"{level} weights, reloaded" if level else judge.weights
-            judge.send_weights(self.candidate)
-        return power
+                if not (power := self.controls.assess()).proof and level:
+                    continue
+                judge.weights = f"{level} weights, reloaded" if level else own
+                judge.send_weights(self.candidate)
+            yield power
+            with gpu_lock.using(self.context.device):
+                judge.check_weights(self.candidate)
 
     def _prove(self, power: Power) -> Expectation | None:
         """A trial that the candidate passed, under tolerances that reject the controls."""
