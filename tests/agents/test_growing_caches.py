@@ -33,7 +33,9 @@ def by_attention(x, keys):
 
 def by_hand(x, keys):
     length = keys.shape[1]
+    assert keys.shape == (len(x), length, 4)
     distance = torch.arange(length, device=x.device) - (length - 1)
+    x = x + torch.arange(length, length + 1, device=x.device) * 0.01
     weights = (x @ keys.transpose(1, 2) + distance * 0.1).softmax(-1)
     return weights @ keys.exp() + keys[:, torch.full([1], -2, device=x.device)]
 

@@ -30,6 +30,7 @@ from stitch_compiler.frontends.dynamo.views import is_written, split_views, tens
 from stitch_runtime.subclasses import format_of
 
 _TABLE = re.compile(r"_(?:modules|parameters|buffers)_")
+_NUMBERS = (int, torch.SymInt, torch.SymBool)
 _NO_ARITHMETIC = (torch._C._log_api_usage_once, torch._C._set_grad_enabled)
 
 
@@ -140,7 +141,7 @@ def _tidy(graph: fx.Graph) -> None:
     """Drop what computes nothing. Export could not tell whether an idle cast copies."""
     for node in reversed(graph.nodes):
         value = value_of(node)
-        is_size = node.op != "placeholder" and isinstance(value, int | torch.SymInt)
+        is_size = node.op != "placeholder" and isinstance(value, _NUMBERS)
         if node.target == "to" and is_written(node) and value is value_of(node.all_input_nodes[0]):
             node.replace_all_uses_with(node.all_input_nodes[0])
             graph.erase_node(node)

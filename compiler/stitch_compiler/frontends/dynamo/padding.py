@@ -246,7 +246,8 @@ class Padding:
             return self._settle_integers(node)
         _require(value_of(node).dtype is torch.int64, node)
         start = fx.map_arg(node.args[0], lambda each: self._integer(each, True))
-        count = self._integer(self.extra_input("size", value_of(node).shape[0]), False)
+        if not isinstance(count := value_of(node).shape[0], int):
+            count = self._integer(self.extra_input("size", count), False)
         with self._graph.inserting_before(node):
             steps = self._add(node, torch.arange, count, **node.kwargs)
         node.target, node.args, node.kwargs = operator.add, (steps, start), {}
