@@ -112,7 +112,7 @@ def test_the_size_of_an_image_is_fixed_until_it_changes(traced, scripted_program
 def test_an_assertion_about_an_argument_is_made_before_the_program(lenient, scripted_programs):
     def step(module, x, places):
         y = module.fc(x)
-        torch._check_tensor_all((places > 0).sum() * 4 == y.numel())
+        torch._check(((places > 0).sum() * 4 == y.numel()).item())
         return y * 2
 
     places = torch.tensor([1, 0, 2, 3], device=DEVICE)

@@ -117,6 +117,7 @@ def test_it_is_refused_with_its_cause_and_line(function, cause):
     lines, first = inspect.getsourcelines(function)
     line = first + next(n for n, text in enumerate(lines) if "# here" in text)
     assert (refusal.value.file, refusal.value.line) == (__file__, line)
+    assert not torch._C._are_functorch_transforms_active()
 
 
 def test_a_write_to_a_global_tensor_is_refused():

@@ -22,6 +22,7 @@ from stitch_compiler.frontends.functional import is_idle_dropout, written_by
 from stitch_compiler.frontends.shape_checks import check_written_shape
 from stitch_runtime.aliasing import memory, name_of, viewed_or_copied
 from stitch_runtime.record import AliasRecord
+from stitch_runtime.tracing.modes import is_transformed
 
 _USE_COPY = "A CUDA program keeps each tensor in one place, so write to it with copy_."
 _READS_NO_VALUES = {"__get__", "size", "dim", "numel", "stride", "is_contiguous"}
@@ -140,7 +141,7 @@ class AliasTracer(TorchFunctionMode):
                     tensor.as_strided_(*geometry)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch._C._are_functorch_transforms_active():
+        if is_transformed(args):
             raise CaptureError(
                 "This line uses vmap or another transform of torch.func, which cannot be "
                 "compiled. Write it with broadcasting."

@@ -46,6 +46,11 @@ def _unwatched() -> Iterator[None]:
         sys.settrace(watcher)
 
 
+def is_transformed(args: object) -> bool:
+    """Whether a call works on tensors within `vmap` or the like. The one that ends it does not."""
+    return torch._C._are_functorch_transforms_active() and bool([*trees.tensors_in(args)])
+
+
 def _recurrent_results(given: dict[str, Any]) -> tuple[torch.Tensor, ...]:
     """PyTorch would step through time, which takes most of a minute for a long sequence."""
     x, states = given["input"], list(trees.tensors_in(given["hx"]))
@@ -134,7 +139,7 @@ class Functions(TorchFunctionMode):
         """Real tensors whose shape, type or device was read."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if torch._C._are_functorch_transforms_active():
+        if is_transformed(args):
             raise NotCompiledError("it uses vmap or another transform of torch.func")
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if name in ("__get__", "__set__"):

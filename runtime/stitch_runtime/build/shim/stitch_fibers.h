@@ -41,7 +41,7 @@ class Context {
  private:
   static constexpr int saved_registers = 6;
 
-  __attribute__((naked, noinline)) static void swap(void***, void**) {
+  __attribute__((naked, noinline, no_stack_protector)) static void swap(void***, void**) {
     asm("push %rbp; push %rbx; push %r12; push %r13; push %r14; push %r15;"
         "mov %rsp, (%rdi); mov %rsi, %rsp;"
         "pop %r15; pop %r14; pop %r13; pop %r12; pop %rbx; pop %rbp; ret");
