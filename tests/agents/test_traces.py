@@ -109,7 +109,9 @@ def test_the_size_of_an_image_is_fixed_until_it_changes(traced, scripted_program
     assert [len(graph.open_axes) for graph in scripted_programs] == [1, 3]
 
 
-def test_an_assertion_about_an_argument_is_made_before_the_program(lenient, scripted_programs):
+def test_an_assertion_about_an_argument_is_made_before_the_program(
+    lenient, traced, scripted_programs
+):
     def step(module, x, places):
         y = module.fc(x)
         torch._check(((places > 0).sum() * 4 == y.numel()).item())
@@ -123,6 +125,7 @@ def test_an_assertion_about_an_argument_is_made_before_the_program(lenient, scri
         with pytest.warns(FallbackWarning), pytest.raises(RuntimeError, match="Expected cond"):
             model(x[:2], places)
         assert summary(model).cuda_calls == 1
+    assert len(traced) == 1
     assert ".item(" not in scripted_programs[0].source
 
 
@@ -136,10 +139,8 @@ def test_any_failure_of_dynamos_leaves_the_call_to_pytorch(lenient):
 
 
 def test_vmap_is_left_to_pytorch_by_name(lenient):
-    model, x = (
-        stitch(Function(lambda _, x: torch.vmap(torch.sin)(x))),
-        torch.ones(3, 4, device=DEVICE),
-    )
+    model = stitch(Function(lambda _, x: torch.vmap(torch.sin)(x)))
+    x = torch.ones(3, 4, device=DEVICE)
     with pytest.warns(FallbackWarning, match="uses vmap"):
         assert_matches(model(x), x.sin())
 

@@ -79,9 +79,8 @@ def _reason(error: Exception) -> str:
         type(error).__name__
     ]
     places = re.findall(r'File "(?:.*/)?(.+)", line (\d+)', str(error))
-    return shorten(lines[0], 120, placeholder=" ...") + "".join(
-        f", at {file}:{line}" for file, line in places[-1:]
-    )
+    place = "".join(f", at {file}:{line}" for file, line in places[-1:])
+    return shorten(lines[0], 120, placeholder=" ...") + place
 
 
 class _Driver(BaseException):

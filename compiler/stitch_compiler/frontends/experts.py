@@ -59,6 +59,10 @@ def takes_best_scores(node: fx.Node) -> bool:
     return _takes_few(node) and chosen_by(node) is None and bool(_named(node)["sorted"])
 
 
+def _keeps_values(node: fx.Node) -> bool:
+    return _packet(node) in _KEEPS_VALUES and node.meta["val"].dtype in _WIDE_ENOUGH
+
+
 def count_of_experts(node: Any) -> int | None:
     """If the tensor holds a router's choices, in any shape or order: how many there were."""
     while isinstance(node, fx.Node) and node.args:
@@ -67,7 +71,7 @@ def count_of_experts(node: Any) -> int | None:
             return int(source.args[0].meta["val"].shape[-1])
         if node.target is operator.getitem and node.args[1] == 0 and _packet(source) is aten.sort:
             source = source.args[0]
-        elif _packet(node) not in _KEEPS_VALUES or node.meta["val"].dtype not in _WIDE_ENOUGH:
+        elif not _keeps_values(node):
             break
         node = source
     return None
@@ -93,7 +97,7 @@ def counts_choices(node: fx.Node) -> bool:
 
 
 def _behind_casts(node: Any) -> Any:
-    while _packet(node) in _KEEPS_VALUES and node.meta["val"].dtype in _WIDE_ENOUGH:
+    while _keeps_values(node):
         node = node.args[0]
     return node
 

@@ -22,10 +22,10 @@ _CASTS = {"to", "type_as", "float", "half", "bfloat16", "bool", "int", "long"}
 _COPIES = _CASTS | {"contiguous", "clone", "detach"}
 _POINTWISE = {"dropout", "masked_fill", "zeros_like", "ones_like", "full_like", "min", "max"}
 _MOVES = {"transpose", "permute", "unsqueeze", "squeeze", "expand", "repeat", "repeat_interleave"}
+_RESHAPES = {"reshape", "view", "flatten", "unflatten"}
 _FILLS = {"ones", "zeros", "full", "new_ones", "new_zeros", "new_full"}
 _DIM_PLACES = {"cat": 1, "concat": 1, "split": 2, "chunk": 2}
 """These join or part tensors along the axis that is their argument at this position."""
-_RESHAPES = {"reshape", "view", "flatten", "unflatten"}
 
 
 def operand(node: fx.Node, place: int, name: str, default: Any = None) -> Any:

@@ -125,7 +125,8 @@ void multiply(const Wgmma* lanes) {
   const auto total = [&](unsigned row, unsigned column) -> float& {
     return lanes[lane_of(row, column)].accumulator[register_of(row, column)];
   };
-  for (int lane = 0; lane < 32 && !work.accumulates; ++lane) std::memset(lanes[lane].accumulator, 0, 2 * work.columns);
+  for (int lane = 0; lane < 32 && !work.accumulates; ++lane)
+    std::memset(lanes[lane].accumulator, 0, work.columns / 2 * sizeof(float));
   if (work.fragment) {
     const auto a = [&](int row, int k) { return widen(lanes[lane_of(row, k)].fragment + k / 8 * 2 + row / 8, k % 2); };
     const auto b = [&, tile = work.b](unsigned k, unsigned column) {
