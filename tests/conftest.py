@@ -1,13 +1,17 @@
 import gc
 import os
 import shutil
+import zlib
 from contextlib import nullcontext
+from dataclasses import replace
 
+import hypothesis
 import pytest
 import torch
 
 from helpers import SMALL_MODEL, job, module_source, write
 from stitch_agents.jobs.workers.pool import Pool
+from stitch_agents.models.under_test import seed_everything
 
 # Tests run side by side, and so do the workers that they start.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -17,10 +21,38 @@ os.environ.setdefault("STITCH_HOST_FLAGS", "-O1 -finline-functions -finline-smal
 if not torch.cuda.is_available():  # nvcc's code will not run, and optimising it is half its time
     os.environ.setdefault("NVCC_APPEND_FLAGS", "--Ofast-compile=max -Xcompiler=-O0")
 gc.set_threshold(50_000)  # tracing makes millions of objects, and few cycles
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=list(hypothesis.HealthCheck),
+)
+hypothesis.settings.load_profile("seeded")
 
 
 def pytest_addoption(parser):
     parser.addoption("--seeds", type=int, default=1, help="seeds for the Verifier's corpus")
+    parser.addoption("--data-seed", type=int, default=0, help="gives every test other random data")
+
+
+def seed_for(name, config):
+    """Each file, fixture and test has its own data, whatever ran before it in this process."""
+    return zlib.crc32(name.encode(), config.getoption("data_seed"))
+
+
+def pytest_collectstart(collector):
+    seed_everything(seed_for(collector.nodeid, collector.config))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_fixture_setup(fixturedef, request):
+    seed_everything(seed_for(fixturedef.argname, request.config))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_call(item):
+    seed_everything(seed_for(item.name, item.config))
 
 
 def pytest_generate_tests(metafunc):
@@ -64,16 +96,26 @@ def pool():
 
 
 @pytest.fixture
-def warm_commands(pool, monkeypatch):
-    """Commands that are invoked in this process use the warm pool, and start none of their own."""
-    for command in ("agents.jobs.runners", "server.commands.bench", "server.commands.common"):
-        monkeypatch.setattr(f"stitch_{command}.Pool", lambda: nullcontext(pool))
+def seeded_pool(pool, request, monkeypatch):
+    """A job that would take a fresh seed gets the test's."""
+    start, seed = pool.start, seed_for(request.node.name, request.config)
+    monkeypatch.setattr(
+        pool, "start", lambda job: start(replace(job, seed=seed) if job.seed is None else job)
+    )
+    return pool
 
 
 @pytest.fixture
-def served(pool, strict, monkeypatch):
+def warm_commands(seeded_pool, monkeypatch):
+    """Commands that are invoked in this process use the warm pool, and start none of their own."""
+    for command in ("agents.jobs.runners", "server.commands.bench", "server.commands.common"):
+        monkeypatch.setattr(f"stitch_{command}.Pool", lambda: nullcontext(seeded_pool))
+
+
+@pytest.fixture
+def served(seeded_pool, strict, monkeypatch):
     """`stitch(model)` uses the warm pool, and a call that it cannot serve raises."""
-    monkeypatch.setattr("stitch_agents.serving.store._pool", lambda _: pool)
+    monkeypatch.setattr("stitch_agents.serving.store._pool", lambda _: seeded_pool)
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from helpers import ROOT, write
@@ -49,14 +49,7 @@ VALUES = st.recursive(
 
 
 def fuzz(examples, *strategies):
-    seeded = settings(
-        max_examples=examples,
-        derandomize=True,
-        database=None,
-        deadline=None,
-        suppress_health_check=list(HealthCheck),
-    )
-    return lambda test: seeded(given(*strategies)(test))
+    return lambda test: settings(max_examples=examples)(given(*strategies)(test))
 
 
 def damaged(sample):

@@ -10,7 +10,6 @@ from stitch_agents.verifier.observation import outputs_of
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64])
 def test_many_tensors_at_once_are_measured_as_each_alone(dtype, device):
-    torch.manual_seed(0)
     compared = []
     for scale in (1, 1e-30, 1e30, 0):
         for place, value in ((0, 0.5), (0, math.nan), (1, math.inf), (2, math.nan), (2, -math.inf)):

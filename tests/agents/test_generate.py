@@ -49,7 +49,6 @@ def one_comparison(monkeypatch):
 
 
 def models(name, out):
-    torch.manual_seed(0)
     eager = MODELS[name]().eval().to(DEVICE)
     return eager, stitch(copy.deepcopy(eager), out=out)
 

@@ -110,7 +110,6 @@ def test_a_code_is_judged_by_what_it_could_have_been_rounded_from():
 
 
 def test_a_nudge_moves_a_few_codes_by_one_step_within_their_range():
-    torch.manual_seed(0)
     small = torch.randint(-7, 7, (64, 64), dtype=torch.int8)
     layer = Layer(None, small=small.clone(), large=(small * 74.0).clamp(-448, 448).to(FP8))
     vary_codes(layer, set(), torch.Generator().manual_seed(0), is_gentle=True)

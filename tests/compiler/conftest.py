@@ -7,7 +7,6 @@ from helpers import Function, assert_compiles, assert_matches, randomised, stitc
 @pytest.fixture
 def check(tmp_path, device, monkeypatch, strict):
     """Stitch, and compare at the example's batch size and two others, in both thread orders."""
-    torch.manual_seed(0)
 
     def run(
         function,

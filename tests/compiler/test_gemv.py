@@ -74,7 +74,6 @@ def test_float32_keeps_its_accuracy_and_its_infinities(
 ):
     monkeypatch.setattr("stitch_compiler.tuning.gemv_tiles.L2_BYTES", 1 << 16)
     monkeypatch.setattr("stitch_compiler.passes.gemv.MAX_FLOAT32_ROWS", 16)
-    torch.manual_seed(0)
     parts = {"fc": nn.Linear(2080, 24), "by_columns": torch.randn(1024, 18)}
     module = Function(
         lambda m, x: (m.fc(x.view(12, -1)), x.view(12, -1)[:, 1:2049:2] @ m.by_columns), **parts

@@ -32,7 +32,7 @@ def compute(tree, leaf, least, most):
     return function(*(compute(part, leaf, least, most) for part in tree[1:]))
 
 
-@settings(max_examples=300, derandomize=True, deadline=None)
+@settings(max_examples=300)
 @given(TREES)
 def test_simplification_and_ranges_agree_with_integers(tree):
     index = recombine(compute(tree, Index.of, smaller, larger))

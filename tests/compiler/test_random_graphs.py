@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
@@ -71,13 +71,7 @@ sizes = st.sampled_from([1, 2, 3, 4, 5, 8, 12, 16, 33])
 
 @pytest.mark.usefixtures("strict")
 @pytest.mark.parametrize("tensor_cores", ["never", "always"])
-@settings(
-    max_examples=4,
-    derandomize=True,
-    deadline=None,
-    phases=[Phase.generate],
-    suppress_health_check=list(HealthCheck),
-)
+@settings(max_examples=4, phases=[Phase.generate])
 @given(
     chains=st.lists(steps, min_size=6, max_size=6),
     shape=st.lists(sizes, min_size=2, max_size=3),

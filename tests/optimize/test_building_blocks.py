@@ -63,7 +63,6 @@ CASES = {
 
 @pytest.mark.parametrize("name", CASES)
 def test_the_example_on_offer_replaces_the_compilers_steps(name, tmp_path, device, strict):
-    torch.manual_seed(0)
     module, inputs = CASES[name]()
     is_decoding = name in ("Gemv", "DecodeAttention")  # which the compiler would use by itself
     options = {"tensor_cores": "never"} if is_decoding else {}

@@ -316,7 +316,7 @@ class Cached(nn.Module):
 
     def forward(self, x, total):
         self.keys.copy_(torch.cat([self.keys[1:], self.fc(x).sum(0, keepdim=True)]))
-        total += x.sum()
+        total += x.abs().sum()
         return (x @ self.keys.t()).softmax(-1)
 
 
