@@ -129,6 +129,12 @@ def test_a_step_that_one_layer_does_otherwise_is_shown_with_its_condition(progra
     assert special in edited.excerpt(["layers.0.norm"], graph).code
 
 
+def test_the_return_is_shown_with_the_step_whose_result_it_hands_on(program, graph):
+    shown = {u.id: program.excerpt([u.id], graph).code for u in program.units(graph)}
+    returning = [step for step, code in shown.items() if "return " in code.rpartition("{\n")[2]]
+    assert returning == ["layers.0.sort"]
+
+
 def test_a_reply_may_give_the_layers_function_alone(program, graph):
     code = program.excerpt(["layers.0.sort"], graph).code
     assert "stitch::define" not in code and read_code(f"```cuda\n{code}\n```").strip() == code

@@ -82,6 +82,25 @@ def test_an_edit_that_reaches_for_another_tensor_stays_where_it_is():
     assert text.count("launch_both, ") == 1
 
 
+def test_a_merged_step_runs_before_its_reader_though_a_later_target_is_deleted():
+    statements = ('p.step("b0", "", launch_both, x0, w0, x1);', "auto x2 = a1;")
+    text, *_ = rewrite(["a0", "b0", "b1"], *statements, spreads=False)
+    assert ids_in(text) == ["b0", "a1", "a2", "b2"]
+
+
+def test_two_merges_each_wait_for_what_they_read():
+    merges = [f'p.step("b{n}", "", launch_both, x{n}, w{n}, x{n + 1});' for n in (0, 2)]
+    text, *_ = rewrite(["a0", "b0", "a2", "b2"], *merges, spreads=False)
+    assert ids_in(text) == ["b0", "a1", "b1", "b2"]
+
+
+def test_a_merged_step_stays_ahead_of_an_early_return():
+    body = (*block(0, role="output"), "if (p.index() == 5) return;", *block(1)[:3])
+    merge = 'p.step("b0", "", launch_both, x0, w0, x1);'
+    text, *_ = rewrite(["a0", "b0", "a1"], merge, body=body)
+    assert text.index('p.step("b0"') < text.index("return;")
+
+
 def test_steps_in_pytorch_may_be_any_operator_and_match_nothing():
     body = [
         f'auto x{n + 1} = p.temp<float>("t{n}", {{4}});'

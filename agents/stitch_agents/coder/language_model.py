@@ -8,45 +8,28 @@ from functools import partial
 from stitch_agents.coder.edits.program import RefusedError
 from stitch_agents.coder.edits.stitched import Stitched
 from stitch_agents.coder.tasks import Assignment, Lead, Submission
+from stitch_agents.llm import building_blocks
 from stitch_agents.llm.asking import Asker
-from stitch_agents.llm.lookup import operator_names
 from stitch_agents.llm.messages import Prompt, Reply
 from stitch_agents.llm.prompts import BRIEFEST, OPERATORS, Problem, render
 from stitch_agents.llm.records import Task
-from stitch_agents.llm.retrieval.library import KNOWLEDGE
-from stitch_agents.llm.retrieval.passages import Passage, read_passages
+from stitch_agents.llm.retrieval.passages import Passage
 from stitch_agents.llm.session import side_by_side
 from stitch_runtime.source.definitions import Piece, definitions
 
 _BASIC = {"base.cuh", "kernel.cuh", "launch.cuh", "program.cuh", "stitch.cuh"}
 """The headers that the Coder's instructions sum up."""
-_BUILDING_BLOCKS = {
-    "TmaGemm": ({"linear", "matmul"}, "float16"),
-    "Gemm": ({"linear", "matmul", "bmm"}, "float32"),
-    "TmaAttention": ({"scaled_dot_product_attention"}, "float16"),
-    "Gemv": ({"linear", "matmul", "addmm"}, r"\[(batch, 1|(1, )?(\d|1[0-6])(, 1)?), \d+\] ="),
-    "DecodeAttention": ({"scaled_dot_product_attention"}, r", 1, \d+\] ="),
-}
-"""The operators for which each is on offer, and a pattern for their result's type and shape."""
 _FENCE = re.compile(r"^[ \t]*```+[ \t]*([\w+]*)[^\n]*\n(.*?)^[ \t]*```", re.DOTALL | re.MULTILINE)
 _CUDA = re.compile(r"__global__|__device__|stitch::define|\(Program p\b|<<<")
-
-
-def _usage(header: str) -> str:
-    """Its opening comment."""
-    opening = re.match(r"(?://.*\n)*", header)
-    return re.sub(r"(?m)^// ?", "", opening[0] if opening else "").strip()
 
 
 def _examples(
     operators: Sequence[str], headers: Container[str], words: Container[str]
 ) -> Iterator[Passage]:
     """Of the building blocks that suit these operators, unless the code shows their use already."""
-    for note in read_passages(KNOWLEDGE / "building_blocks.md", "stitch"):
-        name, (header,) = note.source.split(": ")[1], re.findall(r'#include "(.+)"', note.text)
-        served, result = _BUILDING_BLOCKS[name]
-        suits = served.intersection(operator_names(filter(re.compile(result).search, operators)))
-        if suits and header in headers and name not in words:
+    for name, note in building_blocks.notes().items():
+        (header,) = re.findall(r'#include "(.+)"', note.text)
+        if building_blocks.suits(name, operators) and header in headers and name not in words:
             yield note
 
 
@@ -58,11 +41,12 @@ def coder_prompt(problem: Problem, task: Task, lead: Lead, brevity: int = 0) -> 
     is_pointwise = problem.graph.are_pointwise(excerpt.operators)
     for name, text in sorted((name, problem.headers[name]) for name in others):
         is_used = any(definition.name in words for definition in definitions(text))
-        if "p.step(" in _usage(text):  # a library step, on offer wherever it could be of use
+        usage = building_blocks.usage(text)
+        if "p.step(" in usage:  # a library step, on offer wherever it could be of use
             is_offered = brevity == 0 and not is_pointwise
-            libraries |= {name: _usage(text)} if is_used or is_offered else {}
+            libraries |= {name: usage} if is_used or is_offered else {}
         elif is_used:
-            used[name] = text.strip() if brevity == 0 else f"/* {_usage(text)} */"
+            used[name] = text.strip() if brevity == 0 else f"/* {usage} */"
     return render(
         "coder",
         problem,
@@ -74,7 +58,7 @@ def coder_prompt(problem: Problem, task: Task, lead: Lead, brevity: int = 0) -> 
         examples=[] if brevity else [*_examples(excerpt.operators, problem.headers, words)],
         task=task,
         steps=lead.steps,
-        operators=excerpt.operators[: OPERATORS[brevity]],
+        operators=problem.graph.shortened(excerpt.operators, OPERATORS[brevity]),
         excerpt=excerpt,
         is_blank=lead.is_blank,
         failed_code=lead.failed_code.strip() * (brevity < BRIEFEST),

@@ -1,5 +1,6 @@
 """The original's operators and the GPU, as a worker described them."""
 
+import re
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -13,6 +14,13 @@ class Operator:
     reads: list[str]
     place: str
     is_pointwise: bool = False
+    moves_only: bool = False
+    """Whether it is a view or a copy."""
+
+
+def operator_names(lines: Iterable[str]) -> list[str]:
+    found = (re.search(r"= (\w+)\(", line) for line in lines)
+    return list(dict.fromkeys(name[1] for name in found if name))
 
 
 @dataclass(frozen=True)
@@ -27,11 +35,30 @@ class Graph:
     """By the name of their result, in order. Empty if the module cannot be captured."""
     draws: list[str] = field(default_factory=list)
     """The random ones, which only PyTorch can repeat."""
+    tf32: list[str] = field(default_factory=list)
+    """Those of `matmuls` and `convolutions` that PyTorch's flags allow in TF32."""
+
+    @property
+    def types(self) -> set[str]:
+        """The element types of the operators' results."""
+        return {
+            name for each in self.operators.values() for name in re.findall(r"(\w+)\[", each.type)
+        }
+
+    def _named(self, line: str) -> Operator | None:
+        return self.operators.get(line.partition(":")[0])
 
     def are_pointwise(self, lines: Sequence[str]) -> bool:
         """Of lines that `behind` gave."""
-        named = [self.operators.get(line.partition(":")[0]) for line in lines]
+        named = [*map(self._named, lines)]
         return bool(named) and all(operator and operator.is_pointwise for operator in named)
+
+    def shortened(self, lines: Sequence[str], count: int) -> Sequence[str]:
+        """At most `count` of those lines. Views are cut first: a dozen can precede an attention."""
+        computing = [
+            line for line in lines if not ((each := self._named(line)) and each.moves_only)
+        ]
+        return (computing if computing and len(lines) > count else lines)[:count]
 
     def behind(self, results: Iterable[str], known: Container[str]) -> tuple[str, ...]:
         """The operators that make these results from `known` tensors, a line for each."""

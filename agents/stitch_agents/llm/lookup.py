@@ -1,23 +1,19 @@
 """What the Planner and the Verifier look up: documents, and the memory of earlier runs."""
 
-import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 
 from stitch_agents.jobs import Finding, JobError
+from stitch_agents.llm import building_blocks
 from stitch_agents.llm.asking import Asker
 from stitch_agents.llm.memory import Lesson, Memory
+from stitch_agents.llm.prompts import PASSAGES
 from stitch_agents.llm.retrieval.library import Library
 from stitch_agents.llm.retrieval.passages import Passage
 from stitch_agents.llm.session import Session
 
 NO_GPU = "the host"
 """How the memory names a machine without a GPU."""
-
-
-def operator_names(operators: Iterable[str]) -> list[str]:
-    found = (re.search(r"= (\w+)\(", line) for line in operators)
-    return list(dict.fromkeys(name[1] for name in found if name))
 
 
 class Lookup:
@@ -34,10 +30,14 @@ class Lookup:
         except JobError as error:
             self._session.note(Finding(error.findings[0].code, "warning", str(error)))
 
-    def passages(self, *about: str) -> list[Passage]:
-        passages, problems = self._library.search(" ".join([self._gpu, *about]))
+    def passages(self, operators: Sequence[str], *about: str) -> list[Passage]:
+        """Without the building blocks that cannot compute any of these operators."""
+        notes = building_blocks.notes()
+        unsuited = [notes[name] for name in notes if not building_blocks.suits(name, operators)]
+        query = " ".join([self._gpu, *about])
+        passages, problems = self._library.search(query, PASSAGES[0] + len(unsuited))
         self._session.note(*problems)
-        return passages
+        return [passage for passage in passages if passage not in unsuited]
 
     def recall(
         self, gpu: str | None, bottlenecks: Collection[str], operators: Collection[str]

@@ -40,7 +40,7 @@ class Problem:
 
 def render(role: str, problem: Problem, schema: dict[str, Any] | None, **values: object) -> Prompt:
     template = _TEMPLATES.get_template(f"{role}.jinja")
-    values |= {"gpu": problem.graph.card, "precision": problem.precision}
+    values |= {"graph": problem.graph, "precision": problem.precision}
     system, user = (
         "".join(template.blocks[name](template.new_context(values))).strip()
         for name in ("system", "user")

@@ -5,7 +5,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-_FIELD = 600
+_FIELD = 3000
+"""Characters. A strong model's account of one fused kernel takes over a thousand."""
 TEXT = {"type": "string"}
 
 

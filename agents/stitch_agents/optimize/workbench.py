@@ -12,9 +12,9 @@ from dataclasses import replace
 from stitch_agents.coder.language_model import coder_prompt
 from stitch_agents.coder.tasks import Candidate, Lead
 from stitch_agents.jobs import Job, JobError, Result, Status
+from stitch_agents.jobs.graph import operator_names
 from stitch_agents.jobs.runners.base import Runner
 from stitch_agents.jobs.workers.pool import Progress
-from stitch_agents.llm.lookup import operator_names
 from stitch_agents.llm.messages import Reply
 from stitch_agents.llm.records import Options, Task
 from stitch_agents.llm.session import Session

@@ -6,8 +6,10 @@ from functools import cache
 from stitch_agents.coder.edits.program import Unit
 from stitch_agents.coder.tasks import Candidate
 from stitch_agents.jobs import Finding
+from stitch_agents.jobs.graph import operator_names
+from stitch_agents.llm import building_blocks
 from stitch_agents.llm.asking import Asker
-from stitch_agents.llm.lookup import Lookup, operator_names
+from stitch_agents.llm.lookup import Lookup
 from stitch_agents.llm.messages import Prompt
 from stitch_agents.llm.prompts import OPERATORS, PASSAGES, Problem, render
 from stitch_agents.llm.records import Attempt, Task
@@ -60,12 +62,16 @@ def planner_prompt(
         max_steps=MAX_STEPS,
         source=problem.source[: _SOURCE[brevity]].strip(),
         units=[
-            (same[0], sum(1 + len(unit.repeats) for unit in same) - 1)
+            (
+                same[0],
+                problem.graph.shortened(same[0].operators, OPERATORS[brevity] // 10),
+                sum(1 + len(unit.repeats) for unit in same) - 1,
+            )
             for kind, same in kinds.items()
             if kind in listed
         ],
         left_out=len(kinds) - len(listed),
-        operators=OPERATORS[brevity] // 10,
+        blocks=building_blocks.explained((kinds[k][0].tiling for k in listed), problem.headers),
         profile=profile,
         history=history[-_HISTORY[brevity] :],
         reason=reason,
@@ -120,12 +126,12 @@ class TaskLister:
 
         @cache
         def look_up() -> tuple[list[str], list[Passage]]:
-            shown = (base.program.excerpt([u.id], self._problem.graph) for u in dearest[:5])
-            operators = operator_names(line for excerpt in shown for line in excerpt.operators)
+            lines = [line for unit in dearest[:5] for line in unit.operators]
+            operators = operator_names(lines)
             bottlenecks = {spot.counters.bound for spot in spots if spot.counters}
             lessons = self._lookup.recall(base.result.gpu, bottlenecks, operators)
             return lessons, self._lookup.passages(
-                *operators, *bottlenecks, *(s.cause for s in spots[:3])
+                lines, *operators, *bottlenecks, *(s.cause for s in spots[:3])
             )
 
         def prompt(brevity: int) -> Prompt:

@@ -6,8 +6,9 @@ from functools import cache, partial
 from typing import Any
 
 from stitch_agents.coder.tasks import Candidate, Lead, Submission
+from stitch_agents.jobs.graph import operator_names
 from stitch_agents.llm.asking import Asker
-from stitch_agents.llm.lookup import NO_GPU, Lookup, operator_names
+from stitch_agents.llm.lookup import NO_GPU, Lookup
 from stitch_agents.llm.memory import Lesson
 from stitch_agents.llm.messages import Prompt
 from stitch_agents.llm.prompts import BRIEFEST, OPERATORS, PASSAGES, Problem, render
@@ -57,7 +58,7 @@ def verifier_prompt(
         task=task,
         steps=lead.steps,
         waiting=waiting,
-        operators=operators[: OPERATORS[brevity]],
+        operators=problem.graph.shortened(operators, OPERATORS[brevity]),
         code=code.strip() * (brevity < BRIEFEST),
         evidence=evidence,
         routes=routes,
@@ -133,7 +134,8 @@ class LanguageModelVerifier:
             routes=routes,
             waiting=waiting,
         )
-        passages = cache(lambda: self._lookup.passages(task.technique, measured))
+        excerpt = entry.lead.parent.program.excerpt(entry.lead.steps, self._problem.graph)
+        passages = cache(lambda: self._lookup.passages(excerpt.operators, task.technique, measured))
         reply = self._asker.ask(
             "verifier", entry.id, lambda brevity: prompt(passages=passages(), brevity=brevity)
         )

@@ -14,8 +14,9 @@ from stitch_agents.models.capturing import capture_model
 from stitch_agents.models.context import Context
 from stitch_agents.models.probe import probe
 from stitch_agents.models.submodules import load_model
+from stitch_agents.verifier.flags import float32_precisions
 from stitch_compiler.frontends.export import Captured
-from stitch_compiler.frontends.origins import is_random
+from stitch_compiler.frontends.origins import is_random, moves_only
 from stitch_runtime.generated import target_of
 
 
@@ -49,6 +50,7 @@ def _operator(captured: Captured, node: fx.Node) -> Operator:
         [captured.name(read) for read in node.all_input_nodes if is_named(read)],
         f"{Path(origin.file).name}:{origin.line}",
         torch.Tag.pointwise in getattr(node.target, "tags", ()),
+        isinstance(node.target, torch._ops.OpOverload) and moves_only(node.target),
     )
 
 
@@ -81,7 +83,8 @@ def describe(context: Context, request: Describe) -> Result:
     model = load_model(context)
     if request.probe:
         probe(model)
-    graph = Graph(model.name, wrapper_path(context.job, model).name, _gpu(context))
+    tf32 = [kind for kind in ("matmuls", "convolutions") if float32_precisions()[kind] == "tf32"]
+    graph = Graph(model.name, wrapper_path(context.job, model).name, _gpu(context), tf32=tf32)
     try:
         graph = graph_of(capture_model(context, model), graph)
     except JobError as failure:

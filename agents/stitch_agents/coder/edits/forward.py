@@ -68,6 +68,26 @@ class Forward:
         if len(set(steps)) < len(steps):
             raise RefusedError("Each step needs an id of its own.")
 
+    def handing_on(self, ids: Iterable[str]) -> list[Statement]:
+        """The `return`, if it names a result of these steps."""
+        steps = [self.steps[step] for step in ids]
+        returns = filter(_is_return, self.statements)
+        return [
+            s for s in returns if any(self.writers.get(t) in steps for t in self.declared_for(s))
+        ]
+
+    def _in_time(self, new: Statement, place: Statement, targets: Sequence[Statement]) -> Statement:
+        """Where a new statement goes: at `place`, unless its result is needed before that."""
+        results = {t for t in self.declared_for(new) if self.writers.get(t) in targets}
+        position = self.statements.index
+        home = max((self.writers[t] for t in results), key=position, default=place)
+        between = (s for s in self.statements[position(home) : position(place)] if s not in targets)
+        is_late = any(
+            "return" in s.words or (not s.variable and results.intersection(self.declared_for(s)))
+            for s in between
+        )
+        return home if is_late else place
+
     def replaced(self, ids: Collection[str], given: Sequence[Statement]) -> "Forward":
         """With `given` in place of these steps. What it repeats of the rest changes nothing."""
         targets = [s for s in self.statements if any(step in ids for step in s.steps)]
@@ -79,8 +99,7 @@ class Forward:
 
         # A tensor, a preparation or a `return` that is there already is changed where it stands.
         def key(statement: Statement) -> object:
-            is_return = statement.code.split()[:1] == ["return"]
-            return is_return or statement.variable or tuple(statement.calls.items())
+            return _is_return(statement) or statement.variable or tuple(statement.calls.items())
 
         standing = {key(s): s for s in self.statements if s not in targets and key(s)}
         blocks = {standing[key(s)]: [s] for s in new if key(s) in standing}
@@ -92,6 +111,8 @@ class Forward:
         for statement in reversed(new):
             if is_one_for_one:
                 place = next((self.steps[step] for step in statement.steps if step in ids), place)
+            else:
+                place = self._in_time(statement, place, targets)
             blocks[place].insert(0, statement)
         for old, block in blocks.items():
             if block and block[0] is not old:
@@ -142,6 +163,10 @@ class Forward:
             kept.append(Statement(heading + statement.text.lstrip()) if is_bare else statement)
             heading = ""
         return Forward(kept)
+
+
+def _is_return(statement: Statement) -> bool:
+    return statement.code.split()[:1] == ["return"]
 
 
 def _indented(statement: Statement) -> Statement:

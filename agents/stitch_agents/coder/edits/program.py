@@ -30,6 +30,8 @@ class Unit:
     in_pytorch: bool = False
     repeats: tuple[str, ...] = ()
     """The steps that the same statement adds in later layers. They change with this one."""
+    tiling: str = ""
+    """The building block that its kernel runs on, with its parameters."""
 
 
 @dataclass(frozen=True)

@@ -134,6 +134,12 @@ class Stitched(Program):
         written = [name for name, writer in self._writers.items() if writer in own]
         return graph.behind((name.partition(":")[0] for name in written), self._tensors)
 
+    def _tiling(self, unit: str) -> str:
+        used = reached(self._pieces, [self._statement(unit)])
+        aliases = (piece.code for piece in used if re.search(r"\busing \w+ = \w+<", piece.code))
+        outside_functions = (code for code in aliases if code.startswith(("struct", "using")))
+        return " ".join(word for code in outside_functions for word in code.split())
+
     def units(self, graph: Graph) -> list[Unit]:
         launchers = {piece.name for piece in self._pieces if piece.name}
         statements = {unit: self._statement(unit) for unit in self._units}
@@ -145,6 +151,7 @@ class Stitched(Program):
                 self._operators([unit], graph),
                 first.site.method == "external",
                 tuple(step.id for step in later),
+                self._tiling(unit),
             )
             for unit, (first, *later) in self._units.items()
             if not (first.site.method == "external" and unit in graph.draws)
@@ -207,7 +214,9 @@ class Stitched(Program):
         used, steps = self._used_by(ids), [self._statement(unit) for unit in ids]
         launchers = {d.name for d in used if any(d.name in s.words for s in steps)}
         others = (u for u in self._units if u not in ids and self._statement(u).words & launchers)
-        return Excerpt(self._listing(used, needed), operators, tuple(others), layers)
+        own = self._targets(ids)
+        shown = {f: [*needed[f], *self._forwards[f].handing_on(own[f])] for f in own}
+        return Excerpt(self._listing(used, shown), operators, tuple(others), layers)
 
     def steps_unlike(self, other: "Stitched") -> tuple[str, ...]:
         """The steps of both, in all layers, whose statements or kernels differ."""
