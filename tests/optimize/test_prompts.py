@@ -11,7 +11,7 @@ from torch import nn
 from helpers import Function, module_source, stitch, write
 from stitch_agents.coder.edits.stitched import Stitched
 from stitch_agents.jobs import Describe, Job, Target
-from stitch_agents.jobs.graph import Graph
+from stitch_agents.jobs.graph import Graph, Operator
 from stitch_agents.llm.lookup import Lookup
 from stitch_agents.llm.prompts import Problem
 from stitch_agents.planner.task_list import planner_prompt, read_plan
@@ -21,7 +21,7 @@ from stitch_agents.worker.describing import graph_of
 def planning(folder, dtype):
     attention = nn.MultiheadAttention(128, 2, batch_first=True)
     module = Function(lambda m, x: m.heads(x, x, x, need_weights=False)[0], heads=attention)
-    made = stitch(folder, module.to(dtype), torch.randn(4, 64, 128, dtype=dtype))
+    made = stitch(folder, module.to(dtype), torch.randn(1, 256, 128, dtype=dtype))
     files = {path.name: path.read_text() for path in (made.cuda, made.wrapper)}
     program = Stitched(files, made.wrapper.name, made.cuda.name)
     graph, support = graph_of(made.plan.captured, Graph()), folder / program.support
@@ -38,7 +38,8 @@ def test_the_planner_sees_an_attention_behind_its_views_and_what_runs_the_linear
     prompt = planner_prompt(*in_float32, costs={}).user
     assert "= scaled_dot_product_attention(" in prompt
     assert "= Gemm<MmaPrecision::split" in prompt and "- Gemm: GEMMs and" in prompt
-    assert "Gemm" not in planner_prompt(*in_float32, costs={}, from_scratch=True).user
+    assert "float32[1, 2, 256, 64] = scaled" in prompt  # the example's batch
+    assert "Gemm<" not in planner_prompt(*in_float32, costs={}, from_scratch=True).user
 
 
 def test_the_precision_is_that_of_the_models_types_and_flags(in_float32, tmp_path):
@@ -51,6 +52,15 @@ def test_the_precision_is_that_of_the_models_types_and_flags(in_float32, tmp_pat
     assert "runs matmuls in TF32" in precision(allowed, units)
     narrow = precision(*planning(tmp_path, torch.bfloat16))
     assert "sum in float32" in narrow and "1e-4" not in narrow
+
+
+def test_a_mask_and_an_epilogue_are_cut_before_the_matmul():
+    operators = {f"m{n}": Operator("cumsum(x)", "int64[4]", [], "") for n in range(9)}
+    operators |= {"fc": Operator("linear(x, w)", "float32[4]", [*operators], "")}
+    operators |= {f"e{n}": Operator("neg(fc)", "float32[4]", ["fc"], "", True) for n in range(9)}
+    graph = Graph(operators=operators)
+    kept = graph.shortened(graph.behind(operators, ()), 3)
+    assert [line.partition(":")[0] for line in kept] == ["fc", "e7", "e8"]
 
 
 def test_the_flags_are_read_from_the_users_module(pool, tmp_path):

@@ -27,9 +27,9 @@ def _examples(
     operators: Sequence[str], headers: Container[str], words: Container[str]
 ) -> Iterator[Passage]:
     """Of the building blocks that suit these operators, unless the code shows their use already."""
-    for name, note in building_blocks.notes().items():
+    for name, note in building_blocks.on_offer(operators).items():
         (header,) = re.findall(r'#include "(.+)"', note.text)
-        if building_blocks.suits(name, operators) and header in headers and name not in words:
+        if header in headers and name not in words:
             yield note
 
 

@@ -45,6 +45,12 @@ class Graph:
             name for each in self.operators.values() for name in re.findall(r"(\w+)\[", each.type)
         }
 
+    @property
+    def in_tf32(self) -> list[str]:
+        """Those of `tf32` that it has."""
+        has_convolution = any(each.call.startswith("conv") for each in self.operators.values())
+        return [kind for kind in self.tf32 if kind == "matmuls" or has_convolution]
+
     def _named(self, line: str) -> Operator | None:
         return self.operators.get(line.partition(":")[0])
 
@@ -53,12 +59,17 @@ class Graph:
         named = [*map(self._named, lines)]
         return bool(named) and all(operator and operator.is_pointwise for operator in named)
 
-    def shortened(self, lines: Sequence[str], count: int) -> Sequence[str]:
-        """At most `count` of those lines. Views are cut first: a dozen can precede an attention."""
-        computing = [
-            line for line in lines if not ((each := self._named(line)) and each.moves_only)
-        ]
-        return (computing if computing and len(lines) > count else lines)[:count]
+    def shortened(self, lines: Sequence[str], count: int) -> list[str]:
+        """The `count` most telling of those lines: dozens can make one attention's mask."""
+
+        def weight(line: str) -> tuple[bool, ...]:
+            each = self._named(line)
+            return (
+                (not each.moves_only, "float" in each.type, not each.is_pointwise) if each else ()
+            )
+
+        kept = set(sorted(lines, key=weight)[-count:])
+        return [line for line in lines if line in kept]
 
     def behind(self, results: Iterable[str], known: Container[str]) -> tuple[str, ...]:
         """The operators that make these results from `known` tensors, a line for each."""

@@ -25,9 +25,14 @@ def notes() -> dict[str, Passage]:
     return {note.source.split(": ")[1]: note for note in found}
 
 
-def suits(name: str, operators: Sequence[str]) -> bool:
+def _suits(name: str, operators: Sequence[str]) -> bool:
     served, result = _SERVES[name]
     return not served.isdisjoint(operator_names(filter(re.compile(result).search, operators)))
+
+
+def on_offer(operators: Sequence[str]) -> dict[str, Passage]:
+    """The notes of those that can compute one of these operators."""
+    return {name: note for name, note in notes().items() if _suits(name, operators)}
 
 
 def usage(header: str) -> str:

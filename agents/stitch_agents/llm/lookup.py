@@ -32,8 +32,8 @@ class Lookup:
 
     def passages(self, operators: Sequence[str], *about: str) -> list[Passage]:
         """Without the building blocks that cannot compute any of these operators."""
-        notes = building_blocks.notes()
-        unsuited = [notes[name] for name in notes if not building_blocks.suits(name, operators)]
+        suited = building_blocks.on_offer(operators)
+        unsuited = [note for name, note in building_blocks.notes().items() if name not in suited]
         query = " ".join([self._gpu, *about])
         passages, problems = self._library.search(query, PASSAGES[0] + len(unsuited))
         self._session.note(*problems)

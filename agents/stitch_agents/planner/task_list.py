@@ -55,23 +55,30 @@ def planner_prompt(
         return not kinds[kind][0].in_pytorch, -sum(costs.get(unit.id, 0) for unit in kinds[kind])
 
     listed = set(sorted(kinds, key=rank)[: _UNITS[brevity]])
+    tilings = [kinds[kind][0].tiling for kind in listed]
+    operators = [line for kind in listed for line in kinds[kind][0].operators]
+    notes = building_blocks.on_offer(operators if problem.headers and not brevity else ())
+    offered = {name: note.source.rpartition(": ")[2] for name, note in notes.items()}
     return render(
         "planner",
         problem,
         PLAN_SCHEMA,
         max_steps=MAX_STEPS,
+        is_stitched=bool(problem.headers),
         source=problem.source[: _SOURCE[brevity]].strip(),
         units=[
             (
                 same[0],
                 problem.graph.shortened(same[0].operators, OPERATORS[brevity] // 10),
                 sum(1 + len(unit.repeats) for unit in same) - 1,
+                [unit.id for unit in same[1:4]],
             )
             for kind, same in kinds.items()
             if kind in listed
         ],
         left_out=len(kinds) - len(listed),
-        blocks=building_blocks.explained((kinds[k][0].tiling for k in listed), problem.headers),
+        blocks=offered
+        | ({} if from_scratch else building_blocks.explained(tilings, problem.headers)),
         profile=profile,
         history=history[-_HISTORY[brevity] :],
         reason=reason,

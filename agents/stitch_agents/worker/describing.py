@@ -20,13 +20,19 @@ from stitch_compiler.frontends.origins import is_random, moves_only
 from stitch_runtime.generated import target_of
 
 
-def _type(value: object) -> str:
+def _size(captured: Captured, size: int | torch.SymInt) -> str:
+    """In the example. Tracing takes a batch of 1 as one of 2."""
+    examples = {symbol: each.example for symbol, each in captured.symbols.sizes.items()}
+    return str(size if isinstance(size, int) else size.node.expr.subs(examples))
+
+
+def _type(captured: Captured, value: object) -> str:
     if isinstance(value, tuple | list):
-        return f"({', '.join(map(_type, value))})"
+        return f"({', '.join(_type(captured, each) for each in value)})"
     if not isinstance(value, torch.Tensor):
         return type(value).__name__
-    sizes = [size if isinstance(size, int) else size.node.hint for size in value.shape]
-    return f"{str(value.dtype).removeprefix('torch.')}{sizes}"
+    sizes = ", ".join(_size(captured, size) for size in value.shape)
+    return f"{str(value.dtype).removeprefix('torch.')}[{sizes}]"
 
 
 def _operator(captured: Captured, node: fx.Node) -> Operator:
@@ -36,8 +42,8 @@ def _operator(captured: Captured, node: fx.Node) -> Operator:
     def spell(value: Any) -> str:
         if isinstance(value, fx.Node):
             size = value.meta.get("val")
-            hint = size.node.hint if isinstance(size, torch.SymInt) else value
-            return captured.name(value) if is_named(value) else str(hint)
+            spelt = _size(captured, size) if isinstance(size, torch.SymInt) else value
+            return captured.name(value) if is_named(value) else str(spelt)
         return (
             f"[{', '.join(map(spell, value))}]" if isinstance(value, tuple | list) else repr(value)
         )
@@ -46,7 +52,7 @@ def _operator(captured: Captured, node: fx.Node) -> Operator:
     arguments = [*map(spell, node.args), *(f"{k}={spell(v)}" for k, v in node.kwargs.items())]
     return Operator(
         f"{origin.operator}({', '.join(arguments)})",
-        _type(node.meta.get("val")),
+        _type(captured, node.meta.get("val")),
         [captured.name(read) for read in node.all_input_nodes if is_named(read)],
         f"{Path(origin.file).name}:{origin.line}",
         torch.Tag.pointwise in getattr(node.target, "tags", ()),
@@ -56,7 +62,7 @@ def _operator(captured: Captured, node: fx.Node) -> Operator:
 
 def graph_of(captured: Captured, empty: Graph) -> Graph:
     given = captured.placeholders.items()
-    tensors = {tensor.name: _type(node.meta.get("val")) for node, tensor in given}
+    tensors = {tensor.name: _type(captured, node.meta.get("val")) for node, tensor in given}
     operators: dict[str, Operator] = {}
     for node, origin in captured.origins.items():  # an operator shares its first result's name
         operators.setdefault(origin.name, _operator(captured, node))
