@@ -1,11 +1,13 @@
 """Runs one trial on the candidate, and compares all that it did with the expectation."""
 
 import itertools
+import math
 from dataclasses import replace
 
 from stitch_agents.jobs import Finding, JobError, Run, Status
 from stitch_agents.models.context import Context
 from stitch_agents.models.under_test import EXAMPLE_SEED
+from stitch_agents.verifier import room
 from stitch_agents.verifier.candidate import Candidate, RefusalError
 from stitch_agents.verifier.compare import first_changed, is_identical
 from stitch_agents.verifier.evidence import Evidence
@@ -58,8 +60,12 @@ class Judge:
 
     def send_weights(self, candidate: Candidate) -> None:
         self._reference.restart()
-        if self.shares_weights:
-            candidate.ask("set_weights", "while loading weights", self._reference.weights())
+        if not self.shares_weights:
+            return
+        # The user's own CUDA may join several weights as it loads them.
+        limit = room.spare_bytes(self._reference.device) if candidate.is_generated else math.inf
+        for batch in room.in_batches(self._reference.weights(), limit):
+            candidate.ask("set_weights", "while loading weights", batch)
 
     def restart(self, candidate: Candidate) -> None:
         if self._reference.shows_state and candidate.is_generated and self.shares_weights:

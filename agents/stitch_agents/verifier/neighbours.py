@@ -9,6 +9,7 @@ from contextlib import contextmanager
 
 import torch
 
+from stitch_agents.verifier import room
 from stitch_agents.verifier.codes import is_real
 from stitch_agents.verifier.reference import Reference
 from stitch_agents.verifier.transport.tensors import Tensors
@@ -46,16 +47,14 @@ def neighbours(
         # What PyTorch need not round, such as whole numbers, must not gain an error here.
         return result.where(tensor != tensor.bfloat16(), tensor) if tensor.itemsize > 2 else result
 
-    weights = [
-        (weight, weight.detach().clone())
-        for weight in plain_tensors(reference.module.named_parameters()).values()
-        if is_real(weight)
-    ]
+    held = plain_tensors(reference.module.named_parameters()).values()
+    real = [*filter(is_real, held)]
+    weights = [*zip(real, room.copies(real, room.spare_bytes(reference.device)), strict=True)]
 
     def variants() -> Iterator[list[Tensors]]:
         for _ in range(SAMPLES):
             for weight, original in weights:
-                weight.copy_(moved(original))
+                weight.copy_(moved(original.to(weight.device)))
             yield [{k: moved(t) if k in free else t for k, t in call.items()} for call in calls]
 
     try:
