@@ -48,5 +48,5 @@ def explained(tilings: Iterable[str], headers: Mapping[str, str]) -> dict[str, s
         definition.name: " ".join(usage(text).partition("\n\n")[0].split())
         for _, text in sorted(headers.items() if names else ())
         for definition in definitions(text)
-        if definition.name in names
+        if definition.name and definition.name in names
     }
