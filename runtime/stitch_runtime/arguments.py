@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from stitch_runtime import trees
+from stitch_runtime import containers, trees
 from stitch_runtime.errors import NotCompiledError
 from stitch_runtime.record import Record, Tree
 
@@ -28,6 +28,8 @@ class Arguments:
         plain = all(p.kind <= p.POSITIONAL_OR_KEYWORD for p in parameters)
         self.shapes = {leaf["tensor"]: leaf["shape"] for leaf in record.argument_tensors()}
         self._positional = tuple(p.name for p in parameters) if plain else None
+        kinds = (each for each in containers.within(record.arguments) if type(each) is dict)
+        self._has_objects = any("fields" in each for each in kinds)
 
     def unbind(self, values: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The arguments that give the parameters these values."""
@@ -35,19 +37,25 @@ class Arguments:
         bound.arguments.update(values)
         return bound.args, bound.kwargs
 
+    def values(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        """Each parameter's, by its name."""
+        if not kwargs and self._positional and len(args) == len(self._positional):
+            return dict(zip(self._positional, args, strict=True))
+        return bind(self._signature, args, kwargs)
+
     def check(
         self, args: tuple[Any, ...], kwargs: Mapping[str, Any]
     ) -> tuple[dict[str, torch.Tensor], dict[str, int]]:
         """The tensors by their names in the program, and the sizes."""
-        if not kwargs and self._positional and len(args) == len(self._positional):
-            values = dict(zip(self._positional, args, strict=True))
-        else:
-            values = bind(self._signature, args, kwargs)
+        values = self.values(args, kwargs)
         if values.keys() != self._record.arguments.keys():
             raise NotCompiledError("forward's parameters have changed")
         found: list[tuple[Tree, torch.Tensor]] = []
         for name, tree in self._record.arguments.items():
             trees.match(tree, values[name], name, found)
+
+        if self._has_objects and (attribute := containers.beyond_constructor(values)):
+            raise NotCompiledError(f"{attribute} is not what its constructor would make it")
 
         sizes: dict[str, int] = {}
         for leaf, tensor in found:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.autograd import forward_ad
 
-from stitch_runtime import paths, trees
+from stitch_runtime import containers, paths, trees
 from stitch_runtime.aliasing import Flags
 from stitch_runtime.engine import Engine, Frame, Observer
 from stitch_runtime.errors import NotCompiledError
@@ -168,6 +168,8 @@ class Binding:
         for verdict in known.verdicts:
             if verdict.guards.change(module) or verdict.guards.has_exchanged:
                 return None
+            if verdict.asked and verdict.unusual(tensors):
+                return None
         if known.wants_gradients and any(map(_requires_grad, self._engine.given)):
             return None
         if not held.is_current():
@@ -206,7 +208,11 @@ class Binding:
         is_usual = frame.layout.runs > 1 and result is built and not observer
         if held and is_usual and suits_shortcut(generated, call, frame):
             self._learn(held, call, frame, verdicts, sharing)
-        return self._aliases.apply(sharing, module, call, result) if sharing else result
+        result = self._aliases.apply(sharing, module, call, result) if sharing else result
+        if verdicts and (returned := verdicts[-1].returned):
+            given = generated.containers_of(call)
+            return containers.hand_back(result, {n: given[own] for n, own in returned.items()})
+        return result
 
     def _learn(
         self,

@@ -23,3 +23,11 @@ class NotCompiledError(StitchError):
 
 class FallbackWarning(UserWarning):
     """A generated module handed a call to the original."""
+
+
+class AssignmentError(NotCompiledError):
+    """`forward` keeps state in Python, which a program cannot do."""
+
+    def __init__(self, message: str, place: tuple[str, int] | None = None) -> None:
+        super().__init__(message)
+        self.place = place

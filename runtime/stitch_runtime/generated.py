@@ -2,15 +2,16 @@
 
 import re
 import threading
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
 
-from stitch_runtime import build, format_1, paths, trees
+from stitch_runtime import build, containers, format_1, paths, trees
 from stitch_runtime.arguments import Arguments
 from stitch_runtime.engine import Workspaces
 from stitch_runtime.errors import NotCompiledError
@@ -65,6 +66,17 @@ class Verdict:
     withheld_flags: int = 0
     """The TF32 flags that `forward` turns off, if only for a while."""
     returns_aliases: bool = False
+    returned: Mapping[int, int] = field(default_factory=dict)
+    asked: frozenset[str] = frozenset()
+    """As a `Trace` has both."""
+
+    def unusual(self, tensors: Collection[torch.Tensor]) -> str | None:
+        """An attribute that `forward` looks for, and that the traced arguments lacked."""
+        for name in self.asked:
+            usual = {"requires_grad": False, "grad": None}.get(name, paths.MISSING)
+            if any(getattr(tensor, name, usual) is not usual for tensor in tensors):
+                return name
+        return None
 
 
 class GeneratedClass:
@@ -105,6 +117,9 @@ class GeneratedClass:
     def call(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Call:
         return Call(args, kwargs, *self.arguments.check(args, kwargs))
 
+    def containers_of(self, call: Call) -> list[Any]:
+        return [*containers.within(self.arguments.values(call.args, call.kwargs))]
+
     def traces_for(self, sizes: Mapping[str, int]) -> list[int]:
         """Which of the record's traces speak for these sizes. Sizes 0 and 1 may have their own."""
         small = [
@@ -128,7 +143,10 @@ class GeneratedClass:
             models[id(tensor)] = _laid_out(shape, layout)
         forward, varying = self.original.forward, expected["varying"]
         flags = precision_flags()
-        seen = trace(forward, module, call.args, call.kwargs, lambda t: models[id(t)], varying)
+        run = partial(
+            trace, forward, module, call.args, call.kwargs, lambda t: models[id(t)], varying
+        )
+        seen = run()
         try:
             if not record.traces:
                 format_1.check(record, self.cuda.parent, module, self.original)
@@ -136,11 +154,24 @@ class GeneratedClass:
                 expected["fingerprint"] = seen.fingerprint.digest
                 record.traces.extend([] if seen.error else [expected])
             self._compare(module, seen, expected)
+            if len(models) < len(call.inputs):
+                equal, seen = run(repeats="equal"), run(repeats="identical")
+                if seen.error or seen.fingerprint.digest != equal.fingerprint.digest:
+                    raise NotCompiledError("forward does something else with a tensor passed twice")
         except NotCompiledError as refusal:
             return Verdict(seen.guards, seen.index_guards, str(refusal), seen.reads_layout)
         self.indexed.update(seen.indexed, *(tied for tied in record.ties if seen.indexed & {*tied}))
         withheld, shares = flags & ~seen.precision_flags, seen.sharing is not None
-        return Verdict(seen.guards, seen.index_guards, None, seen.reads_layout, withheld, shares)
+        return Verdict(
+            seen.guards,
+            seen.index_guards,
+            None,
+            seen.reads_layout,
+            withheld,
+            shares,
+            seen.returned,
+            seen.asked,
+        )
 
     def _compare(self, module: torch.nn.Module, seen: Trace, expected: Traced) -> None:
         if isinstance(seen.error, NotCompiledError):

@@ -33,7 +33,7 @@ class ResultLayouts:
     def apply(self, module: torch.nn.Module, call: Call, result: object) -> object:
         if all(sum(size > 1 for size in each.shape) <= 1 for each in trees.tensors_in(result)):
             return result  # it has one order only
-        key = tuple(map(layout_of, trees.tensors_in((call.args, dict(call.kwargs)))))
+        key = tuple(map(layout_of, call.inputs.values()))
         if key not in self._known:
             eager = trace(self._forward, module, call.args, call.kwargs).result
             self._known[key] = [*map(layout_of, trees.tensors_in(eager))]

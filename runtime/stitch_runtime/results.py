@@ -55,7 +55,9 @@ class ResultAliases:
 
     def of(self, module: torch.nn.Module, call: Call) -> list[Shared]:
         given = [*trees.tensors_in((call.args, dict(call.kwargs)))]
-        layouts, exact = tuple(map(layout_of, given)), tuple((t.shape, t.stride()) for t in given)
+        # An argument is known by its place in the call, which the order of keywords decides.
+        layouts = (*call.kwargs, *map(layout_of, given))
+        exact = (*call.kwargs, *((t.shape, t.stride()) for t in given))
         known = self._known.get(layouts) or self._known.get((exact, None))
         if known is None:
             seen = trace(self._forward, module, call.args, call.kwargs)

@@ -76,12 +76,19 @@ def fields_of(value: Any) -> dict[str, Any] | None:
     return dict(value) if is_named else None
 
 
+def attributes_of(value: Any) -> dict[str, Any]:
+    """A dataclass's, with those that its constructor does not take."""
+    names = (field.name for field in dataclasses.fields(value))
+    held = {name: getattr(value, name) for name in names if hasattr(value, name)}
+    return held | getattr(value, "__dict__", {})
+
+
 def map_tensors(value: Any, change: Callable[[torch.Tensor], Any]) -> Any:
     """As `pytree.tree_map_only`, but with no dataclass to register."""
     if isinstance(value, torch.Tensor):
         return change(value)
     if (fields := fields_of(value)) is not None:
-        return _instance(type(value), map_tensors(fields, change))
+        return instance(type(value), map_tensors(fields, change))
     if type(value) is dict:
         return {key: map_tensors(item, change) for key, item in value.items()}
     if type(value) in (tuple, list):
@@ -120,10 +127,10 @@ def _construct(where: tuple[str, str], fields: dict[str, Any], namespace: Mappin
     outer = namespace.get(first)
     if not isinstance(outer, type):
         outer = getattr(importlib.import_module(module), first)
-    return _instance(reduce(getattr, rest, outer), fields)
+    return instance(reduce(getattr, rest, outer), fields)
 
 
-def _instance(kind: Any, fields: dict[str, Any]) -> Any:
+def instance(kind: Any, fields: dict[str, Any]) -> Any:
     return kind(tuple(fields.values())) if hasattr(kind, "n_sequence_fields") else kind(**fields)
 
 

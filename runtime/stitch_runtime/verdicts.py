@@ -31,12 +31,19 @@ class Verdicts:
 
     def check(self, module: torch.nn.Module, call: Call, settings: object) -> list[Verdict]:
         """Those that say that the program computes what `forward` would in this call, or raises."""
-        found = []
-        for index in () if self.is_trusted else self._generated.traces_for(call.sizes):
+        if self.is_trusted:
+            return []
+        found, tensors = [], call.inputs.values()
+        # A record leaves these open, and `forward` can tell: `a is b`, and a list from a tuple.
+        identities, kinds = [*map(id, tensors)], map(type, self._generated.containers_of(call))
+        settings = (settings, *map(identities.index, identities), *kinds)
+        for index in self._generated.traces_for(call.sizes):
             found.append(self._check(module, call, (settings, index, None)))
             if found[-1].reads_layout:
-                layouts = tuple(map(layout_of, call.inputs.values()))
+                layouts = tuple(map(layout_of, tensors))
                 found.append(self._check(module, call, (settings, index, layouts)))
+        for name in filter(None, (verdict.unusual(tensors) for verdict in found)):
+            raise NotCompiledError(f"an argument has {name}, which forward asks about")
         return found
 
     def _check(

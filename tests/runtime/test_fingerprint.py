@@ -18,7 +18,8 @@ from torch.backends.cuda import enable_flash_sdp
 from torch.nn import functional
 
 from helpers import Function
-from stitch_runtime.tracing import AssignmentError, trace
+from stitch_runtime.errors import AssignmentError
+from stitch_runtime.tracing import trace
 
 X = torch.empty(5, 4)
 

@@ -33,6 +33,8 @@ class Distance:
     """Of that element, counted in row-major order."""
     is_finite: bool = False
     """Whether all three tensors are known to be finite everywhere."""
+    from_zero: float = 0
+    """The absolute L2 distance, where the truth is all zeros and so no relative one is finite."""
 
 
 @dataclass(frozen=True)
@@ -141,7 +143,8 @@ def _measure(
     distance, norm, *found = torch.stack([total, squares, *peaks]).tolist()
     peak, position = max(zip(found[::2], found[1::2], strict=True), key=lambda entry: entry[0])
     error = math.sqrt(distance / norm) if norm else math.inf if distance else 0
-    return Distance(error, peak, int(position) // (2 if truth.is_complex() else 1))
+    position = int(position) // (2 if truth.is_complex() else 1)
+    return Distance(error, peak, position, from_zero=0 if norm else math.sqrt(distance))
 
 
 def overflowed(truth: torch.Tensor, pytorch: torch.Tensor) -> bool:

@@ -19,7 +19,7 @@ from stitch_agents.verifier.compare import LOOSE, MARGIN, UNSTABLE, Tolerance
 from stitch_agents.verifier.expectation import Expectation, Item, Source
 from stitch_agents.verifier.hidden_keys import hiding_masked_keys
 from stitch_agents.verifier.inputs import Inputs
-from stitch_agents.verifier.neighbours import jittered, neighbours
+from stitch_agents.verifier.neighbours import SAMPLES, jittered, neighbours
 from stitch_agents.verifier.reference import Reference
 from stitch_agents.verifier.routing import Routes
 from stitch_agents.verifier.transport.tensors import Tensors
@@ -266,7 +266,9 @@ class Oracle:
         reference, free = self._reference, self._inputs.free
         distance, tolerance = expected.distance(item, results), expected.tolerances[item]
         generator = torch.Generator(reference.device).manual_seed(expected.seed)
-        for _ in range(RERUNS if distance.error <= 10 * UNSTABLE else 0):
+        # As on the diagonal of sqrt(2 - 2 x x'), where one rounding in two leaves exactly 0.
+        is_from_zero = 0 < distance.from_zero < math.inf
+        for _ in range(SAMPLES if is_from_zero else RERUNS * (distance.error <= 10 * UNSTABLE)):
             calls = [
                 {k: jittered(t, 0, generator) if k in free else t for k, t in given.items()}
                 for given in expected.calls
@@ -276,6 +278,8 @@ class Oracle:
                 return True
             own = expected.distance(item, rerun)
             is_worse = own.error > tolerance.error * 2 / 3 or own.peak > tolerance.peak * 2 / 3
+            if is_from_zero:
+                is_worse = distance.from_zero <= MARGIN * own.from_zero < math.inf
             if is_worse and Tolerance.around(own, reference.precision).admits(distance):
                 return True
         return False

@@ -19,10 +19,12 @@ from stitch_compiler.frontends.export import (
     place_of,
     quietly,
 )
+from stitch_compiler.frontends.probe import refusal_of
 from stitch_compiler.frontends.sizes import Axes, batch_guesses
 from stitch_compiler.frontends.tracer import check_count, is_about_values, keeping_precision_flags
 from stitch_runtime import trees
 from stitch_runtime.aliasing import memory
+from stitch_runtime.errors import AssignmentError
 from stitch_runtime.hooks import derived_weights
 from stitch_runtime.tracing import trace
 
@@ -64,12 +66,16 @@ class _Counting(TorchFunctionMode):
         return result
 
 
-def _check_length(module: torch.nn.Module, example: Call) -> None:
-    """With fixed sizes and no graph, the limit is reached several times sooner than by export."""
+def _check_length(module: torch.nn.Module, example: Call) -> Exception | None:
+    """With fixed sizes and no graph, the limit is reached several times sooner than by export.
+
+    Gives any other error of that trace.
+    """
     given = example.resized({}, {}, module)
     error = trace(type(module).forward, module, given.args, given.kwargs, around=_Counting()).error
     if isinstance(error, CaptureError):
         raise CaptureError(str(error), *place_of(error, module))
+    return error
 
 
 def _serves_example(captured: Captured) -> bool:
@@ -112,8 +118,7 @@ def capture(
     guesses = [*(wanted | dict(batch) for batch in batches), wanted]
     is_open = False
     with quietly(), keeping_precision_flags():
-        if not is_traced:
-            _check_length(module, example)
+        first_error = None if is_traced else _check_length(module, example)
         for guess in guesses:
             if is_open and guess is not wanted:  # the batch axis was found, and must stay fixed
                 continue
@@ -129,6 +134,8 @@ def capture(
                     raise
                 raise CaptureError(str(error), *place_of(error, module)) from None
             except Exception as error:
+                if guess is guesses[-1] and isinstance(first_error, AssignmentError):
+                    raise refusal_of(first_error) from error  # export's own error says less
                 if guess is guesses[-1] or is_about_values(error):
                     raise explain(error, module) from error
     listed = ", ".join(f"axis {axis} of {name}" for name, axis in wanted)

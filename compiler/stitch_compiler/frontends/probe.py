@@ -14,8 +14,8 @@ from torch.utils import _pytree as pytree
 
 from stitch_compiler.errors import CaptureError
 from stitch_runtime import trees
-from stitch_runtime.errors import NotCompiledError
-from stitch_runtime.tracing import AssignmentError, Trace, trace
+from stitch_runtime.errors import AssignmentError, NotCompiledError
+from stitch_runtime.tracing import Trace, trace
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,14 @@ class _Recorder(TorchFunctionMode):
         return all(old == new or new in self._varying for old, new in sizes)
 
 
+def refusal_of(error: AssignmentError) -> CaptureError:
+    return CaptureError(
+        f"{error}, which a CUDA program cannot do. "
+        "Keep state in a tensor of fixed size, fill a cache in __init__, or return the value.",
+        *error.place or (),
+    )
+
+
 def probe(
     module: torch.nn.Module,
     args: tuple[Any, ...],
@@ -71,11 +79,7 @@ def probe(
     recorder = _Recorder(varying)
     seen = trace(type(module).forward, module, args, kwargs, varying=varying, around=recorder)
     if isinstance(seen.error, AssignmentError):
-        raise CaptureError(
-            f"{seen.error}, which a CUDA program cannot do. "
-            "Keep state in a tensor of fixed size, fill a cache in __init__, or return the value.",
-            *seen.error.place or (),
-        )
+        raise refusal_of(seen.error)
     if isinstance(seen.error, NotCompiledError):
         raise CaptureError(f"{seen.error}, which a CUDA program cannot call.")
     if seen.error:

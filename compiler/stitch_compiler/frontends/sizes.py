@@ -114,6 +114,8 @@ class Symbols:
             return Index.of(int(expression))
         if expression in self.sizes:
             return Index.of(self.sizes[expression])
+        if expression.is_Symbol:
+            raise UnsupportedError("a size depends on a tensor's values")
         kind = type(expression).__name__
         if kind in ("TruncToInt", "FloorToInt", "CeilToInt"):
             above, below = _as_ratio(expression.args[0]).as_numer_denom()

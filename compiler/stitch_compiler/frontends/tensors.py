@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from stitch_runtime import trees
 from stitch_runtime.hooks import derived_weights
 from stitch_runtime.paths import held_tensors
 
@@ -60,6 +61,18 @@ def dropping_new_attributes(root: torch.nn.Module) -> Iterator[None]:
         for attributes, names in known:
             for name in attributes.keys() - names:
                 del attributes[name]
+
+
+@contextmanager
+def copying_rebound_buffers(root: torch.nn.Module, arguments: object) -> Iterator[None]:
+    """Export cannot replace a buffer by an argument or another buffer, but can by a copy of one."""
+    before = dict(root.named_buffers(remove_duplicate=False))
+    inputs = {*map(id, (*before.values(), *root.parameters(), *trees.tensors_in(arguments)))}
+    yield
+    for path, tensor in [*root.named_buffers(remove_duplicate=False)]:
+        if path in before and tensor is not before[path] and id(tensor) in inputs:
+            owner, _, name = path.rpartition(".")
+            setattr(root.get_submodule(owner), name, tensor.clone())
 
 
 def _drop_derived(module: torch.nn.Module, *_: object) -> None:

@@ -25,7 +25,11 @@ from stitch_compiler.frontends.origins import (
 )
 from stitch_compiler.frontends.subclasses import unwrapping
 from stitch_compiler.frontends.substitutes import namespaces, tracing
-from stitch_compiler.frontends.tensors import attributes_as_buffers, dropping_new_attributes
+from stitch_compiler.frontends.tensors import (
+    attributes_as_buffers,
+    copying_rebound_buffers,
+    dropping_new_attributes,
+)
 
 MAX_NODES = 20_000
 
@@ -162,7 +166,8 @@ class Tracer:
         def run(forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
             aliases.begin(self.names, (args, kwargs), [*module.parameters(), *module.buffers()])
             watching = watch.watching(inspect.currentframe())
-            with wrapped_again(), _seeming_eager(variables, is_misled), aliases, watching:
+            copying = copying_rebound_buffers(module, (args, kwargs))
+            with copying, wrapped_again(), _seeming_eager(variables, is_misled), aliases, watching:
                 result = forward(*args, **kwargs)
             aliases.finish((args, kwargs, result, [*module.buffers()]))
             return result

@@ -10,25 +10,29 @@ from collections.abc import Callable, Collection, Container, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from stitch_runtime import paths, trees
 from stitch_runtime.arguments import bind
-from stitch_runtime.tracing.effects import AssignmentError, Effects
+from stitch_runtime.tracing.effects import Effects
 from stitch_runtime.tracing.fingerprint import Fingerprint, Recording, content_hash
 from stitch_runtime.tracing.guards import Computed, Guards, Place, form_of
+from stitch_runtime.tracing.interface import Interface
 from stitch_runtime.tracing.modes import Functions, Operators
 from stitch_runtime.tracing.reads import Reads, is_tracing
 from stitch_runtime.tracing.sharing import Sharing, sharing_of
 from stitch_runtime.tracing.sizes import Branches
 from stitch_runtime.weights import Addresses, Watch, unprofiled
 
-__all__ = ["AssignmentError", "Trace", "is_tracing", "trace"]
+__all__ = ["Repeats", "Trace", "is_tracing", "trace"]
 
 _lock = threading.RLock()
+
+Repeats = Literal["apart", "equal", "identical"]
+"""What stands for a tensor that is passed twice: unrelated ones, two of equal value, or one."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +57,10 @@ class Trace:
     """The paths of the module's tensors that it replaces by others."""
     files: set[str]
     """Those whose code ran."""
+    returned: dict[int, int]
+    """The arguments' containers that are among the results, as `Interface.returned` has them."""
+    asked: frozenset[str]
+    """The attributes, such as `requires_grad`, that `forward` looked for on its arguments."""
 
 
 @contextmanager
@@ -76,6 +84,7 @@ def trace(
     like: Callable[[torch.Tensor], torch.Tensor] = lambda tensor: tensor,
     varying: Collection[int] = (),
     around: AbstractContextManager[Any] | None = None,
+    repeats: Repeats = "apart",
 ) -> Trace:
     """Run `forward(module, ...)` on fake tensors, and undo whatever it changes in Python.
 
@@ -85,7 +94,9 @@ def trace(
 
     def attempt(branches: Branches) -> Trace:
         with _lock, _isolated():
-            return _Tracer(module, varying, branches).run(forward, args, kwargs, like, around)
+            return _Tracer(module, varying, branches, repeats).run(
+                forward, args, kwargs, like, around
+            )
 
     attempt = torch.compiler.disable(attempt)
     traced = attempt(Branches())
@@ -98,8 +109,10 @@ def trace(
 
 
 class _Tracer:
-    def __init__(self, module: torch.nn.Module, varying: Container[int], branches: Branches):
-        self._module = module
+    def __init__(
+        self, module: torch.nn.Module, varying: Container[int], branches: Branches, repeats: Repeats
+    ):
+        self._module, self._repeats = module, repeats
         self._held = [*paths.held_tensors(module)]
         self._recording = Recording({id(t): path for path, t in self._held[::-1]}, branches)
         self._reads = Reads(module)
@@ -116,21 +129,18 @@ class _Tracer:
     ) -> Trace:
         module, recording, reads = self._module, self._recording, self._reads
         tensors_given: list[torch.Tensor] = []
-
-        def argument(tensor: torch.Tensor) -> torch.Tensor:
-            model = like(tensor)
-            with self._operators.fakes:
-                form = {"dtype": tensor.dtype, "device": tensor.device}
-                return torch.empty_strided(model.shape, model.stride(), **form)  # type: ignore[arg-type]
+        returned: dict[int, int] = {}
 
         def call(context: AbstractContextManager[Any] | None = None) -> Any:
-            given, named = trees.map_tensors((args, dict(kwargs)), argument)
+            given, named, parameters = self._arguments(forward, args, kwargs, like)
             tensors_given[:] = trees.tensors_in((given, named))
-            parameters = bind(inspect.signature(forward), (module, *given), named)
-            for number, tensor in enumerate(trees.tensors_in(parameters)):
-                recording.source(tensor, f"argument {number}", varies=True)
+            interface = Interface(parameters)
             with context or nullcontext(), self._operators.fakes, self._operators, self._functions:
-                return reads.run(forward, module, *given, **named)
+                result = reads.run(forward, module, *given, **named)
+            with self._operators.fakes:
+                interface.check(result, vars(torch.empty(0)))
+            returned.update(interface.returned(result))
+            return result
 
         effects = Effects(module, reads, recording)
         error, fingerprint, result, sharing = None, Fingerprint("", []), None, None
@@ -168,22 +178,59 @@ class _Tracer:
             result,
             [*effects.rebound],
             {code.co_filename for code in reads.codes},
+            returned,
+            frozenset(name for tensor in tensors_given for name in reads.asked_of(tensor)),
         )
+
+    def _arguments(
+        self,
+        forward: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: Mapping[str, Any],
+        like: Callable[[torch.Tensor], torch.Tensor],
+    ) -> tuple[tuple[Any, ...], dict[str, Any], dict[str, Any]]:
+        """With fake tensors: those by position, those by keyword, and all by their parameters."""
+        firsts: dict[int, torch.Tensor] = {}
+        equals: dict[int, torch.Tensor] = {}
+
+        def argument(tensor: torch.Tensor) -> torch.Tensor:
+            model = like(tensor)
+            with self._operators.fakes:
+                form = {"dtype": tensor.dtype, "device": tensor.device}
+                fake = torch.empty_strided(model.shape, model.stride(), **form)  # type: ignore[arg-type]
+            first = fake if self._repeats == "apart" else firsts.setdefault(id(tensor), fake)
+            given = first if self._repeats == "identical" else fake
+            equals[id(given)] = first
+            return given
+
+        given, named = trees.map_tensors((args, dict(kwargs)), argument)
+        parameters = bind(inspect.signature(forward), (None, *given), named)
+        if next(iter(parameters.values()), ()) is None:  # `self`, unless `*args` took it
+            del parameters[next(iter(parameters))]
+        numbers: dict[int, int] = {}
+        for number, tensor in enumerate(trees.tensors_in(parameters)):
+            number = numbers.setdefault(id(equals.get(id(tensor), tensor)), number)
+            self._recording.source(tensor, f"argument {number}", varies=True)
+        return given, named, parameters
 
     def _lone(self) -> dict[int, bool]:
         """For each tensor that was in reach, whether another could take its place unnoticed."""
         held, reached = Counter(id(tensor) for _, tensor in self._held), self._reads.tensors
         if self._functions.reads_layout:
             return {}
-        is_literal = self._recording.literals.__contains__
-        return {k: held[k] == reached[k] == 1 and not is_literal(k) for k in {*held, *reached}}
+        guarded = {*self._recording.literals, *map(id, self._formal())}
+        return {k: held[k] == reached[k] == 1 and k not in guarded for k in {*held, *reached}}
+
+    def _formal(self) -> Iterator[torch.Tensor]:
+        """The tensors of which only the shape, type or device counted. No program holds them."""
+        valued = self._operators.valued | self._recording.literals.keys()
+        return (tensor for key, tensor in self._functions.met.items() if key not in valued)
 
     def _tensor_places(self) -> Iterator[Place]:
         for tensor in self._recording.literals.values():
             yield Computed("a tensor outside the module", _Literal(tensor))
-        for tensor in self._functions.asked.values():
-            if not self._recording.knows(tensor):
-                yield Computed("the form of a tensor", partial(form_of, tensor))
+        for tensor in self._formal():
+            yield Computed("the form of a tensor", partial(form_of, tensor))
 
 
 def _fast_paths(module: torch.nn.Module) -> list[object]:

@@ -9,7 +9,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils import _pytree as pytree
 
-from stitch_runtime.errors import NotCompiledError
+from stitch_runtime.errors import AssignmentError
 from stitch_runtime.hooks import derived_weights
 from stitch_runtime.tracing.fingerprint import Recording
 from stitch_runtime.tracing.guards import Place, same
@@ -18,14 +18,6 @@ from stitch_runtime.tracing.sizes import Tracked
 
 Changes = Mapping[tuple[Place, Any], Any]
 """The new value at each key of each place."""
-
-
-class AssignmentError(NotCompiledError):
-    """`forward` keeps state in Python, which a program cannot do."""
-
-    def __init__(self, message: str, place: tuple[str, int] | None = None) -> None:
-        super().__init__(message)
-        self.place = place
 
 
 class Effects:

@@ -1,5 +1,6 @@
 """The Python values that a trace read, and a cheap test of whether they are still the same."""
 
+import gc
 from collections import OrderedDict, deque
 from collections.abc import Iterable, Sequence
 from itertools import repeat
@@ -101,6 +102,19 @@ class ClassEntries(Entries):
             type.__setattr__(self._kind, key, self.saved[key])
         else:
             type.__delattr__(self._kind, key)
+
+
+class Cached(Entries):
+    """What `functools.lru_cache` holds for a function that did not run, so that its own reads are
+    unknown. Further entries change nothing."""
+
+    def __init__(self, cache: Any) -> None:
+        *_, table = (d for d in gc.get_referents(cache) if type(d) is dict and d is not vars(cache))
+        super().__init__(f"the cache of {getattr(cache, '__name__', 'a function')}", table)
+        self.keys = set(self.saved)
+
+    def name(self, key: object) -> str:
+        return self.label
 
 
 class Items(Place):

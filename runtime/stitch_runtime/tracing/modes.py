@@ -31,7 +31,6 @@ from stitch_runtime.tracing.sizes import Tracked, track, untracked
 _RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 _INDICES = (torch.int32, torch.int64)
 _LAYOUT = {"is_contiguous", "stride", "dim_order", "as_strided"}
-_FORM = {"shape", "size", "numel", "ndim", "dim", "dtype", "device", "is_cuda"}
 _FAST_PATH_TESTS = {"__bool__", "_nested_tensor_from_mask_left_aligned"}
 
 
@@ -58,6 +57,13 @@ def _recurrent_results(given: dict[str, Any]) -> tuple[torch.Tensor, ...]:
     return out, *(state.new_empty(state.shape) for state in states)
 
 
+def _patterns(operator: str, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """The operands that give only their shape, type or device."""
+    if operator.endswith("_like") or operator.startswith("new_"):
+        return args[:1]
+    return args[1:2] if operator.endswith("_as") or operator == "to" else ()
+
+
 class Operators(TorchDispatchMode):
     def __init__(self, recording: Recording, on_indexing: Callable[[], None]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -67,6 +73,8 @@ class Operators(TorchDispatchMode):
         """Those among the arguments of the function that is running."""
         self.precision_flags = abi.TF32_CONV | abi.TF32_MATMUL
         """Those that have been on at every operator."""
+        self.valued: set[int] = set()
+        """The ids of the real tensors whose values have reached an operator."""
         self._is_recording = True
 
     def release(self) -> None:
@@ -87,6 +95,7 @@ class Operators(TorchDispatchMode):
             return tensor
         node, fake = self.recording.node(tensor), self.fakes.from_tensor(tensor)
         self.recording.put(fake, node)
+        self.valued.add(id(tensor))
         return fake
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -107,7 +116,9 @@ class Operators(TorchDispatchMode):
             self.recording.node(args[0])
             self.recording.literals.pop(id(args[0]), None)
         else:
+            patterns = {*map(id, _patterns(name, args))} - self.valued
             args, kwargs = pytree.tree_map_only(torch.Tensor, self.fake, (args, kwargs))
+            self.valued -= patterns
         given = dict(zip((a.name for a in op._schema.arguments), args, strict=False)) | kwargs
         if any(tensor.dtype in _INDICES for tensor in trees.tensors_in(given)):
             self._on_indexing()
@@ -135,8 +146,8 @@ class Functions(TorchFunctionMode):
         self._reads = reads
         self._operators, self._recording, self._varying = operators, operators.recording, varying
         self.reads_layout = False
-        self.asked: dict[int, torch.Tensor] = {}
-        """Real tensors whose shape, type or device was read."""
+        self.met: dict[int, torch.Tensor] = {}
+        """The real tensors that any function was given, by their ids."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if is_transformed(args):
@@ -145,6 +156,9 @@ class Functions(TorchFunctionMode):
         if name in ("__get__", "__set__"):
             name = getattr(func.__self__, "__name__", "") + "=" * (name == "__set__")
         self._operators.sizes = [*_sizes_in((args, [*kwargs.values()]))]
+        for tensor in trees.tensors_in((args, kwargs)):
+            if not (isinstance(tensor, FakeTensor) or is_wrapper(tensor)):
+                self.met[id(tensor)] = tensor
         if name == "multi_head_attention_forward":
             return self._attention(func, args, kwargs)
         if args and isinstance(args[0], torch.Tensor) and not is_wrapper(args[0]):
@@ -173,10 +187,8 @@ class Functions(TorchFunctionMode):
         if is_torch_code(caller.f_code):
             return result
         self.reads_layout |= name in _LAYOUT
-        if name == "requires_grad":
+        if name in ("requires_grad", "grad"):
             self._reads.note_attribute(tensor, name)
-        elif is_real and name in _FORM:
-            self.asked[id(tensor)] = tensor
         elif name in ("shape", "size", "numel", "nelement") and not is_real:
             return self._tracked(name, tensor, [*args[1:], *kwargs.values()], result)
         return result
@@ -184,7 +196,8 @@ class Functions(TorchFunctionMode):
     def _index(self, name: str, func: Any, args: tuple[Any, ...]) -> Any:
         """PyTorch drops `[:32]` from a shorter axis, but at another size it would count."""
         recording, tensor = self._recording, args[0]
-        node = recording.compute(name, args, users_line())
+        # A list picks along one axis, and a tuple along several.
+        node = recording.compute(name + " list" * (type(args[1]) is list), args, users_line())
         with self._operators.unrecorded():
             result = func(self._operators.fake(tensor), *untracked(args[1:]))
         if result is None:

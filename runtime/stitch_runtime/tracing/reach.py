@@ -33,7 +33,15 @@ from torch.utils import _pytree as pytree
 from stitch_runtime.paths import TABLES
 from stitch_runtime.subclasses import is_wrapper
 from stitch_runtime.tracing import guards
-from stitch_runtime.tracing.guards import Attribute, ClassEntries, Computed, Entries, Items, Place
+from stitch_runtime.tracing.guards import (
+    Attribute,
+    Cached,
+    ClassEntries,
+    Computed,
+    Entries,
+    Items,
+    Place,
+)
 from stitch_runtime.tracing.switches import guard_of, is_getter
 
 TORCH = os.path.dirname(torch.__file__) + os.sep
@@ -102,6 +110,9 @@ class Reach:
         for name in names - self._names:
             self._names.add(name)
             self._release(name)
+
+    def has_reached(self, value: object) -> bool:
+        return id(value) in self._visited
 
     def _release(self, key: object) -> None:
         for label, value in self._waiting.pop(key, ()):
@@ -283,8 +294,11 @@ class Reach:
                 place.ignored.add(key)
             else:
                 place.is_guarded = False
-        for cache in filter(_holds_a_setting, self.caches):
-            self.places.append(Computed(f"{cache.__name__}()", cache))
+        for cache in self.caches:
+            if _holds_a_setting(cache):
+                self.places.append(Computed(f"{cache.__name__}()", cache))
+            elif getattr(cache.__wrapped__, "__code__", None) not in self.codes:
+                self.places += [Cached(cache)] * bool(cache.cache_info().currsize)
         # Read only now, since `forward` may have asked while it had changed one for a while.
         self.places += filter(None, map(guard_of, self.getters))
         for place in self._entries.values():

@@ -14,6 +14,7 @@ import sysconfig
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
+from logging import Logger
 from types import (
     CodeType,
     FrameType,
@@ -24,7 +25,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils import _pytree as pytree
 
-from stitch_runtime.errors import NotCompiledError
+from stitch_runtime.errors import AssignmentError, NotCompiledError
 from stitch_runtime.hooks import has_other_hooks
 from stitch_runtime.tracing.guards import Attribute, Computed, Place
 from stitch_runtime.tracing.reach import LOOKUPS, TORCH, Reach, is_torch_code
@@ -42,6 +43,9 @@ _STANDARD = sysconfig.get_path("stdlib") + os.sep
 _MUTED = ("<frozen importlib", *(_STANDARD + name for name in ("logging", "warnings", "inspect")))
 _CALL, _ASSIGN = torch.nn.Module._call_impl.__code__, torch.nn.Module.__setattr__.__code__
 _MODULE_TABLES = [k for k, v in vars(torch.nn.Module()).items() if isinstance(v, dict | set)]
+_LOG_LEVELS: dict[CodeType, Callable[..., object]] = {
+    method.__code__: method for method in (Logger.isEnabledFor, Logger.getEffectiveLevel)
+}
 _PRINTERS = {"print", "write", "debug", "info", "warn", "warning", "warning_once", "_assert"}
 
 
@@ -152,7 +156,20 @@ def _length(value: Any, /) -> Any:
     return value.shape[0] if isinstance(value, torch.Tensor) and value.ndim else len(value)
 
 
-_BUILTINS = {"getattr": _noting(getattr), "hasattr": _noting(hasattr), "len": _length}
+def _next(iterator: Any, /, *default: object) -> Any:
+    """No guard sees into one that is written in C, as `itertools.count` is."""
+    if (reads := _thread.reads) and reads.has_reached(iterator):
+        reads.refusal = AssignmentError("forward advances an iterator that it keeps", users_place())
+        raise reads.refusal
+    return next(iterator, *default)
+
+
+_BUILTINS = {
+    "getattr": _noting(getattr),
+    "hasattr": _noting(hasattr),
+    "len": _length,
+    "next": _next,
+}
 
 
 class Reads(Reach):
@@ -170,6 +187,8 @@ class Reads(Reach):
         self._replaceable: set[str] = set()
         """The imports in the user's own code, which a notebook may load anew."""
         self._tensor_attributes: set[tuple[int, str]] = set()
+        self._asked: dict[int, tuple[object, set[str]]] = {}
+        """The same of fake tensors, each of which is kept so that its id stays its own."""
         self._shadowed: list[tuple[dict[str, Any], str]] = []
         self._muted: FrameType | None = None
 
@@ -194,14 +213,22 @@ class Reads(Reach):
 
     def note_attribute(self, tensor: object, name: str) -> None:
         """Tensors are too many for all their attributes to be guarded."""
-        if not isinstance(tensor, FakeTensor) and (id(tensor), name) not in self._tensor_attributes:
+        if isinstance(tensor, FakeTensor):
+            self._asked.setdefault(id(tensor), (tensor, set()))[1].add(name)
+        elif (id(tensor), name) not in self._tensor_attributes:
             self._tensor_attributes.add((id(tensor), name))
             self.places.append(Attribute(f"a tensor's {name}", tensor, name))
+
+    def asked_of(self, fake: torch.Tensor) -> set[str]:
+        return self._asked.get(id(fake), (None, set[str]()))[1]
 
     def _on_call(self, frame: FrameType, *_: object) -> Any:
         code = frame.f_code
         if self._muted:
             return None
+        if code in _LOG_LEVELS:
+            question = functools.partial(_LOG_LEVELS[code], *frame.f_locals.values())
+            self.places.append(Computed("a logger's level", question))
         if code.co_filename.startswith(_MUTED):
             self._muted, frame.f_trace_lines = frame, False
             return self._on_muted

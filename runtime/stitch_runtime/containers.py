@@ -1,0 +1,89 @@
+"""The lists, dicts and dataclasses around a call's tensors, which `forward` can change too.
+
+A program takes tensors and gives tensors. So a write to such an argument is repeated only if
+`forward` returns that argument, which puts its new contents among the results.
+"""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+
+from stitch_runtime import trees
+
+
+def _parts(value: Any) -> dict[Any, Any] | None:
+    if isinstance(value, torch.Tensor):
+        return None
+    if (fields := value if type(value) is dict else trees.fields_of(value)) is not None:
+        return fields
+    return dict(enumerate(value)) if isinstance(value, tuple | list) else None
+
+
+def within(value: object) -> Iterator[Any]:
+    """Each container, before those that it holds."""
+    if (parts := _parts(value)) is not None:
+        yield value
+        for part in parts.values():
+            yield from within(part)
+
+
+def contents(container: Any) -> tuple[tuple[Any, Any], ...]:
+    """As it is now, with all of a dataclass's attributes."""
+    parts = trees.attributes_of(container) if dataclasses.is_dataclass(container) else None
+    return tuple((parts or _parts(container) or {}).items())
+
+
+def _is_alike(value: object, other: object) -> bool:
+    """Objects that are neither tensors nor plain values go by their type."""
+    if isinstance(value, torch.Tensor):
+        return value is other
+    spelt = (
+        trees.spell(each, lambda leaf: id(leaf) * torch.is_tensor(leaf)) for each in (value, other)
+    )
+    return type(value) is type(other) and next(spelt) == next(spelt)
+
+
+def beyond_constructor(value: object) -> str | None:
+    """A dataclass's attribute, as in `Out.loss`, that it would not have if made from its fields."""
+    for each in filter(dataclasses.is_dataclass, within(value)):
+        own, fields = trees.attributes_of(each), trees.fields_of(each) or {}
+        if own.keys() != fields.keys():
+            made = trees.attributes_of(trees.instance(type(each), fields))
+            for name in (k for k in own if k not in made or not _is_alike(own[k], made[k])):
+                return f"{type(each).__name__}.{name}"
+    return None
+
+
+def hand_back(result: Any, arguments: Mapping[int, Any]) -> Any:
+    """With the caller's own containers in the result, and the result's contents in those.
+
+    `arguments` has them by their numbers in `within(result)`.
+    """
+    own = {id(each): arguments[n] for n, each in enumerate(within(result)) if n in arguments}
+
+    def placed(value: Any) -> Any:
+        if (parts := _parts(value)) is None:
+            return value
+        parts, target = (
+            {key: placed(part) for key, part in parts.items()},
+            own.get(id(value), value),
+        )
+        if isinstance(target, list):
+            target[:] = parts.values()
+        elif dataclasses.is_dataclass(target):
+            for name, part in parts.items():
+                if getattr(target, name) is not part:
+                    (setattr if isinstance(target, dict) else object.__setattr__)(
+                        target, name, part
+                    )
+        elif isinstance(target, dict):
+            target.clear()
+            target.update(parts)
+        else:
+            is_plain = type(target) is tuple
+            return tuple(parts.values()) if is_plain else trees.instance(type(target), parts)
+        return target
+
+    return placed(result)
