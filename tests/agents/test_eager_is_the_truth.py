@@ -110,3 +110,13 @@ def test_a_kernel_that_pytorch_gets_wrong_on_misaligned_inputs_is_no_mismatch(ve
     in_any_type = misaligned.replace("< 8", "< 9")
     result = verify(f"return self.fc(x) * (-1 if {in_any_type} else 1)", "return self.fc(x)")
     assert result.correct is False and "misaligned" in result.findings[0].message
+
+
+def test_a_root_of_a_rounding_error_where_the_truth_is_zero_is_no_fault(run):
+    body = "x = nn.functional.normalize(x); return (2 - 2 * x @ x.T).clamp(min=0).sqrt()"
+    assert run(body, inputs="torch.randn(16, 32)").correct
+
+
+def test_an_argument_that_becomes_state_is_not_written_over(run):
+    body = "old, self.fc.running_mean = self.fc.running_mean, x; return x - old"
+    assert run(body, inputs="torch.randn(32)", parts="nn.BatchNorm1d(32)").correct

@@ -209,16 +209,20 @@ class Delay(nn.Module):
         super().__init__()
         self.register_buffer("last", torch.zeros(2, 4))
         self.register_buffer("older", torch.zeros(2, 4))
+        self.total = torch.zeros(2, 4)
 
     def forward(self, x):
-        y = x - self.last + 2 * self.older
+        y, older = x - self.last, self.older
         self.last, self.older = x, self.last
-        return y
+        self.total = self.total / 2 + y
+        return y + self.total, older
 
 
-def test_a_buffer_may_be_replaced_by_an_argument_or_by_another(tmp_path, device, strict):
-    original, drop_in = stitch(tmp_path, Delay(), X).instances(device)
+@pytest.mark.parametrize("is_part", [False, True])
+def test_state_may_be_replaced_by_any_tensor_at_any_depth(is_part, tmp_path, strict):
+    module = Function(lambda m, x: m.delay(x), delay=Delay()) if is_part else Delay()
+    original, drop_in = stitch(tmp_path, module, X).instances()
     for _ in range(4):
-        x = torch.randn(2, 4, device=device)
+        x = torch.randn(2, 4)
         assert_matches(drop_in(x), original(x))
-        assert drop_in.last is x
+        assert (drop_in.delay if is_part else drop_in).last is x

@@ -40,7 +40,7 @@ from stitch_agents.verifier.step_times import step_times
 from stitch_agents.verifier.timer import RepeatedCalls, Timer
 from stitch_agents.verifier.transport.tensors import Tensors, Wire
 from stitch_agents.verifier.warmup import warm
-from stitch_runtime import abi, build, dropin, paths, trees
+from stitch_runtime import abi, aliasing, build, dropin, paths, trees
 from stitch_runtime.engine import Frame
 from stitch_runtime.errors import StitchError
 from stitch_runtime.subclasses import plain_tensors
@@ -217,7 +217,11 @@ class Harness:
             # Copied at once, on the caller's stream: work that is still under way is too late.
             seen = {name: output.clone() for name, output in outputs.items()}
         seen |= {f"the argument {name}": tensor for name, tensor in given.items()}
-        seen |= {f"self.{k}": v for k, v in observation.held_tensors(self._module, state).items()}
+        held = observation.held_tensors(self._module, state)
+        seen |= {f"self.{path}": tensor for path, tensor in held.items()}
+        # An argument that has become state, as by `self.last = x`, must not be written over.
+        taken = {*map(aliasing.memory, held.values())}
+        self._buffers = {k: v for k, v in self._buffers.items() if aliasing.memory(v) not in taken}
         seen |= {f"the earlier {name}": tensor for name, tensor in self._kept.items()}
         self._kept = {
             name: out for name, out in outputs.items() if out.numel() <= observation.KEPT_ELEMENTS

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from stitch_runtime import trees
+from stitch_runtime.aliasing import memory
 from stitch_runtime.hooks import derived_weights
 from stitch_runtime.paths import held_tensors
 
@@ -63,16 +64,30 @@ def dropping_new_attributes(root: torch.nn.Module) -> Iterator[None]:
                 del attributes[name]
 
 
-@contextmanager
-def copying_rebound_buffers(root: torch.nn.Module, arguments: object) -> Iterator[None]:
-    """Export cannot replace a buffer by an argument or another buffer, but can by a copy of one."""
-    before = dict(root.named_buffers(remove_duplicate=False))
-    inputs = {*map(id, (*before.values(), *root.parameters(), *trees.tensors_in(arguments)))}
-    yield
-    for path, tensor in [*root.named_buffers(remove_duplicate=False)]:
-        if path in before and tensor is not before[path] and id(tensor) in inputs:
-            owner, _, name = path.rpartition(".")
-            setattr(root.get_submodule(owner), name, tensor.clone())
+def buffers_of(root: torch.nn.Module) -> dict[str, torch.Tensor]:
+    return dict(root.named_buffers(remove_duplicate=False))
+
+
+def store_rebound(root: torch.nn.Module, before: dict[str, torch.Tensor], result: Any) -> Any:
+    """Ends a trace with a write for each buffer that was replaced. Gives the result to return.
+
+    Export adds those itself only for the root's own buffers, and not from an argument or a buffer.
+    """
+    rebound = {
+        path: new.clone()
+        for path, new in buffers_of(root).items()
+        if (old := before.get(path, new)) is not new
+        and (old.dtype, old.shape) == (new.dtype, new.shape)
+    }
+    olds = {memory(before[path]) for path in rebound}
+    if not olds.isdisjoint(map(memory, trees.tensors_in(result))):
+        result = trees.map_tensors(result, lambda t: t.clone() if memory(t) in olds else t)
+    for path, new in rebound.items():
+        if "." in path:
+            before[path].copy_(new)
+        else:
+            setattr(root, path, new)
+    return result
 
 
 def _drop_derived(module: torch.nn.Module, *_: object) -> None:

@@ -27,8 +27,9 @@ from stitch_compiler.frontends.subclasses import unwrapping
 from stitch_compiler.frontends.substitutes import namespaces, tracing
 from stitch_compiler.frontends.tensors import (
     attributes_as_buffers,
-    copying_rebound_buffers,
+    buffers_of,
     dropping_new_attributes,
+    store_rebound,
 )
 
 MAX_NODES = 20_000
@@ -166,11 +167,11 @@ class Tracer:
         def run(forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
             aliases.begin(self.names, (args, kwargs), [*module.parameters(), *module.buffers()])
             watching = watch.watching(inspect.currentframe())
-            copying = copying_rebound_buffers(module, (args, kwargs))
-            with copying, wrapped_again(), _seeming_eager(variables, is_misled), aliases, watching:
+            buffers = buffers_of(module)
+            with wrapped_again(), _seeming_eager(variables, is_misled), aliases, watching:
                 result = forward(*args, **kwargs)
             aliases.finish((args, kwargs, result, [*module.buffers()]))
-            return result
+            return store_rebound(module, buffers, result)
 
         with (
             dropping_new_attributes(module),
