@@ -24,9 +24,13 @@ def derived_weights(module: torch.nn.Module) -> list[str]:
     ]
 
 
+def has_global_hooks() -> bool:
+    shared = torch.nn.modules.module
+    return bool(shared._global_forward_hooks or shared._global_forward_pre_hooks)
+
+
 def has_other_hooks(module: torch.nn.Module) -> bool:
     """Whether calling it calls a hook that a program would skip."""
-    shared = torch.nn.modules.module
-    if module._forward_hooks or shared._global_forward_hooks or shared._global_forward_pre_hooks:
+    if module._forward_hooks or has_global_hooks():
         return True
     return len(module._forward_pre_hooks) > len(derived_weights(module))

@@ -1,6 +1,7 @@
 """`generate()` learns a step late that it should stop, and nothing can tell."""
 
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -55,7 +56,7 @@ def all_that_shows(model, seed, cache):
         disable_compile=True,
     )
     (layer,) = next(value for value in made.values() if isinstance(value, hf.Cache)).layers
-    kept = (layer.keys, layer.values, layer.get_seq_length())
+    kept = (layer.keys.view(-1), layer.values, layer.get_seq_length())
     return made.sequences, made.scores, kept, witness.seen, torch.rand(3, device=DEVICE)
 
 
@@ -66,11 +67,30 @@ def test_an_early_stop_leaves_all_as_eager_does(cache, scripted_programs, monkey
     model, waits, settle = stitch(copy.deepcopy(eager)), [], LateStop.settle
     monkeypatch.setattr(LateStop, "settle", lambda stop: settle(waits.append(1) or stop))
     tokens = 0
-    for seed in range(6):
+    for seed in range(1, 7):  # the first has a streamer, which the rehearsal must leave alone
         got, want = (pytree.tree_leaves(all_that_shows(m, seed, cache)) for m in (model, eager))
         torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-5)
         tokens += want[0].shape[1] - 4
-    assert summary(model).cuda_calls == summary(model).calls == tokens <= len(waits)
+    assert summary(model).cuda_calls == summary(model).calls == tokens
+    assert len(waits) > tokens - 6  # each step but the prefills, and some that were dropped
+
+
+def test_a_streamers_change_counts_at_once_and_a_rehearsal_draws_nothing(scripted_programs):
+    eager = hf.LlamaForCausalLM(hf.LlamaConfig(**CONFIG)).eval().to(DEVICE)
+    eager.model.norm.register_forward_hook(lambda _, __, y: y + torch.randn_like(y))
+
+    def scores(model):
+        def put(_):
+            model.lm_head.weight.data.neg_()
+
+        torch.manual_seed(0)
+        ids, streamer = torch.tensor([[6, 7, 3]], device=DEVICE), SimpleNamespace(put=put, end=list)
+        call = {"output_logits": True, "return_dict_in_generate": True, "streamer": streamer}
+        return model.generate(ids, min_new_tokens=4, max_new_tokens=4, **call).logits
+
+    model = stitch(copy.deepcopy(eager))
+    torch.testing.assert_close(scores(model), scores(eager), rtol=1e-4, atol=1e-5)
+    assert summary(model).cuda_calls == 4
 
 
 def test_repeated_steps_leave_all_as_eager_does(scripted_programs, monkeypatch):
@@ -91,6 +111,7 @@ def test_repeated_steps_leave_all_as_eager_does(scripted_programs, monkeypatch):
         )
         (layer,) = next(value for value in made.values() if isinstance(value, hf.Cache)).layers
         kept = (layer.keys, layer.values, layer.get_seq_length())
+        assert layer.keys.is_contiguous() or layer.keys.shape[2] == 29  # a full window is a slice
         return made.sequences, made.scores, kept, torch.rand(3, device=DEVICE)
 
     def meddling(model):

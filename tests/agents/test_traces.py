@@ -1,5 +1,6 @@
 """A trace is checked against eager PyTorch, and is used again only where it would be made again."""
 
+import copy
 import math
 
 import pytest
@@ -60,6 +61,48 @@ def test_a_stored_trace_serves_only_a_model_that_is_the_same(traced, monkeypatch
     for file in tmp_path.rglob("*.pickle"):
         file.write_bytes(file.read_bytes()[:100])
     assert traces(Scaled()) == 1
+
+
+def squash(x):
+    return x.tanh()
+
+
+def test_a_method_or_function_that_is_replaced_later_is_followed(traced, monkeypatch):
+    """Each change is too small for the comparison with eager to notice."""
+    layer, x = nn.Linear(4, 4, device=DEVICE), torch.randn(3, 4, device=DEVICE)
+    model = stitch(Function(lambda m, x: squash(m.inner(m.fc(x))), fc=layer, inner=Scaled()))
+    linear, scaled = nn.Linear.forward, Scaled.forward
+
+    def nudged(x):
+        return x.tanh() * 1.00003
+
+    changes = [
+        (Scaled, "forward", lambda m, x: scaled(m, x) * 1.00001),
+        (nn.Linear, "forward", lambda m, x: linear(m, x) * 1.00002),
+        (squash, "__code__", nudged.__code__),
+    ]
+    for change in [None, *changes]:
+        if change:
+            monkeypatch.setattr(*change)
+        for _ in range(2):
+            assert torch.equal(model(x), copy.deepcopy(model)(x))
+    assert len(traced) == 4 and summary(model).cuda_calls == 8
+
+
+def test_a_hook_for_all_modules_is_never_skipped(lenient, traced):
+    model, x = stitch(Scaled()), torch.randn(3, 4, device=DEVICE)
+    before = model(x)
+    hook = nn.modules.module.register_module_forward_hook(lambda _, __, y: y + 1)
+    with hook, pytest.warns(FallbackWarning, match="for all modules"):
+        assert torch.equal(model(x), copy.deepcopy(model)(x))
+    assert torch.equal(model(x), before) and summary(model).cuda_calls == 2
+
+
+def test_a_call_while_another_thread_compiles_is_counted(traced, monkeypatch):
+    model, x = stitch(Scaled()), torch.randn(3, 4, device=DEVICE)
+    monkeypatch.setattr(torch.compiler, "_is_compiling_flag", True)
+    assert torch.equal(model(x), model.forward(x))
+    assert summary(model).causes == {"another thread was compiling": 1}
 
 
 def test_a_stored_trace_of_another_model_is_passed_over_in_silence(traced, monkeypatch):

@@ -13,6 +13,7 @@ from torch import fx
 from stitch_agents.serving import rehearsal
 from stitch_agents.serving.answers import has_asked
 from stitch_agents.serving.buffers import Buffers, Caches
+from stitch_agents.serving.patches import Code, Patches
 from stitch_agents.serving.program import Program
 from stitch_agents.serving.repeats import Repeat
 from stitch_agents.serving.store import Options, SizesError, Suited
@@ -41,6 +42,7 @@ class Backend:
     """The one value that each has had, or None if it varies. Dynamo leaves them all open."""
     is_whole: bool = False
     """Whether each graph is a whole call, whose caller takes a `Due` or a `Declined`."""
+    patches: Patches | None = None
 
     def varies(self, name: str, value: int, is_length: bool) -> bool:
         """One that has been fixed stays so when a length reaches it, as a sliding window does."""
@@ -86,6 +88,7 @@ class Facts:
     tolerance: float
     has_asked: bool
     """Whether its code asked if it was being traced, and so may agree with eager only at times."""
+    code: Code
 
     @staticmethod
     def of(traced: fx.GraphModule, backend: Backend) -> "Facts":
@@ -98,7 +101,9 @@ class Facts:
         is_contained = rehearsal.writes_only_arguments(traced.graph)
         can_rehearse = backend.is_whole and is_contained and rehearsal.changes_only_arguments()
         tolerance = rehearsal.tolerance_of(traced.graph)
-        return Facts(made, refusal, is_contained, can_rehearse, tolerance, has_asked())
+        return Facts(
+            made, refusal, is_contained, can_rehearse, tolerance, has_asked(), Code.traced()
+        )
 
 
 class Graph:
@@ -109,6 +114,8 @@ class Graph:
     ) -> None:
         """One that an earlier process has stored is not `traced`."""
         self.facts, self._backend, self.traced = facts, backend, traced
+        if backend.patches:
+            backend.patches.add(facts.code)
         self.runs = 0
         self._due: float = 0 if backend.is_whole else math.inf
         self.is_being_checked = False

@@ -1,10 +1,10 @@
 """Keeps what a graph appends to, as it does to a key-value cache, in buffers with room to spare.
 
-The caller gets views of their live parts, where eager PyTorch gives new tensors. Nothing may tell
-the two apart. So a call appends in place only to views that were the last to be handed out, and
-only if no other tensor shares their memory. One that the caller still holds afterwards is given
-memory of its own. Anything else, such as a cache that was reordered, cropped or copied, is first
-copied into new buffers.
+The caller gets views of their live parts, where eager PyTorch gives new tensors. Only their strides
+may tell the two apart. So a call appends in place only to views that were the last to be handed
+out, and only if no other tensor shares their memory. One that the caller still holds afterwards is
+given memory of its own. Anything else, such as a cache that was reordered, cropped or copied, is
+first copied into new buffers.
 """
 
 import weakref
@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from stitch_agents.serving.summary import thread
 from stitch_compiler.frontends.dynamo.growth import Growth
 
 GRANULE = 128
@@ -132,6 +133,8 @@ class Caches:
         address = views[0].data_ptr()
         known[address] = buffers
         buffers.watch = weakref.ref(views[0], lambda _: known.pop(address, None))
+        if thread.is_generating or thread.catching_up:
+            thread.views = [*map(weakref.ref, views)]
         return views
 
 

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
+from torch._guards import TracingContext
 from torch.fx.experimental import _config
 
 from stitch_agents.serving.answers import answering_as_eager
@@ -20,6 +21,7 @@ from stitch_agents.serving.backend import Backend, Declined, Due, Graph
 from stitch_agents.serving.buffers import separate
 from stitch_agents.serving.guards import Scope
 from stitch_agents.serving.images import steady_images, with_fixed_sizes
+from stitch_agents.serving.patches import Patches
 from stitch_agents.serving.rehearsal import Forecast, Uncopyable, first_difference
 from stitch_agents.serving.store import Options
 from stitch_agents.serving.summary import Abandoned, Call, Summary, thread
@@ -27,6 +29,7 @@ from stitch_agents.serving.traces import Trace, Traces
 from stitch_runtime.binding import GRADIENTS, check_device
 from stitch_runtime.dropin import may_leave_graph
 from stitch_runtime.errors import NotCompiledError, StitchError
+from stitch_runtime.hooks import has_global_hooks
 from stitch_runtime.tracing import is_tracing
 
 MAX_SIGNATURES = 32
@@ -83,6 +86,17 @@ def _reason(error: Exception) -> str:
     return shorten(lines[0], 120, placeholder=" ...") + place
 
 
+def _is_another_thread_compiling() -> bool:
+    """PyTorch has one flag for the process, and libraries take other paths while it is set."""
+    is_set = torch.compiler.is_compiling() and not torch.compiler.is_dynamo_compiling()
+    return is_set and not torch.compiler.is_exporting() and TracingContext.try_get() is None
+
+
+def _is_being_compiled() -> bool:
+    """Into a graph that must hold the whole call."""
+    return not (may_leave_graph() or _is_another_thread_compiling())
+
+
 class _Driver(BaseException):
     """The module cannot be traced, and may be calling the `generate()` of a part."""
 
@@ -98,9 +112,11 @@ class Served:
         """Whether it is left to eager PyTorch, so that its parts' calls are served as wholes."""
         self.rehearsed: set[object] = set()
         """The kinds of `generate()` whose programs have been started."""
+        self._patches = 0
+        """How many there had been when its traces began."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if thread.is_serving or is_tracing() or not may_leave_graph() or self._is_driver:
+        if thread.is_serving or is_tracing() or _is_being_compiled() or self._is_driver:
             return self.module._call_impl(*args, **kwargs)
         try:
             return self._serve(args, kwargs)
@@ -119,16 +135,26 @@ class Served:
         lenient: Callable[..., Callable[..., Any]] = torch._dynamo.config.patch(
             suppress_errors=True
         )
-        return lenient(torch.compile(_own_enter(), backend=self.backend, dynamic=True))
+        return lenient(torch.compile(_own_enter(), backend=replace(self.backend), dynamic=True))
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _serve(self, args: Any, kwargs: Any) -> Any:
         thread.is_serving = True
         try:
+            self._drop_outdated()
             with self.backend.summary.counting() as call:
                 return self._run(call, args, kwargs)
         finally:
             thread.is_serving = False
+            if self.backend.patches:
+                self.backend.patches.watch()
+
+    def _drop_outdated(self) -> None:
+        """Dynamo keeps its graphs by code object and by backend, so new ones start without any."""
+        if self.backend.patches and (count := self.backend.patches.count()) != self._patches:
+            self._patches, self._break = count, None
+            for name in ("_traces", "_in_parts"):
+                vars(self).pop(name, None)
 
     def is_whole(self) -> bool:
         """Whether a call from here would be served as one graph, as far as is known."""
@@ -141,6 +167,8 @@ class Served:
             return GRADIENTS
         if torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state():
             return "the call is being traced or transformed"
+        if has_global_hooks():
+            return "a forward hook is registered for all modules"
         try:
             if not torch.cuda.is_initialized():
                 check_device(torch.device("cpu"))
@@ -250,6 +278,9 @@ class Served:
 
     def _run(self, call: Call, args: Any, kwargs: Any) -> Any:
         failure = None
+        if _is_another_thread_compiling():
+            self.backend.summary.note(call, "another thread was compiling")
+            return _enter(self.module, args, kwargs)
         if (cause := self._obstacle()) is None:
             try:
                 return self._run_traced(call, args, kwargs)
@@ -272,7 +303,7 @@ class Served:
 
 def serve(model: torch.nn.Module, options: Options) -> None:
     """A part is served where it is called from outside, as `generate()` calls an encoder."""
-    backend = Backend(options, Summary(type(model).__name__), integers={})
+    backend = Backend(options, Summary(type(model).__name__), integers={}, patches=Patches(model))
     for part in model.modules():
         if part is model or part._modules:
             part._compiled_call_impl = Served(part, backend)

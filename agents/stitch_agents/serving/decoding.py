@@ -16,8 +16,9 @@ from typing import Any
 
 import torch
 
+from stitch_agents.serving.buffers import separate
 from stitch_agents.serving.calls import Served
-from stitch_agents.serving.rehearsal import Uncopyable, copy_of
+from stitch_agents.serving.rehearsal import Uncopyable, copy_of, same_draws
 from stitch_agents.serving.sampling import Criteria, chained, is_inert, last_length
 from stitch_agents.serving.stand_ins import LateStop, LookingAhead, Repeating
 from stitch_agents.serving.summary import Abandoned, thread
@@ -50,9 +51,9 @@ def _rehearse(loop: Any, served: Served, call: dict[str, Any], kwargs: dict[str,
     steps = min(REHEARSED_TOKENS, last_length(call["stopping_criteria"]) - ids.shape[-1])
     stop = LateStop(loop.__globals__["StopCheck"](None), 0, is_private=True, is_undisturbed=False)
     model = LookingAhead(served.module, stop, steps)
-    with served.backend.summary.rehearsing(), suppress(Abandoned, Uncopyable):
+    with served.backend.summary.rehearsing(), same_draws(), suppress(Abandoned, Uncopyable):
         copied = copy_of(kwargs, served.module)
-        _run(loop, model, call | plain | {"generation_config": config}, copied)
+        _run(loop, model, call | plain | {"generation_config": config, "streamer": None}, copied)
 
 
 def _is_the_librarys(model: Any) -> bool:
@@ -87,16 +88,21 @@ def _looking_ahead(loop: Any) -> Callable[..., Any]:
         _rehearse(loop, served, call, rest)
         is_users = any(getattr(value, "_is_user_defined", False) for value in rest.values())
         is_private = not (is_users or call["generation_config"].return_dict_in_generate)
-        # A streamer may look at the user's cache, or end the loop by raising.
         processors, criteria = call["logits_processor"], call["stopping_criteria"]
-        end = 0 if is_users and streamer is not None else last_length(criteria)
+        # A streamer of the user's may change the model, and any may end the loop by raising.
+        must_wait = not is_inert(streamer) or (is_users and streamer is not None)
+        end = 0 if must_wait else last_length(criteria)
         parts = (streamer, processors, criteria, *processors, *criteria)
         if is_undisturbed := all(map(is_inert, parts)):
             call["logits_processor"] = chained(processors)
             call["stopping_criteria"] = Criteria(criteria)
         stop = LateStop(loop.__globals__["StopCheck"](streamer), end, is_private, is_undisturbed)
         repeats = is_undisturbed and end and _can_repeat(model, loop, call["generation_config"])
-        return _run(loop, (Repeating if repeats else LookingAhead)(model, stop), call, rest)
+        try:
+            return _run(loop, (Repeating if repeats else LookingAhead)(model, stop), call, rest)
+        finally:
+            separate(() if is_private else thread.views)  # the caller may view or save them
+            thread.views = ()
 
     return sample
 

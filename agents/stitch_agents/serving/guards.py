@@ -5,6 +5,7 @@ that was taken when the trace was made, in whichever process, the trace holds fo
 """
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from types import CodeType, FunctionType, ModuleType
@@ -67,6 +68,11 @@ class _Portraits(dict[int, str]):
         return self.of(type(value)) + ("" if isinstance(value, torch.nn.Module) else _plain(value))
 
 
+def portraits(functions: Iterable[tuple[str, FunctionType]]) -> list[str]:
+    known = _Portraits()
+    return sorted(name + known.of(function) for name, function in functions)
+
+
 def _function_in(attribute: object) -> FunctionType | None:
     if isinstance(attribute, property | staticmethod | classmethod):
         attribute = attribute.fget if isinstance(attribute, property) else attribute.__func__
@@ -87,9 +93,9 @@ class Built(dynamo.CheckFunctionManager):
 
     def digest(self) -> str:
         install_generation_tagging_init()  # as Dynamo does to `nn.Module` when it first traces
-        portraits, held = _Portraits(), self._held
+        known, held = _Portraits(), self._held
         text = _IDENTITY.sub(
-            lambda number: portraits.of(held[number[0]]) if number[0] in held else number[0],
+            lambda number: known.of(held[number[0]]) if number[0] in held else number[0],
             _ADDRESS.sub("", str(self.guard_manager)),
         )
         return digest(*sorted(text.splitlines()), str(GlobalStateGuard().__getstate__()))

@@ -113,7 +113,7 @@ def _differences(got: Any, want: Any, way: str, tolerance: float, seen: set[int]
             yield from _differences(ours.get(key), theirs.get(key), f"{way}.{key}", tolerance, seen)
 
 
-def _same_draws() -> Any:
+def same_draws() -> Any:
     on_gpu = torch.cuda.is_initialized()
     return torch.random.fork_rng([torch.cuda.current_device()] if on_gpu else [])
 
@@ -132,7 +132,7 @@ def first_difference(
 
     def outcome(call: Callable[..., Any]) -> dict[str, Any]:
         args, kwargs = copy_of(arguments, module)
-        with _same_draws():
+        with same_draws():
             return {"result": call(module, args, kwargs), "args": args, "kwargs": kwargs}
 
     def difference() -> str | None:
@@ -165,7 +165,7 @@ class Forecast:
         written = {n: inputs[n] for n, node in enumerate(nodes) if is_written(node)}
         copies = copy.deepcopy(written)
         given = dict(enumerate(inputs)) | copies
-        with _same_draws():
+        with same_draws():
             self._results = [*trees.tensors_in(traced(*given.values()))]
         self._written = [(nodes[n].name, copies[n], real) for n, real in written.items()]
         self._scope = scope

@@ -4,7 +4,7 @@ import threading
 import time
 import weakref
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -55,6 +55,8 @@ class _Thread(threading.local):
     call: Call | None = None
     doubt: Doubt | None = None
     is_generating = False
+    views: Sequence[weakref.ref[torch.Tensor]] = ()
+    """Of a cache's buffers, as the last call in `generate()` handed them out."""
     catching_up: Any = None
     """A `Repeat`, whose results its graph is to return in place of running."""
     is_rehearsing = False

@@ -27,7 +27,7 @@ from torch._guards import Source, TracingContext
 from torch.utils import _pytree as pytree
 
 from stitch_agents.serving.backend import Backend, Facts, Graph
-from stitch_agents.serving.guards import Built, Guards, Scope
+from stitch_agents.serving.guards import Built, Guards, Scope, portraits
 from stitch_agents.serving.store import version
 from stitch_compiler.frontends.origins import is_torch_file
 from stitch_runtime import cache, support
@@ -81,9 +81,10 @@ class Trace:
                 self._argument_guards = few.build(stored.code, scope, stored.names)
         return holds
 
-    def digest(self) -> str:
+    def digest(self, module: torch.nn.Module) -> str:
         texts = (Path(file).read_bytes() for file in self.stored.files if Path(file).is_file())
-        return cache.digest(self.guards.digest(), *texts)
+        functions = portraits(self.stored.facts.code.functions(module))
+        return cache.digest(self.guards.digest(), *texts, *functions)
 
 
 def _code(marshalled: bytes, constants: tuple[object, ...]) -> CodeType:
@@ -224,7 +225,9 @@ class Traces:
             with suppress(Exception):
                 _Pickler(data := io.BytesIO()).dump(trace.stored)
                 (folder := self._folder(scope)).mkdir(parents=True, exist_ok=True)
-                support.write_atomically({folder / f"{trace.digest()}.pickle": data.getvalue()})
+                support.write_atomically(
+                    {folder / f"{trace.digest(self._module)}.pickle": data.getvalue()}
+                )
                 for old in _newest_first(folder)[MAX_STORED:]:
                     old.unlink()
 
@@ -241,7 +244,7 @@ class Traces:
                 if stored.guards.suits_sizes(scope, stored.names):
                     del self._untried[folder][digest]
                     trace = Trace.of(stored, Graph(stored.facts, self._backend), scope)
-                    if trace.guards.check(scope) and trace.digest() == digest:
+                    if trace.guards.check(scope) and trace.digest(self._module) == digest:
                         self.add(trace)
                         return trace
         return None

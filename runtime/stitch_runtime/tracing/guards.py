@@ -34,6 +34,12 @@ def _copy(entries: dict[Any, Any]) -> dict[Any, Any]:
     return dict(OrderedDict.items(entries) if type(entries) is OrderedDict else dict.items(entries))
 
 
+def class_dict(kind: type) -> dict[str, Any]:
+    """The one behind `vars(kind)`, whose version tells of each change."""
+    entries: dict[str, Any] = gc.get_referents(vars(kind))[0]
+    return entries
+
+
 class Place:
     """Something that can change, with what it held when it was found."""
 

@@ -162,7 +162,7 @@ class Reach:
             self._place("the environment variable ", vars(value)["_data"])
         elif issubclass(kind, type):
             if not value.__flags__ & _IMMUTABLE_TYPE:
-                (entries,) = gc.get_referents(vars(value))
+                entries = guards.class_dict(value)
                 yield from self._attributes(self._place(f"{value.__name__}.", entries, value))
                 self.places.append(Attribute(f"{value.__name__}.__bases__", value, "__bases__"))
                 yield from ((label, base) for base in value.__bases__)
