@@ -12,6 +12,7 @@ from helpers import Function
 from stitch_agents import stitch, summary
 from stitch_agents.serving.repeats import Repeat
 from stitch_agents.serving.stand_ins import LateStop
+from stitch_runtime import FallbackWarning
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 CONFIG = {"vocab_size": 16, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
@@ -136,3 +137,17 @@ def test_a_forward_that_calls_generate_has_its_decoder_served(scripted_programs)
     expected = model(ids := torch.tensor([[6, 7, 3]], device=DEVICE))
     assert torch.equal(stitch(model)(ids), expected)
     assert summary(model).cuda_calls == summary(model).calls == 1
+
+
+def test_hidden_states_are_served_once_the_library_has_set_up_its_hooks(
+    scripted_programs, monkeypatch
+):
+    monkeypatch.setattr("stitch_runtime.dropin.strict", lambda: False)
+    eager = hf.LlamaModel(hf.LlamaConfig(**CONFIG, use_cache=False)).eval().to(DEVICE)
+    model, ids = stitch(copy.deepcopy(eager)), torch.tensor([[6, 7, 3]], device=DEVICE)
+    with pytest.warns(FallbackWarning):
+        model(ids, output_hidden_states=True)
+    for wanted in (True, False, True):
+        got, want = (each(ids, output_hidden_states=wanted).to_tuple() for each in (model, eager))
+        torch.testing.assert_close(got, want)
+    assert summary(model).cuda_calls == 3

@@ -33,6 +33,8 @@ from stitch_runtime.hooks import has_global_hooks
 from stitch_runtime.tracing import is_tracing
 
 MAX_SIGNATURES = 32
+MAX_RETRIES = 2
+"""Of a trace that failed in a call which set something up, as transformers does its hooks."""
 COMPARED = "Dynamo's graph was being compared with it, and it could not be run twice"
 _DYNAMOS = (FailOnRecompileLimitHit, TorchDynamoException)
 _SHAPES: Any = _config
@@ -86,6 +88,14 @@ def _reason(error: Exception) -> str:
     return shorten(lines[0], 120, placeholder=" ...") + place
 
 
+def _extent(module: torch.nn.Module) -> int:
+    """How many attributes, buffers and hooks it has, in all its parts."""
+    tables = (
+        (vars(m), m._buffers, m._forward_hooks, m._forward_pre_hooks) for m in module.modules()
+    )
+    return sum(len(table) for each in tables for table in each)
+
+
 def _is_another_thread_compiling() -> bool:
     """PyTorch has one flag for the process, and libraries take other paths while it is set."""
     is_set = torch.compiler.is_compiling() and not torch.compiler.is_dynamo_compiling()
@@ -108,6 +118,7 @@ class Served:
         self.module, self.backend = module, backend
         self._break: str | None = None
         """Why Dynamo cannot trace the module as one graph."""
+        self._retries = 0
         self._is_driver = False
         """Whether it is left to eager PyTorch, so that its parts' calls are served as wholes."""
         self.rehearsed: set[object] = set()
@@ -296,8 +307,11 @@ class Served:
                 call.has_compiled = True
         if cause:
             self.backend.summary.miss(call, cause)
+        before = failure and _extent(self.module)
         result = _enter(self.module, args, kwargs)
-        self._break = self._break or failure  # only now is it known not to be the caller's mistake
+        if failure:  # only now is it known not to be the caller's mistake
+            has_set_up = _extent(self.module) != before and self._retries < MAX_RETRIES
+            self._break, self._retries = None if has_set_up else failure, self._retries + 1
         return result
 
 
