@@ -1,7 +1,10 @@
 """A trace is checked against eager PyTorch, and is used again only where it would be made again."""
 
 import copy
+import inspect
 import math
+import os
+import textwrap
 
 import pytest
 import torch
@@ -259,3 +262,106 @@ def test_the_check_repeats_no_effect(traced):
         model(x), counter(x, [])
     assert len(seen) == 2 and counter.total.tolist() == [2] * 4
     assert summary(counter).cuda_calls == 1
+
+
+def through_data(m, x):
+    m.mean.data.mul_(0.9).add_(x.mean(0))
+    return x - m.mean
+
+
+def adding_to(total):
+    return lambda y: total.add_(y[0]) * y
+
+
+@pytest.mark.parametrize(
+    ("function", "more"),
+    [
+        (lambda m, x: m.norm(x), lambda _: []),
+        (through_data, lambda _: []),
+        (lambda _, x, state: x * state.add_(1), lambda m: [m.mean]),
+        (lambda _, x, callback: callback(x) * 2, lambda m: [adding_to(m.mean.detach())]),
+    ],
+    ids=["statistics", ".data", "its own buffer", "a closure"],
+)
+def test_a_comparison_repeats_no_write(function, more, traced):
+    eager = Function(function, norm=nn.BatchNorm1d(4))
+    eager.register_buffer("mean", torch.zeros(4))
+    model = stitch(copy.deepcopy(eager.to(DEVICE)))
+    for _ in range(3):
+        x = torch.randn(3, 4, device=DEVICE)
+        assert_matches(model(x, *more(model)), eager(x, *more(eager)))
+        assert_matches(model.state_dict(), eager.state_dict())
+    assert summary(model).cuda_calls == 2
+
+
+def test_an_assertion_about_a_result_is_made(traced):
+    def step(m, x):
+        y = m.fc(x)
+        assert y.isfinite().all(), "it diverged"
+        return y * 2
+
+    names = {}
+    exec(textwrap.dedent(inspect.getsource(step)), names)  # as written, and not as pytest has it
+    model = stitch(Function(names["step"], fc=nn.Linear(4, 4, device=DEVICE)))
+    x = torch.randn(3, 4, device=DEVICE)
+    assert_matches(model(x), model.fc(x) * 2)
+    with pytest.raises(AssertionError, match="it diverged"):
+        model(x / 0)
+
+
+def with_defaults(m, x):
+    try:
+        x = x * m.gain
+    except AttributeError:
+        x = x * 2
+    try:
+        x = x + m.table["shift"]
+    except KeyError:
+        x = x + 1
+    return -x if os.getenv("TRACES_NEGATE") else x
+
+
+def test_a_name_that_was_missing_is_noticed_when_it_comes(traced, monkeypatch):
+    model, x = stitch(Function(with_defaults, table={})), torch.randn(3, 4, device=DEVICE)
+    for change in (
+        list,
+        lambda: setattr(model, "gain", 2.00001),
+        lambda: model.table.update(shift=1.00001),
+        lambda: monkeypatch.setenv("TRACES_NEGATE", "1"),
+    ):
+        change()
+        assert torch.equal(model(x), model.forward(x))
+    assert summary(model).cuda_calls == 4
+
+
+def test_the_order_of_keywords_counts(traced):
+    class Joins(nn.Module):
+        def forward(self, **parts):
+            return torch.cat([*parts.values()]) * 2
+
+    model, (a, b) = stitch(Joins()), torch.randn(2, 3, device=DEVICE)
+    for parts in ({"a": a, "b": b}, {"b": b, "a": a}):
+        assert torch.equal(model(**parts), model.forward(**parts))
+
+
+def test_a_hook_that_collects_is_not_traced_for_every_call(lenient, traced):
+    model, seen, x = stitch(Scaled()), [], torch.randn(3, 4, device=DEVICE)
+    hook = model.fc.register_forward_hook(lambda _, __, y: seen.append(y))
+    with pytest.warns(FallbackWarning, match="as a counter or a list does"):
+        results = [model(x) for _ in range(10)]
+    assert_matches(results, seen)
+    assert len(traced) == 4
+    hook.remove()
+    assert_matches(model(x), seen[0])
+    assert summary(model).cuda_calls == 1
+
+
+def test_an_encoders_padding_is_eagers_though_the_first_batch_has_none(lenient, traced):
+    layer = nn.TransformerEncoderLayer(4, 2, 8, batch_first=True)
+    eager = nn.TransformerEncoder(layer, 1).eval().to(DEVICE)
+    model, x = stitch(copy.deepcopy(eager)), torch.randn(2, 5, 4, device=DEVICE)
+    padding = torch.zeros(2, 5, dtype=torch.bool, device=DEVICE)
+    with pytest.warns(FallbackWarning, match="enable_nested_tensor"):
+        model(x, src_key_padding_mask=padding)
+    padding[0, 3:] = True
+    assert_matches(*(each(x, src_key_padding_mask=padding) for each in (model, eager)))

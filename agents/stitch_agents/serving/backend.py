@@ -1,6 +1,7 @@
 """The backend of `torch.compile`, which `stitch()` uses too."""
 
 import math
+import weakref
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -20,7 +21,7 @@ from stitch_agents.serving.store import Options, SizesError, Suited
 from stitch_agents.serving.summary import Abandoned, Call, Summary, thread
 from stitch_compiler.errors import CaptureError
 from stitch_compiler.frontends.dynamo import Standalone, standalone
-from stitch_compiler.frontends.dynamo.views import tensors_of
+from stitch_compiler.frontends.dynamo.views import reveal_writes, tensors_of
 from stitch_runtime.binding import check_device
 from stitch_runtime.errors import NotCompiledError
 
@@ -42,7 +43,8 @@ class Backend:
     """The one value that each has had, or None if it varies. Dynamo leaves them all open."""
     is_whole: bool = False
     """Whether each graph is a whole call, whose caller takes a `Due` or a `Declined`."""
-    patches: Patches | None = None
+    patches: "weakref.ref[Patches] | None" = None
+    """Weak, since Dynamo keeps each backend for good."""
 
     def varies(self, name: str, value: int, is_length: bool) -> bool:
         """One that has been fixed stays so when a length reaches it, as a sliding window does."""
@@ -93,6 +95,7 @@ class Facts:
     @staticmethod
     def of(traced: fx.GraphModule, backend: Backend) -> "Facts":
         made, refusal = None, None
+        reveal_writes(traced.graph)
         try:
             if backend.is_worth_compiling(traced.graph):
                 made = standalone(traced, backend.varies, grows=backend.is_whole)
@@ -114,8 +117,8 @@ class Graph:
     ) -> None:
         """One that an earlier process has stored is not `traced`."""
         self.facts, self._backend, self.traced = facts, backend, traced
-        if backend.patches:
-            backend.patches.add(facts.code)
+        if backend.patches and (patches := backend.patches()):
+            patches.add(facts.code)
         self.runs = 0
         self._due: float = 0 if backend.is_whole else math.inf
         self.is_being_checked = False
@@ -202,7 +205,8 @@ class Graph:
         if not (caches and buffers):
             return graph.finish(*inputs, *results)
         grown = (*caches.grown(buffers), *buffers.growth.integers(inputs, 0))
-        if doubt is not None and doubt.is_undisturbed and not (graph.written or graph.checks):
+        is_plain = not (graph.written or graph.checks or graph.asserts)
+        if doubt is not None and doubt.is_undisturbed and is_plain:
             doubt.repeat = Repeat(self, buffers, inputs, results)
         return graph.finish(*inputs, *grown, *results)
 

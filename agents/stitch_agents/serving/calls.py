@@ -3,10 +3,11 @@
 import builtins
 import gc
 import re
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from textwrap import shorten
 from types import FunctionType
 from typing import Any
@@ -22,10 +23,17 @@ from stitch_agents.serving.buffers import separate
 from stitch_agents.serving.guards import Scope
 from stitch_agents.serving.images import steady_images, with_fixed_sizes
 from stitch_agents.serving.patches import Patches
-from stitch_agents.serving.rehearsal import Forecast, Uncopyable, first_difference
+from stitch_agents.serving.rehearsal import (
+    Forecast,
+    Uncopyable,
+    first_difference,
+    holds_any,
+    watching_padding,
+)
 from stitch_agents.serving.store import Options
 from stitch_agents.serving.summary import Abandoned, Call, Summary, thread
 from stitch_agents.serving.traces import Trace, Traces
+from stitch_compiler.frontends.origins import is_library_file
 from stitch_runtime.binding import GRADIENTS, check_device
 from stitch_runtime.dropin import may_leave_graph
 from stitch_runtime.errors import NotCompiledError, StitchError
@@ -33,6 +41,8 @@ from stitch_runtime.hooks import has_global_hooks
 from stitch_runtime.tracing import is_tracing
 
 MAX_SIGNATURES = 32
+MAX_NOVELTIES = 4
+"""From then on only every 64th such call is traced."""
 MAX_RETRIES = 2
 """Of a trace that failed in a call which set something up, as transformers does its hooks."""
 COMPARED = "Dynamo's graph was being compared with it, and it could not be run twice"
@@ -74,9 +84,22 @@ def _enter(module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
     return module._call_impl(*args, **kwargs)
 
 
-def _own_enter() -> FunctionType:
+def _eagerly(graph: Graph, module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
+    """For a comparison with the graph."""
+    with watching_padding(module, graph.note_check):
+        return _enter(module, args, kwargs)
+
+
+def _enter_in_order(module: torch.nn.Module, args: Any, kwargs: Any) -> Any:
+    """Dynamo guards the order of keywords only where it sees them listed."""
+    return module._call_impl(*args, **{name: kwargs[name] for name in list(kwargs)})
+
+
+def _own_enter(module: torch.nn.Module) -> FunctionType:
     """Dynamo keeps its graphs, and counts them, for each code object. It adds to the globals."""
-    return FunctionType(_enter.__code__.replace(), {"__name__": __name__, "__builtins__": builtins})
+    file = getattr(getattr(module.forward, "__code__", None), "co_filename", "<unknown>")
+    code = (_enter if is_library_file(file) and file[0] != "<" else _enter_in_order).__code__
+    return FunctionType(code.replace(), {"__name__": __name__, "__builtins__": builtins})
 
 
 def _reason(error: Exception) -> str:
@@ -114,8 +137,8 @@ class _Driver(BaseException):
 class Served:
     """Stands where `Module.compile` puts its function, so copies and pickles start without it."""
 
-    def __init__(self, module: torch.nn.Module, backend: Backend) -> None:
-        self.module, self.backend = module, backend
+    def __init__(self, module: torch.nn.Module, backend: Backend, patches: Patches) -> None:
+        self.module, self.backend, self._patches = module, backend, patches
         self._break: str | None = None
         """Why Dynamo cannot trace the module as one graph."""
         self._retries = 0
@@ -123,8 +146,10 @@ class Served:
         """Whether it is left to eager PyTorch, so that its parts' calls are served as wholes."""
         self.rehearsed: set[object] = set()
         """The kinds of `generate()` whose programs have been started."""
-        self._patches = 0
-        """How many there had been when its traces began."""
+        self._patched = 0
+        """How many patches there had been when its traces began."""
+        self._extent = self._novelties = 0
+        """Calls in a row that no trace held for, since one that could not be run twice."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if thread.is_serving or is_tracing() or _is_being_compiled() or self._is_driver:
@@ -139,14 +164,16 @@ class Served:
 
     @cached_property
     def _traces(self) -> Traces:
-        return Traces(self.module, replace(self.backend, is_whole=True), _own_enter())
+        return Traces(self.module, replace(self.backend, is_whole=True), _own_enter(self.module))
 
     @cached_property
     def _in_parts(self) -> Callable[..., Any]:
         lenient: Callable[..., Callable[..., Any]] = torch._dynamo.config.patch(
             suppress_errors=True
         )
-        return lenient(torch.compile(_own_enter(), backend=replace(self.backend), dynamic=True))
+        return lenient(
+            torch.compile(_own_enter(self.module), backend=replace(self.backend), dynamic=True)
+        )
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _serve(self, args: Any, kwargs: Any) -> Any:
@@ -157,13 +184,12 @@ class Served:
                 return self._run(call, args, kwargs)
         finally:
             thread.is_serving = False
-            if self.backend.patches:
-                self.backend.patches.watch()
+            self._patches.watch()
 
     def _drop_outdated(self) -> None:
         """Dynamo keeps its graphs by code object and by backend, so new ones start without any."""
-        if self.backend.patches and (count := self.backend.patches.count()) != self._patches:
-            self._patches, self._break = count, None
+        if (count := self._patches.count()) != self._patched:
+            self._patched, self._break = count, None
             for name in ("_traces", "_in_parts"):
                 vars(self).pop(name, None)
 
@@ -187,14 +213,21 @@ class Served:
             return str(error)
         return None
 
-    def _check(self, graph: Graph, function: Callable[..., Any], scope: Scope) -> bool:
+    def _check(self, due: Due, function: Callable[..., Any], scope: Scope) -> bool:
         """Whether it could be compared with eager on copies. If eager raises, so does the call."""
+        graph = due.graph
+        written = graph.facts.standalone.written if graph.facts.standalone else ()
+        if holds_any(self.module, [due.inputs[place] for place in written]):
+            return False  # an argument that is the module's own would not be copied
         graph.is_being_checked = True
         # There may be no room for the copies, or Dynamo may tell them from the arguments.
         skipping = suppress(torch.OutOfMemoryError, Uncopyable, Due, Declined, Abandoned)
         try:
             with self.backend.summary.rehearsing(), skipping:
-                arguments, calls = (scope["args"], scope["kwargs"]), (_enter, function)
+                arguments, calls = (
+                    (scope["args"], scope["kwargs"]),
+                    (partial(_eagerly, graph), function),
+                )
                 graph.note_check(
                     first_difference(self.module, arguments, calls, graph.facts.tolerance)
                 )
@@ -213,8 +246,9 @@ class Served:
             forecast = Forecast(graph.traced, due.inputs, scope)
         except Exception as error:  # if it is the caller's mistake, eager will say so
             raise Declined(f"Dynamo's graph could not be run ({_reason(error)})") from None
-        result = _enter(**scope)
+        result = _eagerly(graph, **scope)
         call.graphs += 1
+        self._novelties += not graph.runs
         graph.note_check(forecast.first_difference(result, graph.facts.tolerance))
         if graph.difference:
             summary.miss(call, graph.difference)
@@ -231,10 +265,10 @@ class Served:
         if graph.facts.refusal:
             graph.note_check(None)
         elif not graph.traced:
-            if not self._check(graph, function, scope) or graph.difference:
+            if not self._check(due, function, scope) or graph.difference:
                 self._traces.discard(graph)  # that may be its program's rounding: trace it again
                 return self._run_whole(call, scope)
-        elif not (graph.facts.can_rehearse and self._check(graph, function, scope)):
+        elif not (graph.facts.can_rehearse and self._check(due, function, scope)):
             return self._run_beside(call, due, scope)
         elif trace and graph.facts.standalone and not (graph.difference or graph.runs):
             self._traces.save(trace, scope)
@@ -243,6 +277,11 @@ class Served:
 
     def _learn(self, call: Call, scope: Scope) -> Any:
         """For a call that no trace holds for yet."""
+        if self._extent != (extent := _extent(self.module)):  # as when a hook is removed
+            self._extent, self._novelties = extent, 0
+        if self._novelties >= MAX_NOVELTIES and self._novelties % 64:
+            self._novelties += 1
+            raise Declined("each call changes Python that it reads, as a counter or a list does")
         images = steady_images(self.backend, **scope)
         if stored := self._traces.load(scope):
             return stored.function(**scope)
@@ -267,9 +306,11 @@ class Served:
                 result = trace.function(**scope)
                 if loop is not None and trace.graph.facts.can_rehearse:
                     loop.last = trace
-                return result
-            with _tracing():
-                return self._learn(call, scope)
+            else:
+                with _tracing():
+                    result = self._learn(call, scope)
+            self._novelties = 0
+            return result
         except Due as raised:
             due = raised.with_traceback(None)
         with _tracing():
@@ -317,10 +358,13 @@ class Served:
 
 def serve(model: torch.nn.Module, options: Options) -> None:
     """A part is served where it is called from outside, as `generate()` calls an encoder."""
-    backend = Backend(options, Summary(type(model).__name__), integers={}, patches=Patches(model))
+    patches = Patches(model)
+    backend = Backend(
+        options, Summary(type(model).__name__), integers={}, patches=weakref.ref(patches)
+    )
     for part in model.modules():
         if part is model or part._modules:
-            part._compiled_call_impl = Served(part, backend)
+            part._compiled_call_impl = Served(part, backend, patches)
 
 
 def stop_serving(model: torch.nn.Module) -> None:

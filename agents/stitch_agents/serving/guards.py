@@ -58,7 +58,7 @@ class _Portraits(dict[int, str]):
         if value is torch.Tensor:  # the runtime wraps some of its methods when a program is loaded
             return repr(value)
         if isinstance(value, type):  # Dynamo takes its methods for granted
-            found = ((name, _function_in(each)) for name, each in vars(value).items())
+            found = ((name, function_in(each)) for name, each in vars(value).items())
             methods = sorted(name + self.of(function) for name, function in found if function)
             return digest(repr(value), *methods, *map(self.of, value.__bases__))
         if isinstance(value, torch.Tensor):
@@ -70,10 +70,10 @@ class _Portraits(dict[int, str]):
 
 def portraits(functions: Iterable[tuple[str, FunctionType]]) -> list[str]:
     known = _Portraits()
-    return sorted(name + known.of(function) for name, function in functions)
+    return sorted(name + known.of(each) + _plain(each.__defaults__) for name, each in functions)
 
 
-def _function_in(attribute: object) -> FunctionType | None:
+def function_in(attribute: object) -> FunctionType | None:
     if isinstance(attribute, property | staticmethod | classmethod):
         attribute = attribute.fget if isinstance(attribute, property) else attribute.__func__
     return attribute if isinstance(attribute, FunctionType) else None

@@ -1,15 +1,23 @@
-"""Notices that a method or a function of traced code has been replaced. Dynamo's guards do not."""
+"""Notices changes to Python that Dynamo's guards take for granted.
 
+Those are a method or a function that is replaced, and a name that was missing and now is not: an
+environment variable, or an attribute or key whose absence `forward` caught.
+"""
+
+import dis
+import os
 import sys
-import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass
-from types import FunctionType, SimpleNamespace
+from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any
 
 import torch
 from torch._guards import TracingContext
+from torch.utils import _pytree as pytree
 
+from stitch_agents.serving.guards import function_in, portraits
+from stitch_compiler.frontends.origins import is_users_file
 from stitch_runtime.tracing.guards import Attribute, Entries, Guards, Place, class_dict
 
 _IMPLICIT = {"forward", "__call__"}
@@ -17,11 +25,24 @@ _DYNAMOS = {"__init__", "__setstate__"}
 """It wraps these of `nn.Module` when it first traces."""
 _NOTHING = SimpleNamespace()
 """For `Guards`, in place of a module whose own attributes count."""
+_ENVIRONMENT: dict[bytes, bytes] = vars(os.environ)["_data"]
 
 
 def _is_function(value: object) -> bool:
     is_called = callable(value) and not isinstance(value, torch.nn.Module)
     return is_called or isinstance(value, property | classmethod)
+
+
+def _catches(code: CodeType) -> bool:
+    """Whether it has a `try` or a `with`."""
+    return any(each.opname == "PUSH_EXC_INFO" for each in dis.get_instructions(code))
+
+
+def _table(label: str, entries: dict[Any, Any], keys: set[Any]) -> Entries:
+    table = Entries(label, entries)
+    table.keys = keys
+    table.saved = table.read()
+    return table
 
 
 @dataclass(frozen=True)
@@ -30,69 +51,101 @@ class Code:
 
     modules: frozenset[str] = frozenset()
     names: frozenset[str] = frozenset()
+    variables: frozenset[bytes] = frozenset()
+    """All that it may have looked for in the environment."""
+    tried: frozenset[str] = frozenset()
+    """The attributes and keys that the user's code names where it catches exceptions."""
 
     @staticmethod
     def traced() -> "Code":
         """Of the frame that Dynamo has just traced."""
-        codes = TracingContext.get_traced_code() or ()
-        files = {code.co_filename for code in codes}
-        loaded = ((k, getattr(module, "__dict__", {})) for k, module in [*sys.modules.items()])
-        names = {name for code in codes for name in (code.co_name, *code.co_names)}
-        modules = (name for name, variables in loaded if variables.get("__file__") in files)
-        return Code(frozenset(modules), frozenset(names))
 
-    def tables(self, model: torch.nn.Module) -> Iterator[Entries]:
+        def texts(code: CodeType) -> Iterator[str]:
+            constants = pytree.tree_leaves(code.co_consts)
+            return (each for each in constants if isinstance(each, str) and each.isidentifier())
+
+        codes = {*(TracingContext.get_traced_code() or ())}
+        loaded = {k: getattr(m, "__dict__", {}).get("__file__") for k, m in [*sys.modules.items()]}
+        files = {code.co_filename for code in codes}
+        modules = {name for name, file in loaded.items() if file in files}
+        modules |= {"__main__"} if files.difference(loaded.values()) else set()  # a notebook's
+        names = {name for code in codes for name in (code.co_name, *code.co_names)}
+        asking = codes if names & {"environ", "getenv"} else ()
+        catching = (code for code in codes if is_users_file(code.co_filename) and _catches(code))
+        return Code(
+            frozenset(modules),
+            frozenset(names),
+            frozenset(os.fsencode(text) for code in asking for text in texts(code)),
+            frozenset(name for code in catching for name in (*code.co_names, *texts(code))),
+        )
+
+    def __or__(self, other: "Code") -> "Code":
+        return Code(**{name: own | vars(other)[name] for name, own in vars(self).items()})
+
+    def _definitions(self, model: torch.nn.Module) -> Iterator[Entries]:
         """Each class and Python module that can define what it calls, with those names as keys."""
         classes = {base for part in model.modules() for base in type(part).__mro__}
-        names = (self.names | _IMPLICIT) - _DYNAMOS
+        names = self.names | _IMPLICIT
+
+        def functions_in(entries: dict[str, Any]) -> set[str]:
+            return {name for name in names & entries.keys() if _is_function(entries[name])}
+
         for module in self.modules | {kind.__module__ for kind in classes}:
-            variables = dict[str, Any](getattr(sys.modules.get(module), "__dict__", {}))
-            own = (each for each in variables.values() if issubclass(type(each), type))
-            classes |= {
-                kind for kind in own if module in self.modules and kind.__module__ == module
-            }
-            if keys := {name for name in names & variables.keys() if _is_function(variables[name])}:
-                yield _table(f"{module}.", vars(sys.modules[module]), keys)
-        methods = {
-            n for kind in classes for n in names & vars(kind).keys() if _is_function(vars(kind)[n])
-        }
+            variables: dict[str, Any] = getattr(sys.modules.get(module), "__dict__", {})
+            if module in self.modules:
+                own = (each for each in [*variables.values()] if issubclass(type(each), type))
+                classes |= {kind for kind in own if kind.__module__ == module}
+            if keys := functions_in(variables):
+                yield _table(f"{module}.", variables, keys)
+        methods = {name for kind in classes for name in functions_in(class_dict(kind))}
         for kind in classes:
-            yield _table(f"{kind.__qualname__}.", class_dict(kind), methods)
+            keys = methods - _DYNAMOS if kind is torch.nn.Module else methods
+            yield _table(f"{kind.__qualname__}.", class_dict(kind), keys)
 
-    def functions(self, model: torch.nn.Module) -> Iterator[tuple[str, FunctionType]]:
-        for table in self.tables(model):
-            found = table.saved.items()
-            yield from ((table.name(k), each) for k, each in found if type(each) is FunctionType)
+    def _absences(self, model: torch.nn.Module) -> Iterator[Entries]:
+        if unset := {name for name in self.variables if name not in _ENVIRONMENT}:
+            yield _table("the environment variable ", _ENVIRONMENT, unset)
+        for path, part in model.named_modules() if self.tried else ():
+            for name, value in {"": part, **vars(part)}.items():
+                entries = value if isinstance(value, dict) else getattr(value, "__dict__", None)
+                if isinstance(entries, dict):
+                    yield _table(f"{path}.{name}.", entries, {*self.tried.difference(entries)})
 
+    def _functions(self, model: torch.nn.Module) -> Iterator[tuple[str, FunctionType]]:
+        for table in self._definitions(model):
+            found = ((table.name(key), function_in(each)) for key, each in table.saved.items())
+            yield from ((name, function) for name, function in found if function)
 
-def _table(label: str, entries: dict[str, Any], keys: set[str]) -> Entries:
-    table = Entries(label, entries)
-    table.keys = keys
-    table.saved = table.read()
-    return table
+    def places(self, model: torch.nn.Module) -> list[Place]:
+        codes = (Attribute(name, each, "__code__") for name, each in self._functions(model))
+        return [*self._definitions(model), *self._absences(model), *codes]
+
+    def state(self, model: torch.nn.Module) -> list[str]:
+        """Of those places, in words that are the same in every process."""
+        absent = (table.name(key) for table in self._absences(model) for key in table.keys or ())
+        return [*portraits(self._functions(model)), *sorted(absent)]
 
 
 class Patches:
     """Of all the graphs of one model."""
 
     def __init__(self, model: torch.nn.Module) -> None:
-        self._model = weakref.ref(model)  # Dynamo keeps each backend for good
+        self._model = model
         self._code = self._watched = Code()
         self._guards: Guards | None = None
         self._count = 0
 
     def add(self, code: Code) -> None:
-        self._code = Code(self._code.modules | code.modules, self._code.names | code.names)
+        self._code |= code
 
     def count(self) -> int:
-        """Of the times that something was found replaced."""
+        """Of the times that something was found changed."""
         if self._guards and self._guards.change(_NOTHING):
             self._count, self._guards, self._watched = self._count + 1, None, Code()
         return self._count
 
     def watch(self) -> None:
         """After a call, since Dynamo patches things of its own while it traces."""
-        if self._watched is not self._code and (model := self._model()) is not None:
-            places: list[Place] = [*self._code.tables(model)]
-            places += (Attribute(name, f, "__code__") for name, f in self._code.functions(model))
-            self._guards, self._watched = Guards(_NOTHING, Entries("", {}), places, []), self._code
+        if self._watched is not self._code:
+            self._guards = Guards(_NOTHING, Entries("", {}), self._code.places(self._model), [])
+            self._watched = self._code

@@ -9,6 +9,7 @@ import math
 import re
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from types import ModuleType
 from typing import Any
 
@@ -24,7 +25,8 @@ from stitch_runtime import trees
 from stitch_runtime.abi import TF32_MATMUL
 from stitch_runtime.requirements import precision_flags
 
-_ARGUMENT = re.compile(r"L(_|\[')(kw)?args")
+_ARGUMENT = re.compile(r"L(_|\[')(kw)?args(?!.*(closure|defaults|globals))")
+"""The way into one. A function among them is not copied, nor what it leads to."""
 _GLOBAL = re.compile(r"G\['__import_(\w+)'\]")
 _TF32_EPSILON = 2.0**-10
 
@@ -68,6 +70,27 @@ def copy_of(given: Any, module: torch.nn.Module) -> Any:
         return copy.deepcopy(given, {id(each): each for each in held})
     except Exception as error:  # whatever a user's class raises, or a lack of memory
         raise Uncopyable from error
+
+
+def holds_any(module: torch.nn.Module, tensors: Sequence[torch.Tensor]) -> bool:
+    held = {*map(id, (*module.parameters(), *module.buffers()))} if tensors else set()
+    return not held.isdisjoint(map(id, tensors))
+
+
+@contextmanager
+def watching_padding(module: torch.nn.Module, differ: Callable[[str], None]) -> Iterator[None]:
+    """An untraced encoder gives zeros where it is padded, which this call's mask may not show."""
+
+    def watch(encoder: Any, args: Any, kwargs: Any) -> None:
+        mask = kwargs.get("src_key_padding_mask", args[2] if args[2:] else None)
+        if mask is not None and encoder.use_nested_tensor and not encoder.training:
+            differ("the padded positions of a TransformerEncoder with enable_nested_tensor")
+
+    with ExitStack() as hooks:
+        for part in module.modules():
+            if isinstance(part, torch.nn.TransformerEncoder):
+                hooks.enter_context(part.register_forward_pre_hook(watch, with_kwargs=True))
+        yield
 
 
 def _are_close(got: torch.Tensor, want: torch.Tensor, tolerance: float) -> bool:

@@ -27,7 +27,7 @@ from torch._guards import Source, TracingContext
 from torch.utils import _pytree as pytree
 
 from stitch_agents.serving.backend import Backend, Facts, Graph
-from stitch_agents.serving.guards import Built, Guards, Scope, portraits
+from stitch_agents.serving.guards import Built, Guards, Scope
 from stitch_agents.serving.store import version
 from stitch_compiler.frontends.origins import is_torch_file
 from stitch_runtime import cache, support
@@ -83,8 +83,7 @@ class Trace:
 
     def digest(self, module: torch.nn.Module) -> str:
         texts = (Path(file).read_bytes() for file in self.stored.files if Path(file).is_file())
-        functions = portraits(self.stored.facts.code.functions(module))
-        return cache.digest(self.guards.digest(), *texts, *functions)
+        return cache.digest(self.guards.digest(), *texts, *self.stored.facts.code.state(module))
 
 
 def _code(marshalled: bytes, constants: tuple[object, ...]) -> CodeType:

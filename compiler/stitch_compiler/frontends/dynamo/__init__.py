@@ -26,7 +26,13 @@ from stitch_compiler.frontends.dynamo.sizes import (
     share_sizes,
 )
 from stitch_compiler.frontends.dynamo.source import is_usable, source_of
-from stitch_compiler.frontends.dynamo.views import is_written, split_views, tensors_of, value_of
+from stitch_compiler.frontends.dynamo.views import (
+    assertions_in,
+    is_written,
+    split_views,
+    tensors_of,
+    value_of,
+)
 from stitch_runtime.subclasses import format_of
 
 _TABLE = re.compile(r"_(?:modules|parameters|buffers)_")
@@ -58,6 +64,8 @@ class Standalone:
     growth: Growth | None
     checks: Checks | None
     """What must hold before the module is called."""
+    asserts: bool
+    """Whether `finish` checks the values of results."""
 
     def arguments_among(
         self, inputs: Sequence[Any], stand_ins: Mapping[int, torch.Tensor]
@@ -178,6 +186,7 @@ def standalone(traced: fx.GraphModule, varies: Varies, grows: bool = False) -> S
         _tidy(graph)
     numbers, given, lengths = (made.numbers, made.given, made.lengths) if made else ([], [], set())
     rows = reader(inputs, _batch_rows(graph))
+    asserts = bool(assertions_in(graph))
     finish = split_views(graph, inputs + given)
     if not (any(map(tensors_of, graph.output_node().all_input_nodes)) or written or made):
         return None
@@ -201,4 +210,5 @@ def standalone(traced: fx.GraphModule, varies: Varies, grows: bool = False) -> S
         rows,
         made.growth if made else None,
         checks,
+        asserts,
     )

@@ -31,6 +31,30 @@ def _storages(node: fx.Node) -> set[int]:
     return set(map(memory, tensors_of(node)))
 
 
+def _updates_statistics(node: fx.Node) -> bool:
+    """The first flag of each of these operators says so."""
+    name = getattr(node.target, "__name__", "")
+    flags = (each for each in (*node.args, *node.kwargs.values()) if isinstance(each, bool))
+    is_norm = "batch_norm" in name or "instance_norm" in name
+    return is_norm and next(flags, "instance_norm" in name)
+
+
+def reveal_writes(graph: fx.Graph) -> None:
+    """Has `is_written` see those through `.data`, and those to running statistics."""
+    written = {s for node in graph.nodes if is_written(node) for s in _storages(node)}
+    for node in filter(_updates_statistics, graph.nodes):
+        operands = (tensor for each in node.all_input_nodes[1:] for tensor in tensors_of(each))
+        written |= {memory(t) for t in operands if not isinstance(t, torch.nn.Parameter)}
+    for node in graph.find_nodes(op="placeholder"):
+        if not (is_written(node) or written.isdisjoint(_storages(node))):
+            torch.autograd.graph.increment_version(tensors_of(node))
+
+
+def assertions_in(graph: fx.Graph) -> list[fx.Node]:
+    """Dynamo makes these of an `assert` about a tensor's value."""
+    return [n for n in graph.nodes if getattr(n.target, "__name__", "").startswith("_assert_async")]
+
+
 def as_function(graph: fx.Graph) -> Callable[..., Any]:
     """One that a stored trace can hold."""
     code = graph.python_code("self")
@@ -42,7 +66,8 @@ def as_function(graph: fx.Graph) -> Callable[..., Any]:
 def split_views(graph: fx.Graph, inputs: Sequence[fx.Node]) -> Callable[..., Any]:
     """Have the graph return what such results are views of.
 
-    The function that is returned takes `inputs` and those results, and makes the views again.
+    The function that is returned takes `inputs` and those results, and makes the views again. It
+    also makes the graph's assertions, whose conditions become results.
     """
     output = graph.output_node()
     holders = Counter(s for node in {*inputs, *output.all_input_nodes} for s in _storages(node))
@@ -65,6 +90,10 @@ def split_views(graph: fx.Graph, inputs: Sequence[fx.Node]) -> Callable[..., Any
         with views.inserting_before(start):
             return views.placeholder(f"result_{len(results)}")
 
+    for node in assertions_in(graph):
+        condition, message, *_ = (*fx.map_arg(node.args, made), "")
+        views.call_function(torch._assert, (condition, message))
+        graph.erase_node(node)
     views.output(fx.map_arg(output.args[0], made))
     views.erase_node(start)
     output.args = (tuple(results),)
