@@ -205,7 +205,10 @@ class Binding:
         if frame.has_input_copies or engine.has_weight_copies:
             result = self._layouts.apply(module, call, result)
         held = self._prepared
-        is_usual = frame.layout.runs > 1 and result is built and not observer
+        flags = verdicts[-1].flags if verdicts else {}
+        for (place, key), value in flags.items():
+            place.put(key, value)
+        is_usual = frame.layout.runs > 1 and result is built and not (observer or flags)
         if held and is_usual and suits_shortcut(generated, call, frame):
             self._learn(held, call, frame, verdicts, sharing)
         result = self._aliases.apply(sharing, module, call, result) if sharing else result

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
+from torch._subclasses.fake_tensor import FakeTensor
 
 from stitch_runtime import trees
 
@@ -35,24 +36,34 @@ def contents(container: Any) -> tuple[tuple[Any, Any], ...]:
     return tuple((parts or _parts(container) or {}).items())
 
 
-def _is_alike(value: object, other: object) -> bool:
-    """Objects that are neither tensors nor plain values go by their type."""
-    if isinstance(value, torch.Tensor):
+def _is_alike(value: Any, other: Any, depth: int = 3) -> bool:
+    """Objects go by their attributes, as far as `depth`. A fake tensor has no values to compare."""
+    if value is other or type(value) is not type(other):
         return value is other
-    spelt = (
-        trees.spell(each, lambda leaf: id(leaf) * torch.is_tensor(leaf)) for each in (value, other)
+    if isinstance(value, torch.Tensor):
+        return value.is_meta or (not isinstance(value, FakeTensor) and torch.equal(value, other))
+    ours, theirs = (_parts(each) or getattr(each, "__dict__", None) for each in (value, other))
+    if ours is None or theirs is None:
+        return (
+            not isinstance(value, int | float | str | bytes | set | tuple | list | dict)
+            or value == other
+        )
+    return [*ours] == [*theirs] and (
+        depth == 0 or all(_is_alike(ours[key], theirs[key], depth - 1) for key in ours)
     )
-    return type(value) is type(other) and next(spelt) == next(spelt)
 
 
 def beyond_constructor(value: object) -> str | None:
     """A dataclass's attribute, as in `Out.loss`, that it would not have if made from its fields."""
     for each in filter(dataclasses.is_dataclass, within(value)):
         own, fields = trees.attributes_of(each), trees.fields_of(each) or {}
-        if own.keys() != fields.keys():
-            made = trees.attributes_of(trees.instance(type(each), fields))
+        if own.keys() != fields.keys() or hasattr(each, "__post_init__"):
+            again = trees.instance(type(each), fields)
+            made = trees.attributes_of(again)
             for name in (k for k in own if k not in made or not _is_alike(own[k], made[k])):
                 return f"{type(each).__name__}.{name}"
+            if isinstance(each, dict) and [*each] != [*again]:
+                return f"{type(each).__name__}.keys()"
     return None
 
 

@@ -19,6 +19,7 @@ from stitch_runtime.last_run import LastRun
 from stitch_runtime.record import STAMP, Record, Traced
 from stitch_runtime.requirements import precision_flags
 from stitch_runtime.tracing import Trace, trace
+from stitch_runtime.tracing.effects import Changes
 from stitch_runtime.tracing.guards import Guards
 
 Layout = tuple[tuple[int, ...], bool]
@@ -68,7 +69,8 @@ class Verdict:
     returns_aliases: bool = False
     returned: Mapping[int, int] = field(default_factory=dict)
     asked: frozenset[str] = frozenset()
-    """As a `Trace` has both."""
+    flags: Changes = field(default_factory=dict)
+    """As a `Trace` has these three."""
 
     def unusual(self, tensors: Collection[torch.Tensor]) -> str | None:
         """An attribute that `forward` looks for, and that the traced arguments lacked."""
@@ -171,6 +173,7 @@ class GeneratedClass:
             shares,
             seen.returned,
             seen.asked,
+            seen.flags,
         )
 
     def _compare(self, module: torch.nn.Module, seen: Trace, expected: Traced) -> None:

@@ -175,12 +175,8 @@ def match(tree: Tree, value: object, where: str, found: list[tuple[Tree, torch.T
             match(tree["dict"][key], item, f"{where}[{key!r}]", found)
     elif isinstance(tree, dict) and "object" in tree:
         name, fields = tree["object"][1], fields_of(value)
-        if (
-            type(value).__qualname__ != name
-            or fields is None
-            or fields.keys() != tree["fields"].keys()
-        ):
-            raise NotCompiledError(f"{where} is not a {name}")
+        if type(value).__qualname__ != name or fields is None or [*fields] != [*tree["fields"]]:
+            raise NotCompiledError(f"{where} is not a {name} with {[*tree['fields']]}")
         for key, item in fields.items():
             match(tree["fields"][key], item, f"{where}.{key}", found)
     elif isinstance(tree, tuple | list):

@@ -35,7 +35,8 @@ class Verdicts:
             return []
         found, tensors = [], call.inputs.values()
         # A record leaves these open, and `forward` can tell: `a is b`, and a list from a tuple.
-        identities, kinds = [*map(id, tensors)], map(type, self._generated.containers_of(call))
+        containers = self._generated.containers_of(call)
+        identities, kinds = [*map(id, tensors)], map(type, containers)
         settings = (settings, *map(identities.index, identities), *kinds)
         for index in self._generated.traces_for(call.sizes):
             found.append(self._check(module, call, (settings, index, None)))
@@ -44,6 +45,10 @@ class Verdicts:
                 found.append(self._check(module, call, (settings, index, layouts)))
         for name in filter(None, (verdict.unusual(tensors) for verdict in found)):
             raise NotCompiledError(f"an argument has {name}, which forward asks about")
+        if found[-1].returned:
+            changeable = [id(each) for each in containers if not isinstance(each, tuple)]
+            if len({*changeable}) < len(changeable):
+                raise NotCompiledError("a list, dict or dataclass is passed twice, and returned")
         return found
 
     def _check(

@@ -1,9 +1,13 @@
 """What `forward` can tell of a call, or do to it, beyond the values of its tensors."""
 
+import copy
 import functools
 import itertools
 import logging
+from collections import OrderedDict
 from dataclasses import dataclass, field
+from types import SimpleNamespace
+from typing import ClassVar
 
 import pytest
 import torch
@@ -30,6 +34,28 @@ class Derived:
 
     def __post_init__(self):
         self.probabilities = self.logits.softmax(-1)
+
+
+@dataclass
+class Rescaled:
+    x: torch.Tensor
+
+    def __post_init__(self):
+        self.x = self.x / 255
+
+
+@dataclass
+class Batch:
+    x: torch.Tensor
+    temperature: ClassVar[float] = 2.0
+
+    def __post_init__(self):
+        self.total, self.options = self.x.sum(), SimpleNamespace(gain=2.0)
+
+
+def with_gain(gain):
+    (batch := Batch(X)).options.gain = gain
+    return batch
 
 
 def stores(_, x, state):
@@ -61,15 +87,17 @@ def tags(_, x):
         (sets, [State(X)], "changes its argument"),
         (lambda _, x, skips: x + skips.pop(), [[X, X]], "changes its argument"),
         (lambda _, x, seen: seen.append(x * 2) or x + 1, [[]], "changes its argument"),
-        (scales, [], "State.scale as an attribute"),
-        (lambda _, x: Derived(x * 2), [], "Derived.probabilities as an attribute"),
+        (scales, [], "State.scale as its constructor"),
+        (lambda _, x: Derived(x * 2), [], "Derived.probabilities as its constructor"),
+        (lambda _, x, other: x + other.x, [Rescaled(X)], "Rescaled.x is not what"),
+        (lambda m, x: m.info.update(shape=x.shape) or x * 2, [], "forward changes info.shape"),
         (tags, [], "gives a tensor the attribute tag"),
         (lambda m, x: x * min(1, 100 / (1 + next(m.steps))), [], "advances an iterator"),
     ],
 )
 def test_what_a_program_would_lose_is_refused(function, arguments, words):
     with pytest.raises(CaptureError, match=words):
-        planned(Function(function, steps=itertools.count()), X, *arguments)
+        planned(Function(function, steps=itertools.count(), info={}), X, *arguments)
 
 
 class Features(nn.Module):
@@ -123,6 +151,19 @@ def rescaled():
         (lambda _, q, k: q * 2 if k is q else q + k, [X, X + 1], [X, X], "passed twice"),
         (lambda _, xs: xs[0] * (1 + isinstance(xs, tuple)), [[X]], [(X,)], "does not compute"),
         (lambda _, x, at: x[at] * 2, [X, [0, 1]], [X, (0, 1)], "does not compute"),
+        (lambda _, b: b.x * b.options.gain, [Batch(X)], [with_gain(3.0)], "Batch.options"),
+        (
+            lambda _, parts: torch.cat([*parts.values()]),
+            [OrderedDict(a=X, b=X + 1)],
+            [OrderedDict(b=X + 1, a=X)],
+            "is not a OrderedDict with",
+        ),
+        (
+            lambda _, states: [each.update(h=each["h"] + 1) for each in states] and states,
+            [[{"h": X}, {"h": X + 1}]],
+            [[{"h": X}] * 2],
+            "passed twice",
+        ),
         (lambda _, state: state.h * state.scale, [State(X)], [rescaled()], "State.scale"),
         (
             lambda _, x: x * getattr(x, "gain", 2),
@@ -144,7 +185,7 @@ def test_a_call_that_forward_tells_apart_is_noticed(
     original, drop_in = stitch(tmp_path, Function(function), *usual).instances()
     for _ in range(2):
         for _ in range(3):
-            assert_matches(drop_in(*usual), original(*usual))
+            assert_matches(drop_in(*copy.deepcopy(usual)), original(*copy.deepcopy(usual)))
         with pytest.raises(StitchError, match=words):
             drop_in(*other)
 
@@ -226,3 +267,31 @@ def test_state_may_be_replaced_by_any_tensor_at_any_depth(is_part, tmp_path, str
         x = torch.randn(2, 4)
         assert_matches(drop_in(x), original(x))
         assert (drop_in.delay if is_part else drop_in).last is x
+
+
+class Centres(nn.Module):
+    def forward(self, x, mean=X[0]):
+        return x - mean
+
+
+def test_a_tensor_that_is_a_default_is_no_constant(tmp_path, strict):
+    original, drop_in = stitch(tmp_path, Centres(), X).instances()
+    for given in ([X], [X, X[1]], [X]):
+        assert_matches(drop_in(*given), original(*given))
+
+
+def test_an_attribute_of_an_arguments_class_is_watched(tmp_path, strict, monkeypatch):
+    _, drop_in = stitch(tmp_path, Function(lambda _, b: b.x / b.temperature), Batch(X)).instances()
+    assert_matches(drop_in(Batch(X)), X / 2)
+    monkeypatch.setattr(Batch, "temperature", 4.0)
+    with pytest.raises(StitchError, match=r"temperature is 4\.0"):
+        drop_in(Batch(X))
+
+
+def test_a_flag_that_is_set_once_is_set(tmp_path, strict):
+    module = Function(lambda m, x: m.state.update(is_fresh=False) or x * 2, state={})
+    _, drop_in = stitch(tmp_path, module, X).instances()
+    for _ in range(4):
+        drop_in.state["is_fresh"] = True
+        assert_matches(drop_in(X), X * 2)
+        assert drop_in.state == {"is_fresh": False}

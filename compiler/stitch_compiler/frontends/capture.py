@@ -22,7 +22,7 @@ from stitch_compiler.frontends.export import (
 from stitch_compiler.frontends.probe import refusal_of
 from stitch_compiler.frontends.sizes import Axes, batch_guesses
 from stitch_compiler.frontends.tracer import check_count, is_about_values, keeping_precision_flags
-from stitch_runtime import trees
+from stitch_runtime import containers, trees
 from stitch_runtime.aliasing import memory
 from stitch_runtime.errors import AssignmentError
 from stitch_runtime.hooks import derived_weights
@@ -112,6 +112,12 @@ def capture(
     Not so if the module `is_traced`: written from a graph, with its sizes and its length settled.
     """
     _check_parts(module)
+    if attribute := containers.beyond_constructor(example.named):
+        message = (
+            f"The argument's {attribute} is not what its constructor makes of the other fields, so "
+            "the argument cannot be rebuilt. Move that step out of __post_init__."
+        )
+        raise CaptureError(message, *class_location(module))
     example, wanted = example.lightened(), dict(axes or {})
     is_known = is_traced or "batch" in wanted.values()
     batches = [] if is_known else batch_guesses(module, example.tensors, wanted)

@@ -53,6 +53,9 @@ class Call:
         trees.register_dataclasses((args, dict(kwargs)))
         signature = inspect.signature(module.forward)
         bound = signature.bind(*args, **kwargs)
+        for name, parameter in signature.parameters.items():  # or it would become a constant
+            if name not in bound.arguments and [*trees.tensors_in(parameter.default)]:
+                bound.arguments[name] = parameter.default
         # Each place gets a tensor object of its own, so that it can be told by identity.
         args, kwargs = pytree.tree_map_only(
             torch.Tensor, torch.Tensor.detach, (bound.args, bound.kwargs)

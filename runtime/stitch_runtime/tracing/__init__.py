@@ -15,9 +15,9 @@ from typing import Any, Literal
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from stitch_runtime import paths, trees
+from stitch_runtime import containers, paths, trees
 from stitch_runtime.arguments import bind
-from stitch_runtime.tracing.effects import Effects
+from stitch_runtime.tracing.effects import Changes, Effects
 from stitch_runtime.tracing.fingerprint import Fingerprint, Recording, content_hash
 from stitch_runtime.tracing.guards import Computed, Guards, Place, form_of
 from stitch_runtime.tracing.interface import Interface
@@ -61,6 +61,8 @@ class Trace:
     """The arguments' containers that are among the results, as `Interface.returned` has them."""
     asked: frozenset[str]
     """The attributes, such as `requires_grad`, that `forward` looked for on its arguments."""
+    flags: Changes
+    """As `Effects` has them. They have been undone."""
 
 
 @contextmanager
@@ -135,6 +137,8 @@ class _Tracer:
             given, named, parameters = self._arguments(forward, args, kwargs, like)
             tensors_given[:] = trees.tensors_in((given, named))
             interface = Interface(parameters)
+            for kind in {*map(type, containers.within(parameters))}:
+                reads.reach(kind)
             with context or nullcontext(), self._operators.fakes, self._operators, self._functions:
                 result = reads.run(forward, module, *given, **named)
             with self._operators.fakes:
@@ -180,6 +184,7 @@ class _Tracer:
             {code.co_filename for code in reads.codes},
             returned,
             frozenset(name for tensor in tensors_given for name in reads.asked_of(tensor)),
+            effects.flags,
         )
 
     def _arguments(

@@ -2,7 +2,7 @@
 
 import gc
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -11,8 +11,9 @@ from torch.utils import _pytree as pytree
 
 from stitch_runtime.errors import AssignmentError
 from stitch_runtime.hooks import derived_weights
+from stitch_runtime.paths import MISSING
 from stitch_runtime.tracing.fingerprint import Recording
-from stitch_runtime.tracing.guards import Place, same
+from stitch_runtime.tracing.guards import PLAIN, Place, same
 from stitch_runtime.tracing.reads import Reads
 from stitch_runtime.tracing.sizes import Tracked
 
@@ -30,6 +31,8 @@ class Effects:
         """The module's tensors that are replaced by others, by their paths."""
         self.unguarded: list[tuple[Place, Any]] = []
         """What every call changes."""
+        self.flags: dict[tuple[Place, Any], Any] = {}
+        """Plain values that are set once. A call must set them too, since other code may ask."""
         self.error: AssignmentError | None = None
         self._unexplained: Changes = {}
 
@@ -60,9 +63,13 @@ class Effects:
     def after_second_run(self) -> None:
         now = self._reads.changes()
         for (place, key), value in self._unexplained.items():
-            if not same(now.get((place, key), now), value):
+            leaves = [*_leaves(value)]
+            has_size = any(isinstance(leaf, Tracked) for leaf in leaves)
+            if has_size or not same(now.get((place, key), now), value):
                 self.error = self.error or AssignmentError(f"forward changes {place.name(key)}")
                 self.unguarded.append((place, key))
+            elif value is MISSING or all(type(leaf) in PLAIN for leaf in leaves):
+                self.flags[place, key] = value
 
     def undo(self) -> None:
         """A lone change outside the module may be another thread's, and must not be lost."""
@@ -74,6 +81,11 @@ class Effects:
         for cache in self._reads.caches:
             if _is_traced(gc.get_referents(cache)):
                 cache.cache_clear()
+
+
+def _leaves(value: object) -> Iterator[object]:
+    for leaf in pytree.tree_leaves(value):
+        yield from leaf if isinstance(leaf, torch.Size) else [leaf]
 
 
 def _is_traced(value: object) -> bool:

@@ -54,8 +54,11 @@ class Place:
     def counted(self, entries: dict[Any, Any]) -> dict[Any, Any]:
         return entries
 
+    def put(self, key: Any, value: Any) -> None:
+        """Where that can be done. `MISSING` removes it."""
+
     def restore(self, key: Any) -> None:
-        """Undo a change of `forward`'s, where that can be done."""
+        self.put(key, self.saved.get(key, MISSING))
 
     def changes(self) -> dict[Any, Any]:
         now, saved = self.read(), self.saved
@@ -87,9 +90,9 @@ class Entries(Place):
     def read(self) -> dict[Any, Any]:
         return self.counted(_copy(self.owner))
 
-    def restore(self, key: Any) -> None:
-        if key in self.saved:
-            self.owner[key] = self.saved[key]
+    def put(self, key: Any, value: Any) -> None:
+        if value is not MISSING:
+            self.owner[key] = value
         else:
             self.owner.pop(key, None)
 
@@ -102,10 +105,10 @@ class ClassEntries(Entries):
         super().__init__(label, owner)
         self._kind = kind
 
-    def restore(self, key: Any) -> None:
+    def put(self, key: Any, value: Any) -> None:
         """Python caches a class's attributes, so they must not be written to its dict."""
-        if key in self.saved:
-            type.__setattr__(self._kind, key, self.saved[key])
+        if value is not MISSING:
+            type.__setattr__(self._kind, key, value)
         else:
             type.__delattr__(self._kind, key)
 
@@ -129,11 +132,9 @@ class Items(Place):
     def read(self) -> dict[Any, Any]:
         return {None: tuple(self.owner)}
 
-    def restore(self, key: Any) -> None:
+    def put(self, key: Any, value: Any) -> None:
         self.owner.clear()
-        (self.owner.extend if isinstance(self.owner, list | deque) else self.owner.update)(
-            self.saved[key]
-        )
+        (self.owner.extend if isinstance(self.owner, list | deque) else self.owner.update)(value)
 
 
 class Attribute(Place):
@@ -146,11 +147,11 @@ class Attribute(Place):
     def read(self) -> dict[Any, Any]:
         return {None: getattr(self.owner, self.attribute, MISSING)}
 
-    def restore(self, key: Any) -> None:
-        if self.saved[key] is MISSING:
+    def put(self, key: Any, value: Any) -> None:
+        if value is MISSING:
             delattr(self.owner, self.attribute)
         else:
-            setattr(self.owner, self.attribute, self.saved[key])
+            setattr(self.owner, self.attribute, value)
 
 
 class Computed(Place):

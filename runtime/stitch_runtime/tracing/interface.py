@@ -35,7 +35,7 @@ class Interface:
                 raise AssignmentError(f"forward changes its argument {name} and does not return it")
         if attribute := containers.beyond_constructor(result):
             raise AssignmentError(
-                f"forward returns {attribute} as an attribute that its constructor does not take"
+                f"forward returns {attribute} as its constructor would not make it"
             )
         tensors: list[torch.Tensor] = [*trees.tensors_in((self._given[:1], result))]
         for name in sorted({name for each in tensors for name in vars(each)}.difference(plain)):

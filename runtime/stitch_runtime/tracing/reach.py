@@ -111,6 +111,9 @@ class Reach:
             self._names.add(name)
             self._release(name)
 
+    def reach(self, kind: type) -> None:
+        self._visit(kind.__name__, kind)
+
     def has_reached(self, value: object) -> bool:
         return id(value) in self._visited
 
