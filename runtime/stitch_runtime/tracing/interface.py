@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import torch
+from torch._subclasses.fake_tensor import FakeTensor
 
 from stitch_runtime import containers, trees
 from stitch_runtime.errors import AssignmentError
@@ -37,7 +37,8 @@ class Interface:
             raise AssignmentError(
                 f"forward returns {attribute} as its constructor would not make it"
             )
-        tensors: list[torch.Tensor] = [*trees.tensors_in((self._given[:1], result))]
-        for name in sorted({name for each in tensors for name in vars(each)}.difference(plain)):
+        tensors = trees.tensors_in((self._given[:1], result))
+        names = {name for each in tensors if isinstance(each, FakeTensor) for name in vars(each)}
+        for name in sorted(names.difference(plain, ["persistent"])):  # which marks a buffer
             if not name.startswith("_"):
                 raise AssignmentError(f"forward gives a tensor the attribute {name}")
