@@ -13,6 +13,8 @@ from torch._subclasses.fake_tensor import FakeTensor
 
 from stitch_runtime import trees
 
+_VALUES = (int, float, str, bytes, set, tuple, list, dict)
+
 
 def _parts(value: Any) -> dict[Any, Any] | None:
     if isinstance(value, torch.Tensor):
@@ -44,10 +46,7 @@ def _is_alike(value: Any, other: Any, depth: int = 3) -> bool:
         return value.is_meta or (not isinstance(value, FakeTensor) and torch.equal(value, other))
     ours, theirs = (_parts(each) or getattr(each, "__dict__", None) for each in (value, other))
     if ours is None or theirs is None:
-        return (
-            not isinstance(value, int | float | str | bytes | set | tuple | list | dict)
-            or value == other
-        )
+        return not isinstance(value, _VALUES) or value == other
     return [*ours] == [*theirs] and (
         depth == 0 or all(_is_alike(ours[key], theirs[key], depth - 1) for key in ours)
     )
@@ -77,18 +76,15 @@ def hand_back(result: Any, arguments: Mapping[int, Any]) -> Any:
     def placed(value: Any) -> Any:
         if (parts := _parts(value)) is None:
             return value
-        parts, target = (
-            {key: placed(part) for key, part in parts.items()},
-            own.get(id(value), value),
-        )
+        parts = {key: placed(part) for key, part in parts.items()}
+        target = own.get(id(value), value)
         if isinstance(target, list):
             target[:] = parts.values()
         elif dataclasses.is_dataclass(target):
-            for name, part in parts.items():
-                if getattr(target, name) is not part:
-                    (setattr if isinstance(target, dict) else object.__setattr__)(
-                        target, name, part
-                    )
+            # It may be frozen, or be a dict too, as transformers' outputs are.
+            assign = setattr if isinstance(target, dict) else object.__setattr__
+            for name in (name for name in parts if getattr(target, name) is not parts[name]):
+                assign(target, name, parts[name])
         elif isinstance(target, dict):
             target.clear()
             target.update(parts)

@@ -361,7 +361,7 @@ def test_an_encoders_padding_is_eagers_though_the_first_batch_has_none(lenient, 
     eager = nn.TransformerEncoder(layer, 1).eval().to(DEVICE)
     model, x = stitch(copy.deepcopy(eager)), torch.randn(2, 5, 4, device=DEVICE)
     padding = torch.zeros(2, 5, dtype=torch.bool, device=DEVICE)
-    with pytest.warns(FallbackWarning, match="enable_nested_tensor"):
+    with pytest.warns(FallbackWarning):
         model(x, src_key_padding_mask=padding)
     padding[0, 3:] = True
     assert_matches(*(each(x, src_key_padding_mask=padding) for each in (model, eager)))

@@ -148,8 +148,10 @@ class Served:
         """The kinds of `generate()` whose programs have been started."""
         self._patched = 0
         """How many patches there had been when its traces began."""
-        self._extent = self._novelties = 0
-        """Calls in a row that no trace held for, since one that could not be run twice."""
+        self._novelties = 0
+        """Calls in a row that no trace held for, and that could not be run twice."""
+        self._extent = 0
+        """The module's, when those began."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if thread.is_serving or is_tracing() or _is_being_compiled() or self._is_driver:
@@ -224,10 +226,8 @@ class Served:
         skipping = suppress(torch.OutOfMemoryError, Uncopyable, Due, Declined, Abandoned)
         try:
             with self.backend.summary.rehearsing(), skipping:
-                arguments, calls = (
-                    (scope["args"], scope["kwargs"]),
-                    (partial(_eagerly, graph), function),
-                )
+                arguments = scope["args"], scope["kwargs"]
+                calls = partial(_eagerly, graph), function
                 graph.note_check(
                     first_difference(self.module, arguments, calls, graph.facts.tolerance)
                 )
@@ -331,6 +331,8 @@ class Served:
     def _run(self, call: Call, args: Any, kwargs: Any) -> Any:
         failure = None
         if _is_another_thread_compiling():
+            if thread.doubt is not None:
+                thread.doubt.settle()
             self.backend.summary.note(call, "another thread was compiling")
             return _enter(self.module, args, kwargs)
         if (cause := self._obstacle()) is None:
