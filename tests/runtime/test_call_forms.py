@@ -288,7 +288,9 @@ def test_an_attribute_of_an_arguments_class_is_watched(tmp_path, strict, monkeyp
         drop_in(Batch(X))
 
 
-def test_a_flag_that_is_set_once_is_set(tmp_path, strict):
+@pytest.mark.parametrize("threads", [1, 2])
+def test_a_flag_that_is_set_once_is_set(threads, tmp_path, strict, monkeypatch):
+    monkeypatch.setattr("threading.active_count", lambda: threads)
     module = Function(lambda m, x: m.state.update(is_fresh=False) or x * 2, state={})
     _, drop_in = stitch(tmp_path, module, X).instances()
     for _ in range(4):

@@ -78,8 +78,9 @@ class Effects:
             is_ours = id(place.owner) in self._own_tables or (place, key) in self.unguarded
             if is_alone or is_ours or _is_traced(new):
                 place.restore(key)
-            else:
-                self.flags.pop((place, key), None)
+            elif (place, key) in self.flags:  # it stays set, and the next call must trace again
+                del self.flags[place, key]
+                place.saved[key] = object()
         for cache in self._reads.caches:
             if _is_traced(gc.get_referents(cache)):
                 cache.cache_clear()
