@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from functools import cache
 
 from stitch_agents.jobs.graph import operator_names
 from stitch_agents.llm.retrieval.library import KNOWLEDGE
@@ -19,7 +20,8 @@ _SERVES = {
 """The operators for which each is on offer, and a pattern for their result's type and shape."""
 
 
-def notes() -> dict[str, Passage]:
+@cache
+def notes() -> Mapping[str, Passage]:
     """The worked example of each building block, by its name."""
     found = read_passages(KNOWLEDGE / _NOTES, f"stitch/{_NOTES}")
     return {note.source.split(": ")[1]: note for note in found}

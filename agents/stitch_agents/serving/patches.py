@@ -7,7 +7,7 @@ environment variable, or an attribute or key whose absence `forward` caught.
 import dis
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any
@@ -38,11 +38,10 @@ def _catches(code: CodeType) -> bool:
     return any(each.opname == "PUSH_EXC_INFO" for each in dis.get_instructions(code))
 
 
-def _table(label: str, entries: dict[Any, Any], keys: set[Any]) -> Entries:
-    table = Entries(label, entries)
-    table.keys = keys
-    table.saved = table.read()
-    return table
+def _functions(tables: Iterable[Entries]) -> Iterator[tuple[str, FunctionType]]:
+    for table in tables:
+        found = ((table.name(key), function_in(each)) for key, each in table.saved.items())
+        yield from ((name, function) for name, function in found if function)
 
 
 @dataclass(frozen=True)
@@ -96,34 +95,30 @@ class Code:
                 own = (each for each in [*variables.values()] if issubclass(type(each), type))
                 classes |= {kind for kind in own if kind.__module__ == module}
             if keys := functions_in(variables):
-                yield _table(f"{module}.", variables, keys)
+                yield Entries(f"{module}.", variables, keys)
         methods = {name for kind in classes for name in functions_in(class_dict(kind))}
         for kind in classes:
             keys = methods - _DYNAMOS if kind is torch.nn.Module else methods
-            yield _table(f"{kind.__qualname__}.", class_dict(kind), keys)
+            yield Entries(f"{kind.__qualname__}.", class_dict(kind), keys)
 
     def _absences(self, model: torch.nn.Module) -> Iterator[Entries]:
         if unset := {name for name in self.variables if name not in _ENVIRONMENT}:
-            yield _table("the environment variable ", _ENVIRONMENT, unset)
+            yield Entries("the environment variable ", _ENVIRONMENT, unset)
         for path, part in model.named_modules() if self.tried else ():
             for name, value in {"": part, **vars(part)}.items():
                 entries = value if isinstance(value, dict) else getattr(value, "__dict__", None)
                 if isinstance(entries, dict):
-                    yield _table(f"{path}.{name}.", entries, {*self.tried.difference(entries)})
-
-    def _functions(self, model: torch.nn.Module) -> Iterator[tuple[str, FunctionType]]:
-        for table in self._definitions(model):
-            found = ((table.name(key), function_in(each)) for key, each in table.saved.items())
-            yield from ((name, function) for name, function in found if function)
+                    yield Entries(f"{path}.{name}.", entries, {*self.tried.difference(entries)})
 
     def places(self, model: torch.nn.Module) -> list[Place]:
-        codes = (Attribute(name, each, "__code__") for name, each in self._functions(model))
-        return [*self._definitions(model), *self._absences(model), *codes]
+        tables = [*self._definitions(model)]
+        codes = (Attribute(name, each, "__code__") for name, each in _functions(tables))
+        return [*tables, *self._absences(model), *codes]
 
     def state(self, model: torch.nn.Module) -> list[str]:
         """Of those places, in words that are the same in every process."""
         absent = (table.name(key) for table in self._absences(model) for key in table.keys or ())
-        return [*portraits(self._functions(model)), *sorted(absent)]
+        return [*portraits(_functions(self._definitions(model))), *sorted(absent)]
 
 
 class Patches:

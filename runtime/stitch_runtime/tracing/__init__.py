@@ -27,7 +27,7 @@ from stitch_runtime.tracing.sharing import Sharing, sharing_of
 from stitch_runtime.tracing.sizes import Branches
 from stitch_runtime.weights import Addresses, Watch, unprofiled
 
-__all__ = ["Repeats", "Trace", "is_tracing", "trace"]
+__all__ = ["Trace", "is_tracing", "trace"]
 
 _lock = threading.RLock()
 

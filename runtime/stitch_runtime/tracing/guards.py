@@ -77,8 +77,8 @@ class Place:
 class Entries(Place):
     """A dict of data, or the attributes of an object, a class or a Python module."""
 
-    def __init__(self, label: str, owner: dict[Any, Any]) -> None:
-        self.keys: set[Any] | None = None
+    def __init__(self, label: str, owner: dict[Any, Any], keys: set[Any] | None = None) -> None:
+        self.keys = keys
         """Those that count. None for all of them, and for their order."""
         self.ignored: set[Any] = {"_stitch"}
         super().__init__(label, owner)
@@ -119,8 +119,9 @@ class Cached(Entries):
 
     def __init__(self, cache: Any) -> None:
         *_, table = (d for d in gc.get_referents(cache) if type(d) is dict and d is not vars(cache))
-        super().__init__(f"the cache of {getattr(cache, '__name__', 'a function')}", table)
-        self.keys = set(self.saved)
+        super().__init__(
+            f"the cache of {getattr(cache, '__name__', 'a function')}", table, {*table}
+        )
 
     def name(self, key: object) -> str:
         return self.label

@@ -189,6 +189,7 @@ class Reads(Reach):
         self._tensor_attributes: set[tuple[int, str]] = set()
         self._asked: dict[int, tuple[object, set[str]]] = {}
         """The same of fake tensors, each of which is kept so that its id stays its own."""
+        self._log_questions: set[tuple[CodeType, tuple[object, ...]]] = set()
         self._shadowed: list[tuple[dict[str, Any], str]] = []
         self._muted: FrameType | None = None
 
@@ -227,8 +228,11 @@ class Reads(Reach):
         if self._muted:
             return None
         if code in _LOG_LEVELS:
-            question = functools.partial(_LOG_LEVELS[code], *frame.f_locals.values())
-            self.places.append(Computed("a logger's level", question))
+            given = tuple(frame.f_locals.values())
+            if (code, given) not in self._log_questions:
+                self._log_questions.add((code, given))
+                question = functools.partial(_LOG_LEVELS[code], *given)
+                self.places.append(Computed("a logger's level", question))
         if code.co_filename.startswith(_MUTED):
             self._muted, frame.f_trace_lines = frame, False
             return self._on_muted
