@@ -29,7 +29,7 @@ from stitch_compiler.options import Options
 from stitch_compiler.passes import pipeline
 from stitch_compiler.passes.cleanup import tensors
 from stitch_compiler.passes.narrow_tf32 import has_narrowed
-from stitch_runtime.record import Tree
+from stitch_runtime.record import OLD, Tree
 
 Kind = Literal[
     "prepare", "convolution", "matmul", "attention", "recurrence", "kernel", "draw", "fallback"
@@ -142,7 +142,8 @@ def _empty_at_one(graph: Graph) -> set[str]:
 def copied_updates(captured: Captured, assumed: Assumptions) -> dict[str, fx.Node]:
     """Those that are not made in place: `forward` replaces the tensor, or may leave it as it is."""
     left = {*assumed.rebound, *captured.aliasing.get("untouched", ())}
-    return {name: node for name, node in captured.updates.items() if name in left}
+    updates = captured.updates.items()
+    return {name: node for name, node in updates if name in left or name.endswith(OLD)}
 
 
 def _update_in_place(graph: Graph, captured: Captured, copied: dict[str, fx.Node]) -> None:

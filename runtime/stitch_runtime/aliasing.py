@@ -15,16 +15,12 @@ from torch.overrides import TorchFunctionMode
 from stitch_runtime.errors import NotCompiledError
 from stitch_runtime.generated import Call, GeneratedClass
 from stitch_runtime.tracing import trace
+from stitch_runtime.tracing.tape import memory
 
 MAX_LAYOUTS = 256
 _RESHAPES = {"contiguous", "flatten", "ravel", "reshape", "reshape_as"}
 _MOVES = {"cpu", "cuda", "type_as"}
 _PLACES = (torch.memory_format, torch.device, str, torch.Tensor)
-
-
-def memory(tensor: torch.Tensor) -> int:
-    """Equal for tensors that share a storage, fake ones too."""
-    return int(tensor.untyped_storage()._cdata)
 
 
 def flag_name(call: int) -> str:

@@ -20,6 +20,7 @@ from stitch_runtime.generated import Call, GeneratedClass, Verdict
 from stitch_runtime.held import held_state, rebound_state, weight_of
 from stitch_runtime.layouts import ResultLayouts
 from stitch_runtime.overlaps import Written, span_of
+from stitch_runtime.record import OLD
 from stitch_runtime.requirements import check_autocast, check_needs, precision_flags, settings
 from stitch_runtime.results import ResultAliases
 from stitch_runtime.shortcut import Shortcut, Tensors, suits_shortcut
@@ -49,6 +50,8 @@ class _Known(NamedTuple):
     shortcut: Shortcut
     verdicts: list[Verdict]
     sharing: list[Shared]
+    is_as_built: bool
+    """Whether the result needs none of eager's aliases or containers."""
     may_launch_early: bool
     wants_gradients: bool
 
@@ -148,10 +151,10 @@ class Binding:
                 known, tensors = found
                 if (arguments := self._repeat(module, held, known, tensors)) is not None:
                     result = known.shortcut.result(arguments)
-                    if known.sharing:
-                        call = Call(args, kwargs, {}, {})
-                        return self._aliases.apply(known.sharing, module, call, result)
-                    return result
+                    if known.is_as_built:
+                        return result
+                    call = Call(args, kwargs, {}, {})
+                    return self._as_eager(module, call, known.verdicts, known.sharing, result)
             return self._call_in_full(module, self.generated.call(args, kwargs), observer)
 
     def _repeat(
@@ -197,6 +200,7 @@ class Binding:
         engine = self._ready(module, device)
         if generated.unconfirmed:
             confirm(generated, module, call, engine, self._state)
+        self._verdicts.fill_caches(module, call, verdicts)
         # Before the run, which may reshape an argument in place.
         sharing = self._aliases.of(module, call) if self._verdicts.returns_aliases else []
         frame = self._run(module, call, observer)
@@ -211,10 +215,20 @@ class Binding:
         is_usual = frame.layout.runs > 1 and result is built and not (observer or flags)
         if held and is_usual and suits_shortcut(generated, call, frame):
             self._learn(held, call, frame, verdicts, sharing)
+        return self._as_eager(module, call, verdicts, sharing, result)
+
+    def _as_eager(
+        self,
+        module: torch.nn.Module,
+        call: Call,
+        verdicts: list[Verdict],
+        sharing: list[Shared],
+        result: Any,
+    ) -> Any:
         result = self._aliases.apply(sharing, module, call, result) if sharing else result
         if verdicts and (returned := verdicts[-1].returned):
-            given = generated.containers_of(call)
-            return containers.hand_back(result, {n: given[own] for n, own in returned.items()})
+            given = self.generated.containers_of(call) if returned.arguments else []
+            return containers.hand_back(result, returned, given)
         return result
 
     def _learn(
@@ -230,7 +244,9 @@ class Binding:
             shortcut = Shortcut(self.generated, self._engine, call, self._state, frame)
             wants_gradients = torch.is_grad_enabled()
             is_early = bool(verdicts) and not (shortcut.writes or wants_gradients)
-            held.known.insert(0, _Known(shortcut, verdicts, sharing, is_early, wants_gradients))
+            is_as_built = not (sharing or (verdicts and verdicts[-1].returned))
+            known = _Known(shortcut, verdicts, sharing, is_as_built, is_early, wants_gradients)
+            held.known.insert(0, known)
             del held.known[MAX_KNOWN:]
 
     def tune(
@@ -246,14 +262,17 @@ class Binding:
         assert engine is not None
         flags, untouched = self._flags.of(module, call, engine.device)
         inputs.update((path, rebound_state(module, path, engine)) for path in record.rebound)
-        written = [name for name in record.updates if name not in (*record.rebound, *untouched)]
-        _check_unshared({*written, *engine.written}, inputs, engine)
+        olds = {path + OLD: paths.resolve(module, path) for path in record.rebound}
+        targets = {k: v for k, v in inputs.items() if k not in (*record.rebound, *untouched)} | olds
+        written = [name for name in record.updates if name in targets]
+        changed = {name.removesuffix(OLD) for name in written}
+        _check_unshared({*changed, *engine.written}, inputs, engine)
         frame = engine.run(inputs | flags, call.sizes, observer)
         if self._prepared and engine.capturing():
             replays.note_capture(self)
         if written:
             updates = [frame.tensor(record.updates[name]) for name in written]
-            copy_all([inputs[name] for name in written], updates)
+            copy_all([targets[name] for name in written], updates)
         for path in record.rebound:
             paths.assign(module, path, frame.tensor(record.updates[path]))
         for name, method, axes in record.aliasing.get("reshaped", ()):

@@ -5,7 +5,8 @@ A program takes tensors and gives tensors. So a write to such an argument is rep
 """
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
+from itertools import count
 from typing import Any
 
 import torch
@@ -66,18 +67,40 @@ def beyond_constructor(value: object) -> str | None:
     return None
 
 
-def hand_back(result: Any, arguments: Mapping[int, Any]) -> Any:
-    """With the caller's own containers in the result, and the result's contents in those.
+@dataclasses.dataclass(frozen=True)
+class Returned:
+    """The containers that a record's tree does not tell, by their numbers in `within(result)`."""
 
-    `arguments` has them by their numbers in `within(result)`.
-    """
-    own = {id(each): arguments[n] for n, each in enumerate(within(result)) if n in arguments}
+    arguments: dict[int, int] = dataclasses.field(default_factory=dict)
+    """The caller's own, with their numbers among those of the arguments."""
+    kept: dict[int, Any] = dataclasses.field(default_factory=dict)
+    """Those that outlive the call, as the module's do."""
+    repeats: dict[int, int] = dataclasses.field(default_factory=dict)
+    """Those that are an earlier one of the result."""
+    shapes: set[int] = dataclasses.field(default_factory=set)
+    """Each `torch.Size`."""
+
+    def __bool__(self) -> bool:
+        return bool(self.arguments or self.kept or self.repeats or self.shapes)
+
+
+def hand_back(result: Any, returned: Returned, given: Sequence[Any]) -> Any:
+    """With the containers that eager returns. Those that were `given` get the result's contents."""
+    numbers, targets = count(), dict[int, Any]()
 
     def placed(value: Any) -> Any:
         if (parts := _parts(value)) is None:
             return value
+        number = next(numbers)
         parts = {key: placed(part) for key, part in parts.items()}
-        target = own.get(id(value), value)
+        if number in returned.kept:
+            return returned.kept[number]
+        if number in returned.repeats:
+            return targets[returned.repeats[number]]
+        if number in returned.shapes:
+            return torch.Size(parts.values())
+        own = returned.arguments.get(number)
+        target = targets[number] = value if own is None else given[own]
         if isinstance(target, list):
             target[:] = parts.values()
         elif dataclasses.is_dataclass(target):

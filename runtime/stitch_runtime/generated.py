@@ -16,7 +16,7 @@ from stitch_runtime.arguments import Arguments
 from stitch_runtime.engine import Workspaces
 from stitch_runtime.errors import NotCompiledError
 from stitch_runtime.last_run import LastRun
-from stitch_runtime.record import STAMP, Record, Traced
+from stitch_runtime.record import OLD, STAMP, Record, Traced
 from stitch_runtime.requirements import precision_flags
 from stitch_runtime.tracing import Trace, trace
 from stitch_runtime.tracing.effects import Changes
@@ -57,7 +57,7 @@ class Call:
     sizes: dict[str, int]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Verdict:
     guards: Guards
     """It stands while these hold."""
@@ -67,10 +67,12 @@ class Verdict:
     withheld_flags: int = 0
     """The TF32 flags that `forward` turns off, if only for a while."""
     returns_aliases: bool = False
-    returned: Mapping[int, int] = field(default_factory=dict)
+    returned: containers.Returned = field(default_factory=containers.Returned)
     asked: frozenset[str] = frozenset()
     flags: Changes = field(default_factory=dict)
     """As a `Trace` has these three."""
+    fills_caches: bool = False
+    has_sized_caches: bool = False
 
     def unusual(self, tensors: Collection[torch.Tensor]) -> str | None:
         """An attribute that `forward` looks for, and that the traced arguments lacked."""
@@ -174,6 +176,8 @@ class GeneratedClass:
             seen.returned,
             seen.asked,
             seen.flags,
+            bool(seen.lazy),
+            bool(seen.lazy and seen.lazy.is_sized),
         )
 
     def _compare(self, module: torch.nn.Module, seen: Trace, expected: Traced) -> None:
@@ -183,6 +187,9 @@ class GeneratedClass:
             if len({id(paths.resolve(module, path)) for path in tied}) > 1:
                 raise NotCompiledError(f"{' and '.join(tied)} are no longer one tensor")
         if seen.error is None and seen.fingerprint.digest == expected["fingerprint"]:
+            for path in seen.overwritten:
+                if path in self.record.rebound and path + OLD not in self.record.updates:
+                    raise NotCompiledError(f"the program skips a write to {path}: stitch it again")
             return
         if module.training != bool(self.record.served.get("training")):
             mode = "training mode: call .eval()" if module.training else "eval mode"

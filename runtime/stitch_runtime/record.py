@@ -13,6 +13,8 @@ from stitch_runtime.errors import StitchError
 FORMAT = 2
 STAMP = "// Stitched for the forward pass "
 """Begins the line of a `.cu` file that ties it to its wrapper."""
+OLD = ":old"
+"""After a path in `updates`, it names the tensor that `forward` writes to and then replaces."""
 _NOTHING = object()
 
 Tree = Any
@@ -75,7 +77,7 @@ class Record:
     fallbacks: dict[str, dict[str, Tree]] = field(default_factory=dict)
     """Per external step: the operator, its "args" and "kwargs", and its "results"."""
     rebound: list[str] = field(default_factory=list)
-    """State that `forward` replaces by a new tensor, and does not write to."""
+    """State that `forward` replaces by another tensor."""
     aliasing: AliasRecord = field(default_factory=AliasRecord)
     needs: list[str] = field(default_factory=list)
     """What the kernels take for granted. See `requirements.py`."""

@@ -4,6 +4,8 @@ A program writes each result to a tensor of its own. Those that eager returns as
 tensor of the module's, another result or a view of any of these are exchanged for just that.
 """
 
+from dataclasses import replace
+
 import torch
 
 from stitch_runtime import paths, trees
@@ -45,7 +47,7 @@ class ResultAliases:
     each shape too if there are views."""
 
     def __init__(self, generated: GeneratedClass) -> None:
-        self._forward = generated.original.forward
+        self._forward, self._state = generated.original.forward, generated.record.rebound
         self._known: dict[object, list[Shared]] = {}
         self._rebound: list[str] = []
 
@@ -54,10 +56,13 @@ class ResultAliases:
         self._known.clear()
 
     def of(self, module: torch.nn.Module, call: Call) -> list[Shared]:
-        given = [*trees.tensors_in((call.args, dict(call.kwargs)))]
+        """Before the call, since a result may be a tensor of the module's that it replaces."""
+        state = {path: paths.resolve(module, path) for path in self._state}
+        given = [*trees.tensors_in((call.args, dict(call.kwargs), state))]
+        devices = [tensor.device for tensor in trees.tensors_in(state)]
         # An argument is known by its place in the call, which the order of keywords decides.
-        layouts = (*call.kwargs, *map(layout_of, given))
-        exact = (*call.kwargs, *((t.shape, t.stride()) for t in given))
+        layouts = (*call.kwargs, *devices, *map(layout_of, given))
+        exact = (*call.kwargs, *devices, *((t.shape, t.stride()) for t in given))
         known = self._known.get(layouts) or self._known.get((exact, None))
         if known is None:
             seen = trace(self._forward, module, call.args, call.kwargs)
@@ -70,7 +75,12 @@ class ResultAliases:
             is_general = known and min(call.sizes.values(), default=2) > 1
             is_general = is_general and not any(shared.has_views for shared in known)
             self._known[layouts if is_general else (exact, None)] = known
-        return known
+        return [
+            replace(shared, source=state[shared.source])
+            if isinstance(shared.source, str) and shared.source in state
+            else shared
+            for shared in known
+        ]
 
     def apply(
         self, storages: list[Shared], module: torch.nn.Module, call: Call, result: object

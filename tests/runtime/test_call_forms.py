@@ -297,3 +297,53 @@ def test_a_flag_that_is_set_once_is_set(threads, tmp_path, strict, monkeypatch):
         drop_in.state["is_fresh"] = True
         assert_matches(drop_in(X), X * 2)
         assert drop_in.state == {"is_fresh": False}
+
+
+def steps(m, x):
+    old = m.h.add_(x)
+    m.h = m.h * 2
+    m.copied.mul_(2)
+    m.copied = m.copied.clone()
+    return m.h + m.copied, old
+
+
+@pytest.mark.parametrize("is_part", [False, True])
+def test_state_that_is_written_and_then_replaced_keeps_the_write(is_part, tmp_path, strict, device):
+    module = Function(steps)
+    module.h, module.copied = torch.zeros(2, 4), nn.Buffer(torch.ones(2, 4))
+    module = Function(lambda m, x: m.part(x), part=module) if is_part else module
+    seen = []
+    for each in stitch(tmp_path, module, X).instances(device):
+        owner, held = each.part if is_part else each, []
+        owner.h = owner.h.to(device)
+        for _ in range(3):
+            held += owner.h, owner.copied
+            total, old = each(X.to(device))
+            assert old is held[-2]
+        seen.append((total, held))
+    assert_matches(*seen)
+
+
+@pytest.mark.parametrize(
+    "function", [lambda m, x: x + m.a.add_(1), lambda m, x: setattr(m, "b", m.a + 1) or x * 2]
+)
+def test_state_under_two_names_is_refused(function):
+    module = Function(function)
+    module.a = module.b = nn.Buffer(torch.zeros(4))
+    with pytest.raises(CaptureError, match="holds as both a and b"):
+        planned(module, X)
+
+
+def test_shapes_and_lasting_containers_are_returned_as_they_are(tmp_path, strict):
+    def function(m, x):
+        parts = [x * 2, x[0].shape]
+        return x.shape, m.labels, {"all": m.table}, parts, parts
+
+    module = Function(function, labels=["cat"], w=torch.randn(4))
+    module.table = {"w": module.w}
+    _, drop_in = stitch(tmp_path, module, X).instances()
+    for rows in (2, 2, 2, 2, 1):
+        shape, labels, tables, parts, again = drop_in(X[:rows])
+        assert (shape.numel(), parts[1].numel()) == (rows * 4, 4)
+        assert labels is drop_in.labels and tables["all"] is drop_in.table and parts is again
+        assert drop_in.table["w"] is drop_in.w

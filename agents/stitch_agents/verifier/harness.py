@@ -40,10 +40,12 @@ from stitch_agents.verifier.step_times import step_times
 from stitch_agents.verifier.timer import RepeatedCalls, Timer
 from stitch_agents.verifier.transport.tensors import Tensors, Wire
 from stitch_agents.verifier.warmup import warm
-from stitch_runtime import abi, aliasing, build, dropin, paths, trees
+from stitch_runtime import abi, build, dropin, paths, trees
 from stitch_runtime.engine import Frame
 from stitch_runtime.errors import StitchError
+from stitch_runtime.record import OLD
 from stitch_runtime.subclasses import plain_tensors
+from stitch_runtime.tracing.tape import memory
 
 LARGE_REPLY = 1 << 30
 
@@ -206,6 +208,7 @@ class Harness:
 
     def call(self, tensors: Tensors, seed: int, layout: str, watch: str, state: list[str]) -> Reply:
         given, counts = self._place(tensors, layout), list[int]()
+        olds = observation.held_tensors(self._module, state)
         watchers: dict[str, Any] = {
             "count": lambda: observation.counting_operators(counts),
             "poison": _Poisoning,
@@ -219,9 +222,10 @@ class Harness:
         seen |= {f"the argument {name}": tensor for name, tensor in given.items()}
         held = observation.held_tensors(self._module, state)
         seen |= {f"self.{path}": tensor for path, tensor in held.items()}
+        seen |= {f"self.{path}{OLD}": t for path, t in olds.items() if t is not held.get(path)}
         # An argument that has become state, as by `self.last = x`, must not be written over.
-        taken = {*map(aliasing.memory, held.values())}
-        self._buffers = {k: v for k, v in self._buffers.items() if aliasing.memory(v) not in taken}
+        taken = {*map(memory, held.values())}
+        self._buffers = {k: v for k, v in self._buffers.items() if memory(v) not in taken}
         seen |= {f"the earlier {name}": tensor for name, tensor in self._kept.items()}
         self._kept = {
             name: out for name, out in outputs.items() if out.numel() <= observation.KEPT_ELEMENTS

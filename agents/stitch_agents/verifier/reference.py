@@ -28,6 +28,7 @@ from stitch_agents.verifier.transport.tensors import Tensors
 from stitch_compiler.frontends.export import Call, Captured
 from stitch_compiler.frontends.sizes import Axes, batch_guesses
 from stitch_runtime import abi, paths
+from stitch_runtime.record import OLD
 from stitch_runtime.requirements import precision_flags
 from stitch_runtime.subclasses import plain_tensors
 
@@ -228,6 +229,12 @@ class Reference:
         elif self.survey.is_stateful:
             self.module = load_weights(self._build(), self._start)
 
+    @property
+    def _overwritten(self) -> list[str]:
+        """The state that `forward` writes to and then replaces."""
+        updates = self.captured.updates if self.captured else {}
+        return [path for path in self.survey.state if path + OLD in updates]
+
     def _observe(self, returned: object, arguments: Tensors, held: Tensors) -> Tensors:
         seen = outputs_of(returned)
         seen |= {f"the argument {name}": arguments[name] for name in self.survey.changed_arguments}
@@ -242,8 +249,10 @@ class Reference:
         for position, tensors in enumerate(calls):
             given = {name: laid_out(t, layout, orders[name]) for name, t in tensors.items()}
             seed_everything(seed + position)
+            olds = {p + OLD: t for p, t in held_tensors(module, self._overwritten).items()}
             returned = self.call(given, module)
-            observed.append(self._observe(returned, given, held_tensors(module, self.survey.state)))
+            held = held_tensors(module, self.survey.state)
+            observed.append(self._observe(returned, given, held | olds))
         return observed
 
     def pytorch(
@@ -274,7 +283,8 @@ class Reference:
                 interpreter.routes = routes[position] if routes else {} if exact else None
                 returned, updates = interpreter.call(held | tensors)
                 held = {path: updates.get(path, tensor) for path, tensor in held.items()}
-                observed.append(self._observe(returned, tensors | updates, held))
+                olds = {path + OLD: updates[path + OLD] for path in self._overwritten}
+                observed.append(self._observe(returned, tensors | updates, held | olds))
         return _widened(observed) if exact else observed
 
     def twin(self, calls: Sequence[Tensors], seed: int, layout: str) -> list[Tensors]:

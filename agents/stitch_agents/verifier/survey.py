@@ -109,7 +109,9 @@ def take_survey(
     ]
     updates = captured.updates if captured else {}
     if captured:
-        state = [p.name for p in captured.placeholders.values() if p.kind == "state"] or state
+        shown = [p.name for p in captured.placeholders.values() if p.kind == "state"]
+        caches = [path for path in state if path not in before and path not in shown]
+        state = shown + caches if shown else state
     exchanged = (*first.values(), *given.values())
     return Survey(
         counts[0],

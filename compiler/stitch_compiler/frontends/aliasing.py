@@ -20,9 +20,10 @@ from torch.utils import _pytree as pytree
 from stitch_compiler.errors import CaptureError
 from stitch_compiler.frontends.functional import is_idle_dropout, written_by
 from stitch_compiler.frontends.shape_checks import check_written_shape
-from stitch_runtime.aliasing import memory, name_of, viewed_or_copied
+from stitch_runtime.aliasing import name_of, viewed_or_copied
 from stitch_runtime.record import AliasRecord
 from stitch_runtime.tracing.modes import is_transformed
+from stitch_runtime.tracing.tape import memory
 
 _USE_COPY = "A CUDA program keeps each tensor in one place, so write to it with copy_."
 _READS_NO_VALUES = {"__get__", "size", "dim", "numel", "stride", "is_contiguous"}
@@ -112,11 +113,12 @@ class AliasTracer(TorchFunctionMode):
     def __init__(self, operators: list[fx.Node], known: Aliasing) -> None:
         """`known` is what the first trace found. The second adds the calls that it flags."""
         self.found = Aliasing()
+        self.written: set[int] = set()
+        """The storages that have been written to."""
         self._operators, self._known = operators, known
         self._held: dict[int, torch.Tensor] = {}
         self._held_memory = Counter[int]()
         self._arguments: dict[int, tuple[str, torch.Tensor, tuple[Any, ...]]] = {}
-        self._written: set[int] = set()
         self._unwritten: dict[int, list[int]] = defaultdict(list)  # one list for linked storages
         self._calls_of: dict[int, list[int]] = defaultdict(list)  # by the id of a tensor
         self._links: dict[int, list[_Link]] = defaultdict(list)
@@ -134,7 +136,7 @@ class AliasTracer(TorchFunctionMode):
         """`seen` holds the tensors that outlive the call."""
         self.update(seen)
         given = self._arguments.values()
-        self._known.untouched = [name for name, t, _ in given if memory(t) not in self._written]
+        self._known.untouched = [name for name, t, _ in given if memory(t) not in self.written]
         if self.found.reshaped:  # whose shapes export goes on to read
             with disable_proxy_modes_tracing():
                 for _, tensor, geometry in given:
@@ -215,7 +217,7 @@ class AliasTracer(TorchFunctionMode):
                 "This line writes to memory that several of the module's tensors share. "
                 "Keep one of them, and take the views in forward."
             )
-        self._written.add(written)
+        self.written.add(written)
         self.found.written.update(self._unwritten[written])
         self._unwritten[written].clear()
         changed: list[tuple[int, _Link | None]] = [(written, None)]

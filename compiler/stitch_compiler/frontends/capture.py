@@ -23,10 +23,10 @@ from stitch_compiler.frontends.probe import refusal_of
 from stitch_compiler.frontends.sizes import Axes, batch_guesses
 from stitch_compiler.frontends.tracer import check_count, is_about_values, keeping_precision_flags
 from stitch_runtime import containers, trees
-from stitch_runtime.aliasing import memory
 from stitch_runtime.errors import AssignmentError
 from stitch_runtime.hooks import derived_weights
-from stitch_runtime.tracing import trace
+from stitch_runtime.tracing import Trace, trace
+from stitch_runtime.tracing.tape import memory
 
 
 def _check_parts(module: torch.nn.Module) -> None:
@@ -66,16 +66,13 @@ class _Counting(TorchFunctionMode):
         return result
 
 
-def _check_length(module: torch.nn.Module, example: Call) -> Exception | None:
-    """With fixed sizes and no graph, the limit is reached several times sooner than by export.
-
-    Gives any other error of that trace.
-    """
+def _check_length(module: torch.nn.Module, example: Call) -> Trace:
+    """With fixed sizes and no graph, the limit is reached several times sooner than by export."""
     given = example.resized({}, {}, module)
-    error = trace(type(module).forward, module, given.args, given.kwargs, around=_Counting()).error
-    if isinstance(error, CaptureError):
-        raise CaptureError(str(error), *place_of(error, module))
-    return error
+    seen = trace(type(module).forward, module, given.args, given.kwargs, around=_Counting())
+    if isinstance(seen.error, CaptureError):
+        raise CaptureError(str(seen.error), *place_of(seen.error, module))
+    return seen
 
 
 def _serves_example(captured: Captured) -> bool:
@@ -124,12 +121,13 @@ def capture(
     guesses = [*(wanted | dict(batch) for batch in batches), wanted]
     is_open = False
     with quietly(), keeping_precision_flags():
-        first_error = None if is_traced else _check_length(module, example)
+        first = None if is_traced else _check_length(module, example)
+        first_error, drop_fakes = (first.error, first.drop_fakes) if first else (None, lambda: None)
         for guess in guesses:
             if is_open and guess is not wanted:  # the batch axis was found, and must stay fixed
                 continue
             try:
-                captured = export(module, example, guess)
+                captured = export(module, example, guess, drop_fakes)
                 is_open = captured is not None and set(wanted.values()) <= set(
                     captured.axes.values()
                 )

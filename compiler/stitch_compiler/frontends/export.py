@@ -194,7 +194,9 @@ def explain(error: Exception, module: torch.nn.Module) -> CaptureError:
     return CaptureError(message, *where)
 
 
-def _export(module: torch.nn.Module, example: Call, axes: Axes) -> Captured | None:
+def _export(
+    module: torch.nn.Module, example: Call, axes: Axes, drop_fakes: Callable[[], None]
+) -> Captured | None:
     """None if `forward` fixes the first of the axes, or one that was traced at another size."""
     given = {name: example.tensors[tensor].shape[axis] for (tensor, axis), name in axes.items()}
     traced = example.resized(axes, {name: max(size, 2) for name, size in given.items()}, module)
@@ -203,7 +205,7 @@ def _export(module: torch.nn.Module, example: Call, axes: Axes) -> Captured | No
         dynamic[tensor] = {axis: Dim.AUTO for owner, axis in axes if owner == name}
     shapes: Any = dynamic if axes else None
     program, aliasing = Tracer(
-        module, traced.args, traced.kwargs, shapes, [*traced.tensors]
+        module, traced.args, traced.kwargs, shapes, [*traced.tensors], drop_fakes
     ).export()
 
     def inspected() -> tuple[dict[fx.Node, Placeholder], tuple[Symbols, Axes] | None]:
@@ -236,13 +238,15 @@ def _export(module: torch.nn.Module, example: Call, axes: Axes) -> Captured | No
     )
 
 
-def export(module: torch.nn.Module, example: Call, axes: Axes) -> Captured | None:
+def export(
+    module: torch.nn.Module, example: Call, axes: Axes, drop_fakes: Callable[[], None]
+) -> Captured | None:
     """With these axes left open. None if `forward` does not allow that."""
     try:
-        return _export(module, example, axes)
+        return _export(module, example, axes, drop_fakes)
     except RuntimeError as error:
         if "not a known type" not in str(error):
             raise
     call = example.resized({}, {}, module)
     probe(module, call.args, call.kwargs)  # which registers the dataclasses that it returns
-    return _export(module, example, axes)
+    return _export(module, example, axes, drop_fakes)

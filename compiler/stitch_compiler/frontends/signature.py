@@ -84,4 +84,5 @@ def outputs_of(
             returned.append(result)
         else:
             updates[by_target[spec.target]] = result
-    return pytree.tree_unflatten(returned, program.call_spec.out_spec), updates
+    result, left = pytree.tree_unflatten(returned, program.call_spec.out_spec)  # `store_rebound`'s
+    return result, updates | left

@@ -1,16 +1,18 @@
 """Finds where in a module a tensor is kept, and shows export those that it would miss."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 
+from stitch_compiler.errors import CaptureError
 from stitch_runtime import trees
-from stitch_runtime.aliasing import memory
 from stitch_runtime.hooks import derived_weights
 from stitch_runtime.paths import held_tensors
+from stitch_runtime.record import OLD
+from stitch_runtime.tracing.tape import memory
 
 
 def identity(tensor: torch.Tensor) -> tuple[object, ...]:
@@ -68,16 +70,33 @@ def buffers_of(root: torch.nn.Module) -> dict[str, torch.Tensor]:
     return dict(root.named_buffers(remove_duplicate=False))
 
 
-def store_rebound(root: torch.nn.Module, before: dict[str, torch.Tensor], result: Any) -> Any:
-    """Ends a trace with a write for each buffer that was replaced. Gives the result to return.
+def store_rebound(
+    root: torch.nn.Module, before: dict[str, torch.Tensor], written: Container[int], result: Any
+) -> tuple[Any, dict[str, torch.Tensor]]:
+    """Ends a trace with a write for each buffer that was replaced.
 
     Export adds those itself only for the root's own buffers, and not from an argument or a buffer.
+    Gives the result, and the last value of each replaced tensor whose memory was `written`.
     """
+    after, names = buffers_of(root), dict[int, str]()
+    for path, old in before.items():
+        first = names.setdefault(id(old), path)
+        is_replaced = any(after.get(name) is not old for name in (first, path))
+        if first != path and (is_replaced or memory(old) in written):
+            raise CaptureError(
+                f"forward changes a tensor that the module holds as both {first} and {path}. "
+                "Keep it, or the submodule that has it, under one name."
+            )
     rebound = {
         path: new.clone()
-        for path, new in buffers_of(root).items()
+        for path, new in after.items()
         if (old := before.get(path, new)) is not new
         and (old.dtype, old.shape) == (new.dtype, new.shape)
+    }
+    left = {
+        path + OLD: old.clone()
+        for path in rebound
+        if memory(old := before[path]) in written and _place(old) != _place(after[path])
     }
     olds = {memory(before[path]) for path in rebound}
     if not olds.isdisjoint(map(memory, trees.tensors_in(result))):
@@ -87,7 +106,11 @@ def store_rebound(root: torch.nn.Module, before: dict[str, torch.Tensor], result
             before[path].copy_(new)
         else:
             setattr(root, path, new)
-    return result
+    return result, left
+
+
+def _place(tensor: torch.Tensor) -> tuple[object, ...]:
+    return memory(tensor), tensor.storage_offset(), tensor.stride()
 
 
 def _drop_derived(module: torch.nn.Module, *_: object) -> None:

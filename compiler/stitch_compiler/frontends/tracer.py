@@ -156,6 +156,7 @@ class Tracer:
     shapes: Any
     names: list[str]
     """Of the tensors among the arguments."""
+    drop_fakes: Callable[[], None]
 
     def _once(
         self, is_misled: Callable[[str], bool], known: Aliasing, *, finds_line: bool = False
@@ -170,8 +171,8 @@ class Tracer:
             buffers = buffers_of(module)
             with wrapped_again(), _seeming_eager(variables, is_misled), aliases, watching:
                 result = forward(*args, **kwargs)
-            aliases.finish((args, kwargs, result, [*module.buffers()]))
-            return store_rebound(module, buffers, result)
+            aliases.finish((args, kwargs, result, buffers, [*module.buffers()]))
+            return store_rebound(module, buffers, aliases.written, result)
 
         with (
             dropping_new_attributes(module),
@@ -180,7 +181,9 @@ class Tracer:
             unwrapping(module) as wrapped_again,
             _calling_through(module, self.kwargs, run),
             _recording(inspect.currentframe()) as operators,
+            ExitStack() as stack,
         ):
+            stack.callback(self.drop_fakes)
             aliases = AliasTracer(operators, known)
             program = torch.export.export(
                 module, self.args, dict(self.kwargs), dynamic_shapes=self.shapes, strict=False

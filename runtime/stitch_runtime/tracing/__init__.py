@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from stitch_runtime import containers, paths, trees
 from stitch_runtime.arguments import bind
-from stitch_runtime.tracing.effects import Changes, Effects
+from stitch_runtime.tracing.effects import Changes, Effects, Lazy
 from stitch_runtime.tracing.fingerprint import Fingerprint, Recording, content_hash
 from stitch_runtime.tracing.guards import Computed, Guards, Place, form_of
 from stitch_runtime.tracing.interface import Interface
@@ -25,9 +25,10 @@ from stitch_runtime.tracing.modes import Functions, Operators
 from stitch_runtime.tracing.reads import Reads, is_tracing
 from stitch_runtime.tracing.sharing import Sharing, sharing_of
 from stitch_runtime.tracing.sizes import Branches
+from stitch_runtime.tracing.tape import memory
 from stitch_runtime.weights import Addresses, Watch, unprofiled
 
-__all__ = ["Trace", "is_tracing", "trace"]
+__all__ = ["Trace", "Values", "is_tracing", "trace"]
 
 _lock = threading.RLock()
 
@@ -55,14 +56,19 @@ class Trace:
     """What `forward` returned, with fake tensors."""
     rebound: list[str]
     """The paths of the module's tensors that it replaces by others."""
+    overwritten: list[str]
+    """Those of them that it also writes to."""
     files: set[str]
     """Those whose code ran."""
-    returned: dict[int, int]
-    """The arguments' containers that are among the results, as `Interface.returned` has them."""
+    returned: containers.Returned
     asked: frozenset[str]
     """The attributes, such as `requires_grad`, that `forward` looked for on its arguments."""
     flags: Changes
     """As `Effects` has them. They have been undone."""
+    lazy: Lazy | None
+    """So have these."""
+    drop_fakes: Callable[[], None]
+    """Empties the caches that `forward` has filled under another tracer."""
 
 
 @contextmanager
@@ -131,9 +137,8 @@ class _Tracer:
     ) -> Trace:
         module, recording, reads = self._module, self._recording, self._reads
         tensors_given: list[torch.Tensor] = []
-        returned: dict[int, int] = {}
 
-        def call(context: AbstractContextManager[Any] | None = None) -> Any:
+        def call(context: AbstractContextManager[Any] | None = None) -> tuple[Any, Interface]:
             given, named, parameters = self._arguments(forward, args, kwargs, like)
             tensors_given[:] = trees.tensors_in((given, named))
             interface = Interface(parameters)
@@ -143,13 +148,13 @@ class _Tracer:
                 result = reads.run(forward, module, *given, **named)
             with self._operators.fakes:
                 interface.check(result, vars(torch.empty(0)))
-            returned.update(interface.returned(result))
-            return result
+            return result, interface
 
-        effects = Effects(module, reads, recording)
+        effects = Effects(module, reads, self._operators)
         error, fingerprint, result, sharing = None, Fingerprint("", []), None, None
+        returned = containers.Returned()
         try:
-            result = call(around)
+            result, interface = call(around)
         except Exception as failure:
             error = failure
         try:
@@ -158,12 +163,16 @@ class _Tracer:
                 unseen = _fast_paths(module) + _moved(result, (args, dict(kwargs)))
                 fingerprint = recording.fingerprint((result, effects.rebound, unseen))
                 kept = [*trees.tensors_in((result, effects.rebound))]
-                held = {path: t for path, t in self._held[::-1] if path not in effects.rebound}
+                held = dict(self._held[::-1])
                 sharing = sharing_of(kept, tensors_given, held, self._operators)
             if is_unsettled:
                 with suppress(Exception):
                     call()
                 effects.after_second_run()
+            if error is None:
+                returned = interface.returned(result, effects.outlives)
+            if effects.lazy and _share_memory(result, [*effects.lazy.changes.values()]):
+                sharing = sharing or Sharing([])
         finally:
             effects.undo()
             self._operators.release()
@@ -181,10 +190,13 @@ class _Tracer:
             sharing,
             result,
             [*effects.rebound],
+            effects.overwritten,
             {code.co_filename for code in reads.codes},
             returned,
             frozenset(name for tensor in tensors_given for name in reads.asked_of(tensor)),
             effects.flags,
+            effects.lazy,
+            effects.drop_fakes,
         )
 
     def _arguments(
@@ -233,7 +245,7 @@ class _Tracer:
 
     def _tensor_places(self) -> Iterator[Place]:
         for tensor in self._recording.literals.values():
-            yield Computed("a tensor outside the module", _Literal(tensor))
+            yield Computed("a tensor outside the module", Values(tensor))
         for tensor in self._formal():
             yield Computed("the form of a tensor", partial(form_of, tensor))
 
@@ -245,6 +257,10 @@ def _fast_paths(module: torch.nn.Module) -> list[object]:
     return [each.use_nested_tensor and is_on and (each.mask_check,) for each in encoders]
 
 
+def _share_memory(first: object, second: object) -> bool:
+    return bool({*map(memory, trees.tensors_in(first))} & {*map(memory, trees.tensors_in(second))})
+
+
 def _moved(result: object, arguments: object) -> list[object]:
     """Which results are not on the arguments' device, as a program's always are."""
     devices = {tensor.device for tensor in trees.tensors_in(arguments)}
@@ -252,7 +268,7 @@ def _moved(result: object, arguments: object) -> list[object]:
     return [n for n, tensor in results if devices and tensor.ndim and tensor.device not in devices]
 
 
-class _Literal:
+class Values:
     """Gives a hash of a tensor's values, and reads them only after a write."""
 
     def __init__(self, tensor: torch.Tensor) -> None:

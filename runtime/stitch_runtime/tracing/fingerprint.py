@@ -39,6 +39,20 @@ def content_hash(tensor: torch.Tensor) -> str:
         return digest(ctypes.string_at(copy.data_ptr(), copy.nbytes))[:16]
 
 
+def _is_idle_dropout(op: OpOverload, given: Mapping[str, Any]) -> bool:
+    return "dropout" in op.__name__ and not (given.get("p", 1) and given.get("train", True))
+
+
+def draws(op: OpOverload, given: Mapping[str, Any]) -> bool:
+    is_seeded = torch.Tag.nondeterministic_seeded in op.tags
+    return bool(is_seeded and given.get("dropout_p", 1)) and not _is_idle_dropout(op, given)
+
+
+def written_by(op: OpOverload, given: Mapping[str, Any]) -> list[torch.Tensor]:
+    targets = (a for a in op._schema.arguments if a.alias_info and a.alias_info.is_write)
+    return [*trees.tensors_in([given.get(target.name) for target in targets])]
+
+
 @dataclass(eq=False)
 class Node:
     value: str
@@ -91,7 +105,8 @@ class Recording:
         self.held: list[str] = []
         """The paths of the module's tensors, in the order of their first use."""
         self.held_by_last_index = 0
-        self._names = names
+        self.names = names
+        """The paths of the module's tensors, by their ids."""
         self._nodes: dict[int, tuple[torch.Tensor, Node]] = {}
         self._sources: list[Node] = []
         self._operators: list[Node] = []
@@ -111,7 +126,7 @@ class Recording:
     def node(self, tensor: torch.Tensor) -> Node:
         if known := self._nodes.get(id(tensor)):
             return known[1]
-        if name := self._names.get(id(tensor)):
+        if name := self.names.get(id(tensor)):
             self.held.append(name)
             return self.source(tensor, f"self.{name}")
         self.literals[id(tensor)] = tensor
@@ -164,9 +179,9 @@ class Recording:
         self, op: OpOverload, given: dict[str, Any], results: list[Any], sizes: object, line: str
     ) -> None:
         """`given` has its arguments by name, and `sizes` the run-time sizes that went into them."""
-        name, schema = op.overloadpacket.__name__, op._schema
+        name = op.overloadpacket.__name__
         first: Any = next(iter(given.values()), None)
-        is_idle = "dropout" in name and not (given.get("p", 1) and given.get("train", True))
+        is_idle = _is_idle_dropout(op, given)
         if name in _SAME_VALUES or is_idle or (name in _CASTS and first.dtype == results[0].dtype):
             return self._pass_on(first, results[0], name == "clone" or given.get("copy", False))
         if name in _CASTS:
@@ -176,13 +191,10 @@ class Recording:
             node.route = name
         else:
             node = self.compute(f"{op.namespace}.{name}", (self._operands(op, given), sizes), line)
-        draws = torch.Tag.nondeterministic_seeded in op.tags and given.get("dropout_p", 1)
-        if draws or given.get("training") or given.get("use_input_stats"):
+        if draws(op, given) or given.get("training") or given.get("use_input_stats"):
             self.keep(node)
-        for argument in schema.arguments:
-            if argument.alias_info and argument.alias_info.is_write:
-                for target in trees.tensors_in(given.get(argument.name)):
-                    self.write(target, node)
+        for target in written_by(op, given):
+            self.write(target, node)
         for index, result in enumerate(results):
             if isinstance(result, torch.Tensor) and not self.knows(result):
                 base = first if op.is_view else _sharing(result, given)

@@ -2,7 +2,7 @@
 
 import gc
 from collections import OrderedDict, deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from itertools import repeat
 from operator import call, is_
 from typing import Any
@@ -217,6 +217,12 @@ class Guards:
             return None
         self._version, self._glance = version, None if change else self._glance
         return change
+
+    def accept(self, owners: Container[int]) -> None:
+        """Take these objects, by their ids, as they are now."""
+        for place in self._places:
+            if id(place.owner) in owners:
+                place.saved = place.read()
 
     def _new_class(self, module: object) -> str | None:
         kinds = zip(self._labels, self._objects, self._types, strict=True)

@@ -1,8 +1,9 @@
 """What `forward` does to its arguments and results, beyond the values of their tensors."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import torch
 from torch._subclasses.fake_tensor import FakeTensor
 
 from stitch_runtime import containers, trees
@@ -21,11 +22,21 @@ class Interface:
             for each in containers.within(value)
         ]
 
-    def returned(self, result: object) -> dict[int, int]:
-        """For each container of the result that is a changeable argument, the numbers of both."""
-        numbers = {id(each): n for n, each in enumerate(self._given) if not isinstance(each, tuple)}
-        found = enumerate(map(id, containers.within(result)))
-        return {number: numbers[each] for number, each in found if each in numbers}
+    def returned(self, result: object, outlives: Callable[[object], bool]) -> containers.Returned:
+        given = {id(each): number for number, each in enumerate(self._given)}
+        found, firsts = containers.Returned(), dict[int, int]()
+        for number, each in enumerate(containers.within(result)):
+            if isinstance(each, torch.Size):
+                found.shapes.add(number)
+            elif isinstance(each, tuple):
+                continue
+            elif id(each) in given:
+                found.arguments[number] = given[id(each)]
+            elif outlives(each):
+                found.kept[number] = each
+            elif firsts.setdefault(id(each), number) != number:
+                found.repeats[number] = firsts[id(each)]
+        return found
 
     def check(self, result: object, plain: Iterable[str]) -> None:
         """Raises for what a program would lose. `plain` are the attributes of any fake tensor."""

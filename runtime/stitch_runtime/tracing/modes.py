@@ -23,10 +23,11 @@ from stitch_runtime import abi, trees
 from stitch_runtime.errors import NotCompiledError
 from stitch_runtime.requirements import precision_flags
 from stitch_runtime.subclasses import is_wrapper
-from stitch_runtime.tracing.fingerprint import Recording
+from stitch_runtime.tracing.fingerprint import Recording, draws, written_by
 from stitch_runtime.tracing.reach import is_torch_code
 from stitch_runtime.tracing.reads import Reads, users_line
 from stitch_runtime.tracing.sizes import Tracked, track, untracked
+from stitch_runtime.tracing.tape import Step, Tape
 
 _RECURRENT = {"lstm", "gru", "rnn_tanh", "rnn_relu"}
 _INDICES = (torch.int32, torch.int64)
@@ -69,6 +70,7 @@ class Operators(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self.recording, self._on_indexing = recording, on_indexing
         self.fakes = FakeTensorMode(allow_non_fake_inputs=True, static_shapes=True)
+        self.tape = Tape()
         self.sizes: list[Tracked] = []
         """Those among the arguments of the function that is running."""
         self.precision_flags = abi.TF32_CONV | abi.TF32_MATMUL
@@ -96,6 +98,7 @@ class Operators(TorchDispatchMode):
         node, fake = self.recording.node(tensor), self.fakes.from_tensor(tensor)
         self.recording.put(fake, node)
         self.valued.add(id(tensor))
+        self.tape.reals[id(fake)] = tensor
         return fake
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -131,9 +134,20 @@ class Operators(TorchDispatchMode):
             result = op(*args, **kwargs)
         if not op._schema.is_mutable:  # a result that is an operand needs a node of its own
             result = pytree.tree_map_only(torch.Tensor, self._distinct, result)
+        self._put_on_tape(op, (args, kwargs), given, result)
         if self._is_recording:
             self.recording.operator(op, given, pytree.tree_leaves(result), self.sizes, users_line())
         return result
+
+    def _put_on_tape(self, op: Any, arguments: Any, given: dict[str, Any], result: Any) -> None:
+        name, operands, varies = op.overloadpacket.__name__, [*trees.tensors_in(given)], False
+        for pattern in trees.tensors_in(_patterns(name, arguments[0])):
+            del operands[[*map(id, operands)].index(id(pattern))]
+            gives_shape = not (name.startswith("new_") or name in ("to", "type_as"))
+            varies = gives_shape and self.recording.node(pattern).varies
+        tensors = operands, written_by(op, given), [*trees.tensors_in(result)]
+        step = Step(op, arguments, *tensors, draws(op, given), varies or bool(self.sizes))
+        self.tape.steps.append(step)
 
     def _distinct(self, tensor: torch.Tensor) -> torch.Tensor:
         return torch.ops.aten.alias(tensor) if self.recording.knows(tensor) else tensor
@@ -198,6 +212,8 @@ class Functions(TorchFunctionMode):
         recording, tensor = self._recording, args[0]
         # A list picks along one axis, and a tuple along several.
         node = recording.compute(name + " list" * (type(args[1]) is list), args, users_line())
+        slices = (each for each in pytree.tree_leaves(args[1]) if type(each) is slice)
+        self._operators.sizes += _sizes_in([(each.start, each.stop) for each in slices])
         with self._operators.unrecorded():
             result = func(self._operators.fake(tensor), *untracked(args[1:]))
         if result is None:

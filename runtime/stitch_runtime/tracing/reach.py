@@ -72,6 +72,11 @@ def is_torch_code(code: CodeType) -> bool:
     return code.co_filename.startswith(TORCH)
 
 
+def file_of(function: Any) -> str:
+    """Behind any decorators. Empty for one that is not written in Python."""
+    return getattr(getattr(inspect.unwrap(function), "__code__", None), "co_filename", "")
+
+
 class Reach:
     def __init__(self, root: torch.nn.Module) -> None:
         self.places: list[Place] = []
