@@ -1,6 +1,7 @@
 """A trace is checked against eager PyTorch, and is used again only where it would be made again."""
 
 import copy
+import functools
 import inspect
 import math
 import os
@@ -365,3 +366,51 @@ def test_an_encoders_padding_is_eagers_though_the_first_batch_has_none(lenient, 
         model(x, src_key_padding_mask=padding)
     padding[0, 3:] = True
     assert_matches(*(each(x, src_key_padding_mask=padding) for each in (model, eager)))
+
+
+def memoising(helper, use=lambda x, cached: x * cached):
+    cached = functools.lru_cache(helper)
+    module = Function(lambda m, x: use(x, cached(m, x.shape[1])), w=torch.ones(4), gain=1.5, n=2)
+    return module.to(DEVICE), cached
+
+
+def ramp(m, n):
+    return torch.arange(n, device=DEVICE) * m.gain * m.n
+
+
+@pytest.mark.parametrize(
+    ("helper", "change"),
+    [
+        (ramp, lambda m, _: setattr(m, "gain", 1.50001)),
+        (ramp, lambda m, _: setattr(m, "n", 3)),
+        (ramp, lambda m, cached: cached(m, 4).add_(1)),
+        (lambda m, _: m.w * 2, lambda m, _: m.w.data.add_(1e-5)),
+        (lambda m, _: m.w * 2, lambda m, _: setattr(m, "w", nn.Parameter(m.w + 1))),
+    ],
+    ids=["a float", "an integer", "its value", "a weight", "a new weight"],
+)
+def test_an_lru_cache_is_served_until_it_is_stale(helper, change, lenient):
+    (model, cached), x = memoising(helper), torch.randn(3, 4, device=DEVICE)
+    stitch(model)
+    for _ in range(2):
+        assert torch.equal(model(x), model.forward(x))
+    assert summary(model).cuda_calls == 2
+    change(model, cached)
+    with pytest.warns(FallbackWarning, match="lru_cache .* has changed"):
+        assert all(torch.equal(model(x), model.forward(x)) for _ in range(2))
+
+
+@pytest.mark.parametrize(
+    ("parts", "words"),
+    [
+        ([lambda _, n: torch.randn(n, device=DEVICE)], "keeps a random draw"),
+        ([ramp, lambda x, cached: x * cached.add_(1)], "writes to a tensor in the lru_cache"),
+    ],
+)
+def test_an_lru_cache_that_is_state_is_left_to_python(parts, words, lenient):
+    def results(model):
+        torch.manual_seed(0)
+        return [model(torch.ones(3, 4, device=DEVICE)) for _ in range(3)]
+
+    with pytest.warns(FallbackWarning, match=words):
+        assert_matches(results(stitch(memoising(*parts)[0])), results(memoising(*parts)[0]))

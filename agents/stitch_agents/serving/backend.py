@@ -14,6 +14,7 @@ from torch import fx
 from stitch_agents.serving import rehearsal
 from stitch_agents.serving.answers import has_asked
 from stitch_agents.serving.buffers import Buffers, Caches
+from stitch_agents.serving.memos import written_memo
 from stitch_agents.serving.patches import Code, Patches
 from stitch_agents.serving.program import Program
 from stitch_agents.serving.repeats import Repeat
@@ -94,10 +95,10 @@ class Facts:
 
     @staticmethod
     def of(traced: fx.GraphModule, backend: Backend) -> "Facts":
-        made, refusal = None, None
+        made, refusal = None, written_memo(traced.graph)
         reveal_writes(traced.graph)
         try:
-            if backend.is_worth_compiling(traced.graph):
+            if not refusal and backend.is_worth_compiling(traced.graph):
                 made = standalone(traced, backend.varies, grows=backend.is_whole)
         except CaptureError as error:
             refusal = str(error)

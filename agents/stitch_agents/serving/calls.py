@@ -22,6 +22,7 @@ from stitch_agents.serving.backend import Backend, Declined, Due, Graph
 from stitch_agents.serving.buffers import separate
 from stitch_agents.serving.guards import Scope
 from stitch_agents.serving.images import steady_images, with_fixed_sizes
+from stitch_agents.serving.memos import Memos
 from stitch_agents.serving.patches import Patches
 from stitch_agents.serving.rehearsal import (
     Forecast,
@@ -69,12 +70,13 @@ def _without_collections() -> Iterator[None]:
 
 
 @contextmanager
-def _tracing(*, is_whole: bool = True) -> Iterator[None]:
+def _tracing(memos: Memos, *, is_whole: bool = True) -> Iterator[None]:
     # Sizes that are equal by chance, as a batch and a count of heads may be, stay apart.
     with (
         torch._dynamo.config.patch(_SETTINGS),
         _SHAPES.patch(use_duck_shape=False),
         answering_as_eager(is_whole=is_whole),
+        memos.checking(is_whole=is_whole),
         _without_collections() if is_whole else nullcontext(),
     ):
         yield
@@ -307,19 +309,19 @@ class Served:
                 if loop is not None and trace.graph.facts.can_rehearse:
                     loop.last = trace
             else:
-                with _tracing():
+                with _tracing(self._patches.memos):
                     result = self._learn(call, scope)
             self._novelties = 0
             return result
         except Due as raised:
             due = raised.with_traceback(None)
-        with _tracing():
+        with _tracing(self._patches.memos):
             return self._run_checked(call, due, trace or self._traces.find(scope), scope)
 
     def _run_traced(self, call: Call, args: Any, kwargs: Any) -> Any:
         if self._break:
             self.backend.summary.miss(call, self._break)
-            with _tracing(is_whole=False):
+            with _tracing(self._patches.memos, is_whole=False):
                 return self._in_parts(self.module, args, kwargs)
         graphs = call.graphs
         result = self._run_whole(call, {"module": self.module, "args": args, "kwargs": kwargs})

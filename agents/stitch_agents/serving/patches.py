@@ -17,6 +17,7 @@ from torch._guards import TracingContext
 from torch.utils import _pytree as pytree
 
 from stitch_agents.serving.guards import function_in, portraits
+from stitch_agents.serving.memos import Memos
 from stitch_compiler.frontends.origins import is_users_file
 from stitch_runtime.tracing.guards import Attribute, Entries, Guards, Place, class_dict
 
@@ -126,6 +127,7 @@ class Patches:
 
     def __init__(self, model: torch.nn.Module) -> None:
         self._model = model
+        self.memos = Memos(model)
         self._code = self._watched = Code()
         self._guards: Guards | None = None
         self._count = 0
@@ -137,10 +139,13 @@ class Patches:
         """Of the times that something was found changed."""
         if self._guards and self._guards.change(_NOTHING):
             self._count, self._guards, self._watched = self._count + 1, None, Code()
+            for place in self.memos.places:
+                place.saved = place.read()
         return self._count
 
     def watch(self) -> None:
         """After a call, since Dynamo patches things of its own while it traces."""
         if self._watched is not self._code:
-            self._guards = Guards(_NOTHING, Entries("", {}), self._code.places(self._model), [])
+            places = [*self._code.places(self._model), *self.memos.places]
+            self._guards = Guards(_NOTHING, Entries("", {}), places, [])
             self._watched = self._code

@@ -44,12 +44,17 @@ def writes_only_arguments(graph: fx.Graph) -> bool:
     return all(_ARGUMENT.match(str(node.target)) for node in inputs if is_written(node))
 
 
+def changed() -> list[str]:
+    """The ways to the objects that were there before the frame that Dynamo traces changed them."""
+    modified = InstructionTranslator.current_tx().output.side_effects._get_modified_vars()
+    made = (AttributeMutationNew, ValueMutationNew)
+    sources = (each.source for each in modified if not isinstance(each.mutation_type, made))
+    return [source.name if source else "" for source in sources]
+
+
 def changes_only_arguments() -> bool:
     """Whether the frame that Dynamo has just traced could be run twice, on copies of those."""
-    changed = InstructionTranslator.current_tx().output.side_effects._get_modified_vars()
-    made = (AttributeMutationNew, ValueMutationNew)
-    sources = (each.source for each in changed if not isinstance(each.mutation_type, made))
-    return all(source and _is_private(source.name) for source in sources)
+    return all(map(_is_private, changed()))
 
 
 def tolerance_of(graph: fx.Graph) -> float:
@@ -134,6 +139,10 @@ def _differences(got: Any, want: Any, way: str, tolerance: float, seen: set[int]
         ours = _parts(got) or {}
         for key in {*ours, *theirs}:
             yield from _differences(ours.get(key), theirs.get(key), f"{way}.{key}", tolerance, seen)
+
+
+def is_equal(got: object, want: object) -> bool:
+    return next(_differences(got, want, "", 0, set()), None) is None
 
 
 def same_draws() -> Any:

@@ -218,6 +218,8 @@ class Traces:
 
     def save(self, trace: Trace, scope: Scope) -> None:
         """Not if it knows a global object by its identity alone, or took a result for constant."""
+        if (patches := self._backend.patches and self._backend.patches()) and patches.memos.places:
+            return  # a later process would not watch those
         known = (ModuleType, type, FunctionType)
         values = (value for name, value in trace.stored.names.items() if _OURS not in name)
         if all(isinstance(value, known) or value is vars(builtins) for value in values):
