@@ -384,10 +384,11 @@ def ramp(m, n):
         (ramp, lambda m, _: setattr(m, "gain", 1.50001)),
         (ramp, lambda m, _: setattr(m, "n", 3)),
         (ramp, lambda m, cached: cached(m, 4).add_(1)),
+        (ramp, lambda _, cached: cached.cache_clear()),
         (lambda m, _: m.w * 2, lambda m, _: m.w.data.add_(1e-5)),
         (lambda m, _: m.w * 2, lambda m, _: setattr(m, "w", nn.Parameter(m.w + 1))),
     ],
-    ids=["a float", "an integer", "its value", "a weight", "a new weight"],
+    ids=["a float", "an integer", "its value", "clearing", "a weight", "a new weight"],
 )
 def test_an_lru_cache_is_served_until_it_is_stale(helper, change, lenient):
     (model, cached), x = memoising(helper), torch.randn(3, 4, device=DEVICE)
@@ -396,7 +397,7 @@ def test_an_lru_cache_is_served_until_it_is_stale(helper, change, lenient):
         assert torch.equal(model(x), model.forward(x))
     assert summary(model).cuda_calls == 2
     change(model, cached)
-    with pytest.warns(FallbackWarning, match="lru_cache .* has changed"):
+    with pytest.warns(FallbackWarning, match="lru_cache .* has (changed|been cleared)"):
         assert all(torch.equal(model(x), model.forward(x)) for _ in range(2))
 
 

@@ -23,7 +23,7 @@ from stitch_compiler.frontends.dynamo.views import is_written, tensors_of
 from stitch_compiler.frontends.origins import is_model_file, is_users_file
 from stitch_runtime import paths
 from stitch_runtime.tracing import Values
-from stitch_runtime.tracing.guards import PLAIN, Computed, Place
+from stitch_runtime.tracing.guards import PLAIN, Cached, Computed, Place
 from stitch_runtime.tracing.reach import file_of
 
 _VERSIONS = "stitch_memo"
@@ -94,7 +94,15 @@ class Memos:
         """What each call gave when it was first traced."""
         self._confirmed: set[tuple[Any, ...]] = set()
         """In this trace."""
+        self._tables: list[tuple[object, Cached]] = []
+        self._cleared: set[object] = set()
+        """The functions whose caches have lost an entry, which no graph would put back."""
         self._is_whole = True
+
+    def note_change(self) -> None:
+        self._cleared.update(function for function, table in self._tables if table.changes())
+        for place in self.places:
+            place.saved = place.read()
 
     @contextmanager
     def checking(self, *, is_whole: bool) -> Iterator[None]:
@@ -132,6 +140,8 @@ class Memos:
 
     def _remember(self, call: tuple[Any, ...], sources: set[fx.Node]) -> None:
         function = call[0]
+        if function in self._cleared:
+            raise _StaleError("has been cleared")
         if call not in self._firsts:
             places = [place for node in sources for place in self._watch(node)]
             first, cached = _both_ways(*call)
@@ -139,7 +149,8 @@ class Memos:
             if not all(isinstance(leaf, kinds) for leaf in pytree.tree_leaves(cached)):
                 raise _StaleError("keeps an object that can change")
             self._firsts[call] = first
-            self.places += [*places, Computed(function.__name__, partial(_contents, cached))]
+            self._tables.append((function, table := Cached(function)))
+            self.places += [*places, table, Computed(function.__name__, partial(_contents, cached))]
         for other, first in self._firsts.items():
             if other[0] is function and other not in self._confirmed:
                 if not all(rehearsal.is_equal(now, first) for now in _both_ways(*other)):

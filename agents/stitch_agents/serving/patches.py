@@ -139,8 +139,7 @@ class Patches:
         """Of the times that something was found changed."""
         if self._guards and self._guards.change(_NOTHING):
             self._count, self._guards, self._watched = self._count + 1, None, Code()
-            for place in self.memos.places:
-                place.saved = place.read()
+            self.memos.note_change()
         return self._count
 
     def watch(self) -> None:
