@@ -11,11 +11,13 @@ from stitch_agents.coder.edits import screen
 from stitch_agents.verifier import symbols
 from stitch_compiler.ir.contractions import contractions
 from stitch_compiler.ir.graph import Compute
-from stitch_compiler.ir.in_place import TmaAttention
+from stitch_compiler.ir.in_place import ShortAttention, TmaAttention
 from stitch_compiler.ir.tma_gemm import TmaGemm
 from stitch_runtime import build
 
 HOPPER = {"hopper_sms": 132}
+FEW_SMS = {"hopper_sms": 1}
+"""With which no attention counts as short."""
 BF16 = torch.bfloat16
 
 
@@ -36,8 +38,8 @@ def gemms(plan):
     return [len(own[0].weights) for own in found(plan, TmaGemm) if own]
 
 
-def attentions(plan):
-    return [attention for own in found(plan, TmaAttention) for attention in own]
+def attentions(plan, kind=TmaAttention):
+    return [attention for own in found(plan, kind) for attention in own]
 
 
 def linear(k, n, dtype=BF16, **more):
@@ -137,7 +139,7 @@ def test_a_padding_mask_is_read_before_it_is_repeated(check):
         return x
 
     keep = (torch.arange(100) < torch.tensor([[90], [33]])).long()
-    made = check(forward, torch.randn(2, 100, 32).to(BF16), keep, options=HOPPER, batches=())
+    made = check(forward, torch.randn(2, 100, 32).to(BF16), keep, options=FEW_SMS, batches=())
     assert len(attentions(made.plan)) == 3
     assert all(step.node.out.shape[-2:] != (100, 100) for step in made.plan.steps)
 
@@ -185,8 +187,26 @@ def test_huge_scores_and_a_cap(check):
 
     q, k = (torch.randn(2, 2, count, 24).to(BF16) for count in (70, 256))
     q[:, :, :9] *= 1e12
-    made = check(forward, q, k, options=HOPPER, batches=(1,))
+    made = check(forward, q, k, options=FEW_SMS, batches=(1,))
     assert len(attentions(made.plan)) == 2
+
+
+def test_short_attentions(check):
+    """Of whole and ragged tiles. Masks hide a warp's keys, or a row's, and some scores are huge."""
+
+    def forward(m, x, keep, bias):
+        attend, wide = F.scaled_dot_product_attention, x[..., :77, :]
+        q, k = x[..., :64], x[..., :1, :, 64:]
+        narrow = (x[..., :35, :24] @ x[..., :24].mT + bias).softmax(-1) @ x[..., 8:48]
+        grouped = attend(q, k, k, keep, enable_gqa=True)
+        return grouped, narrow, attend(wide, wide, wide, is_causal=True)
+
+    x, position = torch.randn(2, 2, 128, 128).to(BF16) / 2, torch.arange(128)
+    x[:, :, 3, :8] *= 1e12
+    keep = (position < torch.tensor([40, 0])[:, None, None, None]).contiguous()
+    bias = torch.finfo(BF16).min * (~keep).to(BF16)
+    made = check(forward, x, keep, bias, options=HOPPER, batches=(1,))
+    assert len(attentions(made.plan, ShortAttention)) == 3
 
 
 @pytest.mark.parametrize(("rows", "tile"), [(197, (256, 64)), (370, (192, 128))])

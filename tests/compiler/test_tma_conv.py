@@ -44,3 +44,22 @@ def test_group_norm_takes_its_moments_from_the_convolution(check):
         lambda m, x: m.norm(m.conv(x)), x, batches=(), options=HOPPER, conv=conv, norm=norm
     )
     assert "take_moments<float16, 4>" in made.cuda.read_text()
+
+
+def test_a_shortcut_joins_the_convolution_that_it_is_added_to(check):
+    def forward(m, x):
+        y = (m.norm(m.last(m.first(x).relu())) + m.strided(x)).relu()
+        return m.wide(y) + m.other(x[..., ::2, ::2].contiguous(memory_format=torch.channels_last))
+
+    layers = {
+        "first": nn.Conv2d(128, 64, 1, stride=2),
+        "last": nn.Conv2d(64, 64, 3, padding=1, bias=False),
+        "norm": nn.BatchNorm2d(64),
+        "strided": nn.Conv2d(128, 64, 1, stride=2),
+        "wide": nn.Conv2d(64, 40, 1, bias=False),
+        "other": nn.Conv2d(128, 40, 1, bias=False),
+    }
+    x = torch.randn(2, 128, 13, 18).half().contiguous(memory_format=torch.channels_last)
+    layers = {name: layer.half() for name, layer in layers.items()}
+    made = check(forward, x, batches=(1,), options=HOPPER, tolerance=2e-3, **layers)
+    assert made.cuda.read_text().count("Joined<") == 2

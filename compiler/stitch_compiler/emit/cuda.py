@@ -26,6 +26,7 @@ _MAIN_LOOPS = {
     "Im2col": "conv/im2col",
     "take_moments": "conv/moments",
     "TmaAttention": "attention/tma_attention",
+    "ShortAttention": "attention/short",
     "Gemv": "gemv/gemv",
     "Quantised": "quantised/weights",
     "Decoding": "quantised/gemm",

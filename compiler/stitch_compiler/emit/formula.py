@@ -27,7 +27,7 @@ from stitch_compiler.ir.graph import (
 from stitch_compiler.ir.in_place import InPlace
 from stitch_compiler.ir.index import ZERO, Index, product
 from stitch_compiler.ir.quantised import WithScale
-from stitch_compiler.ir.tma_gemm import TmaConv, TmaGemm
+from stitch_compiler.ir.tma_gemm import JoinedConv, TmaConv, TmaGemm
 from stitch_compiler.scheduling.accesses import slowest_first
 
 LONG = 60
@@ -169,6 +169,10 @@ class _Formula:
             case Guard(tests):
                 condition = Code(" && ".join(map(self._indices.test, tests)), AND)
                 return function("where", [condition, *args])
+            case JoinedConv():
+                windows = ", ".join(f"window({self._axes.tensors[x]})" for x in node.images)
+                at = self._position([node.row, *map(Index.of, node.over)])
+                return self._linear(node, Code(f"cat({windows})[{at}]"))
             case Contraction():
                 return self._contraction(node, args[0])
             case Pack() | Store():

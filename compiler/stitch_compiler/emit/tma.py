@@ -11,14 +11,19 @@ from stitch_compiler.ir.contractions import Contraction, contractions
 from stitch_compiler.ir.experts import GroupedGemm
 from stitch_compiler.ir.expr import Const
 from stitch_compiler.ir.graph import Value
-from stitch_compiler.ir.in_place import VECTOR, InPlace, TmaAttention
+from stitch_compiler.ir.in_place import VECTOR, InPlace, ShortAttention, TmaAttention
 from stitch_compiler.ir.index import Index
-from stitch_compiler.ir.tma_gemm import Stage, TmaConv, TmaGemm
+from stitch_compiler.ir.tma_gemm import JoinedConv, Stage, TmaConv, TmaGemm, Window
 from stitch_compiler.tuning.gemm_tiles import Tiles, padded
 
 
 def _braces(items: Sequence[str]) -> str:
     return f"{{{', '.join(items)}}}"
+
+
+def _im2col(images: Value, windows: Sequence[Window]) -> str:
+    listed = ", ".join(map(str, dict.fromkeys(windows)))
+    return f"Im2col<{cpp.C_TYPES[images.dtype]}, {images.shape[1]}, {listed}>"
 
 
 class TmaWriter(TiledWriter):
@@ -73,16 +78,19 @@ class TmaWriter(TiledWriter):
         ]
         if main.loop == "Decoding" and (encoding := main.weights[0].encoding):
             types[0] = encoding.format(main.left.dtype)
+        x = self._tensors[main.left]
         if isinstance(main, TmaConv) and main.windows:
-            windows = map(str, main.windows[: len({*main.windows})])
-            types[0] = f"Im2col<{types[0]}, {main.channels}, {', '.join(windows)}>"
+            types[0] = _im2col(main.left, main.windows)
+        if isinstance(main, JoinedConv):
+            types[0] = f"Joined<{types[0]}, {_im2col(main.second.value, main.second_windows)}>"
+            x = _braces([x, self._tensors[main.second.value]])
         kind = ", ".join([*types, projections, *map(str, main.tiles)])
         arguments = ["operands", *map(self._stage, main.stages), "epilogue"]
         flag = "</*starts next*/ false>" * (isinstance(main, TmaConv) and not launches_next)
         return Kernel(
             self._run(f"{TILES}::run{flag}", arguments),
             tiles=Tiles(f"TmaGemm<{kind}>", {}),
-            operands=(self._tensors[main.left], _braces(weights)),
+            operands=(x, _braces(weights)),
         )
 
     def _grouped_gemm(self, gemm: GroupedGemm) -> Kernel:
@@ -95,39 +103,55 @@ class TmaWriter(TiledWriter):
             operands=tuple(self._tensors[value] for value in (gemm.left, weights, *gemm.tables)),
         )
 
-    def _tma_attention(self, attention: TmaAttention) -> Kernel:
-        groups, rows, _ = map(loops_of, attention.position, attention.extent)
-        counters, logits = {"group": groups, "row": rows}, attention.logits
+    def _in_place_attention(
+        self, attention: TmaAttention | ShortAttention, counters: Counters
+    ) -> tuple[str, dict[str, int], tuple[str, ...]]:
+        """Writes its score and epilogue. Gives its `run`, the sizes of its heads, and Q, K, V."""
+        logits, key_width = attention.logits, 1 + attention.over[-1].extent.is_multiple_of(2)
         assert isinstance(logits, InPlace)
+        self._score(attention, counters, key_width)
+        self._vector_epilogue({"acc": attention}, counters)
+        sizes = {"QK_DIM": padded(logits.k.example), "V_DIM": padded(attention.extent[2].example)}
+        operands = (logits.left, logits.right.value, attention.right.value)
+        return f"{TILES}::run<{key_width}>", sizes, tuple(self._tensors[x] for x in operands)
+
+    def _tma_attention(self, attention: TmaAttention, counters: Counters) -> Kernel:
         self._key_count("keys_seen", attention.visible_keys, attention, counters)
         self._key_count("plain_keys", attention.plain_keys, attention, counters)
         self._lines.append(
             "  // For plain keys, `run` applies its own scale, and does not call this."
         )
-        key_width = 2 if attention.over[-1].extent.is_multiple_of(2) else 1
-        self._score(attention, counters, key_width)
-        self._vector_epilogue({"acc": attention}, counters)
-
+        run, sizes, operands = self._in_place_attention(attention, counters)
         if isinstance(attention.scale, Const):
             scale = cpp.literal(attention.scale.value, torch.float32).text
         else:
             self._lambda(scale := "logit_scale", "", attention.scale, {})
-        arguments = ["operands", scale, "keys_seen", "plain_keys", "score", "epilogue"]
-        sizes = {"QK_DIM": padded(logits.k.example), "V_DIM": padded(attention.extent[2].example)}
         sizes |= zip(("BLOCK_M", "BLOCK_N"), attention.tile, strict=True)
         kind = [attention.precision, f"Weights::{attention.weights}", *sizes]
         kind += ["Mask::skips_tiles"] * (attention.visible_keys is not expr.number(attention.k))
-        operands = (logits.left, logits.right.value, attention.right.value)
         return Kernel(
-            self._run(f"{TILES}::run<{key_width}>", arguments),
+            self._run(run, ["operands", scale, "keys_seen", "plain_keys", "score", "epilogue"]),
             tiles=Tiles(f"TmaAttention<{', '.join(kind)}>", sizes),
-            operands=tuple(self._tensors[value] for value in operands),
+            operands=operands,
+        )
+
+    def _short_attention(self, attention: ShortAttention, counters: Counters) -> Kernel:
+        run, sizes, operands = self._in_place_attention(attention, counters)
+        sizes["KEYS"] = attention.k.example
+        kind = [attention.precision, f"Weights::{attention.weights}", *sizes]
+        return Kernel(
+            self._run(run, ["operands", "score", "epilogue"]),
+            tiles=Tiles(f"ShortAttention<{', '.join(kind)}>", sizes),
+            operands=("at.are_weights_settled", *operands),
         )
 
     def write(self, *, launches_next: bool = True) -> Kernel:
         found = contractions(self._node.body)
-        if isinstance(found[-1], TmaAttention):
-            return self._tma_attention(found[-1])
-        if isinstance(found[-1], GroupedGemm):
-            return self._grouped_gemm(found[-1])
+        if isinstance(main := found[-1], TmaAttention | ShortAttention):
+            groups, rows, _ = map(loops_of, main.position, main.extent)
+            if isinstance(main, ShortAttention):
+                return self._short_attention(main, {"group": groups, "row": rows})
+            return self._tma_attention(main, {"group": groups, "row": rows})
+        if isinstance(main, GroupedGemm):
+            return self._grouped_gemm(main)
         return self._tma_gemm([gemm for gemm in found if isinstance(gemm, TmaGemm)], launches_next)

@@ -92,3 +92,8 @@ class TmaAttention(InPlace, Attention):
         rebuilt = super().rebuild(children, index)
         assert isinstance(rebuilt, TmaAttention)
         return replace(rebuilt, visible_keys=children[2], plain_keys=children[3])
+
+
+@dataclass(frozen=True, eq=False)
+class ShortAttention(InPlace, Attention):
+    """Its `logits` are `InPlace` too. See `attention/short.cuh`."""

@@ -1,10 +1,11 @@
 """Hopper's GEMM, which reads its operands where they lie. See `gemm/tma_gemm.cuh`."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from stitch_compiler.ir import expr
-from stitch_compiler.ir.expr import Expr
+from stitch_compiler.ir.expr import Expr, Load
 from stitch_compiler.ir.graph import Compute, Node, Value
 from stitch_compiler.ir.in_place import InPlace
 from stitch_compiler.ir.index import ZERO, Index
@@ -88,6 +89,9 @@ class Window(NamedTuple):
     dilation: int
     end_padding: int
 
+    def pixel(self, result: Index, tap: Index) -> Index:
+        return result * self.stride + tap * self.dilation - self.padding
+
     def __str__(self) -> str:
         listed = self[:-1] if self.end_padding == self.padding else self
         return f"Window<{', '.join(map(str, listed))}>"
@@ -101,8 +105,29 @@ class TmaConv(TmaGemm):
     """Down and across. With none it is a plain GEMM, of an x whose channels are listed last."""
 
     @property
-    def channels(self) -> Index:
-        return self.left.shape[1 if self.windows else -1]
+    def images(self) -> list[Value]:
+        return [self.left]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class JoinedConv(TmaConv):
+    """The sum of two convolutions. K runs over the windows of `body`, and then of `second`."""
+
+    second: Load
+    second_windows: tuple[Window, ...]
+
+    @property
+    def images(self) -> list[Value]:
+        return [self.left, self.second.value]
+
+    @property
+    def children(self) -> tuple[Expr, ...]:
+        return (*super().children, self.second)
+
+    def rebuild(self, children: Sequence[Expr], index: Callable[[Index], Index]) -> Expr:
+        rebuilt, second = super().rebuild(children, index), children[-1]
+        assert isinstance(rebuilt, JoinedConv) and isinstance(second, Load)
+        return replace(rebuilt, second=second)
 
 
 def gemm_of(node: Node) -> TmaGemm | None:

@@ -18,6 +18,7 @@ from stitch_compiler.passes.folded_norms import fold_norms
 from stitch_compiler.passes.fusion import fuse
 from stitch_compiler.passes.gemv import use_gemv
 from stitch_compiler.passes.gemv_fusion import fuse_gemvs
+from stitch_compiler.passes.joined_conv import join_convolutions
 from stitch_compiler.passes.layout import choose_layouts
 from stitch_compiler.passes.loops import roll_loops
 from stitch_compiler.passes.narrow_conv import (
@@ -110,6 +111,7 @@ def pipeline(options: Options) -> list[tuple[str, Pass]]:
         # Before attention, which would give RoPE kernels of its own.
         ("rotate in GEMMs", rotate_in_gemms),
         # After those three, which are for matmuls alone.
+        ("join convolutions", lambda graph: join_convolutions(graph, options)),
         ("use TMA convolutions", lambda graph: use_tma_conv(graph, options)),
         ("take moments in convolutions", take_moments_in_convolutions),
         # Once the epilogues are known.

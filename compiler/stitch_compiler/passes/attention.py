@@ -149,8 +149,10 @@ def _visible_keys(second: Matmul, at: Position, key: Index, hidden: Expr) -> tup
 
 def _suits(first: Matmul, second: Matmul, options: Options) -> bool:
     heads = (first.a.shape[-1].constant, second.out.shape[-1].constant)
-    is_large = second.out.shape[-2].example >= MIN_ROWS and second.a.numel.example >= MIN_SCORES
     has_tma = options.hopper_sms and first.a.dtype.itemsize == 2
+    needs_no_packing = bool(has_tma and second.a.shape[-1].constant)  # see `ShortAttention`
+    is_large = needs_no_packing or second.a.numel.example >= MIN_SCORES
+    is_large &= second.out.shape[-2].example >= MIN_ROWS
     most = MAX_TMA_HEAD if has_tma else MAX_HEAD
     fits = all(size and size <= most for size in heads) and second.a.shape[-2] != 1
     return fits and (is_large or options.tensor_cores == "always")

@@ -40,7 +40,7 @@ def _problem(node: Compute, gemm: TmaGemm) -> Problem:
         row_bytes=_bytes([*touched, node.out]) // rows,
         head=int(rotation.template[0]) if rotation else 1,
         loop=gemm.loop,
-        x_bytes=_bytes([gemm.left]) // rows if isinstance(gemm, TmaConv) and gemm.windows else None,
+        x_bytes=_bytes(gemm.images) // rows if isinstance(gemm, TmaConv) and gemm.windows else None,
         reads_rows=any(value.numel == node.out.numel for value in touched),
     )
 
@@ -64,8 +64,8 @@ def _candidates(node: Compute, tiles: Sequence[Tile]) -> dict[str, Candidate]:
 def _operation(gemm: TmaGemm) -> str:
     if not isinstance(gemm, TmaConv):
         return "GEMM"
-    shape = "x".join(str(size.example) for size in gemm.left.shape)
-    return " ".join([f"convolution of {shape}", *map(str, dict.fromkeys(gemm.windows))])
+    shapes = ("x".join(str(size.example) for size in image.shape) for image in gemm.images)
+    return " ".join([f"convolution of {'+'.join(shapes)}", *map(str, dict.fromkeys(gemm.windows))])
 
 
 def prefers_tma(

@@ -1,4 +1,4 @@
-"""Moves 16-bit softmax attention to `TmaAttention` on Hopper, which needs no packing of K and V.
+"""Moves 16-bit softmax attention on Hopper to kernels that need no packing of K and V.
 
 Layouts are final by now. An operand that is computed on the way in, as by RoPE, gets a kernel.
 """
@@ -17,6 +17,7 @@ from stitch_compiler.ir.in_place import (
     VECTOR,
     Axis,
     InPlace,
+    ShortAttention,
     TmaAttention,
     merged,
     strided_view,
@@ -28,7 +29,7 @@ from stitch_compiler.passes.attention import MAX_HEAD
 from stitch_compiler.passes.cleanup import insert_early, mark_constants, owner
 from stitch_compiler.passes.masks import KeyTables, Loops, Masking, masking_of, without_broadcasts
 from stitch_compiler.passes.simplify import simplified
-from stitch_compiler.tuning.tma_tiles import attention_tile
+from stitch_compiler.tuning.tma_tiles import attention_tile, is_short_attention
 
 MAX_GROUP_AXES = 3
 SHORT = 256
@@ -199,22 +200,23 @@ class _Routing:
         )
         self.masks.update(node for node in dropped if isinstance(node, Compute))
         score = simplified(expr.swap(score, stand_in, logits * factor))
-        masking, origin = masking_of(score, logits), kernel.lead or kernel.origins[0]
-        visible, plain = self._key_counts(masking, Loops(groups, rows, old.over), origin)
-        group_count, row_count, _ = (size.example for size in old.extent)
-        skips_tiles = visible is not expr.number(old.k)
-        new = _in_place(
-            TmaAttention,
-            old,
-            body=score,
-            right=_reading(old, v, key, old.position[2]),
-            visible_keys=visible,
-            plain_keys=plain,
-            scale=(masking or Masking()).scale,
-            tile=attention_tile(
-                group_count, row_count, old.k.example, head_dim, self._sms, skips_tiles=skips_tiles
-            ),
-        )
+        operands = {"body": score, "right": _reading(old, v, key, old.position[2])}
+        sizes = old.extent[0].example, old.extent[1].example, old.k.example, head_dim, self._sms
+        new: Attention
+        if old.k.constant and is_short_attention(*sizes):
+            new = _in_place(ShortAttention, old, **operands, visible_keys=expr.number(old.k))
+        else:
+            masking, origin = masking_of(score, logits), kernel.lead or kernel.origins[0]
+            visible, plain = self._key_counts(masking, Loops(groups, rows, old.over), origin)
+            new = _in_place(
+                TmaAttention,
+                old,
+                **operands,
+                visible_keys=visible,
+                plain_keys=plain,
+                scale=(masking or Masking()).scale,
+                tile=attention_tile(*sizes, skips_tiles=visible is not expr.number(old.k)),
+            )
         self.new[kernel].append(replace(kernel, body=expr.swap(kernel.body, old, new)))
         for load in expr.loads(old.visible_keys):
             self.new[self._producers[load.value]] = []

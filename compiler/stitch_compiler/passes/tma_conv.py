@@ -27,14 +27,14 @@ MAX_STRIDE, MAX_REACH = 8, 127
 MIN_LARGE, MIN_FILTERS, MAX_SHORT_K = 4e9, 256, 512
 
 
-def _windows(call: Conv) -> tuple[Window, ...]:
+def windows_of(call: Conv) -> tuple[Window, ...]:
     taps = (size.example for size in call.b.shape[2:])
     return tuple(map(Window, taps, call.stride, call.padding, call.dilation, call.padding))
 
 
 def _cropped(call: Conv) -> tuple[Window, ...] | None:
     """With the uneven padding that cuDNN could not have, so that only what is wanted is made."""
-    windows, axes = [], zip(_windows(call), call.wanted, call.out.shape[2:], strict=False)
+    windows, axes = [], zip(windows_of(call), call.wanted, call.out.shape[2:], strict=False)
     for window, (start, size), made in axes:
         spare = (made - size - start).constant
         if spare is None or window.stride != 1:
@@ -46,7 +46,7 @@ def _cropped(call: Conv) -> tuple[Window, ...] | None:
 
 
 def _is_pointwise(call: Conv) -> bool:
-    return all(window[:3] == (1, 1, 0) for window in _windows(call))
+    return all(window[:3] == (1, 1, 0) for window in windows_of(call))
 
 
 def fits_tma(call: Conv) -> bool:
@@ -56,7 +56,7 @@ def fits_tma(call: Conv) -> bool:
     is_plain = call.a.rank == 4 and call.groups == 1 and all(n.constant for n in call.b.shape)
     if not (has_type and is_plain and call.out.numel.example):
         return False
-    reach = max(max(w.padding, (w.taps - 1) * w.dilation) for w in _windows(call))
+    reach = max(max(w.padding, (w.taps - 1) * w.dilation) for w in windows_of(call))
     return (
         channels.is_multiple_of(VECTOR if _is_pointwise(call) else 128 // dtype.itemsize)
         and all(x.is_multiple_of(VECTOR) for x in (filters, call.a.start, call.b.start))
@@ -79,7 +79,7 @@ def beats_implicit_gemm(call: Conv, options: Options) -> bool:
 def _kernel(call: Conv, cropped: tuple[Window, ...] | None = None) -> Compute:
     """Its tile is chosen later. One that is `cropped` is only for inlining into its user."""
     filters, channels, *taps = call.b.shape
-    k, windows = product([*taps, channels]), cropped or _windows(call)
+    k, windows = product([*taps, channels]), cropped or windows_of(call)
     weight = strided_view(f"{call.b.name}:matrix", call.b, [(filters, k), (k, ONE)], ZERO)
     parts = call.wanted if cropped else [(0, size) for size in call.out.shape[2:]]
     rows, x = [call.out.shape[0], *(size for _, size in parts)], call.a
@@ -91,7 +91,7 @@ def _kernel(call: Conv, cropped: tuple[Window, ...] | None = None) -> Compute:
         over = [*map(loop, "rs", taps), loop("k", channels)]
         place = [i - start for i, (start, _) in zip(at[2:], parts, strict=True)]
         axes = zip(place, over, windows, strict=False)
-        pixel = [i * w.stride + tap * w.dilation - w.padding for i, tap, w in axes]
+        pixel = [w.pixel(i, tap) for i, tap, w in axes]
         conv = TmaConv(
             "sum",
             variables(over),

@@ -176,6 +176,13 @@ def elementwise_time(moved_bytes: int) -> float:
     return 1.2 + moved_bytes / 3.7e6
 
 
+def is_short_attention(groups: int, rows: int, keys: int, head: int, sms: int) -> bool:
+    """Whether `ShortAttention` holds it, and its blocks, which each read all keys, are few."""
+    elements = math.ceil(keys / 32) * 32 * max(head, 64)
+    is_held = head <= 128 and elements <= 256 * 64
+    return is_held and groups * math.ceil(rows / 16) * elements <= 2 * sms * 128 * 64
+
+
 def attention_tile(
     groups: int, rows: int, keys: int, head: int, sms: int, *, skips_tiles: bool
 ) -> tuple[int, int]:

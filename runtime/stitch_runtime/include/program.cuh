@@ -19,6 +19,7 @@ struct Launch {
   cudaStream_t stream;
   const Definition* definition;
   void* scratch;  // for a library step, and free again after it
+  bool are_weights_settled;  // as in In
 
   int64_t size(const char* name) const;  // a run-time size
 };

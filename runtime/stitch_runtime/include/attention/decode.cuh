@@ -22,7 +22,8 @@ template <class T, int QUERIES, int QK_DIM, int V_DIM, EmptyRows kEmpty>
 class DecodeAttention {
   static constexpr int BLOCK_M = minimum(QUERIES, 8), kRowBlocks = (QUERIES + BLOCK_M - 1) / BLOCK_M;
   using Tile = DecodeTile<T, BLOCK_M, QK_DIM, V_DIM>;
-  using Partial = typename Tile::Partial;
+  using Split = SplitSoftmax<V_DIM>;
+  using Partial = typename Split::Partial;
   static constexpr int kWarps = block_size / 32, kMaxSplits = 16, kPrefetchedTiles = 4;
 
   struct Shared {
@@ -141,7 +142,7 @@ class DecodeAttention {
     const int splits = cluster::size();
     for (int item = threadIdx.x; item < BLOCK_M * kQuads; item += threads) {
       const int row = item / kQuads, col4 = item % kQuads;
-      const auto merged = Tile::template merge<kWarps>(shared.of_warps[row], col4);
+      const auto merged = Split::template merge<kWarps>(shared.of_warps[row], col4);
       const int owner = row & (splits - 1);
       Partial& sent = shared.of_blocks[row - owner + cluster::rank()];
       shared.inbox.send(owner, &sent.sums[col4], merged.sums);
@@ -151,7 +152,7 @@ class DecodeAttention {
     for (int item = threadIdx.x; item < BLOCK_M * kQuads; item += threads) {
       const int slot = item / kQuads * splits, row = slot + cluster::rank(), col4 = item % kQuads;
       if (row >= BLOCK_M || first_row + row >= QUERIES) break;
-      const auto merged = Tile::template merge<kMaxSplits>(shared.of_blocks + slot, splits, col4);
+      const auto merged = Split::template merge<kMaxSplits>(shared.of_blocks + slot, splits, col4);
       const float scale = kEmpty == EmptyRows::zero && merged.total == 0 ? 0 : __fdividef(1, merged.total);
       epilogue(group(), first_row + row, col4, each(merged.sums, [&](float sum) { return sum * scale; }));
     }

@@ -7,13 +7,13 @@
 #pragma once
 
 #include "../arch/pipeline.cuh"
-#include "../arch/quads.cuh"
-#include "../gemm/activations.cuh"
+#include "split_softmax.cuh"
 
 namespace stitch {
 
 template <class T, int BLOCK_M, int QK_DIM, int V_DIM>
 class DecodeTile {
+  using Split = SplitSoftmax<V_DIM>;
   static_assert(BLOCK_M <= 8 && QK_DIM % 8 == 0 && V_DIM % 8 == 0);
   // Eight lanes read a line of a row together.
   static constexpr int kVec = 16 / sizeof(T);
@@ -25,14 +25,6 @@ class DecodeTile {
   static constexpr int kKeys = 16 * kParts, kRegisters = kKeys * kKeyLines + (kKeys + 2 * kVec) * kValueLines;
   using Scores = Vec<float, 4 * kParts>;
   using Query = Vec<T, kVec>[kKeyLines * 8 + 4];  // an odd count of 64 bytes, against bank conflicts
-
-  // The softmax of one query over some keys: exp(score - peak) sums to `total`, and weights the values in `sums`.
-  template <class Sums>
-  struct Softmax {
-    Sums sums;
-    float peak, total;
-  };
-  using Partial = Softmax<Quad[V_DIM / 4]>;
 
   // The key of a lane's logit j.
   __device__ static int own_key(int first, int j) { return first + 4 * j + own_quad(); }
@@ -88,14 +80,14 @@ class DecodeTile {
 #pragma unroll
     for (int j = 0; j < 4 * kParts; ++j) peak_ = fmaxf(peak_, scores[j]);  // a NaN still reaches its weight
     peak_ = ThreadGroup<4>::reduce(peak_, [](float a, float b) { return fmaxf(a, b); });
-    const float shrink = weight(before, peak_);
+    const float shrink = Split::weight(before, peak_);
     total_ *= shrink;
     QuadOf<T> packed[kParts];
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
       Quad weights;
 #pragma unroll
-      for (int j = 0; j < 4; ++j) weights[j] = weight(scores[4 * part + j], peak_);
+      for (int j = 0; j < 4; ++j) weights[j] = Split::weight(scores[4 * part + j], peak_);
       total_ += (weights[0] + weights[1]) + (weights[2] + weights[3]);
       packed[part] = pack_quad<T>(weights);
     }
@@ -136,36 +128,7 @@ class DecodeTile {
     }
   }
 
-  // Four columns of the softmax over the keys of kCount partial ones.
-  template <int kCount>
-  __device__ __forceinline__ static Softmax<Quad> merge(const Partial* parts, int col4) {
-    Softmax<Quad> merged = {{}, kLeast, 0};
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) merged.peak = fmaxf(merged.peak, parts[i].peak);
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      const float factor = weight(parts[i].peak, merged.peak);
-      const Quad sums = parts[i].sums[col4];
-      merged.total += factor * parts[i].total;
-#pragma unroll
-      for (int j = 0; j < 4; ++j) merged.sums[j] += factor * sums[j];
-    }
-    return merged;
-  }
-
-  // The same for a count that is a power of two, up to kMost.
-  template <int kMost>
-  __device__ __forceinline__ static Softmax<Quad> merge(const Partial* parts, int count, int col4) {
-    if constexpr (kMost > 1)
-      if (count < kMost) return merge<kMost / 2>(parts, count, col4);
-    return merge<kMost>(parts, col4);
-  }
-
  private:
-  static constexpr float kLeast = -0x1.fffffep127f;  // as a peak, so that a score of -inf has no weight
-
-  __device__ static float weight(float score, float peak) { return exp2_approx((score - peak) * 1.44269504f); }
-
   // Whether a row has that one of the eight units of a line.
   template <int DIM>
   __device__ static bool exists(int line, int unit) { return (8 * line + 8) * kVec <= DIM || (8 * line + unit) * kVec < DIM; }
@@ -186,7 +149,7 @@ class DecodeTile {
 
   Bytes16 keys_[kParts][kKeyLines][4], values_[kParts][kValueLines][4];
   Quad acc_[kValueLines][kVec / 2] = {};
-  float peak_ = kLeast, total_ = 0;
+  float peak_ = Split::kLeast, total_ = 0;
 };
 
 }  // namespace stitch

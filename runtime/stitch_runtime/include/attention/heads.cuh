@@ -44,7 +44,19 @@ struct Heads {
     for (int d = 0; d < 3; ++d) at[d] = strides[d] ? group % sizes[d] : 0, group /= sizes[d];
     return at;
   }
+
+  __device__ const T* matrix(unsigned group) const {
+    const Vec<int, 4> at = find(group);
+    return data + at[0] * strides[0] + at[1] * strides[1] + at[2] * strides[2];
+  }
 };
+
+template <class T>
+void require_matching(const Heads<T>& q, const Heads<T>& k, const Heads<T>& v) {
+  if (q.groups() != k.groups() || q.groups() != v.groups() || q.columns != k.columns || k.rows != v.rows)
+    fail("the sizes of Q, K and V do not match");
+  if (k.rows == 0 && q.rows && q.groups()) fail("an attention needs at least one key");
+}
 
 template <class T>
 struct AttentionOperands {

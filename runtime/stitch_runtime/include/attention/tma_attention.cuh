@@ -35,12 +35,10 @@ class TmaAttention {
   template <class... Parameters, class... Arguments>
   static void launch(void (*kernel)(Operands, Parameters...), cudaStream_t stream, Heads<T> q, Heads<T> k, Heads<T> v,
                      Arguments... arguments) {
-    if (q.groups() != k.groups() || q.groups() != v.groups() || q.columns != k.columns || k.rows != v.rows)
-      fail("the sizes of Q, K and V do not match");
+    require_matching(q, k, v);
     if (q.columns > QK_DIM || v.columns > V_DIM || v.columns < 32 * (kVectors - 1)) fail("the heads do not fit the attention's tiles");
     const unsigned tiles = (q.rows + BLOCK_M - 1) / BLOCK_M, groups = q.groups();
     if (tiles * groups == 0) return;
-    if (k.rows == 0) fail("an attention needs at least one key");
 
     const Gpu gpu = Gpu::current();
     if (gpu.is_hopper) q.make_map(BLOCK_M), k.make_map(BLOCK_N), v.make_map(BLOCK_N);

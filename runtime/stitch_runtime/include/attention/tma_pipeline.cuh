@@ -130,7 +130,7 @@ class AttentionPipeline {
   __device__ void finish_output(Output&) { next_value_ += BLOCK_N; }
 
   __device__ void begin_queries(int group, int first_row) {
-    q_ = matrix(operands_.q, group), k_ = matrix(operands_.k, group), v_ = matrix(operands_.v, group);
+    q_ = operands_.q.matrix(group), k_ = operands_.k.matrix(group), v_ = operands_.v.matrix(group);
     row_ = first_row, next_key_ = next_value_ = 0;
   }
 
@@ -165,11 +165,6 @@ class AttentionPipeline {
   }
 
  private:
-  __device__ static const T* matrix(const Heads<T>& of, int group) {
-    const Vec<int, 4> at = of.find(group);
-    return of.data + at[0] * of.strides[0] + at[1] * of.strides[1] + at[2] * of.strides[2];
-  }
-
   template <class Bits>
   __device__ static Bits read(const Heads<T>& of, const T* matrix, int row, int column) {
     return row < of.rows && column < of.columns ? *reinterpret_cast<const Bits*>(matrix + row * of.row_stride + column) : 0;

@@ -107,7 +107,7 @@ class Instance {
       }
       if (!step.run) step.run = step.library->plan(session_, operands.data());
       void* scratch = step.library ? static_cast<char*>(workspace) + step.scratch : nullptr;
-      step.run({stream, &program, scratch}, operands.data());
+      step.run({stream, &program, scratch, are_weights_settled}, operands.data());
       check(cudaGetLastError(), "launch");
     } catch (const Error& error) {
       throw Error("step " + step.id + ": " + error.what());

@@ -34,7 +34,7 @@ class TmaGemm {
 
   // Launches kernel(operands, arguments...).
   template <class... Parameters, class... Arguments>
-  static void launch(void (*kernel)(Operands, Parameters...), cudaStream_t stream, const In<T>& x,
+  static void launch(void (*kernel)(Operands, Parameters...), cudaStream_t stream, const decltype(Operands::x)& x,
                      const typename Operands::Weight (&weights)[Projections::kCount], Arguments... arguments) {
     Operands operands{};
     operands.x = x;
