@@ -1,7 +1,7 @@
 """From a capture to a `Profile`."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple, cast, get_args
@@ -87,12 +87,13 @@ class Reading:
             self._definitions[run] = Definitions([*files, *self.workspace.cuda_files(files)])
         return self._definitions[run]
 
-    def dominant(self, count: int) -> list[Choice]:
-        """For each run, the longest kernel of the sites with the longest ones."""
+    def dominant(self, count: int, steps: Collection[str] = ()) -> list[Choice]:
+        """For each run, the longest kernel of the sites with the longest ones, `steps` first."""
         chosen = []
         for totals in self._totals:
             sites: dict[Site, str] = {}
-            for key, _ in totals.times.most_common():
+            keys = (key for key, _ in totals.times.most_common())
+            for key in sorted(keys, key=lambda key: key.site.step not in steps):
                 if key.kind == "kernel" and key.site != Site() and len(sites) < count:
                     sites.setdefault(key.site, key.name)
             chosen += [Choice(totals.label, *site) for site in sites.items()]

@@ -133,6 +133,8 @@ class Profiling:
     """By default nsys, and CUPTI where that does not work."""
     kernels: int = 3
     """How many of each run's dominant kernels Nsight Compute examines."""
+    steps: tuple[str, ...] = ()
+    """Whose kernels it examines first."""
     original: bool = True
     """Whether to profile the original too, where there is a generated module or a candidate."""
     keep_warm_up: bool = False

@@ -133,7 +133,7 @@ class Session:
         return relative
 
     def _examine(self, reading: Reading) -> None:
-        chosen = reading.dominant(self.options.kernels)
+        chosen = reading.dominant(self.options.kernels, self.options.steps)
         if not (chosen and self.may_connect):
             return
         if not (tool := find_tool("ncu")):

@@ -74,7 +74,9 @@ def _capture(context: Context, model: ModelUnderTest) -> Captured | None:
 
 def _profiled(context: Context, request: Verify, candidate: Target) -> Result:
     """The profilers start beside the check. If they fail, a job of their own can say why."""
-    with profiling(context, candidate, Profiling(original=False)) as take:
+    changed = request.rival.changed if request.rival else ()
+    options = Profiling(kernels=1, steps=changed, original=False)  # ncu takes seconds for each
+    with profiling(context, candidate, options) as take:
         result = _verify(context, request)
         with suppress(JobError):
             return replace(result, profile=take()) if result.correct else result
