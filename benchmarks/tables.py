@@ -40,14 +40,13 @@ def read_results() -> list[Line]:
 
 
 def _line(suite: str, row: Row) -> Line:
-    peaks = row.measured.peak_mb
     figures = {
         "error": (row.error, ".0e"),
         "tolerance": (row.bound, ".0e"),
         **{name: (ms, "#.3g") for name, ms in row.measured.ms.items()},
         "floor": (row.measured.floor_ms, ".3f"),
         "speedup": (row.speedup(BEST), ".2f"),
-        "memory": (peaks["stitch"] / peaks["eager"], ".2f"),
+        "memory": (row.memory, ".2f"),
     }
     texts = {name: format(value, spec) for name, (value, spec) in figures.items() if value}
     failures = dict.fromkeys(row.measured.failures, "failed")

@@ -118,8 +118,9 @@ class _Bench:
         held = _bytes((self.stock.state_dict(), self.args, self.kwargs)) / 1e6
         with self.setting("eager"):
             eager = _peak_mb(self.make("eager"))
-        ours = _peak_mb(self.make("stitch")) - dropin.binding_of(self.stitched).prepared_bytes / 1e6
-        return {"stitch": held + ours, "eager": held + eager}
+        ours = _peak_mb(self.make("stitch"))
+        prepared = dropin.binding_of(self.stitched).prepared_bytes / 1e6
+        return {"stitch": held + ours - prepared, "eager": held + eager, "prepared": prepared}
 
     def floor_ms(self) -> float | None:
         """The longer of its matmuls at the GPU's peak, and of touching each tensor once."""

@@ -49,6 +49,12 @@ class Row:
     def has_tried(self, peers: Sequence[str]) -> bool:
         return all(peer in self.measured.ms or peer in self.measured.failures for peer in peers)
 
+    @property
+    def memory(self) -> float | None:
+        """Stitch's peak over eager's, with its prepared weights if the row has them."""
+        peaks = self.measured.peak_mb
+        return (peaks["stitch"] + peaks.get("prepared", 0)) / peaks["eager"] if peaks else None
+
     def speedup(self, peer: str) -> float | None:
         """The lower of the ratios from an idle GPU and with calls queued."""
         peers = PEERS if peer == BEST else [peer]

@@ -67,7 +67,7 @@ class Measured:
     ms: dict[str, float] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
     peak_mb: dict[str, float] = field(default_factory=dict)
-    """Of "stitch" and "eager", weights and inputs included, and prepared weights left out."""
+    """Of "stitch" and "eager", with weights and inputs. The "prepared" weights come on top."""
     floor_ms: float | None = None
     torch: str = ""
     reliable: bool = True

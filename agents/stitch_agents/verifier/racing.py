@@ -5,6 +5,8 @@ import statistics
 import time
 from dataclasses import asdict
 
+import torch
+
 from stitch_agents.jobs import Gain, Rival
 from stitch_agents.models.context import Context
 from stitch_agents.models.under_test import EXAMPLE_SEED, is_out_of_memory
@@ -72,6 +74,8 @@ class Referee:
             if is_out_of_memory(error) or not self._reference.survey.is_stateful:
                 raise
             raise _CacheFullError from error
+        if self._context.on_gpu:  # or the original's calls would take time slices from the race
+            torch.cuda.synchronize()
         began = time.perf_counter()
         pairs, samples = self._pairs(mode, seeds)
         elapsed = (time.perf_counter() - began) * 1e3

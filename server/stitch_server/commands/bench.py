@@ -57,7 +57,7 @@ def _figure(value: float | None, form: str) -> str:
 
 
 def _cells(row: Row) -> list[str]:
-    measured, peaks = row.measured, row.measured.peak_mb
+    measured = row.measured
     times = (
         "failed"
         if name in measured.failures
@@ -73,10 +73,7 @@ def _cells(row: Row) -> list[str]:
         ),
         *times,
         *(_figure(measured.floor_ms, ".3f"), _figure(row.speedup(BEST), ".2f")),
-        *(
-            _figure(peaks["stitch"] / peaks["eager"] if peaks else None, ".2f"),
-            f"{row.stitch_seconds:.0f}",
-        ),
+        *(_figure(row.memory, ".2f"), f"{row.stitch_seconds:.0f}"),
     ]
 
 
