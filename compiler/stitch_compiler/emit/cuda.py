@@ -21,6 +21,7 @@ _MAIN_LOOPS = {
     "Attention": "attention/attention",
     "(?:SmallK)?Gemm": "gemm/gemm",
     "DirectConv": "conv/direct",
+    "StemConv": "conv/stem",
     "TmaGemm": "gemm/tma_gemm",
     "GroupedGemm": "gemm/grouped_gemm",
     "Im2col": "conv/im2col",

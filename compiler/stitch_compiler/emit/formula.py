@@ -27,6 +27,7 @@ from stitch_compiler.ir.graph import (
 from stitch_compiler.ir.in_place import InPlace
 from stitch_compiler.ir.index import ZERO, Index, product
 from stitch_compiler.ir.quantised import WithScale
+from stitch_compiler.ir.stem import StemConv
 from stitch_compiler.ir.tma_gemm import JoinedConv, TmaConv, TmaGemm
 from stitch_compiler.scheduling.accesses import slowest_first
 
@@ -245,9 +246,19 @@ class _Formula:
             f", where {self._codes[store.when].text}" if store.when else ""
         )
 
+    def _stem(self, node: StemConv, image: Code) -> Code:
+        geometry = node.geometry
+        taps, pool = ("x".join(str(w.taps) for w in own) for own in (geometry.conv, geometry.pool))
+        filters = self._element(node.right.value, node.scale.at)
+        conv = self._define("conv", Code(f"conv_{taps}({image.text}, {filters})"))
+        scale, shift = (self._code(vector).text for vector in (node.scale, node.shift))
+        return Code(f"max_pool_{pool}({conv.text} * {scale} + {shift})")
+
     def _contraction(self, node: Contraction, left: Code) -> Code:
         if isinstance(node, TmaGemm):
             return self._linear(node, left)
+        if isinstance(node, StemConv):
+            return self._stem(node, left)
         if isinstance(node, Gemv):
             return self._over("sum", node, function("mul", [left, self._weight(node)]).text)
         if isinstance(node, GroupedGemm):

@@ -13,6 +13,7 @@ from stitch_compiler.emit.generalising import generalised
 from stitch_compiler.emit.kernel import KernelWriter
 from stitch_compiler.emit.naming import Naming, working
 from stitch_compiler.emit.scan import ScanWriter
+from stitch_compiler.emit.stem import StemWriter
 from stitch_compiler.emit.tiled import TILES, WORDS, Kernel, TiledWriter
 from stitch_compiler.emit.tma import TmaWriter
 from stitch_compiler.ir import expr
@@ -21,6 +22,7 @@ from stitch_compiler.ir.expr import Op
 from stitch_compiler.ir.graph import Compute, Value
 from stitch_compiler.ir.in_place import InPlace
 from stitch_compiler.ir.index import Index, Size
+from stitch_compiler.ir.stem import stem_of
 from stitch_compiler.plan import Step
 from stitch_compiler.scheduling import schedule
 
@@ -106,6 +108,8 @@ class _Use:
             kernel = streamed(node, axes, names).write()
         elif any(isinstance(part, InPlace) for part in parts):
             kernel = TmaWriter(node, axes, names).write(launches_next=launches_next)
+        elif stem_of(node):
+            kernel = StemWriter(node, axes, names).write(launches_next=launches_next)
         elif is_tiled:
             kernel = TiledWriter(node, axes, names).write()
         else:

@@ -125,8 +125,8 @@ def loops_of(index: Index, count: Index) -> list[Var]:
     return found
 
 
-def _width(loops: Sequence[Var]) -> int:
-    return next((n for n in (4, 2) if loops and loops[-1].extent.is_multiple_of(n)), 1)
+def _width(loops: Sequence[Var], most: int = 4) -> int:
+    return next((n for n in (most, 4, 2) if loops and loops[-1].extent.is_multiple_of(n)), 1)
 
 
 def _vectors(name: str, width: int) -> str:
@@ -212,12 +212,12 @@ class TiledWriter:
         self._node = replace(node, at=at, inside=(column.extent - 1 - Index.of(whole),))
         return whole
 
-    def _epilogue(self, gemm: Contraction, counters: Counters) -> int:
+    def _epilogue(self, gemm: Contraction, counters: Counters, most: int = 4) -> int:
         """Returns how many results it takes at a time."""
         columns = loops_of(gemm.position[2], gemm.extent[2])
         body = self._handed(self._node.body, gemm, "acc")
         is_ragged = any(var in test.variables for test in self._node.inside for var in columns[-1:])
-        width = 1 if is_ragged else _width(columns)
+        width = 1 if is_ragged else _width(columns, most)
         if width == 1 and len(columns) == 1 and (whole := self._in_whole_vectors(*columns)):
             body = expr.substitute(body, {columns[0]: smaller(Index.of(whole), gemm.extent[2] - 1)})
             columns, width = [whole], 4

@@ -34,6 +34,7 @@ from stitch_compiler.passes.quantisers import separate_scales, store_scales
 from stitch_compiler.passes.rope import rotate_in_gemms
 from stitch_compiler.passes.siblings import join_siblings
 from stitch_compiler.passes.simplify import simplify
+from stitch_compiler.passes.stem import fuse_stems
 from stitch_compiler.passes.stores import make_stores, order_stores
 from stitch_compiler.passes.tensor_cores import use_tensor_cores
 from stitch_compiler.passes.tile_choice import choose_tiles
@@ -78,6 +79,8 @@ def pipeline(options: Options) -> list[tuple[str, Pass]]:
         ("absorb epilogues", absorb_epilogues),
         # After epilogues, so that a bias or BatchNorm is no obstacle.
         ("average first", average_first),
+        # Before any other pass takes the convolution.
+        ("fuse stems", lambda graph: fuse_stems(graph, options)),
         ("unfold convolutions", lambda graph: unfold_convolutions(graph, options)),
         # These two after epilogues, so that they get folded weights too.
         ("use GEMV", lambda graph: use_gemv(graph, options)),

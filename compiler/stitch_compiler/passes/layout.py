@@ -20,6 +20,7 @@ from stitch_compiler.ir.graph import (
     same_strides,
 )
 from stitch_compiler.ir.index import ONE, ZERO, Index, product, total
+from stitch_compiler.ir.stem import stem_of
 from stitch_compiler.passes.fusion import MAX_VIEWS
 
 
@@ -133,7 +134,7 @@ def _is_matrices(shape: Shape, strides: Shape, *, stacked: bool) -> bool:
 
 
 def _accepts(user: Node, value: Value, alias: Alias) -> bool:
-    if isinstance(user, Compute):
+    if isinstance(user, Compute) and not ((stem := stem_of(user)) and value is stem.image.value):
         return True
     aligned = ((alias.base.start + alias.offset) * value.dtype.itemsize).is_multiple_of(16)
     if isinstance(user, Matmul) and value not in (user.bias, user.residual):

@@ -27,17 +27,21 @@ MAX_ONE_PIXEL = 4e6
 """Multiplications."""
 
 
+def clamped(call: LibraryCall, value: Expr) -> Expr:
+    if call.clamp is None:
+        return value
+    return (
+        apply("relu", value) if call.clamp == (0, math.inf) else apply("clamp", value, *call.clamp)
+    )
+
+
 def finished(call: LibraryCall, value: Expr, at: Sequence[Index]) -> Expr:
     """The call's epilogue, on its sum for this position."""
     if call.bias:
         value += call.bias[[at[call.channel_dim]]]
     if call.residual:
         value += call.residual[at]
-    if call.clamp is None:
-        return value
-    return (
-        apply("relu", value) if call.clamp == (0, math.inf) else apply("clamp", value, *call.clamp)
-    )
+    return clamped(call, value)
 
 
 def _generate(conv: Conv) -> list[Node]:

@@ -1,9 +1,9 @@
-"""Gives each operand of a library call or of PyTorch a place in memory, in the order it needs."""
+"""Puts each operand of a library call, a stem or PyTorch in memory, in the order it needs."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 
-from stitch_compiler.ir.expr import Expr
+from stitch_compiler.ir.expr import Expr, swap
 from stitch_compiler.ir.graph import (
     Compute,
     Conv,
@@ -20,6 +20,7 @@ from stitch_compiler.ir.graph import (
     same_strides,
 )
 from stitch_compiler.ir.index import Index
+from stitch_compiler.ir.stem import stem_of
 from stitch_compiler.passes.narrow_conv import finished
 
 
@@ -94,5 +95,8 @@ def pin_operands(graph: Graph) -> None:
             # The order matters to PyTorch too: a random draw fills memory from first to last.
             operands = node.operands.items()
             node.operands = {key: (pin(value, order), order) for key, (value, order) in operands}
+        elif stem := stem_of(node):
+            image = pin(stem.image.value, channels_last(4))
+            node.body = swap(node.body, stem.image, image[stem.image.at])
         nodes.append(node)
     graph.nodes = nodes

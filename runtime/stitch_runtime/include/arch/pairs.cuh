@@ -18,6 +18,19 @@ __device__ __forceinline__ uint32_t fma_pairs(uint32_t a, uint32_t b, uint32_t c
 #endif
 }
 
+// The larger in each half, or NaN if either is.
+template <class T>
+__device__ __forceinline__ uint32_t max_pairs(uint32_t a, uint32_t b) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (std::is_same_v<T, bfloat16>) asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  else asm("max.NaN.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+#else
+  const Vec<float, 4> x = unpack_pairs<T, 2>({{a, b}});
+  return pack_pair<T>(maximum(x[0], x[2]), maximum(x[1], x[3]));
+#endif
+}
+
 __device__ constexpr uint32_t in_both_halves(uint32_t bits) { return bits * 0x10001; }
 
 template <class T>

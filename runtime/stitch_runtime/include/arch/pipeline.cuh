@@ -30,6 +30,23 @@ __device__ inline void block_barrier() {
 #endif
 }
 
+// Starts to copy 16 bytes to shared memory. Unless `is_inside`, it reads nothing and writes zeros.
+__device__ __forceinline__ void copy_async(uint4* to, const uint4* from, bool is_inside = true) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+               ::"r"(uint32_t(__cvta_generic_to_shared(to))), "l"(from), "r"(is_inside ? 16 : 0) : "memory");
+#else
+  *to = is_inside ? *from : uint4{};
+#endif
+}
+
+// For all that this thread has started.
+__device__ inline void wait_async_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
+}
+
 // `STAGES` stages of `UNITS` times 16 bytes, for a block of `THREADS`. Every thread is both producer
 // and consumer. For each iteration it calls `expect`, `copy` as needed and `commit`; and later
 // `wait_copies`, `block_barrier` and `wait_full`. That barrier also frees the stage before.
@@ -80,12 +97,7 @@ class Pipeline {
     for (int first = 0; first < LINES * PITCH; first += THREADS) {
       const int i = first + threadIdx.x;
       if (i >= LINES * PITCH || i % PITCH >= length) continue;
-#if __CUDA_ARCH__ >= 800
-      asm volatile("cp.async.cg.shared.global [%0], [%1], 16;"
-                   ::"r"(address(to + i)), "l"(source(i / PITCH) + i % PITCH) : "memory");
-#else
-      to[i] = source(i / PITCH)[i % PITCH];
-#endif
+      copy_async(to + i, source(i / PITCH) + i % PITCH);
     }
 #endif
   }
