@@ -1,6 +1,8 @@
 """A 16-bit convolution of few channels and the overlapping max pool after it, as one kernel."""
 
 import math
+import re
+import subprocess
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ from torch import nn
 
 from helpers import Function, assert_matches, kinds, planned, randomised, stitch
 from stitch_compiler.ir.stem import stem_of
+from stitch_runtime.build import toolchain
 
 DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16}
 
@@ -17,13 +20,17 @@ def images(*shape, dtype=torch.float16):
     return torch.randn(shape).to(dtype).contiguous(memory_format=torch.channels_last)
 
 
+def pooled(y):
+    return F.max_pool2d(y, 3, 2, 1)
+
+
 def count_stems(made):
     return sum(stem_of(step.node) is not None for step in made.steps)
 
 
 def test_a_resnet_stem_with_ragged_tiles(check, device):
     def forward(m, x):
-        return F.max_pool2d(m.norm(m.conv(x)).relu(), 3, 2, 1)
+        return pooled(m.norm(m.conv(x)).relu())
 
     conv, norm = nn.Conv2d(3, 64, 7, 2, 3, bias=False).half(), nn.BatchNorm2d(64).half()
     many = 200 if device == "cuda" else 5  # so that a block makes several tiles
@@ -63,8 +70,15 @@ def test_what_is_not_finite_reaches_only_its_windows(tmp_path, device, strict, d
         assert_matches(drop_in(given.to(device)).cpu(), wanted)
 
 
-def pooled(y):
-    return F.max_pool2d(y, 3, 2, 1)
+def test_the_longest_k_fits_hoppers_registers(tmp_path, optimising_nvcc):
+    module = Function(lambda m, x: pooled(m.conv(x)), conv=nn.Conv2d(4, 64, 7, 2, 3).half())
+    made = stitch(tmp_path, module, images(2, 4, 100, 100))
+    assert count_stems(made.plan) == 1
+    flags = [toolchain.arch_flag("sm_90"), "-std=c++17", "-Xptxas=-v", "-cubin"]
+    command = [*toolchain.find_nvcc().command, *flags, made.cuda, "-o", tmp_path / "out"]
+    report = subprocess.run(command, check=True, capture_output=True, text=True).stderr
+    assert "sm_90a" in report and "serialized" not in report
+    assert {*re.findall(r"(\d+) bytes stack frame", report)} == {"0"}
 
 
 UNSUITED = {
