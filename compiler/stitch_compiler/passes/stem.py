@@ -1,7 +1,7 @@
 """Joins a 16-bit convolution of few channels and the overlapping max pool after it.
 
-That is the stem of a ResNet and of many others. The convolution's result is four times the pool's,
-and is now never stored. See `conv/stem.cuh`.
+That is the stem of a ResNet and of many others. The convolution's result, which is typically four
+times the pool's, is never stored. See `conv/stem.cuh`.
 """
 
 from collections.abc import Mapping, Sequence
