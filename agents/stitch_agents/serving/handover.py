@@ -1,5 +1,6 @@
 """Hands a graph's weights and example calls to a worker, which makes copies of its own."""
 
+import pickle
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from itertools import accumulate
@@ -33,6 +34,17 @@ def _offsets(weights: Weights) -> list[int]:
     return [0, *accumulate(weight.nbytes for weight in plain_tensors(weights).values())]
 
 
+def _save(value: object, path: Path) -> None:
+    """As `torch.save`, less its checksums, which are nine tenths of its time and never read.
+
+    PyTorch's own switch for them would reach the user's other threads.
+    """
+    with path.open("wb") as file:
+        writer = torch._C.PyTorchFileWriter(file, False, 64)
+        torch.serialization._save(value, writer, pickle, pickle.DEFAULT_PROTOCOL, False)
+        writer.write_end_of_file()
+
+
 @contextmanager
 def offering(weights: Weights, calls: Calls, saved: Path, device: torch.device) -> Iterator[None]:
     """Weights stay on the GPU where they can, which takes milliseconds in place of seconds."""
@@ -51,7 +63,7 @@ def offering(weights: Weights, calls: Calls, saved: Path, device: torch.device) 
                 ):
                     handle = None
         forms = {path: _like(weight, "meta") for path, weight in weights.items()} if handle else {}
-        torch.save((forms or dict(weights), calls, handle), saved)
+        _save((forms or dict(weights), calls, handle), saved)
         yield
 
 

@@ -172,8 +172,8 @@ class _Formula:
                 return function("where", [condition, *args])
             case JoinedConv():
                 windows = ", ".join(f"window({self._axes.tensors[x]})" for x in node.images)
-                at = self._position([node.row, *map(Index.of, node.over)])
-                return self._linear(node, Code(f"cat({windows})[{at}]"))
+                place = self._position([node.row, *map(Index.of, node.over)])
+                return self._linear(node, Code(f"cat({windows})[{place}]"))
             case Contraction():
                 return self._contraction(node, args[0])
             case Pack() | Store():
