@@ -10,7 +10,9 @@ import pytest
 from helpers import ROOT, write
 from stitch_agents.jobs import Profiling, nvidia_tools
 from stitch_agents.profiling import session
+from stitch_profiles.reading import Reading
 from stitch_profiles.records import ProfileError
+from stitch_profiles.sources import Workspace
 
 CAPTURES = ROOT / "tests/profiles/captures"
 DENIED = "==ERROR== ERR_NVGPUCTRPERM - The user does not have permission to access NVIDIA GPU"
@@ -57,6 +59,12 @@ def test_no_profiler_is_started_where_it_could_not_reach_its_process(profile_wit
     profile = profile_with({"nsys", "ncu"}, may_connect=False)
     said = " ".join(profile.notes)
     assert profile.tool == "cupti" and "Landlock" in said and "NVreg" not in said
+
+
+@pytest.mark.parametrize(("changed", "examined"), [((), "gate"), (("down",), "down")])
+def test_a_changed_step_is_examined_before_a_longer_one(changed, examined):
+    reading = Reading(CAPTURES / "gated_mlp.sqlite", Workspace([CAPTURES]), "It", False, None)
+    assert reading.dominant(1, changed)[-1].site.step == examined
 
 
 def test_a_tool_that_was_asked_for_is_not_replaced(profile_with):
