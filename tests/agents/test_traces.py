@@ -370,7 +370,11 @@ def test_an_encoders_padding_is_eagers_though_the_first_batch_has_none(lenient, 
 
 def memoising(helper, use=lambda x, cached: x * cached):
     cached = functools.lru_cache(helper)
-    module = Function(lambda m, x: use(x, cached(m, x.shape[1])), w=torch.ones(4), gain=1.5, n=2)
+
+    def forward(m, x):
+        return use(x, cached(m, x.shape[1] if helper is ramp else 4))
+
+    module = Function(forward, w=torch.ones(4), gain=1.5, n=2)
     return module.to(DEVICE), cached
 
 
@@ -406,6 +410,7 @@ def test_an_lru_cache_is_served_until_it_is_stale(helper, change, lenient):
     [
         ([lambda _, n: torch.randn(n, device=DEVICE)], "keeps a random draw"),
         ([ramp, lambda x, cached: x * cached.add_(1)], "writes to a tensor in the lru_cache"),
+        ([ramp, lambda x, cached: (x + 1, cached[1:])], "returns a tensor in the lru_cache"),
     ],
 )
 def test_an_lru_cache_that_is_state_is_left_to_python(parts, words, lenient):
@@ -415,3 +420,14 @@ def test_an_lru_cache_that_is_state_is_left_to_python(parts, words, lenient):
 
     with pytest.warns(FallbackWarning, match=words):
         assert_matches(results(stitch(memoising(*parts)[0])), results(memoising(*parts)[0]))
+
+
+def test_an_lru_cache_of_weights_may_be_stale_at_sizes_that_were_not_traced(lenient):
+    cached = functools.lru_cache(lambda m, n: torch.arange(n, device=DEVICE)[:, None] * m.w)
+    model = Function(lambda m, x: x * cached(m, x.shape[1]), w=torch.ones(8)).to(DEVICE)
+    shorter, longer = (torch.ones(2, n, 8, device=DEVICE) for n in (5, 6))
+    stale = model(shorter)
+    model.w.mul_(2)
+    with pytest.warns(FallbackWarning, match="for each size"):
+        stitch(model)(longer)
+    assert torch.equal(model(shorter), stale)

@@ -34,6 +34,10 @@ def test_no_room_for_the_next_inputs_is_no_fault_of_the_candidates(verify):
     assert (result.status, codes(result)[0]) == (Status.UNDECIDED, "out-of-memory")
 
 
+def test_a_parameter_may_be_empty(verify):
+    assert verify("return x + self.fc.sum()", parts="nn.Parameter(torch.zeros(1, 0, 8))").correct
+
+
 def test_plain_pytorch_passes_with_no_coverage_and_a_warning(verify):
     result = verify("return self.fc(x).relu()")
     assert (result.correct, result.coverage, codes(result)) == (True, 0, ["no-coverage"])

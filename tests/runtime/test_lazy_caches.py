@@ -70,6 +70,19 @@ def test_a_cache_of_the_first_calls_size_serves_only_that_size(tmp_path, strict)
         drop_in(X)
 
 
+def test_a_cache_that_only_grows_is_not_taken_for_one_of_each_size(tmp_path, strict):
+    def function(m, x):
+        if "s" not in m.cache or m.cache["s"].shape[0] < x.shape[0]:
+            m.cache["s"] = torch.arange(x.shape[0])[:, None] - x.shape[0] // 2
+        return x * m.cache["s"][: x.shape[0]]
+
+    x = torch.randn(6, 4)
+    original, drop_in = stitch(tmp_path, Function(function, cache={}), x).instances()
+    assert_matches(drop_in(x), original(x))
+    with pytest.raises(StitchError, match="at other sizes"):
+        drop_in(x[:4])
+
+
 @functools.lru_cache
 def doubled(module):
     return module.w * 2

@@ -8,6 +8,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache, partial
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 import torch
@@ -25,6 +26,7 @@ from stitch_runtime import paths
 from stitch_runtime.tracing import Values
 from stitch_runtime.tracing.guards import PLAIN, Cached, Computed, Place
 from stitch_runtime.tracing.reach import file_of
+from stitch_runtime.tracing.tape import memory
 
 _VERSIONS = "stitch_memo"
 """In a node's `meta`: the cached function that returned it, and its tensors' versions then."""
@@ -46,6 +48,11 @@ def _real(variable: Any) -> Any:
     if variable.is_python_constant():
         return variable.as_python_constant()
     raise _StaleError("has a tensor or a new object for a key")
+
+
+def _is_symbolic(variable: Any) -> bool:
+    parts = variable.items if isinstance(variable.realize(), variables.TupleVariable) else ()
+    return isinstance(variable.realize(), SymNodeVariable) or any(map(_is_symbolic, parts))
 
 
 def _both_ways(function: Any, args: Any, kwargs: Any) -> list[Any]:
@@ -75,9 +82,12 @@ def _sources(body: list[fx.Node]) -> set[fx.Node]:
 
 
 def written_memo(graph: fx.Graph) -> str | None:
-    """Why a graph cannot be served, if it writes to a tensor that eager would take from a cache."""
+    """Why a graph cannot be served, if a tensor that eager would take from a cache can change."""
+    returned = {memory(t) for each in graph.output_node().all_input_nodes for t in tensors_of(each)}
     for node in graph.nodes:
         name, versions = node.meta.get(_VERSIONS, (None, None))
+        if name and not returned.isdisjoint(map(memory, tensors_of(node))):
+            return f"it returns a tensor in the lru_cache of {name}"
         if name and versions != _contents(tensors_of(node)):
             return f"it writes to a tensor in the lru_cache of {name}"
     return None
@@ -131,6 +141,8 @@ class Memos:
             raise _StaleError("cannot be watched between graph breaks")
         if rehearsal.changed() != changed:
             raise _StaleError("skips what the function changes")
+        if sources and any(map(_is_symbolic, [*args, *kwargs.values()])):
+            raise _StaleError("keeps a value made from a weight for each size")
         given = (*map(_real, [*variable.self_args(), *args]),)
         named = tuple((name, _real(each)) for name, each in kwargs.items())
         self._remember((function, given, named), sources)
@@ -145,7 +157,7 @@ class Memos:
         if call not in self._firsts:
             places = [place for node in sources for place in self._watch(node)]
             first, cached = _both_ways(*call)
-            kinds = (*PLAIN, torch.Tensor, torch.Size)
+            kinds = (*PLAIN, torch.Tensor, torch.Size, FunctionType, BuiltinFunctionType)
             if not all(isinstance(leaf, kinds) for leaf in pytree.tree_leaves(cached)):
                 raise _StaleError("keeps an object that can change")
             self._firsts[call] = first

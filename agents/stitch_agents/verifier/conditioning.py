@@ -62,7 +62,7 @@ def _perturb(
     """Each weight keeps its sign, its zeros among others, and roughly its size."""
     vary_codes(module, set(state), generator, is_gentle=strength < 1)
     for parameter in plain_tensors(module.named_parameters()).values():
-        if is_real(parameter):
+        if is_real(parameter) and parameter.numel():
             noise = _noise(parameter, generator)
             if _spread(parameter) == 0:
                 parameter.copy_(

@@ -25,6 +25,7 @@ from stitch_runtime.tracing.tape import Recipe
 
 Changes = Mapping[tuple[Place, Any], Any]
 """The new value at each key of each place."""
+_SAMENESS = ("eq[", "ne[", "hash[", "text[")
 
 
 @dataclass(frozen=True)
@@ -128,7 +129,10 @@ class Effects:
         if {*map(id, fakes)} - {*map(id, trees.tensors_in([*cached.values()]))}:
             return None
         tests = self._recording.branches.tests
-        is_tested = tests != self._tests or any(test.startswith(("hash", "text")) for test in tests)
+        later = tests - self._tests
+        is_keyed = any(test.startswith(("hash", "text")) for test in tests)
+        # After any other test, as of whether it is long enough, other sizes use what is cached.
+        is_tested = (is_keyed or later) and all(test.startswith(_SAMENESS) for test in later)
         recipe = self._tape.recipe(fakes)
         is_sized = not is_tested and any(step.varies for step in recipe.steps)
         is_own = any(resolve(self._module, place.label) is place.owner for place, _ in cached)
