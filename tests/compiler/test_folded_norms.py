@@ -38,7 +38,7 @@ def gated(m, x):
 
 
 def block(forward, norm, dtype):
-    sizes = {"first": (C, C), "up": (C, 40), "gate": (C, 40), "down": (40, C)}
+    sizes = {"first": (C, C), "up": (C, 328), "gate": (C, 328), "down": (328, C)}
     layers = {name: nn.Linear(*size) for name, size in sizes.items()}
     return randomised(Function(forward, norm=norm(C), **layers)).to(dtype)
 

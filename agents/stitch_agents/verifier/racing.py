@@ -74,7 +74,7 @@ class Referee:
             if is_out_of_memory(error) or not self._reference.survey.is_stateful:
                 raise
             raise _CacheFullError from error
-        if self._context.on_gpu:  # or the original's calls would take time slices from the race
+        if self._context.device.type == "cuda":  # or those calls would slow the race
             torch.cuda.synchronize()
         began = time.perf_counter()
         pairs, samples = self._pairs(mode, seeds)

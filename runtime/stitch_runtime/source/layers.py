@@ -5,6 +5,7 @@ import operator
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 
 _FIELD = re.compile(r"\{(_?)([-+*\di]+)\}")
 _OPERATORS: dict[type[ast.AST], Callable[[int, int], int]] = {
@@ -20,6 +21,13 @@ _OPERATORS: dict[type[ast.AST], Callable[[int, int], int]] = {
     ast.Gt: operator.gt,
     ast.GtE: operator.ge,
 }
+
+
+@lru_cache(1024)
+def _parsed(expression: str) -> ast.expr:
+    """Once for all of a loop's iterations. Python 3.11 can fail when two parses overlap."""
+    python = " ".join(expression.replace("&&", " and ").replace("||", " or ").split())
+    return ast.parse(python, mode="eval").body
 
 
 def integer(expression: str, variables: Mapping[str, int]) -> int | None:
@@ -39,9 +47,8 @@ def integer(expression: str, variables: Mapping[str, int]) -> int | None:
                 return (all if isinstance(op, ast.And) else any)(map(value, operands))
         raise ValueError(expression)
 
-    python = " ".join(expression.replace("&&", " and ").replace("||", " or ").split())
     try:
-        return value(ast.parse(python, mode="eval").body)
+        return value(_parsed(expression))
     except (ArithmeticError, KeyError, RecursionError, SyntaxError, ValueError):
         return None
 
