@@ -31,9 +31,11 @@ class Inbox {
   __device__ void open(int bytes) {
 #if __CUDA_ARCH__ >= 900
     if (size() == 1) return;
+    if (threadIdx.x == 0) asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(address(this)) : "memory");
+    __syncwarp();  // racecheck takes the initialisation for the whole warp's
     if (threadIdx.x == 0)
-      asm volatile("mbarrier.init.shared.b64 [%0], 1; mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;"
-                   "fence.mbarrier_init.release.cluster;" ::"r"(address(this)), "r"(bytes) : "memory");
+      asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1; fence.mbarrier_init.release.cluster;"
+                   ::"r"(address(this)), "r"(bytes) : "memory");
     __syncwarp();
     asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 #endif
