@@ -170,10 +170,6 @@ class _Formula:
             case Guard(tests):
                 condition = Code(" && ".join(map(self._indices.test, tests)), AND)
                 return function("where", [condition, *args])
-            case JoinedConv():
-                windows = ", ".join(f"window({self._axes.tensors[x]})" for x in node.images)
-                place = self._position([node.row, *map(Index.of, node.over)])
-                return self._linear(node, Code(f"cat({windows})[{place}]"))
             case Contraction():
                 return self._contraction(node, args[0])
             case Pack() | Store():
@@ -255,6 +251,9 @@ class _Formula:
         return Code(f"max_pool_{pool}({conv.text} * {scale} + {shift})")
 
     def _contraction(self, node: Contraction, left: Code) -> Code:
+        if isinstance(node, JoinedConv):
+            windows = ", ".join(f"window({self._axes.tensors[x]})" for x in node.images)
+            left = Code(f"cat({windows})[{self._position([node.row, *map(Index.of, node.over)])}]")
         if isinstance(node, TmaGemm):
             return self._linear(node, left)
         if isinstance(node, StemConv):

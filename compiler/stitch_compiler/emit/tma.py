@@ -107,8 +107,9 @@ class TmaWriter(TiledWriter):
         self, attention: TmaAttention | ShortAttention, counters: Counters
     ) -> tuple[str, dict[str, int], tuple[str, ...]]:
         """Writes its score and epilogue. Gives its `run`, the sizes of its heads, and Q, K, V."""
-        logits, key_width = attention.logits, 1 + attention.over[-1].extent.is_multiple_of(2)
+        logits = attention.logits
         assert isinstance(logits, InPlace)
+        key_width = 2 if attention.over[-1].extent.is_multiple_of(2) else 1
         self._score(attention, counters, key_width)
         self._vector_epilogue({"acc": attention}, counters)
         sizes = {"QK_DIM": padded(logits.k.example), "V_DIM": padded(attention.extent[2].example)}

@@ -1,6 +1,7 @@
 """Passes that change no arithmetic."""
 
 from collections import Counter
+from collections.abc import Container
 
 from stitch_compiler.ir import expr
 from stitch_compiler.ir.builders import matmul_as_reduction
@@ -74,6 +75,15 @@ def tensors(graph: Graph) -> list[Value]:
     for value in (*graph.inputs, *(v for n in graph.nodes for v in (*n.reads, *n.writes))):
         add(value)
     return list(found)
+
+
+def viewed_in(graph: Graph) -> set[Value]:
+    return {value.alias.base for value in tensors(graph) if value.alias}
+
+
+def is_own(value: Value, viewed: Container[Value], role: str = "temp") -> bool:
+    """Whether it has that role, and shares its memory with no other tensor."""
+    return value.role == role and not value.alias and value not in viewed
 
 
 def owner(value: Value) -> Value:

@@ -16,7 +16,7 @@ from stitch_compiler.ir.in_place import is_dense
 from stitch_compiler.ir.index import ZERO, Index, Var, total
 from stitch_compiler.ir.tma_gemm import Stage, TmaGemm, gemm_of, with_gemm
 from stitch_compiler.options import Options
-from stitch_compiler.passes.cleanup import tensors
+from stitch_compiler.passes.cleanup import is_own, viewed_in
 from stitch_compiler.passes.codes import ROUNDINGS
 
 MIN_WIDTH = 32
@@ -235,7 +235,7 @@ def fold_norms(graph: Graph, options: Options) -> None:
     if not (options.hopper_sms and options.folds_norms):
         return
     makers, users = graph.producers(), graph.users()
-    viewed = {value.alias.base for value in tensors(graph) if value.alias}
+    viewed = viewed_in(graph)
     prepared: list[Node] = []
     for kernel in [*graph.nodes]:
         if not (isinstance(kernel, Compute) and (norm := norm_of(kernel))):
@@ -243,11 +243,10 @@ def fold_norms(graph: Graph, options: Options) -> None:
         (out,), maker = kernel.writes, makers.get(norm.x)
         if not (isinstance(maker, Compute) and isinstance(gemm := maker.body, TmaGemm)):
             continue
-        is_own = out.role == "temp" and not out.alias and out not in viewed
         is_plain = maker.out.offset(maker.at) == gemm.row * gemm.extent[2] + gemm.column
         has_rows = gemm.extent[2] == out.shape[-1] and gemm.extent[2].example >= MIN_WIDTH
         uses = [_uses(user, out) for user in users[out]]
-        if not (is_own and is_plain and has_rows and all(uses)):
+        if not (is_own(out, viewed) and is_plain and has_rows and all(uses)):
             continue
         folding, is_seen = _Folding(kernel, norm), norm.x.role != "temp" or norm.x in viewed
         folding.produce(maker, gemm, is_seen or bool(norm.x.alias) or users[norm.x] != [kernel])

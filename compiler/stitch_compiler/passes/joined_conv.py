@@ -12,7 +12,7 @@ from stitch_compiler.ir.graph import Compute, Conv, Graph, Node, Value, contiguo
 from stitch_compiler.ir.index import ONE, ZERO, Index, flatten, product, recombine, unflatten
 from stitch_compiler.ir.tma_gemm import JoinedConv, Stage, gemm_of, with_gemm
 from stitch_compiler.options import Options
-from stitch_compiler.passes.cleanup import tensors
+from stitch_compiler.passes.cleanup import is_own, viewed_in
 from stitch_compiler.passes.fusion import inlined
 from stitch_compiler.passes.narrow_conv import finished
 from stitch_compiler.passes.tile_choice import prefers_tma
@@ -95,18 +95,18 @@ def join_convolutions(graph: Graph, options: Options) -> None:
     if not options.hopper_sms or options.tensor_cores == "never":
         return
     users, makers = graph.users(), graph.producers()
-    viewed = {value.alias.base for value in tensors(graph) if value.alias}
+    viewed = viewed_in(graph)
     new: dict[Node, list[Node]] = {}
 
-    def is_only_for(value: Value, user: Node) -> bool:
-        is_own = value.role in ("temp", "prepared") and not value.alias and value not in viewed
-        return is_own and users[value] == [user]
+    def is_only_for(value: Value, user: Node, role: str = "temp") -> bool:
+        return is_own(value, viewed, role) and users[value] == [user]
 
     def with_its_folds(prepared: Compute, calls: Sequence[Conv]) -> Compute:
         """So that the weights are copied once."""
         for value in prepared.reads:
             maker = makers.get(value)
-            if isinstance(maker, Compute) and any(is_only_for(value, call) for call in calls):
+            is_fold = any(is_only_for(value, call, "prepared") for call in calls)
+            if isinstance(maker, Compute) and is_fold:
                 prepared, new[maker] = inlined(maker, prepared), []
         return prepared
 

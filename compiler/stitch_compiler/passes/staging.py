@@ -11,7 +11,7 @@ from stitch_compiler.ir.contractions import contractions
 from stitch_compiler.ir.expr import Expr, Guard, Load
 from stitch_compiler.ir.graph import Compute, Graph, Node, Value, contiguous
 from stitch_compiler.ir.index import Index, Var, digits, product, unflatten
-from stitch_compiler.passes.cleanup import tensors
+from stitch_compiler.passes.cleanup import is_own, viewed_in
 
 MAX_NODES = 150
 MAX_REDUCED = 2
@@ -58,13 +58,13 @@ class Neighbours:
     def __init__(self, graph: Graph) -> None:
         self.makers = graph.producers()
         self.users = {value: [*users] for value, users in graph.users().items()}
-        self.viewed = {value.alias.base for value in tensors(graph) if value.alias}
+        self.viewed = viewed_in(graph)
         self.new: dict[Node, list[Node]] = {}
 
     def is_private(self, value: Value) -> bool:
         """Whether only generated kernels depend on how it lies in memory."""
-        is_own = value.role == "temp" and not value.alias and value not in self.viewed
-        return is_own and all(isinstance(user, Compute) for user in self.users.get(value, ()))
+        users = self.users.get(value, ())
+        return is_own(value, self.viewed) and all(isinstance(user, Compute) for user in users)
 
     def only_for(self, value: Value, kernel: Compute) -> Compute | None:
         """What makes it, if nothing else needs it."""

@@ -15,7 +15,7 @@ from stitch_compiler.ir.in_place import VECTOR, axes_of, strided_view
 from stitch_compiler.ir.index import ONE, ZERO, Index, flatten, product, recombine
 from stitch_compiler.ir.tma_gemm import Stage, TmaConv, Window, gemm_of, with_gemm
 from stitch_compiler.options import Options
-from stitch_compiler.passes.cleanup import tensors
+from stitch_compiler.passes.cleanup import is_own, viewed_in
 from stitch_compiler.passes.fusion import inlined
 from stitch_compiler.passes.narrow_conv import finished
 from stitch_compiler.passes.stages import with_stages
@@ -126,13 +126,12 @@ def _with_user(kernel: Compute, user: Node) -> Compute | None:
 def use_tma_conv(graph: Graph, options: Options) -> None:
     if not options.hopper_sms or options.tensor_cores == "never":
         return
-    users, viewed = graph.users(), {value.alias.base for value in tensors(graph) if value.alias}
+    users, viewed = graph.users(), viewed_in(graph)
     new: dict[Node, list[Node]] = {}
     for call in (node for node in graph.nodes if isinstance(node, Conv) and fits_tma(node)):
         out, kernel = call.out, _kernel(call)
         offers: list[tuple[Compute | None, list[Node]]] = [(kernel, [call])]
-        is_private = out.role == "temp" and not out.alias and out not in viewed
-        if is_private and len(users[out]) == 1 and users[out][0] not in new:
+        if is_own(out, viewed) and len(users[out]) == 1 and users[out][0] not in new:
             fused = _with_user(_kernel(call, _cropped(call)), users[out][0])
             offers.insert(0, (fused, [call, *users[out]]))
         for node, replaced in offers:

@@ -39,7 +39,7 @@ from stitch_compiler.ir.tma_gemm import Stage, TmaGemm, gemm_of, with_gemm
 from stitch_compiler.options import Options
 from stitch_compiler.passes import quantised_gemm
 from stitch_compiler.passes.activations import with_cheap_activations
-from stitch_compiler.passes.cleanup import tensors
+from stitch_compiler.passes.cleanup import is_own, viewed_in
 from stitch_compiler.passes.folded_norms import norm_of
 from stitch_compiler.passes.narrow_conv import finished
 from stitch_compiler.passes.quantised_gemm import family, main_loop
@@ -169,15 +169,15 @@ class _Routing:
     def __init__(self, graph: Graph, options: Options) -> None:
         self._graph, self._options = graph, options
         self._users, self._makers = graph.users(), graph.producers()
-        self._viewed = {value.alias.base for value in tensors(graph) if value.alias}
+        self._viewed = viewed_in(graph)
         matmuls = (node for node in graph.nodes if isinstance(node, Matmul))
         self._left = {call: found for call in matmuls if (found := _weight(call, options))}
         self.new: dict[Node, list[Node]] = {}
 
     def _is_private(self, value: Value) -> bool:
         """Whether only generated kernels depend on how it lies in memory."""
-        is_own = value.role == "temp" and not value.alias and value not in self._viewed
-        return is_own and all(isinstance(user, Compute) for user in self._users[value])
+        users = self._users[value]
+        return is_own(value, self._viewed) and all(isinstance(user, Compute) for user in users)
 
     def _linear(self, *calls: Matmul) -> _Linear:
         return _Linear.of(calls, [self._left[call] for call in calls])
@@ -213,8 +213,8 @@ class _Routing:
         uses: dict[Matmul, list[Load]] = defaultdict(list)
         for load in expr.loads(kernel.body):
             call = self._makers.get(load.value)
-            is_own = self._users[load.value] == [kernel] and self._is_private(load.value)
-            if isinstance(call, Matmul) and call in self._left and is_own:
+            is_alone = self._users[load.value] == [kernel] and self._is_private(load.value)
+            if isinstance(call, Matmul) and call in self._left and is_alone:
                 uses[call].append(load)
 
         def gated(linear: _Linear, a: Load, b: Load) -> tuple[_Linear, dict[Load, Expr]]:
