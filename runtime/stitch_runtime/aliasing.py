@@ -14,8 +14,8 @@ from torch.overrides import TorchFunctionMode
 
 from stitch_runtime.errors import NotCompiledError
 from stitch_runtime.generated import Call, GeneratedClass
+from stitch_runtime.overlaps import memory
 from stitch_runtime.tracing import trace
-from stitch_runtime.tracing.tape import memory
 
 MAX_LAYOUTS = 256
 _RESHAPES = {"contiguous", "flatten", "ravel", "reshape", "reshape_as"}

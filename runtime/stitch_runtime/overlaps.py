@@ -13,6 +13,11 @@ Span = tuple[int, int, str]
 """A tensor's first address, its length in bytes with any gaps, and its name."""
 
 
+def memory(tensor: torch.Tensor) -> int:
+    """Equal for tensors that share a storage, fake ones too."""
+    return int(tensor.untyped_storage()._cdata)
+
+
 def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
     """Elements from the first to the last."""
     steps = zip(shape, strides, strict=True)

@@ -23,10 +23,10 @@ from stitch_agents.serving import rehearsal
 from stitch_compiler.frontends.dynamo.views import is_written, tensors_of
 from stitch_compiler.frontends.origins import is_model_file, is_users_file
 from stitch_runtime import paths
+from stitch_runtime.overlaps import memory
 from stitch_runtime.tracing import Values
 from stitch_runtime.tracing.guards import PLAIN, Cached, Computed, Place
 from stitch_runtime.tracing.reach import file_of
-from stitch_runtime.tracing.tape import memory
 
 _VERSIONS = "stitch_memo"
 """In a node's `meta`: the cached function that returned it, and its tensors' versions then."""

@@ -43,9 +43,9 @@ from stitch_agents.verifier.warmup import warm
 from stitch_runtime import abi, build, dropin, paths, trees
 from stitch_runtime.engine import Frame
 from stitch_runtime.errors import StitchError
+from stitch_runtime.overlaps import memory
 from stitch_runtime.record import OLD
 from stitch_runtime.subclasses import plain_tensors
-from stitch_runtime.tracing.tape import memory
 
 LARGE_REPLY = 1 << 30
 

@@ -21,9 +21,9 @@ from stitch_compiler.errors import CaptureError
 from stitch_compiler.frontends.functional import is_idle_dropout, written_by
 from stitch_compiler.frontends.shape_checks import check_written_shape
 from stitch_runtime.aliasing import name_of, viewed_or_copied
+from stitch_runtime.overlaps import memory
 from stitch_runtime.record import AliasRecord
 from stitch_runtime.tracing.modes import is_transformed
-from stitch_runtime.tracing.tape import memory
 
 _USE_COPY = "A CUDA program keeps each tensor in one place, so write to it with copy_."
 _READS_NO_VALUES = {"__get__", "size", "dim", "numel", "stride", "is_contiguous"}

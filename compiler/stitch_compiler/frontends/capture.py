@@ -25,8 +25,8 @@ from stitch_compiler.frontends.tracer import check_count, is_about_values, keepi
 from stitch_runtime import containers, trees
 from stitch_runtime.errors import AssignmentError
 from stitch_runtime.hooks import derived_weights
+from stitch_runtime.overlaps import memory
 from stitch_runtime.tracing import Trace, trace
-from stitch_runtime.tracing.tape import memory
 
 
 def _check_parts(module: torch.nn.Module) -> None:

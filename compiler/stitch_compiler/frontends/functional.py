@@ -21,7 +21,7 @@ from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
 from torch.utils import _pytree as pytree
 
 from stitch_compiler.frontends.origins import is_random
-from stitch_runtime.tracing.tape import memory
+from stitch_runtime.overlaps import memory
 
 aten = torch.ops.aten
 _COMPOSITE = torch.DispatchKey.CompositeImplicitAutograd

@@ -10,9 +10,9 @@ import torch
 from stitch_compiler.errors import CaptureError
 from stitch_runtime import trees
 from stitch_runtime.hooks import derived_weights
+from stitch_runtime.overlaps import memory
 from stitch_runtime.paths import held_tensors
 from stitch_runtime.record import OLD
-from stitch_runtime.tracing.tape import memory
 
 
 def identity(tensor: torch.Tensor) -> tuple[object, ...]:

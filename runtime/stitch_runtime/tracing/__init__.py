@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from stitch_runtime import containers, paths, trees
 from stitch_runtime.arguments import bind
+from stitch_runtime.overlaps import memory
 from stitch_runtime.tracing.effects import Changes, Effects, Lazy
 from stitch_runtime.tracing.fingerprint import Fingerprint, Recording, content_hash
 from stitch_runtime.tracing.guards import Computed, Guards, Place, form_of
@@ -25,7 +26,6 @@ from stitch_runtime.tracing.modes import Functions, Operators
 from stitch_runtime.tracing.reads import Reads, is_tracing
 from stitch_runtime.tracing.sharing import Sharing, sharing_of
 from stitch_runtime.tracing.sizes import Branches
-from stitch_runtime.tracing.tape import memory
 from stitch_runtime.weights import Addresses, Watch, unprofiled
 
 __all__ = ["Trace", "Values", "is_tracing", "trace"]

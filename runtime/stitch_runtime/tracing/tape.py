@@ -10,12 +10,8 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
 from stitch_runtime import trees
+from stitch_runtime.overlaps import memory
 from stitch_runtime.weights import unprofiled
-
-
-def memory(tensor: torch.Tensor) -> int:
-    """Equal for tensors that share a storage, fake ones too."""
-    return int(tensor.untyped_storage()._cdata)
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import torch
 from torch import fx
 
 from stitch_runtime import trees
-from stitch_runtime.tracing.tape import memory
+from stitch_runtime.overlaps import memory
 
 
 def value_of(node: fx.Node) -> Any:
