@@ -22,6 +22,7 @@ _MAIN_LOOPS = {
     "(?:SmallK)?Gemm": "gemm/gemm",
     "DirectConv": "conv/direct",
     "StemConv": "conv/stem",
+    "ExpandedDepthwise": "conv/expanded",
     "TmaGemm": "gemm/tma_gemm",
     "GroupedGemm": "gemm/grouped_gemm",
     "Im2col": "conv/im2col",

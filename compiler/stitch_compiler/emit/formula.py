@@ -13,6 +13,7 @@ from stitch_compiler.emit.idioms import STATISTICS, local_name, shift_of, silu_a
 from stitch_compiler.ir import expr
 from stitch_compiler.ir.contractions import Attention, Contraction, DirectConv, Pack, contractions
 from stitch_compiler.ir.decode_attention import Append
+from stitch_compiler.ir.expanded import ExpandedDepthwise
 from stitch_compiler.ir.experts import GroupedGemm
 from stitch_compiler.ir.expr import Const, Expr, Guard, IndexValue, Load, Op, Reduce, Store
 from stitch_compiler.ir.gemv import Gemv, Matrix
@@ -258,6 +259,10 @@ class _Formula:
             return self._linear(node, left)
         if isinstance(node, StemConv):
             return self._stem(node, left)
+        if isinstance(node, ExpandedDepthwise):
+            taps = "x".join(str(window.taps) for window in node.windows)
+            filters = self._element(node.right.value, node.right.at[-1:])
+            return Code(f"depthwise_{taps}({left.text}, {filters})")
         if isinstance(node, Gemv):
             return self._over("sum", node, function("mul", [left, self._weight(node)]).text)
         if isinstance(node, GroupedGemm):
@@ -289,7 +294,8 @@ def _layout(value: Value) -> str:
 
 
 def _shapes(node: Compute, axes: Axes) -> list[str]:
-    packed = {part.right.value for part in contractions(node.body) if not isinstance(part, InPlace)}
+    gemms = (x for x in contractions(node.body) if not isinstance(x, InPlace | ExpandedDepthwise))
+    packed = {gemm.right.value for gemm in gemms}
     packed.update([node.out] * isinstance(node.body, Pack))
     alike: dict[str, list[str]] = {}
     for value, name in axes.tensors.items():

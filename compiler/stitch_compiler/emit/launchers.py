@@ -8,6 +8,7 @@ from itertools import pairwise, starmap
 from stitch_compiler.emit import cpp, streaming
 from stitch_compiler.emit.axes import Axes
 from stitch_compiler.emit.cpp import C_TYPES, Names
+from stitch_compiler.emit.expanded import ExpandedWriter
 from stitch_compiler.emit.formula import formula
 from stitch_compiler.emit.generalising import generalised
 from stitch_compiler.emit.kernel import KernelWriter
@@ -18,6 +19,7 @@ from stitch_compiler.emit.tiled import TILES, WORDS, Kernel, TiledWriter
 from stitch_compiler.emit.tma import TmaWriter
 from stitch_compiler.ir import expr
 from stitch_compiler.ir.contractions import Contraction, Pack, main_contraction
+from stitch_compiler.ir.expanded import expanded_of
 from stitch_compiler.ir.expr import Op
 from stitch_compiler.ir.graph import Compute, Value
 from stitch_compiler.ir.in_place import InPlace
@@ -110,6 +112,8 @@ class _Use:
             kernel = TmaWriter(node, axes, names).write(launches_next=launches_next)
         elif stem_of(node):
             kernel = StemWriter(node, axes, names).write(launches_next=launches_next)
+        elif expanded_of(node):
+            kernel = ExpandedWriter(node, axes, names).write()
         elif is_tiled:
             kernel = TiledWriter(node, axes, names).write()
         else:

@@ -32,7 +32,7 @@ class StemWriter(TiledWriter):
         tile = dict(zip(("TILE_H", "TILE_W"), geometry.tile, strict=True))
         tile["BLOCK_N"] = geometry.block_n
         windows = (
-            f"/*{name}*/ " + ", ".join("SlidingWindow<{}, {}, {}>".format(*w) for w in both)
+            f"/*{name}*/ " + ", ".join(map(str, both))
             for name, both in (("conv", geometry.conv), ("pool", geometry.pool))
         )
         kind = ", ".join([C_TYPES[image.dtype], *problem, *windows, *tile])

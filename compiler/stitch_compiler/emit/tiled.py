@@ -36,7 +36,7 @@ WORDS = (
     *("logits", "prologue", "epilogue", "score", "keys_seen", "pack"),
     *("operands", "col8", "gate", "up", "plain_keys", "logit_scale"),
     *("staged", "key_rows", "value_rows", "live_keys", "config"),
-    *("store_some", "moments", "take_moments"),
+    *("store_some", "moments", "take_moments", "activation"),
 )
 
 MIN_RAGGED = 32
@@ -125,7 +125,7 @@ def loops_of(index: Index, count: Index) -> list[Var]:
     return found
 
 
-def _width(loops: Sequence[Var], most: int = 4) -> int:
+def vector_width(loops: Sequence[Var], most: int = 4) -> int:
     return next((n for n in (most, 4, 2) if loops and loops[-1].extent.is_multiple_of(n)), 1)
 
 
@@ -217,14 +217,19 @@ class TiledWriter:
         columns = loops_of(gemm.position[2], gemm.extent[2])
         body = self._handed(self._node.body, gemm, "acc")
         is_ragged = any(var in test.variables for test in self._node.inside for var in columns[-1:])
-        width = 1 if is_ragged else _width(columns, most)
+        width = 1 if is_ragged else vector_width(columns, most)
         if width == 1 and len(columns) == 1 and (whole := self._in_whole_vectors(*columns)):
             body = expr.substitute(body, {columns[0]: smaller(Index.of(whole), gemm.extent[2] - 1)})
             columns, width = [whole], 4
+        self._take_sums("epilogue", body, counters, columns, width)
+        return width
+
+    def _take_sums(
+        self, name: str, body: Expr, counters: Counters, columns: Sequence[Var], width: int
+    ) -> None:
         column = _vectors("col", width)
         parameters = f"{_leading(counters)}, int {column}, Vec<float, {width}> acc"
-        self._lambda("epilogue", parameters, body, {**counters, column: columns}, width)
-        return width
+        self._lambda(name, parameters, body, {**counters, column: columns}, width)
 
     def _run(self, head: str, arguments: Sequence[str]) -> list[str]:
         return [*self._lines, *cpp.statement(head, arguments)]
@@ -302,7 +307,7 @@ class TiledWriter:
         self._lambda("score", parameters, body, {**counters, key: attention.over}, width)
 
     def _attention(self, attention: Attention, counters: Counters) -> Kernel:
-        logits, key_width = attention.logits, _width(attention.over)
+        logits, key_width = attention.logits, vector_width(attention.over)
         sizes = {"QK_DIM": padded(logits.k.example), "V_DIM": padded(attention.extent[2].example)}
         self._prologue(logits, sizes["QK_DIM"], counters)
         self._key_count("keys_seen", attention.visible_keys, attention, counters)

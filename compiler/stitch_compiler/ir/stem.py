@@ -2,24 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from stitch_compiler.ir.contractions import Convolution, main_contraction
 from stitch_compiler.ir.expr import Expr, Load
 from stitch_compiler.ir.graph import Compute, Node
 from stitch_compiler.ir.index import ZERO, Index
-
-
-class SlidingWindow(NamedTuple):
-    """Along one axis. The padding is that before it."""
-
-    taps: int
-    stride: int
-    padding: int
-
-    def span(self, count: int) -> int:
-        """What the windows of so many results cover."""
-        return (count - 1) * self.stride + self.taps
+from stitch_compiler.ir.windows import SlidingWindow
 
 
 @dataclass(frozen=True)

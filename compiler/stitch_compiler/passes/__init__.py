@@ -13,6 +13,7 @@ from stitch_compiler.passes.decode_attention import use_decode_attention
 from stitch_compiler.passes.decode_fusion import fuse_decode_attention
 from stitch_compiler.passes.duplicates import share_duplicates
 from stitch_compiler.passes.epilogues import absorb_epilogues
+from stitch_compiler.passes.expanded import fuse_expansions
 from stitch_compiler.passes.experts import route_experts
 from stitch_compiler.passes.folded_norms import fold_norms
 from stitch_compiler.passes.fusion import fuse
@@ -119,6 +120,8 @@ def pipeline(options: Options) -> list[tuple[str, Pass]]:
         ("take moments in convolutions", take_moments_in_convolutions),
         # Once the epilogues are known.
         ("choose tiles", lambda graph: choose_tiles(graph, options)),
+        # Once the two kernels that it is timed against are final.
+        ("fuse expansions", lambda graph: fuse_expansions(graph, options)),
         ("use TMA attention", lambda graph: use_tma_attention(graph, options)),
         # After every pass that fuses or moves a node.
         ("order stores", order_stores),

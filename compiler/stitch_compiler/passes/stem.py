@@ -14,7 +14,8 @@ from stitch_compiler.ir.expr import Expr, Guard, Load, Op, Reduce, constant, gua
 from stitch_compiler.ir.graph import Compute, Conv, Graph, Node, Value, contiguous, loop, variables
 from stitch_compiler.ir.in_place import VECTOR
 from stitch_compiler.ir.index import ONE, ZERO, Index, flatten, product
-from stitch_compiler.ir.stem import SlidingWindow, StemConv, StemGeometry
+from stitch_compiler.ir.stem import StemConv, StemGeometry
+from stitch_compiler.ir.windows import SlidingWindow, sliding_windows
 from stitch_compiler.options import Options
 from stitch_compiler.passes.narrow_conv import clamped
 from stitch_compiler.passes.routing import conv_precision
@@ -48,18 +49,12 @@ def _pool_windows(pool: Compute, image: Value) -> tuple[SlidingWindow, ...] | No
             is_alike = (pool.out.shape[:2], pool.out.dtype) == (image.shape[:2], image.dtype)
         case _:
             return None
-    places = variables(pool.at[2:])
-    if not (is_alike and pool.out.rank == len(at) == 4 and len(places) == 2):
+    windows = sliding_windows(pixel := at[2:], pool.at[2:], over)
+    if not (is_alike and windows):
         return None
-    windows, pixel = [], []
-    for read, place, tap in zip(at[2:], places, over, strict=True):
-        if tap.extent.constant is None or (stride := read.step(place)) is None:
-            return None
-        windows.append(window := SlidingWindow(tap.extent.constant, stride.example, -read.example))
-        pixel.append(Index.of(place) * window.stride + Index.of(tap) - window.padding)
     tests = [t for i, size in zip(pixel, image.shape[2:], strict=True) for t in within(i, size)]
     plain = guard(tests, image[[*pool.at[:2], *pixel]], neutral("max", image.dtype))
-    return tuple(windows) if body is plain else None
+    return windows if body is plain else None
 
 
 def _filter_rows(call: Conv, geometry: StemGeometry) -> tuple[int, int]:

@@ -41,11 +41,11 @@ def _cropped(call: Conv) -> tuple[Window, ...] | None:
             return None
         before, after = window.padding - start, window.padding - spare
         windows.append(window._replace(padding=before, end_padding=after))
-    is_usual = all(min(w.padding, w.end_padding) >= 0 for w in windows) and not _is_pointwise(call)
+    is_usual = all(min(w.padding, w.end_padding) >= 0 for w in windows) and not is_one_tap(call)
     return tuple(windows) if windows and is_usual else None
 
 
-def _is_pointwise(call: Conv) -> bool:
+def is_one_tap(call: Conv) -> bool:
     return all(window[:3] == (1, 1, 0) for window in windows_of(call))
 
 
@@ -58,7 +58,7 @@ def fits_tma(call: Conv) -> bool:
         return False
     reach = max(max(w.padding, (w.taps - 1) * w.dilation) for w in windows_of(call))
     return (
-        channels.is_multiple_of(VECTOR if _is_pointwise(call) else 128 // dtype.itemsize)
+        channels.is_multiple_of(VECTOR if is_one_tap(call) else 128 // dtype.itemsize)
         and all(x.is_multiple_of(VECTOR) for x in (filters, call.a.start, call.b.start))
         and (call.bias is None or call.bias.start.is_multiple_of(VECTOR))
         and max(call.stride) <= MAX_STRIDE
@@ -71,7 +71,7 @@ def beats_implicit_gemm(call: Conv, options: Options) -> bool:
     fast: an implicit GEMM gathers its rows again for each tile of filters."""
     filters, k = call.b.shape[0].example, product(call.b.shape[1:]).example
     is_allowed = options.tf32_convolutions or call.a.dtype != torch.float32
-    is_large = call.out.numel.example * k >= MIN_LARGE and not _is_pointwise(call)
+    is_large = call.out.numel.example * k >= MIN_LARGE and not is_one_tap(call)
     suits = is_allowed and is_large and filters >= MIN_FILTERS and k <= MAX_SHORT_K
     return bool(options.hopper_sms) and suits and fits_tma(call)
 
@@ -83,7 +83,7 @@ def _kernel(call: Conv, cropped: tuple[Window, ...] | None = None) -> Compute:
     weight = strided_view(f"{call.b.name}:matrix", call.b, [(filters, k), (k, ONE)], ZERO)
     parts = call.wanted if cropped else [(0, size) for size in call.out.shape[2:]]
     rows, x = [call.out.shape[0], *(size for _, size in parts)], call.a
-    if _is_pointwise(call):
+    if is_one_tap(call):
         pixels = (axes_of(x)[dim] for dim in (0, 2, 3))
         x = strided_view(f"{x.name}:pixels", x, [*pixels, (k, ONE)], ZERO)
 

@@ -9,17 +9,9 @@
 #include "../arch/pairs.cuh"
 #include "../arch/sm90.cuh"
 #include "../gemm/packed.cuh"
+#include "window.cuh"
 
 namespace stitch {
-
-// Of a convolution or a pool, along one axis. The padding is that before it.
-template <int TAPS, int STRIDE, int PADDING>
-struct SlidingWindow {
-  static constexpr int taps = TAPS, stride = STRIDE;
-  // Where the window of a result starts, and how much those of `count` results cover.
-  __host__ __device__ static constexpr int start(int result) { return result * STRIDE - PADDING; }
-  __host__ __device__ static constexpr int span(int count) { return (count - 1) * STRIDE + TAPS; }
-};
 
 struct StemShape {
   int64_t batch;
@@ -100,7 +92,6 @@ struct StemConv {
   static constexpr MmaPrecision P = is_bfloat16 ? MmaPrecision::bfloat16 : MmaPrecision::float16;
   static constexpr uint32_t minus_infinities = is_bfloat16 ? 0xff80ff80 : 0xfc00fc00;
   using Chunk = Vec<uint32_t, 4>;
-  struct Corner { int image, y, x; };  // a tile's first pooled pixel
 
   __device__ static uint4* patch(int buffer) { return shared_memory() + patches_start + buffer * patch_room; }
   __device__ static float* scales() { return reinterpret_cast<float*>(shared_memory() + scales_start); }
@@ -117,8 +108,7 @@ struct StemConv {
   }
 
   __device__ static Corner corner_of(StemShape shape, unsigned tile) {
-    const unsigned down = ceil_div(shape.pooled.height, TILE_H), across = ceil_div(shape.pooled.width, TILE_W);
-    return {int(tile / (down * across)), int(tile % (down * across) / across * TILE_H), int(tile % across * TILE_W)};
+    return Corner::of<TILE_H, TILE_W>(tile, shape.pooled.height, shape.pooled.width);
   }
 
   // Starts the copy, which fills in the convolution's padding.
@@ -202,7 +192,8 @@ struct StemConv {
     for (int first = 0; first < items; first += threads) {
       const unsigned item = first + threadIdx.x, chunk = item % pixel_chunks;
       const int y = item / pixel_chunks / pairs, x = item / pixel_chunks % pairs * 2, filter = first_filter + chunk * 8;
-      if (item >= items || !exists<TILE_H>(corner.y + y, shape.pooled.height) || !exists<BLOCK_N>(filter, FILTERS)) continue;
+      if (item >= items || !is_in_image<TILE_H>(corner.y + y, shape.pooled.height)) continue;
+      if (!is_in_image<BLOCK_N>(filter, FILTERS)) continue;
       const unsigned origin = y * PoolH::stride * conv_w + x * PoolW::stride;
       Chunk columns[PoolW::span(2)];
 #pragma unroll
@@ -211,7 +202,7 @@ struct StemConv {
       const int64_t pixel = (corner.image * shape.pooled.height + corner.y + y) * shape.pooled.width + corner.x + x;
 #pragma unroll
       for (int side = 0; side < 2; ++side) {
-        if (!exists<TILE_W>(corner.x + x + side, shape.pooled.width)) continue;
+        if (!is_in_image<TILE_W>(corner.x + x + side, shape.pooled.width)) continue;
         const auto values = unpack_pairs<T>(largest<PoolW::taps>([&](int s) { return columns[side * PoolW::stride + s]; }));
 #pragma unroll
         for (int start = 0; start < 8; start += WIDTH) {
@@ -223,10 +214,6 @@ struct StemConv {
       }
     }
   }
-
-  // For a position in a tile. It costs nothing where the tiles are whole.
-  template <int TILE>
-  __device__ static bool exists(int position, int size) { return size % TILE == 0 || position < size; }
 };
 
 }  // namespace stitch
