@@ -1,19 +1,17 @@
 """A 1x1 convolution and the depthwise one after it, as one kernel."""
 
 import math
-from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
 
-from helpers import Function, assert_matches, kinds, planned, randomised, stitch
+from helpers import Function, assert_compiles, assert_matches, kinds, planned, randomised, stitch
 from stitch_agents.planner import autotuner
-from stitch_compiler.emit.wrapper import record_of
+from stitch_compiler.emit.candidate import candidate_text
 from stitch_compiler.ir.expanded import expanded_of
 from stitch_compiler.passes import expanded, routing
-from stitch_runtime import build
 
 TF32 = {"tf32_convolutions": True}
 HOPPER = {"hopper_sms": 132, "gpu": "a GPU"}
@@ -55,8 +53,12 @@ def test_ragged_blocks_in_float32(check, device, always_faster):
 
     parts = {"expand": nn.Conv2d(10, 35, 1), "depthwise": nn.Conv2d(35, 35, 3, 2, groups=35)}
     x, many = torch.randn(2, 10, 13, 18), 300 if device == "cuda" else 3
-    made = check(forward, x, batches=(many,), first=block(10, 72, 5, 2), **parts)
+    made = check(
+        forward, x, batches=(many,), options={"sms": 1}, first=block(10, 72, 5, 2), **parts
+    )
     assert kinds(made.plan) == ["kernel"] * 2 and count_fused(made.plan) == 2
+    tiles = [conv.tile for step in made.plan.steps if (conv := expanded_of(step.node))]
+    assert max(tile.h * tile.w for tile in tiles) > 32  # whose patch takes several passes
 
 
 def test_it_takes_the_place_of_tma_and_of_cudnn(check, always_faster, monkeypatch):
@@ -78,7 +80,8 @@ def test_huge_values_and_nan_are_as_in_two_kernels(tmp_path, device, strict, mon
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
     module = randomised(block(16, 40, 3, 2, nn.ReLU)).to(dtype)
     module[0].weight[:, 0] = 0
-    module[0].weight[3] *= 50
+    module[0].weight[3, 1], module[3].weight[3] = 50, 1e-3
+    module[1].weight[3] = module[4].weight[3] = 1
     x = images(3, 16, 20, 22, dtype=dtype)
     made = stitch(tmp_path, module, x, options=TF32, axes={("input", 2): "height"})
     assert count_fused(made.plan) == 1 and ("tf32" in made.plan.needs) == (dtype == torch.float32)
@@ -93,6 +96,8 @@ def test_huge_values_and_nan_are_as_in_two_kernels(tmp_path, device, strict, mon
         assert wanted[1].isnan().any() and wanted[2].isinf().any() == (dtype == torch.float16)
         for one, other in zip(got, wanted, strict=True):
             assert_matches(one, other, 2e-3)
+    if device == "cpu" and dtype == torch.float32:
+        assert_compiles(made.cuda, "sm_90")
 
 
 def test_the_estimate_decides_until_timing_overrules_it():
@@ -100,22 +105,21 @@ def test_the_estimate_decides_until_timing_overrules_it():
     first = planned(module, large, options=HOPPER)
     (key,) = (key for key in autotuner.hottest(first) if key.startswith("expanded"))
     assert count_fused(first) == 1 and "=" not in key
-    _, second, *_ = first.graph.choices[key].candidates
+    _, second, *_ = candidates = first.graph.choices[key].candidates
+    for candidate in candidates.values():
+        assert "launch_pack_weight" in candidate_text(first, candidate.nodes, 2)
     for winner, tiles in ((expanded.SEPARATE, []), (second, [second])):
         made = planned(module, large, options=HOPPER | {"winners": {key: winner}})
         assert [str(c.tile) for step in made.steps if (c := expanded_of(step.node))] == tiles
     assert count_fused(planned(block(160, 960, 5, 1), images(8, 160, 7, 7))) == 0
 
 
-def test_both_candidates_run_by_themselves(monkeypatch, always_faster):
+@pytest.mark.gpu
+def test_timing_chooses_between_one_kernel_and_two(monkeypatch):
     monkeypatch.setattr(expanded, "MAX_TIMED_TILES", 1)
-    monkeypatch.setattr(autotuner, "REPEATS", 2)
-    plan = planned(block(8, 32, 3, 2), images(1, 8, 6, 6), options=TF32)
-    (libraries,) = autotuner.built(plan, [*plan.graph.choices], build.HOST).values()
-    record = record_of(plan, Path("a.cu"), ("b", "c"), ())
-    assert len(libraries) == 2
-    for library in libraries.values():
-        autotuner.loaded(library, record, torch.device("cpu"))()
+    plan = planned(block(16, 96, 3, 2), images(2, 16, 56, 56), options=TF32)
+    ((key, choice),) = plan.graph.choices.items()
+    assert autotuner.time_choices(plan, [key], torch.device("cuda", 0))[key] in choice.candidates
 
 
 def depthwise(**changes):

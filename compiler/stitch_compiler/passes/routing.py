@@ -13,6 +13,8 @@ TF32 convolution of stride 1 with nine taps or more
     It is up to 1.6 times as fast as cuDNN from 64 channels on, and more below that.
 1x1 TF32 convolution of up to 320 channels
     An implicit GEMM, which starts about 2 us sooner than cuDNN's kernel.
+1x1 convolution of up to 192 channels, that only a depthwise one reads
+    One kernel for both, where `expanded.py` expects that to be faster.
 16-bit convolution with under 8 channels, that only an overlapping max pool reads
     One kernel for both (`stem.py`), if the image's rows are whole vectors.
 Convolution with under 8 channels per group

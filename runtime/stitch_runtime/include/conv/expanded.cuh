@@ -105,7 +105,7 @@ struct ExpandedDepthwise {
           const int pixel = own(pass, row).pixel;
           finish_row<EXPANDED_WIDTH>(acc, row, unscale, first, CHANNELS, [&](int column, auto sums) {
             const auto values = activation(0, row_of(pixel), column, sums);
-            if (pixel >= 0) put(place(pass, row), column * EXPANDED_WIDTH - first, values);
+            if (pixel >= 0) put(place(pass, row), unsigned(column * EXPANDED_WIDTH) % BLOCK_N, values);
           });
         }
       }
