@@ -73,6 +73,16 @@ def test_it_takes_the_place_of_tma_and_of_cudnn(check, always_faster, monkeypatc
     assert count_fused(planned(layers, x)) == 1
 
 
+@pytest.mark.parametrize("options", [{}, HOPPER], ids=["cuDNN", "TMA"])
+@pytest.mark.parametrize("most", [0, math.inf], ids=["library", "generated"])
+def test_16_bit_weights_are_packed_as_they_stand(always_faster, monkeypatch, options, most):
+    monkeypatch.setattr(routing, "MAX_SHORT_16_BIT", most)
+    x = images(2, 24, 9, 20, dtype=torch.float16)
+    made = planned(block(24, 48, 3, 1).half(), x, options=options)
+    readers = [s for s in made.steps if "0.weight" in (value.name for value in s.node.reads)]
+    assert [(step.id, len(step.node.reads)) for step in readers] == [("0:packed", 1)]
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=["TF32", "float16"])
 @pytest.mark.usefixtures("always_faster")
 def test_huge_values_and_nan_are_as_in_two_kernels(tmp_path, device, strict, monkeypatch, dtype):

@@ -4,12 +4,13 @@ The expanded image between them, which is typically six times the block's input,
 The two kernels stay a candidate for timing. See `conv/expanded.cuh`.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import torch
 
 from stitch_compiler.ir import expr
+from stitch_compiler.ir.builders import per_column
 from stitch_compiler.ir.choices import Candidate
 from stitch_compiler.ir.contractions import Contraction, ImplicitGemm, Pack, contractions
 from stitch_compiler.ir.expanded import ExpandedDepthwise, ExpandedTile
@@ -28,7 +29,7 @@ from stitch_compiler.ir.index import ONE, ZERO, Index, Var, flatten, product
 from stitch_compiler.ir.tma_gemm import TmaConv
 from stitch_compiler.ir.windows import SlidingWindow, sliding_windows
 from stitch_compiler.options import Options
-from stitch_compiler.passes.cleanup import is_own, viewed_in
+from stitch_compiler.passes.cleanup import is_own, owner, viewed_in
 from stitch_compiler.passes.narrow_conv import finished
 from stitch_compiler.passes.packing import Packed, Position, mma_precision
 from stitch_compiler.passes.routing import MIN_SMALL
@@ -148,6 +149,46 @@ def _expansion(node: Node, at: Position) -> tuple[list[Node], Expr] | None:
     return None
 
 
+def _without_scale(weight: Expr, column: Index) -> tuple[Expr, Expr]:
+    match weight:
+        case Op("mul" | "div" as name, (scaled, factor)) if factor.variables <= column.variables:
+            original, scale = _without_scale(scaled, column)
+            return original, expr.apply(name, scale, factor)
+    return weight, expr.constant(1, torch.float32)
+
+
+def _unfolded(
+    packing: list[Node], element: Expr, makers: Mapping[Value, Node]
+) -> tuple[list[Node], Expr]:
+    """With the scale that `epilogues.py` folded into 16-bit weights applied to the sums instead.
+
+    PyTorch never rounds such weights again. Behind a clamp, that rounding is most of the error.
+    """
+    (gemm,) = contractions(element)
+    node = packing[0] if packing else makers[gemm.right.value]
+    assert isinstance(node, Compute) and isinstance(node.body, Pack)
+    weight, column = node.body.body, node.at[2]
+    if isinstance(weight, Load) and isinstance(maker := makers.get(owner(weight.value)), Compute):
+        is_whole = (*weight.value.shape[:2], ONE, ONE) == maker.out.shape
+        is_alike = is_whole and weight.value.strides[:2] == maker.out.strides[:2]
+        if is_alike and _has_plain_loops(maker):
+            weight = maker.element([*weight.at[:2], ZERO, ZERO])
+    original, scale = _without_scale(weight, column)
+    is_16_bit = isinstance(original, Load) and original.value.dtype.itemsize == 2
+    if original is weight or not (is_16_bit and node.out.is_constant):
+        return packing, element
+    exact = replace(node, out=replace(node.out), body=replace(node.body, body=original))
+    scales = per_column(
+        f"{node.origins[0].name}:scale",
+        gemm.extent[2],
+        torch.float32,
+        lambda at: expr.substitute(scale, dict.fromkeys(column.variables, at[0])),
+        node.origins[:1],
+    )
+    scaled = replace(gemm, right=exact.out[gemm.right.at]) * scales.out[gemm.position[2:]]
+    return [exact, scales], expr.swap(element, gemm, scaled)
+
+
 def _problem(depthwise: _Depthwise, expanded: Expr, gemm: Contraction) -> Problem:
     image, out = depthwise.load.value, depthwise.kernel.out
     x = max(expr.loads(gemm.body), key=lambda load: load.value.numel.example)
@@ -203,7 +244,7 @@ def _joined(graph: Graph, options: Options, first: Node, depthwise: _Depthwise) 
     at = [*kernel.at[:2], *map(loop, ("h_in", "w_in"), image.shape[2:])]
     if len(variables(at[2:])) < 2 or not (expansion := _expansion(first, at)):
         return []
-    packing, element = expansion
+    packing, element = _unfolded(*expansion, graph.producers())
     if image.dtype.itemsize < 4:  # as its store would, which may overflow
         element = expr.apply(expr.rounding(image.dtype), left_to_store(element, image.dtype))
     expanded = expr.swap(depthwise.activated, depthwise.load, element)
@@ -228,6 +269,10 @@ def _joined(graph: Graph, options: Options, first: Node, depthwise: _Depthwise) 
     return fused.get(options.winners.get(key, chosen), [])
 
 
+def _all_read(graph: Graph) -> set[Value]:
+    return {owner(value) for node in graph.nodes for value in node.reads}
+
+
 def fuse_expansions(graph: Graph, options: Options) -> None:
     if options.tensor_cores == "never":
         return
@@ -240,4 +285,8 @@ def fuse_expansions(graph: Graph, options: Options) -> None:
         depthwise = _depthwise(users[image][0], image)
         if depthwise and (nodes := _joined(graph, options, first, depthwise)):
             new |= {first: [], depthwise.kernel: nodes}
+    read = _all_read(graph)
     graph.replace(new)
+    while unread := {value for value in read - _all_read(graph) if value.is_constant}:
+        read -= unread
+        graph.nodes = [node for node in graph.nodes if unread.isdisjoint(node.writes)]
