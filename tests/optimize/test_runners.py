@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -16,6 +17,7 @@ from stitch_agents.jobs import Job, JobError, Result, Status, Target, Verify, pa
 from stitch_agents.jobs.runners import open_runner
 from stitch_agents.jobs.runners.dependencies import files_of
 from stitch_agents.jobs.runners.local import LocalRunner, visible_gpus
+from stitch_agents.jobs.workers.idle import IdleWorkers
 from stitch_runtime import cache
 
 # Ending the first process of a PID namespace ends all the others.
@@ -54,6 +56,25 @@ def test_each_gpu_has_one_job_at_a_time(monkeypatch):
     jobs = [Job(Verify(), Target("m.py"), ".", seed=seed) for seed in range(6)]
     results = list(LocalRunner(Noting()).map(jobs))
     assert [r.seed for r in results] == [*range(6)] and {r.gpu for r in results} == {"3", "5"}
+
+
+def test_a_target_returns_to_its_slot_whose_worker_no_other_slot_displaces(monkeypatch):
+    idle, started = IdleWorkers(), []
+
+    class Keeping:
+        def start(self, job):
+            if not (worker := idle.take(job)):
+                started.append(job.target.file)
+                worker = Mock(has_ended=lambda: False)
+            idle.displaced_by(job)
+            idle.add(job, worker)
+            return Mock()
+
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    runner = LocalRunner(Keeping(), jobs_per_gpu=2)
+    for name in "abbabcba":
+        runner.run(Job(Verify(keep_seconds=1), Target(name), "."))
+    assert started == [*"abca"]
 
 
 def test_a_running_job_can_be_cancelled(pool, tmp_path):

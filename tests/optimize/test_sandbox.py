@@ -2,13 +2,14 @@ import os
 import socket
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from helpers import SMALL_MODEL, codes, job, write
-from stitch_agents.jobs import JobError, Settings
-from stitch_agents.jobs.sandbox import UNCONFINED, Sandbox
+from stitch_agents.jobs import Job, JobError, Settings, Target, Verify
+from stitch_agents.jobs.sandbox import UNCONFINED, Sandbox, can_confine_forks
 from stitch_runtime.build.toolchain import output_of
 
 
@@ -76,6 +77,17 @@ def test_where_bubblewrap_is_blocked_landlock_confines_the_candidate(pool, moved
     writes = SMALL_MODEL.replace("y = ", f"open({str(tmp_path / 'escaped')!r}, 'w'); y = ")
     candidate = write(tmp_path / "writes.py", writes)
     result = job(pool, "verify", moved, candidate, sandbox=True, settings=blocked)
+    assert codes(result)[0] == "exception" and "Permission denied" in result.findings[0].message
+    assert not (tmp_path / "escaped").exists()
+
+
+@pytest.mark.skipif(not can_confine_forks(), reason="Landlock is missing or old")
+def test_screened_code_is_checked_in_a_fork_that_confines_itself(pool, moved, tmp_path):
+    escape = f"open({str(tmp_path / 'escaped')!r}, 'w')"
+    candidate = write(tmp_path / "writes.py", SMALL_MODEL.replace("y = ", f"{escape}; y = "))
+    given = Job(Verify(trusted_cuda=""), Target(str(moved)), str(tmp_path), sandbox=True)
+    assert (result := pool.start(given).wait()).correct, result.findings
+    result = pool.start(replace(given, candidate=Target(str(candidate)))).wait()
     assert codes(result)[0] == "exception" and "Permission denied" in result.findings[0].message
     assert not (tmp_path / "escaped").exists()
 

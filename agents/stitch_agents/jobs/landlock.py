@@ -1,7 +1,8 @@
 """Runs a command with no network, and with writes confined to a folder: SCRATCH COMMAND...
 
 Landlock and seccomp need neither privileges nor user namespaces, which Ubuntu 24.04 and Docker
-deny to bubblewrap. This file runs as a script, and imports nothing of Stitch's.
+deny to bubblewrap. A process can also confine itself. This file runs as a script, and imports
+nothing of Stitch's.
 """
 
 import ctypes
@@ -74,7 +75,20 @@ def _filter_system_calls() -> None:
     rules.load()  # which also gives up new privileges, as Landlock demands
 
 
-if __name__ == "__main__":
+def stops_signals() -> bool:
+    """From Linux 6.12, a confined process can signal none outside, as under bubblewrap."""
+    try:
+        return _call(_CREATE_RULESET, None, 0, _ASK_VERSION) >= _SCOPES_VERSION
+    except OSError:
+        return False
+
+
+def confine(scratch: str) -> None:
+    """For good, with all that it starts. It must have no other thread yet."""
     _filter_system_calls()
-    _confine_writes(sys.argv[1])
+    _confine_writes(scratch)
+
+
+if __name__ == "__main__":
+    confine(sys.argv[1])
     os.execvp(sys.argv[2], sys.argv[2:])

@@ -179,6 +179,8 @@ class Job:
     keeps_lengths: bool = False
     """For a graph of Dynamo's. Open no other axes, and try no lengths but the examples'. At others
     an index could be out of range, and on a GPU that ends the worker."""
+    crowded: bool = False
+    """One of many that fill the cores. It does the least work, rather than start any early."""
     seen: dict[str, str | None] = field(default_factory=dict)
     """The `fingerprint` of files as the job began. It writes nothing once one has changed."""
 

@@ -80,6 +80,16 @@ class Sandbox:
 
 
 @cache
+def can_confine_forks() -> bool:
+    """A fork that confines itself saves the seconds in which a new interpreter imports torch."""
+    try:
+        from stitch_agents.jobs import landlock
+    except RuntimeError:  # without libseccomp
+        return False
+    return landlock.stops_signals()
+
+
+@cache
 def find_sandbox() -> Sandbox:
     """The first that really starts here. Under bubblewrap, nsys and compute-sanitizer work too."""
     with tempfile.TemporaryDirectory() as scratch:

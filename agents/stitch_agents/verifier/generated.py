@@ -27,7 +27,8 @@ _SPARE_CORES = 4
 
 def reuse_for(context: Context) -> build.Reuse:
     """A kept worker sees many versions of one file. Without a GPU there may be few cores, too."""
-    return "kernels" if context.job.keep_seconds and context.on_gpu else "parts"
+    job = context.job
+    return "kernels" if job.keep_seconds and context.on_gpu and not job.crowded else "parts"
 
 
 def quickest_reuse(context: Context) -> build.Reuse:
@@ -84,6 +85,8 @@ class GeneratedModule:
 
         It is a process, as a thread would wait for the interpreter after every file that it read.
         """
+        if context.job.crowded:
+            return
         command = [sys.executable, "-P", "-m", build.__name__, str(self.cuda)]
         command += [target_of(context.device), reuse_for(context)]
         subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)

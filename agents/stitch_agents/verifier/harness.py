@@ -104,12 +104,13 @@ class Harness:
     def warm(self, _: Tensors, job: dict[str, Any], device: str, constructs: bool) -> Reply:
         """All that takes time and needs no candidate."""
         self.wire.device = torch.device(device)
-        model = self._import(parse(Job, job))
+        model = self._import(settled := parse(Job, job))
         if constructs:
             self._original = model.build(EXAMPLE_SEED, device=self.device)
         if self.device.type == "cuda":
             weights = self._original.parameters() if self._original is not None else ()
-            warm(self.device, (*{w.dtype for w in weights if is_real(w)},) or (torch.float32,))
+            dtypes = (*{w.dtype for w in weights if is_real(w)},) or (torch.float32,)
+            warm(self.device, () if settled.crowded else dtypes)
             with observation.counting_operators([]):
                 torch.empty(1, device=self.device).fill_(0)
             observation.sample(torch.empty(2, device=self.device), 0, 1)
@@ -297,18 +298,16 @@ class Harness:
         """After `start_timing`."""
         return {"times": step_times(Entrant(self._module, self._call), self._repeated, seed)}, {}
 
-    def load_rival(
-        self,
-        tensors: Tensors,
-        target: dict[str, Any],
-        changed: list[str],
-        seed: int,
-        state: list[str],
-    ) -> Reply:
-        """After `start_timing`."""
+    def load_rival(self, _: Tensors, target: dict[str, Any], seed: int) -> Reply:
         named = Target(**target)
         kind = find_class(load_file(named.path), named, (self._model.name,))
-        rival = self._model.build(seed, kind)
+        self._rival = self._model.build(seed, kind)
+        dropin.binding_of(self._rival).generated.library(self.device)
+        return {}, {}
+
+    def start_race(self, tensors: Tensors, changed: list[str], state: list[str]) -> Reply:
+        """After `load_rival` and `start_timing`."""
+        rival = self._rival
         share_weights(self._module, rival, state, self.device)
         self._call(partial(dropin.tune, rival), tensors)
         entrants = (Entrant(self._module, self._call), Entrant(rival, self._call))

@@ -79,6 +79,15 @@ def is_loss(gain: Gain) -> bool:
     return _change(gain.gpu, "gpu") + _change(gain.latency, "latency") < 0
 
 
+def inverse(gain: Gain) -> Gain:
+    """The same race, as the rival saw it."""
+
+    def turned(s: Speedup) -> Speedup:
+        return Speedup(s.rival_ms, s.ms, 1 / s.ratio, 1 / s.high, 1 / s.low, s.pairs)
+
+    return Gain(turned(gain.gpu), turned(gain.latency), gain.region and turned(gain.region))
+
+
 def ratio_of(gain: Gain) -> float:
     """One figure for the whole call: its latency where that changed, or else its GPU time."""
     return (gain.latency if _change(gain.latency, "latency") else gain.gpu).ratio

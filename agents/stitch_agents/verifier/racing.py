@@ -3,13 +3,12 @@
 import random
 import statistics
 import time
-from dataclasses import asdict
 
 import torch
 
 from stitch_agents.jobs import Gain, Rival
 from stitch_agents.models.context import Context
-from stitch_agents.models.under_test import EXAMPLE_SEED, is_out_of_memory
+from stitch_agents.models.under_test import is_out_of_memory
 from stitch_agents.verifier import paired
 from stitch_agents.verifier.candidate import Candidate
 from stitch_agents.verifier.contention import Contention
@@ -28,6 +27,8 @@ from stitch_agents.verifier.timing import (
     stock_call,
 )
 from stitch_agents.verifier.transport.tensors import Tensors
+
+BESIDE = "beside the best program"
 
 
 class _CacheFullError(Exception):
@@ -101,12 +102,10 @@ class Referee:
             self._apart.ask("start_timing", WHEN, inputs, free=self._free, is_timed=is_timed)
             return False
         reply, _ = self._candidate.ask(
-            "load_rival",
-            "beside the best program",
+            "start_race",
+            BESIDE,
             self._expected.calls[0],
-            target=asdict(rival.target),
             changed=rival.changed,
-            seed=EXAMPLE_SEED,
             state=self._reference.survey.state,
         )
         return bool(reply["has_region"])

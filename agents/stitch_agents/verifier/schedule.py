@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 
 import torch
 
 from stitch_agents.jobs import Finding, JobError, Run, Severity, Status
 from stitch_agents.models.context import Context
+from stitch_agents.models.under_test import EXAMPLE_SEED
 from stitch_agents.verifier import gpu_lock, outliers, trials
 from stitch_agents.verifier.candidate import Candidate
 from stitch_agents.verifier.compare import LOOSE
@@ -18,7 +19,7 @@ from stitch_agents.verifier.expectation import Expectation
 from stitch_agents.verifier.inputs import Inputs
 from stitch_agents.verifier.judge import Judge
 from stitch_agents.verifier.oracle import LeftOutError, Oracle
-from stitch_agents.verifier.racing import Referee
+from stitch_agents.verifier.racing import BESIDE, Referee
 from stitch_agents.verifier.reference import Reference
 from stitch_agents.verifier.timing import WHEN, time_calls
 from stitch_agents.verifier.trials import EXAMPLE, Change, Trial
@@ -263,8 +264,12 @@ class Schedule:
         return self.evidence.precision == "match" and (proof.loosest > LOOSE or takes_codes)
 
     def _loaded_rival(self, expected: Expectation) -> Candidate | None:
-        """In a process of its own. Its failure is none of the candidate's."""
+        """If it has a process of its own. Its failure there is none of the candidate's."""
         if (rival := self._rival) is None:
+            if (beside := self.context.job.rival) and self.candidate.is_generated:
+                fields = {"target": asdict(beside.target), "seed": EXAMPLE_SEED}
+                with gpu_lock.using(self.context.device):
+                    self.candidate.ask("load_rival", BESIDE, None, None, **fields)
             return None
         self.context.report("Loading the best program")
         try:

@@ -11,12 +11,18 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Self
 
-from stitch_agents.jobs import Verify
-from stitch_agents.jobs.sandbox import find_sandbox
+from stitch_agents.jobs import Job, Verify
+from stitch_agents.jobs.sandbox import Sandbox, can_confine_forks, find_sandbox
 from stitch_agents.jobs.workers.channel import ChannelError
 from stitch_agents.jobs.workers.forking import Ending, Request, Worker
 from stitch_agents.models.context import Context
 from stitch_agents.verifier.transport.tensors import Wire
+
+
+def _is_forked(job: Job) -> bool:
+    """Landlock is enough for CUDA that has been screened, within Stitch's own Python."""
+    is_screened = isinstance(job.request, Verify) and job.request.trusted_cuda is not None
+    return not job.sandbox or (is_screened and can_confine_forks())
 
 
 class Process:
@@ -28,15 +34,17 @@ class Process:
     ) -> None:
         job, self._held = context.job, ExitStack()
         environment = job.settings.environment | (environment or {})
+        confined_to = None
         if job.sandbox:
-            sandbox, folder = find_sandbox(), tempfile.TemporaryDirectory(prefix="stitch-")
-            scratch = Path(self._held.enter_context(folder))
-            under = [*sandbox.command(scratch), *under]
-            environment |= sandbox.environment(scratch)
+            scratch = self._held.enter_context(tempfile.TemporaryDirectory(prefix="stitch-"))
+            environment |= Sandbox.environment(Path(scratch))
+            if not under and _is_forked(job):
+                confined_to = scratch
+            else:
+                under = [*find_sandbox().command(Path(scratch)), *under]
         module, limit = "stitch_agents.verifier.harness", job.settings.memory_limit_gb
-        self.worker = Worker(
-            context.template, Request(module, job.folder, environment, limit, [*under])
-        )
+        request = Request(module, job.folder, environment, limit, [*under], confined_to)
+        self.worker = Worker(context.template, request)
         self.wire = Wire(self.worker.channel, context.device)
         self._held.callback(self.wire.close_memory)
         self._job, self._is_warmed = asdict(replace(job, request=Verify())), False
@@ -80,17 +88,17 @@ class Standby:
         self._process.warm(constructs=constructs)
 
     def start_again(self) -> None:
-        """For a job like the last. A sandbox imports torch anew, on cores that a CPU run needs."""
-        if self._last and (self._last[0].on_gpu or not self._last[0].job.sandbox):
+        """For a job like the last. Only a fork imports no torch, on cores that a CPU run needs."""
+        if self._last and (self._last[0].on_gpu or _is_forked(self._last[0].job)):
             self.start(self._last[0], constructs=self._last[1])
 
     def take(self) -> Process | None:
-        """In a sandbox the next starts its imports now, and leaves the GPU alone until `start`."""
+        """Unless it is a fork, the next starts its imports now, and leaves the GPU alone so far."""
         process, self._process = self._process, None
         if not (process and self._last):
             return None
         context, constructs = self._last
-        if context.on_gpu and context.job.sandbox and context.job.keep_seconds:
+        if context.on_gpu and context.job.keep_seconds and not _is_forked(context.job):
             self._process = Process(context)
         return process.warm(constructs=constructs)
 

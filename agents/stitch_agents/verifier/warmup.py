@@ -6,6 +6,8 @@ from contextlib import suppress
 import torch
 from torch.nn import functional
 
+from stitch_agents.models.context import Context
+
 
 def warm(device: torch.device, dtypes: tuple[torch.dtype, ...]) -> None:
     with suppress(Exception):  # whatever is wrong shows again in the real work, with its cause
@@ -15,8 +17,8 @@ def warm(device: torch.device, dtypes: tuple[torch.dtype, ...]) -> None:
             functional.linear(image[0, 0], image[0, 0], image[0, 0, 0])
 
 
-def start_warming(device: torch.device) -> None:
+def start_warming(context: Context) -> None:
     """For the reference, in its own precision and in float64. It draws no random number."""
-    if device.type == "cuda":
+    if context.on_gpu and not context.job.crowded:
         dtypes = (torch.float32, torch.float64)
-        threading.Thread(target=warm, args=(device, dtypes), daemon=True).start()
+        threading.Thread(target=warm, args=(context.device, dtypes), daemon=True).start()

@@ -32,7 +32,7 @@ _ABOUT_THE_CUDA = ("build-error", "wrong-result", "step-diverges")
 
 
 def run(context: Context, request: Run) -> Result:
-    start_warming(context.device)
+    start_warming(context)
     model = load_model(context)
     publisher = Publisher(context, request, model)
     Standby.of(context).start(context, constructs=True)
@@ -92,7 +92,7 @@ def verify(context: Context, request: Verify) -> Result:
 
 def _verify(context: Context, request: Verify) -> Result:
     if not context.kept.jobs:
-        start_warming(context.device)
+        start_warming(context)
     model = context.kept.once("model", None, partial(load_model, context))
     candidate = context.job.candidate
     if candidate is None:

@@ -1,16 +1,15 @@
 """Spreads jobs over this machine's GPUs."""
 
 import os
-import queue
 import re
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import suppress
 from dataclasses import replace
 
-from stitch_agents.jobs import Job, Result
+from stitch_agents.jobs import Job, Result, Target
 from stitch_agents.jobs.runners.base import POLL_SECONDS, Runner, undecided
+from stitch_agents.jobs.workers.idle import SLOT
 from stitch_agents.jobs.workers.pool import Pool, Progress
 from stitch_runtime.build.toolchain import output_of
 
@@ -35,9 +34,19 @@ class LocalRunner(Runner):
         places = [{"CUDA_VISIBLE_DEVICES": gpu} for gpu in gpus or visible_gpus()] * jobs_per_gpu
         places = places or [{}] * max(len(os.sched_getaffinity(0)) // CORES_PER_HOST_JOB, 1)
         self.slots = len(places)
-        self._free: queue.SimpleQueue[dict[str, str]] = queue.SimpleQueue()
-        for place in places:
-            self._free.put(place)
+        self._places = [place | {SLOT: str(slot)} for slot, place in enumerate(places)]
+        self._changed = threading.Condition()
+        self._free: dict[int, Target | None] = dict.fromkeys(range(self.slots))
+        """What each free slot last worked on. The first has been free for longest."""
+
+    def _take(self, target: Target) -> int | None:
+        """By preference, a slot whose worker may still hold that target's references."""
+        with self._changed:
+            if not self._changed.wait_for(lambda: self._free, POLL_SECONDS):
+                return None
+            slot = min(self._free, key=lambda slot: self._free[slot] != target)
+            del self._free[slot]
+            return slot
 
     def run(
         self,
@@ -46,14 +55,14 @@ class LocalRunner(Runner):
         cancelled: threading.Event | None = None,
     ) -> Result:
         cancelled = cancelled or threading.Event()
-        place = None
-        while place is None:
+        slot = None
+        while slot is None:
             if cancelled.is_set():
                 return undecided(job, "cancelled", "Cancelled.")
-            with suppress(queue.Empty):
-                place = self._free.get(timeout=POLL_SECONDS)
+            slot = self._take(job.target)
         try:
-            settings = replace(job.settings, environment=job.settings.environment | place)
+            environment = job.settings.environment | self._places[slot]
+            settings = replace(job.settings, environment=environment)
             running = self._pool.start(replace(job, settings=settings))
             with ThreadPoolExecutor(1) as thread:
                 waiting = thread.submit(running.wait, progress)
@@ -65,4 +74,6 @@ class LocalRunner(Runner):
                         running.cancel()
             return waiting.result()
         finally:
-            self._free.put(place)
+            with self._changed:
+                self._free[slot] = job.target
+                self._changed.notify()

@@ -40,6 +40,8 @@ class Request:
     memory_limit_gb: float | None = None
     under: list[str] = field(default_factory=list)
     """A command, such as a sandbox, to run a new interpreter under."""
+    confined_to: str | None = None
+    """The scratch folder of a worker that confines itself with Landlock."""
 
 
 @dataclass(frozen=True)
@@ -261,6 +263,11 @@ def _work(request: Request, channel: int, log: int) -> None:
     # Bytecode would litter the user's folders, and can hide a quick edit.
     sys.dont_write_bytecode = True
     os.set_inheritable(channel, bool(request.under))
+    if request.confined_to:
+        from stitch_agents.jobs import landlock  # which needs libseccomp
+
+        landlock.confine(request.confined_to)
+        tempfile.tempdir = None  # the template's is out of reach
     if request.under:
         command = [
             *request.under,

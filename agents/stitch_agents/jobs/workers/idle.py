@@ -8,14 +8,17 @@ from stitch_agents.jobs import Bench, Job, Run, Verify
 from stitch_agents.jobs.workers.channel import ChannelError
 from stitch_agents.jobs.workers.forking import Worker
 
+SLOT = "STITCH_SLOT"
+"""Tells apart the jobs that run side by side on one GPU. Each slot keeps its own worker."""
+
 
 def _subject(job: Job) -> Job:
     """The same for two jobs that one worker can serve."""
     return replace(job, request=Verify(), candidate=None, out=None, seed=None, seen={})
 
 
-def _gpu(job: Job) -> str | None:
-    return job.settings.environment.get("CUDA_VISIBLE_DEVICES")
+def _place(job: Job) -> list[str | None]:
+    return [job.settings.environment.get(name) for name in ("CUDA_VISIBLE_DEVICES", SLOT)]
 
 
 class IdleWorkers:
@@ -56,7 +59,7 @@ class IdleWorkers:
             is_other = not job.keep_seconds or last != _subject(job)
             return (
                 is_other
-                and _gpu(last) == _gpu(job)
+                and _place(last) == _place(job)
                 and isinstance(job.request, Run | Verify | Bench)
             )
 
