@@ -15,14 +15,15 @@ from stitch_agents.jobs.graph import Graph, Operator
 from stitch_agents.llm.records import Options
 from stitch_agents.optimize.driver import Optimization
 from stitch_agents.training.data import synthesis
-from stitch_agents.training.data.built_in import own_code
 from stitch_agents.training.data.faults import with_a_fault
 from stitch_agents.training.data.logged import Logged
 from stitch_agents.training.data.making import DataMaker
 from stitch_agents.training.data.splits import graph_key, split, work_key
 from stitch_agents.training.folder import Example
+from stitch_agents.training.own_code import own_code
 from stitch_agents.training.recipe import DataSettings
 from stitch_agents.training.reward.checker import Checker
+from stitch_agents.training.stages import examples_for
 from stitch_agents.worker.describing import graph_of
 from training_cases import POINTWISE, recipe
 
@@ -150,3 +151,16 @@ def test_faults_differ_and_leave_comments_alone(prepared):
     broken = list(with_a_fault(code, random.Random(0)))
     assert len({code, *broken}) == len(broken) + 1 > 8
     assert all(each.startswith(comment) for each in broken)
+
+
+def test_grpo_gets_the_prompts_whose_replies_the_warm_start_leaves_out(copy_with, prepared):
+    one = prepared.examples("train")[0]
+    examples = [replace(one, graph=str(n)) for n in range(8)]
+    examples += [replace(one, graph="0", problem=None), replace(one, graph="0", reply=None)]
+    counts = {}
+    for share in (0.25, 1):
+        folder = copy_with(recipe(sft=f"share = {share}"))
+        folder.write_data({"train": examples, "held-out": []}, {})
+        sft, grpo = ({*examples_for(folder, stage)} for stage in ("sft", "grpo"))
+        counts[share] = len(sft), len(grpo), len(sft | grpo)
+    assert counts == {0.25: (3, 7, 10), 1: (9, 9, 10)}

@@ -1,7 +1,9 @@
 """Scripted replies, through the real build and Verifier."""
 
+import threading
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
@@ -71,14 +73,16 @@ def test_the_formula(passed, speedup, scores, settings, wanted):
 
 def test_a_correct_reply_is_verified_once_and_in_a_sandbox(grader, example, prepared, runner):
     grader.prepare(example)
-    first, second = grader.grade_all([(example, Reply(example.reply))] * 2)
+    renamed = Reply(example.reply.replace("idx", "place"))
+    first, second = grader.grade_all([(example, renamed)] * 2)
     assert first == second and first.passed and first.scores == Scores(5, 4, 5, 5)
-    assert grader.checker.jobs <= 1
+    assert grader.checker.jobs == 1
+    assert grader.grade(example, Reply(example.reply)).passed and grader.checker.jobs == 1
     if first.speedup is None:
         assert first.reward == pytest.approx(1.3 * (1 + 15 / 16 - 1 / 2))
         assert [finding.code for finding in grader.findings][:1] == ["speed-up-fixed"]
     again = Checker(prepared, runner)
-    assert Grader(again).grade(example, Reply(example.reply)) == first and again.jobs == 0
+    assert Grader(again).grade(example, renamed) == first and again.jobs == 0
     assert {job.sandbox for job in runner.jobs if getattr(job.request, "trusted_cuda", None)} == {
         True
     }
@@ -186,7 +190,27 @@ def test_a_seeded_slowdown_that_loses_its_race_asks_for_speed(copy_with, example
     examples = BuiltIn(checker.problem(example), checker).examples()
     (slow,) = (each for each in examples if each.skill == "optimize")
     assert slow.user.count("launch_early") == 2 and "0.667x" in slow.user
-    assert Grader(checker).grade(slow, Reply(slow.reply)).faster
+    grade = Grader(checker).grade(slow, Reply(slow.reply))
+    assert grade.faster and grade.speedup == pytest.approx(2 * 1.5)
+
+
+def test_only_the_very_code_of_the_compiler_takes_over_its_verdict(grader, example):
+    joined = Reply(example.reply.replace("const int64_t idx", "const int64_tidx"))
+    assert not grader.grade(replace(example, reply=joined.text), joined).built
+
+
+def test_a_problems_replies_stay_together_until_a_thread_runs_out_of_work(prepared, example):
+    seen, together = {}, threading.Barrier(2, timeout=60)
+
+    class Noting(Checker):
+        def check(self, example, reply):
+            seen.setdefault(threading.get_ident(), []).append(example.problem)
+            together.wait()
+            return reply
+
+    replies = [(replace(example, problem=name), n) for n, name in enumerate("abaaaaba")]
+    assert Noting(prepared, SimpleNamespace(slots=2)).check_all(replies) == [*range(8)]
+    assert sorted(map("".join, seen.values())) == ["aaaa", "bbaa"]
 
 
 def test_each_skill_has_its_own_measure_of_compliance(prepared, example):

@@ -69,6 +69,28 @@ def test_shared_prefixes_and_windows_change_no_result(kind):
     assert (lengths[0], lengths[len(lengths) // 2]) == (24 * 16, 12 * 16)
 
 
+@pytest.mark.parametrize("kind", ["llama", "qwen3"])
+@pytest.mark.parametrize("sampled", [False, True])
+def test_the_graphs_decoding_gives_the_tokens_of_generate(kind, sampled):
+    from peft import LoraConfig, get_peft_model
+
+    from stitch_agents.training.trainer.decoding import decode_in_a_graph
+
+    lora = LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", init_lora_weights=False)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    plain = get_peft_model(tiny_model(kind), lora).to(device)
+    decode_in_a_graph(graphed := copy.deepcopy(plain))
+    ids = torch.tensor([[0, 0, 5, 6], [5, 6, 7, 9], [0, 0, 5, 6], [0, 9, 9, 9]], device=device)
+    given = {"input_ids": ids, "attention_mask": (ids > 0).long(), "max_new_tokens": 30}
+    given |= {"do_sample": sampled, "eos_token_id": [*range(1, 5)], "pad_token_id": 0}
+    replies = []
+    for model in (plain, graphed):
+        torch.manual_seed(0)
+        replies.append(model.generate(**given).tolist())
+    assert replies[0] == replies[1] and "generate" in vars(graphed)
+    assert len({row.count(0) for row in replies[0]}) > 1
+
+
 def test_a_sliding_window_cannot_share_prefixes():
     from stitch_agents.training.trainer.prefixes import share_prefixes
 

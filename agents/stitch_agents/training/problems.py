@@ -83,8 +83,8 @@ class Problem:
         recipe = self.folder.recipe
         target = Target(str(self.path / self.entry), self.name)
         settings = Settings(timeout=recipe.reward.timeout)
-        precision = recipe.data.precision
-        return Job(Run(survey=False), target, str(self.path), settings, precision=precision)
+        job = Job(Run(survey=False), target, str(self.path), settings, crowded=True)
+        return replace(job, precision=recipe.data.precision)
 
     def workspace(self, copies: Path) -> Workspace:
         job = self.job

@@ -68,6 +68,12 @@ class StageSettings(Table):
 
 
 @dataclass(frozen=True)
+class SftSettings(StageSettings):
+    share: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Of the training problems. Below 1, GRPO gets only prompts whose replies were not taught."""
+
+
+@dataclass(frozen=True)
 class GrpoSettings(StageSettings):
     learning_rate: Annotated[float, Field(ge=0)] = 1e-5
     rollouts: Annotated[int, Field(ge=2)] = 8
@@ -90,7 +96,7 @@ class Recipe(Table):
     seed: Annotated[int, Field(ge=0, le=2**31)] = 0
     data: DataSettings = DataSettings()
     reward: RewardSettings = RewardSettings()
-    sft: StageSettings = field(default_factory=StageSettings)
+    sft: SftSettings = field(default_factory=SftSettings)
     grpo: GrpoSettings = field(default_factory=GrpoSettings)
     eval: EvalSettings = EvalSettings()
 

@@ -11,6 +11,7 @@ from stitch_agents.jobs.runners.local import visible_gpus
 from stitch_agents.jobs.workers.pool import Progress
 from stitch_agents.llm.messages import Reply
 from stitch_agents.training.curves import draw_curves
+from stitch_agents.training.data.splits import some_graphs
 from stitch_agents.training.folder import Example, Folder, Stage, bad_folder, write_lines
 from stitch_agents.training.launch import Handlers, launch
 from stitch_agents.training.reward.grader import Grade, Grader, totals
@@ -24,8 +25,20 @@ def share_gpus(folder: Folder, on_ray: bool) -> tuple[list[str], list[str]]:
 
 
 def examples_for(folder: Folder, stage: Stage) -> list[Example]:
-    """The warm start needs a known reply, and GRPO a way to check a new one."""
-    examples = [e for e in folder.examples("train") if (e.reply if stage == "sft" else e.problem)]
+    """The warm start needs a known reply, and GRPO a way to check a new one.
+
+    Rollouts agree on a reply that the model has learnt by heart, and then teach nothing.
+    """
+    everything, share = folder.examples("train"), folder.recipe.sft.share
+    chosen = some_graphs((e.graph for e in everything), share, f"sft {folder.recipe.seed}")
+
+    def suits(example: Example) -> bool:
+        is_taught = bool(example.reply and (example.graph in chosen or not example.problem))
+        return (
+            is_taught if stage == "sft" else bool(example.problem) and (share == 1 or not is_taught)
+        )
+
+    examples = [*filter(suits, everything)]
     if not examples:
         need = "has a known reply" if stage == "sft" else "can be checked"
         raise bad_folder(f"No training example {need}, so {stage} has nothing to learn from.")

@@ -1,13 +1,10 @@
 """Examples from the built-in Coder's verified steps, with faults and slowdowns seeded in them."""
 
 import random
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import islice
 
-from stitch_agents.coder.edits.program import RefusedError
-from stitch_agents.coder.edits.stitched import Stitched
 from stitch_agents.coder.language_model import coder_prompt
 from stitch_agents.coder.tasks import Candidate, Lead
 from stitch_agents.llm import prompts
@@ -17,11 +14,10 @@ from stitch_agents.planner.task_list import task_by_rule
 from stitch_agents.training.data.faults import slowed_down, with_a_fault
 from stitch_agents.training.data.splits import graph_key, work_key
 from stitch_agents.training.folder import Example
+from stitch_agents.training.own_code import own_code
 from stitch_agents.training.problems import Problem
 from stitch_agents.training.reward.checker import Checker
 from stitch_agents.verifier import feedback, paired
-from stitch_runtime.source.definitions import definitions, masked
-from stitch_runtime.source.statements import body_of, states_steps
 
 _TRIES = 2
 """Faults that may prove harmless, for each that is wanted."""
@@ -29,29 +25,6 @@ _TRIES = 2
 
 def _fenced(code: str) -> str:
     return f"```cuda\n{code}\n```"
-
-
-def _unwrapped(code: str) -> str:
-    """Where the compiler breaks a long line is nothing that a model should have to learn."""
-    for found in reversed(list(re.finditer(r"(?<=,)\n +", masked(code)))):
-        if found[0] == code[found.start() : found.end()]:
-            code = f"{code[: found.start()]} {code[found.end() :]}"
-    return code
-
-
-def _parts(program: Stitched) -> set[str]:
-    pieces = definitions(program.files[program.cuda])
-    statements = (s for piece in pieces if states_steps(piece) for s in body_of(piece)[1])
-    return {part.bare for part in (*statements, *(p for p in pieces if not states_steps(p)))} - {""}
-
-
-def own_code(program: Stitched, steps: tuple[str, ...]) -> str | None:
-    """None unless, as a reply, it gives the very program that the Verifier passed."""
-    code = _unwrapped(program.as_reply(steps))
-    try:
-        return code if _parts(program.rewritten(steps, code, True)[0]) == _parts(program) else None
-    except RefusedError:
-        return None
 
 
 class BuiltIn:

@@ -73,6 +73,7 @@ class DataMaker:
                 return None
             problem = replace(problem, result=result)
             problem.save()
+            self._checker.remember(problem, result)
         self._by_graph[graph_key(problem.graph)] = problem
         self._progress(f"Stitching problem {len(self._by_graph)}")
         return problem

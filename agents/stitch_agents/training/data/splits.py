@@ -29,6 +29,12 @@ def work_key(graph: Graph, lines: Sequence[str]) -> str:
     return digest(*texts)[:16] if texts else ""
 
 
+def some_graphs(keys: Iterable[str], share: float, seed: str) -> set[str]:
+    """That share of them. Of several, one at least, unless the share is 0."""
+    graphs = sorted({*keys}, key=lambda key: digest(seed, key))
+    return {*graphs[: max(round(share * len(graphs)), share > 0 and len(graphs) > 1)]}
+
+
 def split(examples: Iterable[Example], held_out: float, seed: int) -> dict[Split, list[Example]]:
     """By graph. A held-out task is dropped if a training problem has the very same step."""
     distinct: dict[tuple[str, str, str], Example] = {}
@@ -36,9 +42,7 @@ def split(examples: Iterable[Example], held_out: float, seed: int) -> dict[Split
         key = (example.graph, example.system, example.user)
         if key not in distinct or (example.reply and not distinct[key].reply):
             distinct[key] = example
-    graphs = sorted({e.graph for e in distinct.values()}, key=lambda key: digest(str(seed), key))
-    count = max(round(held_out * len(graphs)), held_out > 0 and len(graphs) > 1)
-    apart = set(graphs[:count])
+    apart = some_graphs((e.graph for e in distinct.values()), held_out, str(seed))
     train = [e for e in distinct.values() if e.graph not in apart]
     seen = {e.work for e in train if e.work} | {e.user for e in train}
     unseen = [e for e in distinct.values() if e.graph in apart and not {e.work, e.user} & seen]

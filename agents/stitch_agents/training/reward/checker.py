@@ -3,7 +3,7 @@
 import json
 import tempfile
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from importlib import metadata
@@ -20,6 +20,7 @@ from stitch_agents.jobs.runners.relocation import moved_back
 from stitch_agents.jobs.versions import code_version
 from stitch_agents.llm.messages import Reply
 from stitch_agents.training.folder import Example, Folder, bad_folder
+from stitch_agents.training.own_code import restores
 from stitch_agents.training.problems import Problem
 from stitch_agents.verifier import paired
 from stitch_agents.verifier.evaluation import FATAL
@@ -76,6 +77,13 @@ def _verifier_version() -> str:
         "stitch_agents.verifier", "stitch_agents.coder.edits.screen", "stitch_runtime"
     )
     return digest(metadata.version("torch"), own)
+
+
+def _answer(result: Result) -> tuple[str, bool]:
+    """As the cache holds it, and whether it may."""
+    is_decided = result.correct is not None or result.findings[0].code in _LASTING
+    is_calm = result.timing is None or result.timing.reliable
+    return json.dumps(result.to_json()), is_decided and is_calm
 
 
 class Checker:
@@ -139,6 +147,15 @@ class Checker:
                 self._gpu = result.gpu or ""
             return self._gpu
 
+    def _key(self, problem: Problem, *programs: Stitched) -> str:
+        job = problem.job
+        setting = f"{self.gpu(problem)} {job.precision} {job.settings.timeout}"
+        return digest(_verifier_version(), setting, problem.id, *(p.digest for p in programs))
+
+    def remember(self, problem: Problem, result: Result) -> None:
+        """The verdict on its own program, from the job that has just stitched it."""
+        self.once(self._key(problem, problem.program), lambda: _answer(result))
+
     def verify(self, problem: Problem, program: Stitched, rival: Stitched | None = None) -> Result:
         def run() -> tuple[str, bool]:
             self.jobs += 1
@@ -150,14 +167,15 @@ class Checker:
                 request = Verify(trusted_cuda=trusted, rival=raced, keep_seconds=_KEEP_SECONDS)
                 result = self.run(replace(job, request=request, sandbox=True))
                 result = moved_back(result, workspace.folder_of("reply"), workspace.root)
-            is_decided = result.correct is not None or result.findings[0].code in _LASTING
-            is_calm = result.timing is None or result.timing.reliable
-            return json.dumps(result.to_json()), is_decided and is_calm
+            return _answer(result)
 
-        job, programs = problem.job, [program, rival] if rival else [program]
-        setting = f"{self.gpu(problem)} {job.precision} {job.settings.timeout}"
-        key = digest(_verifier_version(), setting, problem.id, *(p.digest for p in programs))
+        key = self._key(problem, program, *filter(None, [rival]))
         return parse(Result, json.loads(self.once(key, run)))
+
+    def _beside_own(self, problem: Problem, program: Stitched) -> Result:
+        """Its verdict, and on a GPU its race with the built-in Coder's program."""
+        own = problem.program
+        return self.verify(problem, program, None if program == own else own)
 
     def check(self, example: Example, reply: Reply) -> Checked:
         problem = self.problem(example)
@@ -167,6 +185,36 @@ class Checker:
             program, steps = parent.changed(example.steps, checked.code, example.blank)
         except RefusedError as refusal:
             return replace(checked, refusal=str(refusal))
-        before = self.verify(problem, parent) if self.gpu(problem) else None
-        result = self.verify(problem, program, parent if before and before.timing else None)
+        before = self._beside_own(problem, parent) if self.gpu(problem) else None
+        if restores(problem.program, program, steps, checked.code):  # whose verdict is known
+            gain = paired.inverse(before.gain) if before and before.gain else None
+            result = replace(self.verify(problem, problem.program), gain=gain)
+        else:
+            result = self.verify(problem, program, parent if before and before.timing else None)
         return replace(checked, program=program, steps=steps, result=result, parent_result=before)
+
+    def check_all(self, replies: Sequence[tuple[Example, Reply]]) -> list[Checked]:
+        """A problem's replies take turns in one slot, where its references are kept.
+
+        A thread that finds no problem untouched joins the one with the most replies left.
+        """
+        waiting: dict[str | None, list[int]] = {}
+        for number, (example, _) in enumerate(replies):
+            waiting.setdefault(example.problem, []).append(number)
+        untouched, done = sorted(waiting.values(), key=len), dict[int, Checked]()
+        lock = threading.Lock()
+
+        def take(numbers: list[int]) -> tuple[list[int], int | None]:
+            with lock:
+                if not numbers:
+                    numbers = untouched.pop() if untouched else max(waiting.values(), key=len)
+                return numbers, numbers.pop(0) if numbers else None
+
+        def work(_: int) -> None:
+            numbers, number = take([])
+            while number is not None:
+                done[number] = self.check(*replies[number])
+                numbers, number = take(numbers)
+
+        self.side_by_side(work, range(min(self._runner.slots, len(replies))))
+        return [done[number] for number in range(len(replies))]

@@ -119,7 +119,9 @@ class Grader:
             return replace(grade, scored_by="evidence, as the judge failed")
 
     def grade(self, example: Example, reply: Reply) -> Grade:
-        checked = self.checker.check(example, reply)
+        return self._graded(self.checker.check(example, reply))
+
+    def _graded(self, checked: Checked) -> Grade:
         conduct, result = Conduct(checked), checked.result
         for finding in result.findings if result else ():
             if finding.code in ("gpu-busy", "gpu-exclusive", "missing-tool", "internal-error"):
@@ -140,4 +142,4 @@ class Grader:
         return rewarded(grade, self._settings)
 
     def grade_all(self, replies: Sequence[tuple[Example, Reply]]) -> list[Grade]:
-        return self.checker.side_by_side(lambda pair: self.grade(*pair), replies)
+        return self.checker.side_by_side(self._graded, self.checker.check_all(replies))

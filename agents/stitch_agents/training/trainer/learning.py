@@ -18,6 +18,7 @@ from stitch_agents.training.recipe import Recipe, StageSettings
 from stitch_agents.training.stages import examples_for
 from stitch_agents.training.trainer import memory
 from stitch_agents.training.trainer.client import Client
+from stitch_agents.training.trainer.decoding import decode_in_a_graph
 from stitch_agents.training.trainer.weights import end_tokens, load, loading, text_of
 from stitch_agents.training.trainer.windows import score_replies_only
 
@@ -175,6 +176,8 @@ def grpo(folder: Folder, client: Client) -> None:
         lr_scheduler_type="constant",
     )
     model, tokenizer = _model(folder)
+    if torch.cuda.is_available() and not folder.recipe.model.accelerate:
+        decode_in_a_graph(model)
     ends = end_tokens(model, tokenizer)
     starts = [_head_start(example, settings.head_start, tokenizer) for example in examples]
     rows = [

@@ -79,10 +79,15 @@ def _unpack(_: Any, __: Any, given: dict[str, Any], output: Any) -> None:
         layer.values = layer.values[0, :, tree.nodes].transpose(0, 1)
 
 
-def share_prefixes(model: Any) -> None:
+def has_full_attention(model: Any) -> bool:
     config = model.config
     kinds = set(getattr(config, "layer_types", None) or ()) - {"full_attention"}
-    if kinds or getattr(config, "sliding_window", None) or not model._supports_attention_backend:
+    is_windowed = kinds or getattr(config, "sliding_window", None)
+    return bool(model._supports_attention_backend and not is_windowed)
+
+
+def share_prefixes(model: Any) -> None:
+    if not has_full_attention(model):
         message = "model.share-prefixes needs a model with full attention in every layer."
         raise JobError.of(Status.BAD_INPUT, "bad-recipe", message)
     AttentionInterface.register(_NAME, _attend)

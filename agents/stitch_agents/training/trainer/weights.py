@@ -16,6 +16,7 @@ from stitch_agents.training.evaluation import held_out
 from stitch_agents.training.folder import Example, Folder
 from stitch_agents.training.recipe import ModelSettings
 from stitch_agents.training.trainer.client import Client
+from stitch_agents.training.trainer.decoding import decode_in_a_graph
 from stitch_agents.training.trainer.prefixes import share_prefixes
 
 
@@ -75,6 +76,8 @@ def sample(folder: Folder, client: Client, weights: str) -> None:
         eos_token_id=ends,
         pad_token_id=tokenizer.pad_token_id,
     )
+    if torch.cuda.is_available():
+        decode_in_a_graph(model)
     set_seed(recipe.seed)
     for start in range(0, len(examples), recipe.eval.batch):
         texts = [text_of(e, tokenizer) for e in examples[start : start + recipe.eval.batch]]
