@@ -3,10 +3,10 @@
 import ctypes
 import json
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from ctypes import c_char_p, c_int, c_int64, c_size_t, c_uint, c_void_p
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -86,17 +86,18 @@ class Context:
 
     def __init__(self, library: Path, device: int = 0, flags: int = 0, choices: str = "") -> None:
         self._library = _open(library)
+        self._untyped_run = self._library["stitch_run"]
         self.version: int = self._library.stitch_abi_version()
         self._handle = self._library.stitch_create(device, flags, choices.encode())
         # At exit CUDA may be gone already, and the system frees everything anyway.
         weakref.finalize(self, self._library.stitch_destroy, self._handle).atexit = False
 
-    def _failure(self) -> StitchError:
+    def failure(self) -> StitchError:
         return StitchError(self._library.stitch_last_error(self._handle).decode(errors="replace"))
 
     def _text(self, reply: bytes | None) -> str:
         if reply is None:
-            raise self._failure()
+            raise self.failure()
         return reply.decode(errors="replace")
 
     def describe(self, sizes: ctypes.Array[c_int64] | None = None) -> Description:
@@ -114,14 +115,14 @@ class Context:
     def workspace_size(self, sizes: ctypes.Array[c_int64]) -> int:
         size = c_size_t()
         if self._library.stitch_workspace_size(self._handle, sizes, ctypes.byref(size)):
-            raise self._failure()
+            raise self.failure()
         return size.value
 
     def arguments(self, sizes: ctypes.Array[c_int64], like: list[TensorInfo]) -> list[TensorInfo]:
         """At these sizes. `like` has them at any others. It needs version 2."""
         numbers = (c_int64 * sum(2 * len(info.shape) for info in like))()
         if self._library.stitch_argument_shapes(self._handle, sizes, numbers, len(numbers)):
-            raise self._failure()
+            raise self.failure()
         found, values, end = [], numbers[:], 0
         for name, role, dtype, shape, _, base, slot, offset in like:
             start, middle, end = end, end + len(shape), end + 2 * len(shape)
@@ -131,19 +132,32 @@ class Context:
 
     def prepare(self, weights: ctypes.Array[c_void_p], prepared: int, stream: int) -> None:
         if self._library.stitch_prepare(self._handle, weights, prepared, stream):
-            raise self._failure()
+            raise self.failure()
 
     def run(
         self,
         sizes: ctypes.Array[c_int64],
-        arguments: ctypes.Array[c_void_p] | bytes,
+        arguments: ctypes.Array[c_void_p],
         workspace: int,
         steps: Sequence[int],
         stream: int,
     ) -> None:
         """Enqueue the steps from `steps[0]` up to `steps[1]`."""
         if self._library.stitch_run(self._handle, sizes, arguments, workspace, *steps, stream):
-            raise self._failure()
+            raise self.failure()
+
+    def bound_run(
+        self,
+        sizes: ctypes.Array[c_int64],
+        arguments: bytes,
+        workspace: int,
+        steps: Sequence[int],
+        stream: int,
+    ) -> Callable[[], int]:
+        """As `run`, with its arguments converted once. Where it gives not 0, see `failure`."""
+        pointer = c_void_p.from_param
+        given = pointer(self._handle), ctypes.byref(sizes), arguments, pointer(workspace)
+        return partial(self._untyped_run, *given, *steps, pointer(stream))
 
     def tune(self, sizes: ctypes.Array[c_int64]) -> str:
         return self._text(self._library.stitch_tune(self._handle, sizes))

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.autograd import forward_ad
@@ -44,7 +44,8 @@ def check_device(device: torch.device) -> None:
         raise NotCompiledError(f"the inputs are on {device}, not on a GPU")
 
 
-class _Known(NamedTuple):
+@dataclass(eq=False, slots=True)
+class _Known:
     """A form of call that has been checked in full."""
 
     shortcut: Shortcut
@@ -54,6 +55,8 @@ class _Known(NamedTuple):
     """Whether the result needs none of eager's aliases or containers."""
     may_launch_early: bool
     wants_gradients: bool
+    may_launch_first: bool
+    """Even before its context is checked, until that has once wasted a launch."""
 
 
 @dataclass
@@ -147,9 +150,24 @@ class Binding:
     ) -> Any:
         with self._lock:
             held = self._prepared
-            if held and not observer and (found := _find(held.known, args, kwargs)):
-                known, tensors = found
-                if (arguments := self._repeat(module, held, known, tensors)) is not None:
+            if held and not observer and held.epoch == self._verdicts.epoch:
+                for known in held.known:
+                    tensors = known.shortcut.match(args, kwargs)
+                    if tensors is None:
+                        continue
+                    early = None
+                    if (  # as `_is_safe_early`, in line since the GPU is idle until then
+                        known.may_launch_first
+                        and held.addresses.storages.is_same()
+                        and not (held.watch and held.watch.is_behind())
+                    ):
+                        early = known.shortcut.launch(tensors)
+                    if not known.shortcut.is_in_context():
+                        known.may_launch_first, early = False, None
+                        continue
+                    if (arguments := self._repeat(module, held, known, tensors, early)) is None:
+                        del early  # its memory is free for the next try
+                        break
                     result = known.shortcut.result(arguments)
                     if known.is_as_built:
                         return result
@@ -158,16 +176,26 @@ class Binding:
             return self._call_in_full(module, self.generated.call(args, kwargs), observer)
 
     def _repeat(
-        self, module: torch.nn.Module, held: _Prepared, known: _Known, tensors: Tensors
+        self,
+        module: torch.nn.Module,
+        held: _Prepared,
+        known: _Known,
+        tensors: Tensors,
+        early: Tensors | None,
     ) -> Tensors | None:
-        """The program's arguments after its launch. None if the call must be checked in full."""
+        """The program's arguments after its launch. None if the call must be checked in full.
+
+        `early` has them if it has been launched already.
+        """
         assert self._engine is not None
-        if held.epoch != self._verdicts.epoch:
-            return None
-        if held.watch and held.watch.is_behind():
-            held.catch_up(held.watch, self._engine)
-        is_early = known.may_launch_early and self._is_safe_early(module, held, known)
-        early = known.shortcut.launch(tensors) if is_early else None
+        if known is not held.known[0]:
+            held.known.remove(known)
+            held.known.insert(0, known)
+        if early is None:
+            if held.watch and held.watch.is_behind():
+                held.catch_up(held.watch, self._engine)
+            if known.may_launch_early and self._is_safe_early(module, held, known):
+                early = known.shortcut.launch(tensors)
         for verdict in known.verdicts:
             if verdict.guards.change(module) or verdict.guards.has_exchanged:
                 return None
@@ -177,7 +205,7 @@ class Binding:
             return None
         if not held.is_current():
             return None
-        return early if is_early else known.shortcut.launch(tensors)
+        return known.shortcut.launch(tensors) if early is None else early
 
     def _is_safe_early(self, module: torch.nn.Module, held: _Prepared, known: _Known) -> bool:
         """To launch before the module is checked, so that checking overlaps with the GPU's work.
@@ -240,13 +268,14 @@ class Binding:
         sharing: list[Shared],
     ) -> None:
         assert self._engine is not None
-        if not _find(held.known, call.args, call.kwargs):
+        alike = (each.shortcut for each in held.known if each.shortcut.is_in_context())
+        if not any(shortcut.match(call.args, call.kwargs) for shortcut in alike):
             shortcut = Shortcut(self.generated, self._engine, call, self._state, frame)
             wants_gradients = torch.is_grad_enabled()
             is_early = bool(verdicts) and not (shortcut.writes or wants_gradients)
             is_as_built = not (sharing or (verdicts and verdicts[-1].returned))
-            known = _Known(shortcut, verdicts, sharing, is_as_built, is_early, wants_gradients)
-            held.known.insert(0, known)
+            facts = is_as_built, is_early, wants_gradients, is_early and not self.generated.may_trap
+            held.known.insert(0, _Known(shortcut, verdicts, sharing, *facts))
             del held.known[MAX_KNOWN:]
 
     def tune(
@@ -372,17 +401,6 @@ class Binding:
         held = self._prepared
         for watch in filter(None, (held.watch, held.index_watch) if held else ()):
             watch.replays += 1
-
-
-def _find(
-    known: list[_Known], args: tuple[Any, ...], kwargs: Mapping[str, Any]
-) -> tuple[_Known, Tensors] | None:
-    for place, each in enumerate(known):
-        if (tensors := each.shortcut.match(args, kwargs)) is not None:
-            if place:
-                known.insert(0, known.pop(place))
-            return each, tensors
-    return None
 
 
 def _check_unshared(written: set[str], inputs: Mapping[str, torch.Tensor], engine: Engine) -> None:

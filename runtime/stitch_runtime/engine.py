@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from itertools import starmap
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,7 @@ Its address may then change, and a program that needs so much gains little from 
 
 
 _C: Any = torch._C
+_empty_strided_cuda = _C._dynamo.guards._empty_strided_cuda
 _ARGUMENTS = ("input", "output", "state")
 
 Form = tuple[tuple[int, ...], tuple[int, ...], torch.dtype]
@@ -149,7 +150,10 @@ class Engine:
     ) -> None:
         self.device, self.flags = device, flags
         self._record = record
-        self._on_gpu = device.type == "cuda"
+        self._on_gpu, self._index = device.type == "cuda", device.index
+        self._stream: Callable[[], int] = (
+            partial(_C._cuda_getCurrentRawStream, device.index) if self._on_gpu else lambda: 0
+        )
         choices = tuning.recall(device) if self._on_gpu else ""
         self.context = abi.Context(library, device.index or 0, flags, choices)
         self.example = self.context.describe()
@@ -182,9 +186,6 @@ class Engine:
         # A buffer that outlives the call must stay writable after inference mode has ended.
         with torch.inference_mode(False):
             return torch.empty(max(count, 256), dtype=torch.uint8, device=self.device)
-
-    def _stream(self) -> int:
-        return torch._C._cuda_getCurrentRawStream(self.device.index) if self._on_gpu else 0
 
     def capturing(self) -> bool:
         return self._on_gpu and torch._C._cuda_isCurrentStreamCapturing()
@@ -331,9 +332,11 @@ class Engine:
 
     def place(self, layout: Layout) -> tuple[torch.Tensor, int] | None:
         """The workspace and the stream. None while a graph is being captured."""
-        if self.capturing():
+        stream, count = self._stream(), layout.workspace_bytes
+        if stream and self.capturing():  # the default stream cannot be captured
             return None
-        stream, count = self.enter_stream(), layout.workspace_bytes
+        if stream not in self._streams:
+            self.enter_stream()
         kept = self._workspaces.get(stream)
         if kept is None or kept.numel() < count:
             return self._workspace(stream, count), stream
@@ -341,8 +344,8 @@ class Engine:
 
     def allocate(self, forms: Sequence[Form]) -> Iterable[torch.Tensor]:
         """Past the dispatcher where that can be done, which takes a third of the time."""
-        if self._on_gpu and _C._cuda_getDevice() == self.device.index:
-            return starmap(_C._dynamo.guards._empty_strided_cuda, forms)
+        if self._on_gpu and _C._cuda_getDevice() == self._index:
+            return starmap(_empty_strided_cuda, forms)
         return [torch.empty_strided(a, b, dtype=dtype, device=self.device) for a, b, dtype in forms]
 
     def _run_in_torch(self, step: abi.StepInfo, frame: Frame, sizes: Mapping[str, int]) -> None:

@@ -25,6 +25,7 @@ from stitch_runtime.tracing.guards import PLAIN, same
 
 Tensors = Sequence[torch.Tensor]
 
+MAX_RUNS = 16
 _guards: Any = torch._C._dynamo.guards
 _environment: Mapping[bytes, bytes] = vars(os.environ)["_data"]
 _data_ptr = torch.Tensor.data_ptr
@@ -94,6 +95,8 @@ class Shortcut:
         names = [*_names(generated, call), *(info.name for info in outputs), *state]
         self._in_slots = _pick([names.index(info.name) for info in slots])
         self._pack = struct.Struct(f"{len(slots)}P").pack
+        self._runs: dict[tuple[int, ...], Callable[[], int]] = {}
+        """By the stream, and the addresses of the workspace and of the call's own tensors."""
         self._result = _builder(generated, call, [info.name for info in slots], engine.device)
 
         written, read = ([i.slot for i in slots if i.role == role] for role in ("state", "input"))
@@ -105,38 +108,53 @@ class Shortcut:
         self._last_written: tuple[tuple[int, ...], Written] | None = None
 
     def match(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Tensors | None:
-        """The call's tensors, if it has this form."""
-        if len(args) != self._count or tuple(kwargs) != self._keywords:
+        """The call's tensors, if it has this form, whatever its context."""
+        if len(args) != self._count or (tuple(kwargs) if kwargs else ()) != self._keywords:
             return None
-        values = (*args, *kwargs.values()) if kwargs else args
-        for place, constant in self._constants:
-            if not same(values[place], constant):
-                return None
-        tensors = self._tensors_of(values)
-        is_same = self._check(*tensors) and _context(self._autocast) == self._context
-        if is_same and (self._state_glance is None or self._state_glance.is_same()):
+        tensors = (*args, *kwargs.values()) if kwargs else args
+        if self._constants:
+            for place, constant in self._constants:
+                if not same(tensors[place], constant):
+                    return None
+            tensors = self._tensors_of(tensors)
+        if self._check(*tensors) and (self._state_glance is None or self._state_glance.is_same()):
             return tensors
         return None
 
+    def is_in_context(self) -> bool:
+        return _context(self._autocast) == self._context
+
     def launch(self, tensors: Tensors) -> Tensors | None:
         """The program's arguments. None if nothing was launched, since more must be done first."""
-        engine, layout = self._engine, self._layout
-        place = engine.place(layout)
+        engine = self._engine
+        place = engine.place(self._layout)
         if place is None:
             return None
+        workspace, stream = place
         fresh = (*tensors, *engine.allocate(self._outputs))
-        starts = [*map(_data_ptr, fresh)]
+        key = (stream, _data_ptr(workspace), *map(_data_ptr, fresh))
+        run = self._runs.get(key) or self._bind_run(key)
+        if run is None:
+            return None
+        if self.writes:
+            mark_written(self._written(self._in_slots(fresh + self._state)))
+        if run():
+            raise engine.context.failure()
+        return self._in_slots(fresh + self._state)
+
+    def _bind_run(self, key: tuple[int, ...]) -> Callable[[], int] | None:
+        """After the checks that depend on addresses alone."""
+        stream, workspace, *starts = key
         if math.gcd(*starts) % 16:
             return None
-        arguments = self._in_slots(fresh + self._state)
-        addresses = self._in_slots(starts + self._state_addresses)
+        addresses, layout = self._in_slots(starts + self._state_addresses), self._layout
         if self.writes:
             self._check_unshared(addresses)
-            mark_written(self._written(arguments))
-        workspace, stream = place
-        pointers = self._pack(*addresses)
-        engine.context.run(layout.sizes, pointers, workspace.data_ptr(), layout.schedule[0], stream)
-        return arguments
+        if len(self._runs) >= MAX_RUNS:
+            self._runs.clear()
+        given = layout.sizes, self._pack(*addresses), workspace, layout.schedule[0], stream
+        run = self._runs[key] = self._engine.context.bound_run(*given)
+        return run
 
     def result(self, arguments: Tensors) -> Any:
         return self._result(arguments)

@@ -6,6 +6,7 @@ from torch import nn
 
 from helpers import Function, assert_matches, stitch
 from stitch_runtime import StitchError
+from stitch_runtime.shortcut import Shortcut
 
 
 @pytest.fixture(scope="module")
@@ -55,3 +56,22 @@ def test_after_a_write_to_a_prepared_index(module, device):
     module.inner.shift.data.sub_(1)
     tokens = torch.full((3, 4), 11, device=device)
     assert_matches(module(tokens), Function.forward(module, tokens), 1e-4)
+
+
+def test_another_context_drops_the_result_and_wastes_one_launch(
+    tmp_path, strict, device, monkeypatch
+):
+    monkeypatch.delenv("STITCH_POISON")
+    plain = Function(lambda m, x: m.fc(x) * (1 + torch.is_grad_enabled()), fc=nn.Linear(4, 4))
+    original, module = stitch(tmp_path, plain, torch.randn(3, 4)).instances(device)
+    module.requires_grad_(False)
+    x, launches, launch = torch.randn(3, 4, device=device), [], Shortcut.launch
+    monkeypatch.setattr(Shortcut, "launch", lambda *given: launches.append(1) or launch(*given))
+    for _ in range(3):
+        module(x)
+    for expected in (2, 1):
+        launches.clear()
+        with torch.enable_grad(), pytest.raises(StitchError, match="does not compute"):
+            module(x)
+        assert_matches(module(x), original(x), 1e-4)
+        assert len(launches) == expected
