@@ -18,9 +18,9 @@ def test_many_tensors_at_once_are_measured_as_each_alone(dtype, device):
             each[place][3, 4, 1] = value * scale
             compared.append(each)
     found = compare.measure_each(compared)
-    assert sum(distance.is_finite for distance in found) == 3
+    assert sum(distance.is_overflowed for distance in found) == 8
     for distance, each in zip(found, compared, strict=True):
-        alone = compare._measure(*each, spreads=False)
+        (alone,) = compare._measure(*(tensor[None] for tensor in each), spreads=False)
         assert (distance.error, distance.peak) == pytest.approx((alone.error, alone.peak), rel=1e-9)
         assert distance.position == alone.position
 

@@ -1,8 +1,10 @@
 """How far a result is from the truth, and how far it may be."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 
 import torch
 
@@ -31,8 +33,8 @@ class Distance:
     """The largest difference of one element, relative to its own size plus the tensor's RMS."""
     position: int
     """Of that element, counted in row-major order."""
-    is_finite: bool = False
-    """Whether all three tensors are known to be finite everywhere."""
+    is_overflowed: bool = False
+    """Whether PyTorch's own result is not finite somewhere that the truth is."""
     from_zero: float = 0
     """The absolute L2 distance, where the truth is all zeros and so no relative one is finite."""
 
@@ -67,7 +69,7 @@ class Tolerance:
 
 def _pieces(*tensors: torch.Tensor) -> Iterator[list[torch.Tensor]]:
     real = (torch.view_as_real(t.resolve_conj()) if t.is_complex() else t for t in tensors)
-    for pieces in zip(*(tensor.reshape(-1).split(CHUNK) for tensor in real), strict=True):
+    for pieces in zip(*(t.reshape(len(t), -1).split(CHUNK, 1) for t in real), strict=True):
         yield [piece.double() for piece in pieces]
 
 
@@ -81,77 +83,94 @@ def measure(
     return measure_each([(result, truth, pytorch)], spreads=spreads)[0]
 
 
-def _sums(result: torch.Tensor, truth: torch.Tensor, pytorch: torch.Tensor) -> list[torch.Tensor]:
+def _is_real(compared: Compared) -> bool:
+    result, truth, _ = compared
+    are_floats = all(t.is_floating_point() and t.itemsize > 1 for t in compared)
+    return are_floats and result.shape == truth.shape and 0 < truth.numel() <= CHUNK
+
+
+def _batches(compared: Sequence[Compared], chosen: Iterable[int]) -> Iterator[list[int]]:
+    """Those of one form are measured together, as the layers of a key-value cache are."""
+    alike = defaultdict[object, list[int]](list)
+    for n in chosen:
+        each = compared[n]
+        alike[(*((t.shape, t.dtype) for t in each),) if _is_real(each) else n].append(n)
+    for group in alike.values():
+        count = max(CHUNK // max(compared[group[0]][1].numel(), 1), 1)
+        yield from (group[start : start + count] for start in range(0, len(group), count))
+
+
+def _stacked(compared: Sequence[Compared], batch: list[int]) -> Iterator[torch.Tensor]:
+    for tensors in zip(*(compared[n] for n in batch), strict=True):
+        yield torch.stack(tensors) if tensors[1:] else tensors[0][None]
+
+
+def _sums(result: torch.Tensor, truth: torch.Tensor, pytorch: torch.Tensor) -> torch.Tensor:
     """What `_measure` would find if all is finite, in a third of its operators."""
-    true = truth.double()
-    difference, norm = (result - true).reshape(-1), torch.linalg.vector_norm(true)
-    distance = torch.linalg.vector_norm(difference)
-    sizes = true.abs().reshape(-1).add_(norm, alpha=true.numel() ** -0.5)
-    peak, position = difference.abs_().div_(sizes).max(0)
-    return [distance, norm, peak, position, pytorch.sum(dtype=torch.float64)]
+    result, true, pytorch = (t.reshape(len(t), -1) for t in (result, truth.double(), pytorch))
+    difference, norm = result - true, torch.linalg.vector_norm(true, dim=1)
+    distance = torch.linalg.vector_norm(difference, dim=1)
+    sizes = true.abs().add_(norm[:, None], alpha=true.shape[1] ** -0.5)
+    peak, position = difference.abs_().div_(sizes).max(1)
+    return torch.stack([distance, norm, peak, position, pytorch.sum(1, dtype=torch.float64)], 1)
 
 
 def measure_each(compared: Sequence[Compared], *, spreads: bool = False) -> list[Distance]:
     """As `measure`, with one wait for the device where all is finite."""
-
-    def is_usual(result: torch.Tensor, truth: torch.Tensor, pytorch: torch.Tensor) -> bool:
-        is_real = all(t.is_floating_point() and t.itemsize > 1 for t in (result, truth, pytorch))
-        return is_real and not spreads and 0 < truth.numel() <= CHUNK and truth.ndim > 0
-
-    usual = [
-        n for n, each in enumerate(compared) if is_usual(*each) and each[0].shape == each[1].shape
-    ]
-    sums = [each for n in usual for each in _sums(*compared[n])]
-    rows = torch.stack(sums).view(len(usual), -1).tolist() if usual else []
+    usual = (n for n, each in enumerate(compared) if not spreads and _is_real(each))
+    batches = [*_batches(compared, usual)]
+    sums = [_sums(*_stacked(compared, batch)) for batch in batches]
+    rows = (torch.cat(sums) if sums[1:] else sums[0]).tolist() if sums else []
     found = {
-        n: Distance(distance / norm, peak, int(position), is_finite=True)
-        for n, (distance, norm, peak, position, own) in zip(usual, rows, strict=True)
+        n: Distance(distance / norm, peak, int(position))
+        for n, (distance, norm, peak, position, own) in zip(chain(*batches), rows, strict=True)
         if norm and math.isfinite(distance + norm + peak + own)
     }
-    return [found.get(n) or _measure(*each, spreads) for n, each in enumerate(compared)]
+    for batch in _batches(compared, [n for n in range(len(compared)) if n not in found]):
+        found |= zip(batch, _measure(*_stacked(compared, batch), spreads=spreads), strict=True)
+    return [found[n] for n in range(len(compared))]
 
 
 def _measure(
-    result: torch.Tensor, truth: torch.Tensor, pytorch: torch.Tensor, spreads: bool
-) -> Distance:
+    result: torch.Tensor, truth: torch.Tensor, pytorch: torch.Tensor, *, spreads: bool
+) -> list[Distance]:
+    """For each index of their first axis. Only real numbers come with more than one."""
     if truth.numel() == 0:
-        return Distance(0, 0, 0)
+        return [Distance(0, 0, 0)]
     if not (truth.is_floating_point() or truth.is_complex()):
-        wrong = (result != truth).reshape(-1)
+        wrong = (result[0] != truth[0]).reshape(-1)
         share = math.sqrt(int(wrong.sum()) / wrong.numel())
-        return Distance(share, math.inf if share else 0, int(wrong.byte().argmax()))
+        return [Distance(share, math.inf if share else 0, int(wrong.byte().argmax()))]
 
     # Sums stay on the device until the end, since each number fetched is a wait for it.
-    squares, count, total = truth.new_zeros(3, dtype=torch.float64)
+    squares, count, total, overflows = truth.new_zeros(4, len(truth), dtype=torch.float64)
     for true, own in _pieces(truth, pytorch):
-        finite = true.isfinite() & own.isfinite()
-        squares, count = squares + true.where(finite, 0).square().sum(), count + finite.sum()
-    scale = (squares / count.clamp(min=1)).sqrt()
+        is_true = true.isfinite()
+        finite = is_true & own.isfinite()
+        squares, count = squares + true.where(finite, 0).square().sum(1), count + finite.sum(1)
+        overflows = overflows + (is_true != finite).any(1)
+    scale = (squares / count.clamp(min=1)).sqrt()[:, None]
 
     peaks, start = [], 0
     for given, true, own in _pieces(result, truth, pytorch):
-        finite, is_given = true.isfinite() & own.isfinite(), given.isfinite()
-        mismatched = ~true.isfinite() & ~own.isfinite() & is_given
+        is_given, is_true, is_own = given.isfinite(), true.isfinite(), own.isfinite()
+        finite, mismatched = is_true & is_own, ~(is_true | is_own) & is_given
         if not spreads:
             mismatched |= (finite & ~is_given) | (true.isinf() & (own == true) & (given != true))
         difference = (given - true).abs().where(finite & is_given, 0).where(~mismatched, math.inf)
         relative = (difference / (true.where(finite, 0).abs() + scale)).nan_to_num(0, math.inf)
-        total = total + difference.square().sum()
-        largest, place = relative.max(0)
+        total = total + difference.square().sum(1)
+        largest, place = relative.max(1)
         peaks += [largest, (place + start).double()]
-        start += true.numel()
-    distance, norm, *found = torch.stack([total, squares, *peaks]).tolist()
-    peak, position = max(zip(found[::2], found[1::2], strict=True), key=lambda entry: entry[0])
-    error = math.sqrt(distance / norm) if norm else math.inf if distance else 0
-    position = int(position) // (2 if truth.is_complex() else 1)
-    return Distance(error, peak, position, from_zero=0 if norm else math.sqrt(distance))
+        start += true.shape[1]
 
+    def of_row(distance: float, norm: float, overflow: float, *found: float) -> Distance:
+        peak, position = max(zip(found[::2], found[1::2], strict=True), key=lambda entry: entry[0])
+        error = math.sqrt(distance / norm) if norm else math.inf if distance else 0
+        place = int(position) // (2 if truth.is_complex() else 1)
+        return Distance(error, peak, place, overflow > 0, 0 if norm else math.sqrt(distance))
 
-def overflowed(truth: torch.Tensor, pytorch: torch.Tensor) -> bool:
-    """Whether PyTorch's own result is not finite somewhere that the truth is."""
-    return any(
-        bool((true.isfinite() & ~own.isfinite()).any()) for true, own in _pieces(truth, pytorch)
-    )
+    return [of_row(*row) for row in torch.stack([total, squares, overflows, *peaks], 1).tolist()]
 
 
 def is_identical(a: torch.Tensor, b: torch.Tensor) -> bool:

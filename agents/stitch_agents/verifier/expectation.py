@@ -1,6 +1,5 @@
 """What the original does in a trial, and how far from that each result may be."""
 
-import itertools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -9,13 +8,14 @@ from typing import Literal, NamedTuple
 import torch
 
 from stitch_agents.jobs import Precision
+from stitch_agents.verifier import room
 from stitch_agents.verifier.compare import (
+    CHUNK,
     MARGIN,
     Distance,
     Tolerance,
     explain,
     measure_each,
-    overflowed,
     worst_element,
 )
 from stitch_agents.verifier.transport.tensors import Tensors
@@ -59,11 +59,11 @@ class Expectation:
 
     def distances(self, items: Iterable[Item], results: list[Tensors]) -> dict[Item, Distance]:
         found: dict[Item, Distance] = {}
-        for is_unreached, group in itertools.groupby(items, lambda item: item.is_unreached):
-            # Those that are masked are copies, and are made one at a time.
-            for batch in ([item] for item in group) if is_unreached else [[*group]]:
-                compared = [(results[i.call][i.name], *self._known(i)) for i in batch]
-                found |= zip(batch, measure_each(compared, spreads=self.trial.spreads), strict=True)
+        truths = {item: self.truth[item.call][item.name] for item in items}
+        # Those that are masked are copies, and are made a few at a time.
+        for batch in room.in_batches(truths, 8 * CHUNK if self.unreached else math.inf):
+            compared = [(results[i.call][i.name], *self._known(i)) for i in batch]
+            found |= zip(batch, measure_each(compared, spreads=self.trial.spreads), strict=True)
         return found
 
     def distance(self, item: Item, results: list[Tensors]) -> Distance:
@@ -82,7 +82,7 @@ class Expectation:
         items += [Item(call, k, True) for call, masks in enumerate(self.unreached) for k in masks]
         tolerances = {
             item: Tolerance(math.inf, math.inf)
-            if not (self.trial.spreads or own.is_finite) and overflowed(*self._known(item))
+            if own.is_overflowed and not self.trial.spreads
             else Tolerance.around(own, precision)
             for item, own in self.distances(items, self.pytorch).items()
         }

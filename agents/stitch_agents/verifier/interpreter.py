@@ -2,6 +2,7 @@
 
 from collections.abc import Container, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from functools import lru_cache
 from typing import Any, Self
 
 import torch
@@ -32,7 +33,7 @@ _EXACT[aten._grouped_mm.default] = exact_grouped_mm
 
 def widen(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
-        return value.to(_WIDER.get(value.dtype, value.dtype))
+        return value.to(_WIDER[value.dtype]) if value.dtype in _WIDER else value
     return _WIDER.get(value, value) if isinstance(value, torch.dtype) else value
 
 
@@ -63,8 +64,12 @@ def is_narrowing_cast(node: fx.Node) -> bool:
     return bool(result.dtype in _WIDER and result.dtype.itemsize < source.dtype.itemsize)
 
 
-def _is_draw(node: fx.Node) -> bool:
-    return isinstance(node.target, torch._ops.OpOverload) and is_random(node.target)
+@lru_cache(2)
+def _survey(graph: fx.Graph) -> tuple[dict[fx.Node, list[fx.Node]], set[fx.Node]]:
+    """What each node is the last to read, and the nodes that draw. A graph is run many times."""
+    operators = (node for node in graph.nodes if isinstance(node.target, torch._ops.OpOverload))
+    last_uses = fx.Interpreter(torch.nn.Module(), graph=graph).user_to_last_uses
+    return last_uses, {node for node in operators if is_random(node.target)}
 
 
 class Interpreter(fx.Interpreter):
@@ -83,7 +88,8 @@ class Interpreter(fx.Interpreter):
         keeps_casts: bool,
         routing: Routing | None,
     ) -> None:
-        super().__init__(torch.nn.Module(), graph=captured.graph)
+        super().__init__(torch.nn.Module(), garbage_collect_values=False, graph=captured.graph)
+        self._last_uses, self._draws = _survey(captured.graph)
         self._captured, self._owner, self._device = captured, module, device
         self._exact, self._keeps_casts = exact, keeps_casts
         self._routing = routing
@@ -104,7 +110,7 @@ class Interpreter(fx.Interpreter):
     def store(self, node: fx.Node, value: Any) -> None:
         """For a caller of `run_node`: keep the node's result, and free what it was last to read."""
         self.env[node] = value
-        for dead in self.user_to_last_uses.get(node, ()):
+        for dead in self._last_uses.get(node, ()):
             del self.env[dead]
 
     def run_with(self, node: fx.Node, values: Mapping[fx.Node, Any]) -> Any:
@@ -119,7 +125,7 @@ class Interpreter(fx.Interpreter):
     def keeping_generators(self, node: fx.Node) -> AbstractContextManager[Any]:
         """So that another interpreter draws the same numbers for this node."""
         gpus = [self._device] if self._device.type == "cuda" else []
-        return torch.random.fork_rng(gpus) if _is_draw(node) else nullcontext()
+        return torch.random.fork_rng(gpus) if node in self._draws else nullcontext()
 
     def call(self, tensors: Mapping[str, torch.Tensor]) -> tuple[Any, dict[str, torch.Tensor]]:
         """What `forward` returns, and what it updates."""
@@ -150,7 +156,7 @@ class Interpreter(fx.Interpreter):
         operands: Any = fx.node.map_aggregate((n.args, n.kwargs), self._operand)
         if n in self.unrounded and op.overloadpacket in (aten.round, *_CASTS):
             return operands[0][0]
-        if _is_draw(n):
+        if n in self._draws:
             # Drawn in the original's type, so that the same seed gives the same numbers.
             def narrow(value: Any, node: Any) -> Any:
                 return (

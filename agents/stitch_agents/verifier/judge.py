@@ -9,7 +9,7 @@ from stitch_agents.models.context import Context
 from stitch_agents.models.under_test import EXAMPLE_SEED
 from stitch_agents.verifier import room
 from stitch_agents.verifier.candidate import Candidate, RefusalError
-from stitch_agents.verifier.compare import first_changed, is_identical
+from stitch_agents.verifier.compare import first_changed
 from stitch_agents.verifier.evidence import Evidence
 from stitch_agents.verifier.expectation import Expectation, Item
 from stitch_agents.verifier.observation import KEPT_ELEMENTS, sample
@@ -211,18 +211,19 @@ class Judge:
         def fail(code: str, message: str) -> JobError:
             return candidate.error(Status.WRONG, code, f"{message} {when}.")
 
-        for name, tensor in given.items():
-            key = f"the argument {name}"
-            if name not in survey.changed_arguments and not (
-                key in seen and is_identical(seen[key], tensor)
-            ):
-                raise fail("changes-input", f"The candidate changes its argument {name}")
-        for name, kept in self._earlier.items():
-            now = seen.get(f"the earlier {name}")
-            if now is not None and not survey.returns_views and not is_identical(now, kept):
-                raise fail(
-                    "overwrites-result", f"A later call overwrites the {name} that its caller kept,"
-                )
+        def changed(prefix: str, before: Tensors) -> str | None:
+            return first_changed(
+                {k: seen[prefix + k] for k in before if prefix + k in seen}, before
+            )
+
+        unwritten = {k: t for k, t in given.items() if k not in survey.changed_arguments}
+        if name := changed("the argument ", unwritten):
+            raise fail("changes-input", f"The candidate changes its argument {name}")
+        kept = {k: t for k, t in self._earlier.items() if f"the earlier {k}" in seen}
+        if not survey.returns_views and (name := changed("the earlier ", kept)):
+            raise fail(
+                "overwrites-result", f"A later call overwrites the {name} that its caller kept,"
+            )
         outputs = {name: tensor for name, tensor in seen.items() if name.startswith("output")}
         self._earlier = {name: out for name, out in outputs.items() if out.numel() <= KEPT_ELEMENTS}
 

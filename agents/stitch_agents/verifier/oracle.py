@@ -244,7 +244,7 @@ class Oracle:
         More samples could only widen them, so this stops as soon as they admit `results`.
         """
         reference, seed = self._reference, expected.seed
-        distances = {item: expected.distance(item, results) for item in expected.misses(results)}
+        distances = expected.distances(expected.misses(results), results)
         if any(math.isinf(distance.error) for distance in distances.values()):
             return expected
         with neighbours(reference, expected.calls, self._inputs.free, seed) as nearby:

@@ -73,10 +73,7 @@ def unreached(
 
 def where_pytorch_is_accurate(expected: Expectation) -> Expectation:
     """Without the items in which PyTorch loses even one element to the outlier."""
-    tolerances = {
-        item: tolerance
-        for item, tolerance in expected.tolerances.items()
-        if tolerance.is_telling
-        and (item.is_unreached or expected.distance(item, expected.pytorch).peak <= UNSTABLE)
-    }
+    telling = {item: each for item, each in expected.tolerances.items() if each.is_telling}
+    own = expected.distances((item for item in telling if not item.is_unreached), expected.pytorch)
+    tolerances = {k: t for k, t in telling.items() if k.is_unreached or own[k].peak <= UNSTABLE}
     return replace(expected, tolerances=tolerances)

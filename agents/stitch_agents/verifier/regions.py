@@ -64,11 +64,19 @@ def recomputed(
     holds, found = defaultdict[int, set[str]](set), {}
     for name, _, base in tensors:
         holds[base] |= {original_name(name)} & arguments
+    users = defaultdict[str, list[str]](list)
+    for name, needed in nearest.items():
+        for each in needed:
+            users[each].append(name)
+    constants = [name for name, needed in nearest.items() if not needed]
     for reads, writes in uses:
-        fed, derivable = set[str]().union(*(holds[tensors[i][2]] for i in reads)), set[str]()
-        for name, needed in nearest.items():
-            if name not in fed and all(each in fed or each in derivable for each in needed):
-                derivable.add(name)
+        fed = set[str]().union(*(holds[tensors[i][2]] for i in reads))
+        known, tried = set(fed), [*constants, *(user for each in fed for user in users[each])]
+        while tried:
+            if (name := tried.pop()) not in known and nearest[name] <= known:
+                known.add(name)
+                tried += users[name]
+        derivable = known - fed
         for full_name, _, base in (tensors[index] for index in writes):
             name, inside = original_name(full_name), set[str]()
             holds[base] |= {name} if name in nearest else fed

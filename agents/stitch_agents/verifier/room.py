@@ -5,11 +5,12 @@ Two more copies of a 16-bit 8B model would not fit in 80 GB.
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TypeVar
 
 import torch
 
-from stitch_agents.verifier.transport.tensors import Tensors
+K = TypeVar("K")
 
 SHARE = 1 / 4
 """Of what is free. The float64 run needs the rest."""
@@ -19,9 +20,9 @@ def spare_bytes(device: torch.device) -> float:
     return SHARE * torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else math.inf
 
 
-def in_batches(tensors: Tensors, limit: float) -> Iterator[Tensors]:
+def in_batches(tensors: Mapping[K, torch.Tensor], limit: float) -> Iterator[dict[K, torch.Tensor]]:
     """Each of at most `limit` bytes, or of one tensor."""
-    batch, used = Tensors(), 0
+    batch, used = dict[K, torch.Tensor](), 0
     for name, tensor in tensors.items():
         if batch and used + tensor.nbytes > limit:
             yield batch

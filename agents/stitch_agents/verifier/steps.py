@@ -23,7 +23,6 @@ from stitch_agents.verifier.compare import (
     Tolerance,
     explain,
     measure,
-    overflowed,
     worst_element,
 )
 from stitch_agents.verifier.folded_norms import SCALED, folded_norms
@@ -135,9 +134,8 @@ class StepCheck:
                         del unfed[last][node]
                 truth, pytorch = unfed.pop(name, {}).get(node, (truth, pytorch))
                 error = measure(pytorch, truth, pytorch, spreads=spreads)
-                is_overflowed = not error.is_finite and overflowed(truth, pytorch)
                 tolerance = Tolerance.around(error, reference.precision)
-                facts = (tolerance, is_overflowed, node in own.unrounded)
+                facts = (tolerance, error.is_overflowed, node in own.unrounded)
                 expected = _Expected(name, truth, pytorch, *facts)
                 yield expected
                 truth = expected.stored(kinds[name])
