@@ -54,11 +54,12 @@ _SETTINGS = {
     "specialize_float": True,  # else each would be an input that is read back on the CPU
     "skip_nnmodule_hook_guards": False,  # else a hook that is added later would be skipped
     "skip_guards_on_constant_func_defaults": False,  # a later process may have others
+    "run_gc_after_compile": False,
 }
 
 
 @contextmanager
-def _without_collections() -> Iterator[None]:
+def without_collections() -> Iterator[None]:
     """They would take a tenth of a trace's time, and a quarter of a stored one's."""
     was_enabled = gc.isenabled()
     gc.disable()
@@ -77,7 +78,7 @@ def _tracing(memos: Memos, *, is_whole: bool = True) -> Iterator[None]:
         _SHAPES.patch(use_duck_shape=False),
         answering_as_eager(is_whole=is_whole),
         memos.checking(is_whole=is_whole),
-        _without_collections() if is_whole else nullcontext(),
+        without_collections() if is_whole else nullcontext(),
     ):
         yield
 

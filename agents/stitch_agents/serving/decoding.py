@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from stitch_agents.serving.buffers import separate
-from stitch_agents.serving.calls import Served
+from stitch_agents.serving.calls import Served, without_collections
 from stitch_agents.serving.rehearsal import Uncopyable, copy_of, same_draws
 from stitch_agents.serving.sampling import Criteria, chained, is_inert, last_length
 from stitch_agents.serving.stand_ins import LateStop, LookingAhead, Repeating
@@ -51,7 +51,12 @@ def _rehearse(loop: Any, served: Served, call: dict[str, Any], kwargs: dict[str,
     steps = min(REHEARSED_TOKENS, last_length(call["stopping_criteria"]) - ids.shape[-1])
     stop = LateStop(loop.__globals__["StopCheck"](None), 0, is_private=True, is_undisturbed=False)
     model = LookingAhead(served.module, stop, steps)
-    with served.backend.summary.rehearsing(), same_draws(), suppress(Abandoned, Uncopyable):
+    with (
+        served.backend.summary.rehearsing(),
+        same_draws(),
+        suppress(Abandoned, Uncopyable),
+        without_collections(),  # until the wait for the programs
+    ):
         copied = copy_of(kwargs, served.module)
         _run(loop, model, call | plain | {"generation_config": config, "streamer": None}, copied)
 

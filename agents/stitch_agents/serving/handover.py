@@ -11,6 +11,7 @@ import torch
 from stitch_agents.verifier.transport import gpu_buffer
 from stitch_runtime.errors import StitchError
 from stitch_runtime.subclasses import plain_tensors, rewrapped
+from stitch_runtime.weights import address
 
 Calls = list[list[torch.Tensor]]
 Weights = Mapping[str, torch.Tensor]
@@ -45,6 +46,14 @@ def _save(value: object, path: Path) -> None:
         writer.write_end_of_file()
 
 
+def _copy_out(places: list[tuple[torch.Tensor, int]]) -> bool:
+    """Each weight to its address, laid out as `_like` has it, with few waits for the GPU."""
+    odd = ((weight.clone(), to) for weight, to in places if not weight.is_contiguous())
+    return gpu_buffer.copy_all(
+        (to, address(weight), weight.nbytes) for weight, to in places if weight.is_contiguous()
+    ) and all(gpu_buffer.copy(to, dense.data_ptr(), dense.nbytes) for dense, to in odd)
+
+
 @contextmanager
 def offering(weights: Weights, calls: Calls, saved: Path, device: torch.device) -> Iterator[None]:
     """Weights stay on the GPU where they can, which takes milliseconds in place of seconds."""
@@ -55,13 +64,9 @@ def offering(weights: Weights, calls: Calls, saved: Path, device: torch.device) 
         handle, offsets = None, _offsets(weights)
         if weights and is_plain and is_shared and has_room(weights, device):
             torch.cuda.synchronize()  # which gives this thread the context
-            address, handle = stack.enter_context(gpu_buffer.offering(offsets[-1]))
-            for weight, offset in zip(tensors, offsets, strict=False):
-                dense = weight.clone()
-                if not (
-                    handle and gpu_buffer.copy(address + offset, dense.data_ptr(), dense.nbytes)
-                ):
-                    handle = None
+            start, handle = stack.enter_context(gpu_buffer.offering(offsets[-1]))
+            places = zip(tensors, (start + offset for offset in offsets), strict=False)
+            handle = handle if handle and _copy_out([*places]) else None
         forms = {path: _like(weight, "meta") for path, weight in weights.items()} if handle else {}
         _save((forms or dict(weights), calls, handle), saved)
         yield
@@ -73,11 +78,10 @@ def take(saved: str) -> tuple[Weights, Calls]:
     weights, calls, handle = torch.load(saved, to_cpu, mmap=True, weights_only=False)
     if handle:
         weights = {path: _like(form, "cuda") for path, form in weights.items()}
-        with gpu_buffer.opening(handle) as address:
+        with gpu_buffer.opening(handle) as start:
             places = zip(plain_tensors(weights).values(), _offsets(weights), strict=False)
-            if not address or not all(
-                gpu_buffer.copy(weight.data_ptr(), address + offset, weight.nbytes)
-                for weight, offset in places
+            if not start or not gpu_buffer.copy_all(
+                (weight.data_ptr(), start + offset, weight.nbytes) for weight, offset in places
             ):
                 raise StitchError("This system does not let a worker read the GPU's memory.")
     return weights, calls

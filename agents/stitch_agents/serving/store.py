@@ -106,6 +106,7 @@ class Stored:
         self._is_tuned = not thread.is_generating
         """Timing kernels takes as long as all the rest, and a prefill runs once for a reply."""
         self._loaded = futures.Future[str]()
+        self._is_under_way = threading.Event()
 
     def _write_source(self) -> None:
         """Not if it is there, since a folder that was shipped may be read-only."""
@@ -138,8 +139,11 @@ class Stored:
                 self._loaded.set_result(self._verified(weights, calls))
             except BaseException as error:
                 self._loaded.set_exception(error)
+            self._is_under_way.set()
 
         threading.Thread(target=work, daemon=True).start()
+        # Beside a thread that traces, each of its many system calls would wait 5 ms for the GIL.
+        self._is_under_way.wait(LOOKUP_SECONDS)
 
     def _verified(self, weights: Mapping[str, torch.Tensor], calls: Calls) -> str:
         """The key of the files that passed."""
@@ -191,7 +195,9 @@ class Stored:
                 serving=self._serving,
                 keeps_lengths=True,
             )
-            result = _pool(os.getpid()).start(job).wait()
+            running = _pool(os.getpid()).start(job)
+            self._is_under_way.set()
+            result = running.wait()
         return None if result.correct else result.findings[0]
 
     def _refusal(self, failure: Finding) -> NotCompiledError:
