@@ -24,7 +24,7 @@ class Power:
     proof: Expectation | None
     """A trial that rejects both controls."""
     ignored: list[str]
-    """Inputs whose values make no difference."""
+    """Inputs whose values make no difference, if they were looked for."""
     reason: str = ""
     """Why there is no proof."""
     control: list[Tensors] | None = None
@@ -68,13 +68,15 @@ class Controls:
         self._reference, self._inputs, self._oracle = reference, inputs, oracle
         self.other_weights: list[Tensors] | None = None
         """The answer to the example trial under other weights, if there are any."""
+        self.finds_ignored = True
+        """That takes a float64 run for each input."""
 
     def _is_unchanged(self, base: Expectation, calls: list[Tensors]) -> bool:
         return _same(self._oracle.truth(base, calls, base.seed), base.truth)
 
     def _ignored(self, base: Expectation) -> list[str]:
         other = self._inputs.make(MIXED_SIGNS, len(base.calls))
-        if self._reference.survey.is_stateful or len(other) < 2:
+        if self._reference.survey.is_stateful or len(other) < 2 or not self.finds_ignored:
             return []
         return [
             name

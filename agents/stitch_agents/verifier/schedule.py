@@ -50,6 +50,7 @@ class Schedule:
         self.oracle, self.judge, self.candidate, self.stack = oracle, judge, candidate, stack
         self.evidence, checks_steps = judge.evidence, judge.step_check is not None
         self.controls = Controls(reference, inputs, oracle, checks_steps=checks_steps)
+        self.controls.finds_ignored = not context.job.keeps_lengths  # nobody wrote those inputs
         self.source = reference.model.target.file, reference.model.line
         self.bytes_per_sample = reference.survey.trial_bytes / (inputs.batch or 1)
         self.work_per_sample = reference.survey.work / (inputs.batch or 1)
