@@ -35,7 +35,12 @@ def load(name: str, settings: ModelSettings, **placement: Any) -> tuple[Any, Any
     base = str(PeftConfig.from_pretrained(name).base_model_name_or_path) if is_adapter else name
     with loading(base):
         tokenizer: Any = AutoTokenizer.from_pretrained(base)
-        model: Any = AutoModelForCausalLM.from_pretrained(base, dtype=settings.dtype, **placement)
+        model: Any = AutoModelForCausalLM.from_pretrained(
+            base,
+            dtype=settings.dtype,
+            use_kernels=False,  # or it fetches code from the Hub, and fails where it cannot
+            **placement,
+        )
     if not tokenizer.chat_template:
         message = (
             f"{base} has no chat template. Name a model that was tuned to follow instructions."
