@@ -16,6 +16,7 @@ from stitch_agents.training.evaluation import held_out
 from stitch_agents.training.folder import Example, Folder
 from stitch_agents.training.recipe import ModelSettings
 from stitch_agents.training.trainer.client import Client
+from stitch_agents.training.trainer.decoding import decode_in_a_graph
 from stitch_agents.training.trainer.prefixes import share_prefixes
 
 
@@ -34,7 +35,12 @@ def load(name: str, settings: ModelSettings, **placement: Any) -> tuple[Any, Any
     base = str(PeftConfig.from_pretrained(name).base_model_name_or_path) if is_adapter else name
     with loading(base):
         tokenizer: Any = AutoTokenizer.from_pretrained(base)
-        model: Any = AutoModelForCausalLM.from_pretrained(base, dtype=settings.dtype, **placement)
+        model: Any = AutoModelForCausalLM.from_pretrained(
+            base,
+            dtype=settings.dtype,
+            use_kernels=False,  # or it fetches code from the Hub, and fails where it cannot
+            **placement,
+        )
     if not tokenizer.chat_template:
         message = (
             f"{base} has no chat template. Name a model that was tuned to follow instructions."
@@ -75,6 +81,8 @@ def sample(folder: Folder, client: Client, weights: str) -> None:
         eos_token_id=ends,
         pad_token_id=tokenizer.pad_token_id,
     )
+    if torch.cuda.is_available():
+        decode_in_a_graph(model)
     set_seed(recipe.seed)
     for start in range(0, len(examples), recipe.eval.batch):
         texts = [text_of(e, tokenizer) for e in examples[start : start + recipe.eval.batch]]
