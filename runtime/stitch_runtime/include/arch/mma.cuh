@@ -151,8 +151,9 @@ __device__ __forceinline__ void mma(Accumulator<N>& acc, FragmentA<P, K_STEPS>& 
   const uint64_t descriptor = uint32_t(__cvta_generic_to_shared(b)) % (1 << 18) / 16 |
                               place_in_b<P>(STRIDE, 0, 1) << 16 | place_in_b<P>(STRIDE, 8, 0) << 32;
   const auto fence_registers = [&] {  // keeps the compiler from touching those that are in flight
+    // nvcc 13.0 may leave a range-based loop rolled here, and so put the accumulator in local memory.
 #pragma unroll
-    for (float& value : acc.values) asm volatile("" : "+f"(value)::"memory");
+    for (int i = 0; i < N / 2; ++i) asm volatile("" : "+f"(acc.values[i])::"memory");
 #pragma unroll
     for (int i = 0; i < parts<P> * K_STEPS * 4; ++i)
       asm volatile("" : "+r"(a.words[i / 4 / K_STEPS][i / 4 % K_STEPS][i % 4])::"memory");
