@@ -2,6 +2,14 @@ import pytest
 import torch
 
 from helpers import Function, assert_compiles, assert_matches, randomised, stitch
+from stitch_compiler.passes import narrow_choice, routing
+
+
+@pytest.fixture
+def always_direct(monkeypatch):
+    """Each narrow convolution wins its choice, however small it is."""
+    monkeypatch.setattr(routing, "MIN_GEMM", 0)
+    monkeypatch.setattr(narrow_choice, "choose", lambda *_: narrow_choice.DIRECT)
 
 
 @pytest.fixture

@@ -103,6 +103,12 @@ def test_convolution(tmp_path, device, strict, channels, window, pool, kernel):
     check_layer(tmp_path, device, layer, x, kernel, TF32, after, options=options)
 
 
+def test_narrow_convolution(tmp_path, device, strict, always_direct):
+    layer, x = nn.Conv2d(6, 12, 5, padding=2, bias=False), torch.randn(2, 6, 6, 10)
+    kernel, options = "DirectConv<MmaPrecision::split", {"tf32_convolutions": False}
+    check_layer(tmp_path, device, layer, x, kernel, FLOAT32, nn.MaxPool2d(2), options=options)
+
+
 def attention_outliers(q, k, v, bias):
     for value in OUTLIERS:
         case = [t.clone() for t in (q, k, v, bias)]

@@ -114,6 +114,11 @@ class ConvGeometry:
     block_k: int
     """The channels that are packed together for each tap."""
 
+    @property
+    def is_narrow(self) -> bool:
+        """Whether several taps share a step of K."""
+        return self.block_k < 16
+
 
 @dataclass(frozen=True, eq=False)
 class DirectConv(Convolution):

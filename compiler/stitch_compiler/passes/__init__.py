@@ -21,6 +21,7 @@ from stitch_compiler.passes.gemv_fusion import fuse_gemvs
 from stitch_compiler.passes.joined_conv import join_convolutions
 from stitch_compiler.passes.layout import choose_layouts
 from stitch_compiler.passes.loops import roll_loops
+from stitch_compiler.passes.narrow_choice import choose_narrow_convolutions
 from stitch_compiler.passes.narrow_conv import (
     reduce_one_pixel_convolutions,
     reduce_thin_convolutions,
@@ -86,6 +87,7 @@ def pipeline(options: Options) -> list[tuple[str, Pass]]:
         ("use GEMV", lambda graph: use_gemv(graph, options)),
         ("join siblings", lambda graph: join_siblings(graph, options)),
         ("reduce one-pixel convolutions", reduce_one_pixel_convolutions),
+        ("choose narrow convolutions", lambda graph: choose_narrow_convolutions(graph, options)),
         ("use tensor cores", lambda graph: use_tensor_cores(graph, options)),
         ("reduce thin convolutions", reduce_thin_convolutions),
         # Once it is known which convolutions are left to cuDNN.

@@ -7,6 +7,7 @@ in a first layer, the pixels within a stride count as more channels.
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 
@@ -22,6 +23,7 @@ from stitch_compiler.tuning.conv_tiles import count_blocks
 MAX_TAPS = 49
 MAX_LINE = 7
 MAX_WASTE = 2.5
+MAX_NARROW = 8
 MIN_SPLIT_K_CHANNELS = 128
 
 Pooling = tuple[Compute, tuple[int, ...]]
@@ -42,10 +44,13 @@ def _waste(call: Conv) -> float:
     return _channels(call).example * math.prod(_taps(call)) / product(call.b.shape[1:]).example
 
 
-def fits_direct_conv(call: Conv, precision: MmaPrecision) -> bool:
+def _has_small_window(call: Conv) -> bool:
     taps = _taps(call)
-    fits = 1 < math.prod(taps) <= MAX_TAPS and max(taps) <= MAX_LINE
-    return precision != "split" and set(call.dilation) == {1} and fits and _waste(call) <= MAX_WASTE
+    return 1 < math.prod(taps) <= MAX_TAPS and max(taps) <= MAX_LINE and set(call.dilation) == {1}
+
+
+def fits_direct_conv(call: Conv, precision: MmaPrecision) -> bool:
+    return precision != "split" and _has_small_window(call) and _waste(call) <= MAX_WASTE
 
 
 def pooling_of(call: Conv, users: Sequence[Node]) -> Pooling | None:
@@ -73,6 +78,14 @@ def geometry_of(call: Conv, pooling: Pooling | None = None) -> ConvGeometry:
     return ConvGeometry(out.shape[2:], taps, pool, block_k)
 
 
+def narrow_geometry_of(call: Conv, pooling: Pooling | None) -> ConvGeometry | None:
+    """With channels padded to 4 or 8 and not to 16, if there are so few."""
+    channels = (call.b.shape[1] * math.prod(call.stride)).constant
+    if not (channels and channels <= MAX_NARROW and _has_small_window(call)):
+        return None
+    return replace(geometry_of(call, pooling), block_k=(channels + 3) // 4 * 4)
+
+
 def count_splits(call: Conv, sms: int) -> int:
     """Split-K over its channels, where its results alone would not fill the GPU."""
     shape, filters = geometry_of(call), call.b.shape[0].example
@@ -89,8 +102,9 @@ def _operands(
 ) -> tuple[Compute, Element]:
     """The packing of the filters, and a result's sum. Each split is a group of its own."""
     taps, block_k, columns = shape.taps, shape.block_k, call.b.shape[0] // call.groups
-    chunks = (_channels(call) // block_k + splits - 1) // splits
-    digits = [_channels(call), *map(Index.of, call.stride)]
+    channels = Index.of(block_k) if shape.is_narrow else _channels(call)
+    chunks = (channels // block_k + splits - 1) // splits
+    digits = [channels, *map(Index.of, call.stride)]
 
     def place(group: Index, column: Index, channel: Index) -> list[Index]:
         """The filter, the image's channel, and the pixel within a stride."""
@@ -125,8 +139,10 @@ def _operands(
     return right.node, element
 
 
-def direct_conv(call: Conv, precision: MmaPrecision, pooling: Pooling | None) -> list[Node]:
-    packing, convolved = _operands(call, precision, geometry_of(call, pooling), 1)
+def direct_conv(
+    call: Conv, precision: MmaPrecision, pooling: Pooling | None, shape: ConvGeometry | None = None
+) -> list[Node]:
+    packing, convolved = _operands(call, precision, shape or geometry_of(call, pooling), 1)
     out, more = (pooling[0].out, pooling[0].origins) if pooling else (call.out, ())
     origins = (*call.origins, *more)
     return [packing, Compute.define(out, lambda at: finished(call, convolved(at), at), origins)]

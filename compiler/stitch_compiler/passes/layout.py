@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from stitch_compiler.ir import expr
-from stitch_compiler.ir.contractions import Attention, Contraction, contractions
+from stitch_compiler.ir.contractions import Attention, Contraction, DirectConv, contractions
 from stitch_compiler.ir.expr import Load
 from stitch_compiler.ir.graph import (
     Alias,
@@ -27,6 +27,8 @@ from stitch_compiler.passes.fusion import MAX_VIEWS
 def _k_innermost(value: Value, users: Sequence[Node], *, only_for_taps: bool) -> Order | None:
     """The order that makes K contiguous for a generated GEMM, if one reads this tensor."""
     for dot in (d for user in users if isinstance(user, Compute) for d in contractions(user.body)):
+        if isinstance(dot, DirectConv) and dot.geometry.is_narrow:  # it reads planes as well
+            continue
         for load in (
             expr.loads(dot.body)
             if len(dot.over) > only_for_taps and not isinstance(dot, Attention)

@@ -17,7 +17,7 @@ TF32 convolution of stride 1 with nine taps or more
     One kernel for both (`stem.py`), if the image's rows are whole vectors.
 Convolution with under 8 channels per group
     A plain reduction (`narrow_conv.py`), or a tensor-core kernel if it is large. cuDNN would need
-    a change of layout.
+    a change of layout. `narrow_choice.py` may take a direct convolution for either.
 Any other large convolution
     An implicit GEMM, if that saves a pass over memory. The rates are alike in TF32. In 16 bits
     cuDNN is up to twice as fast, so K must also be short.

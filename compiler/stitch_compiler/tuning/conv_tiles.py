@@ -15,6 +15,8 @@ MAX_HALO = 1 << 14
 """Values of its image that a block may hold."""
 MAX_HELD = 192 * 32
 """Those that a block of 128 filters can hold, and leave registers for a second."""
+MAX_NARROW_WEIGHTS = 32 << 10
+"""Bytes of them in a block of a narrow convolution."""
 
 
 def is_planar(conv: DirectConv) -> bool:
@@ -60,12 +62,31 @@ def count_blocks(geometry: ConvGeometry, images: int, filters: int, rows: int) -
     return images * _count(_box(geometry, rows), geometry) * -(-filters // 128)
 
 
+def _stages(conv: DirectConv, tile: Sequence[int], columns: int) -> tuple[int, int]:
+    """The taps in a stage of weights, and the number of stages."""
+    geometry = conv.geometry
+    lines = [math.prod(geometry.taps[axis:]) for axis in range(len(geometry.taps) + 1)]
+    if geometry.is_narrow:
+        return lines[0], 1
+    room = MAX_SHARED - 1024 - (_halo(tile, geometry) + 128) * geometry.block_k * 2
+    line = next(n for n in lines if n * geometry.block_k * columns * 2 <= min(32 << 10, room // 2))
+    iterations = conv.over[-1].extent.example // geometry.block_k * lines[0] // line
+    return line, min(3, room // (line * geometry.block_k * columns * 2), max(iterations, 2))
+
+
+def _most_narrow_columns(conv: DirectConv) -> int:
+    k = padded(math.prod(conv.geometry.taps) * conv.geometry.block_k)
+    column_bytes = k * (4 if conv.precision == "split" else 2)
+    return min(64, MAX_NARROW_WEIGHTS // column_bytes // 16 * 16)
+
+
 def direct_conv_tiles(conv: DirectConv) -> Tiles:
     """A type from `conv/direct.cuh`."""
     geometry = conv.geometry
     groups, all_rows, all_columns = (size.example for size in conv.extent)
     images, planar = groups * all_rows // product(geometry.sizes).example, is_planar(conv)
-    tile = _box(geometry, 192 if planar and all_columns <= 32 else 128, planar)
+    is_tall = planar and all_columns <= 32 and not geometry.is_narrow
+    tile = _box(geometry, 192 if is_tall else 128, planar)
     is_full = all_columns > 96 and _halo(tile, geometry) * geometry.block_k > MAX_HELD
     columns = even(all_columns, 96 if is_full else 128)
 
@@ -76,11 +97,9 @@ def direct_conv_tiles(conv: DirectConv) -> Tiles:
         tile, columns = _box(geometry, 64, planar), even(all_columns, 128)
     while columns > 32 and blocks() < ENOUGH_BLOCKS:
         columns = even(all_columns, padded(columns // 2))
-    room = MAX_SHARED - 1024 - (_halo(tile, geometry) + 128) * geometry.block_k * 2
-    lines = [math.prod(geometry.taps[axis:]) for axis in range(len(geometry.taps) + 1)]
-    line = next(n for n in lines if n * geometry.block_k * columns * 2 <= min(32 << 10, room // 2))
-    iterations = conv.over[-1].extent.example // geometry.block_k * lines[0] // line
-    stages = min(3, room // (line * geometry.block_k * columns * 2), max(iterations, 2))
+    if geometry.is_narrow:
+        columns = even(all_columns, min(columns, _most_narrow_columns(conv)))
+    line, stages = _stages(conv, tile, columns)
     box = dict(zip(("TILE_D", "TILE_H", "TILE_W")[-len(tile) :], tile, strict=True))
     pixels, taps, pool = (
         f"Box<{', '.join(map(str, (1, 1, *sizes)[-3:]))}>"

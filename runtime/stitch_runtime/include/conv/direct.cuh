@@ -3,6 +3,9 @@
 // A block makes a small box of one image's results. It reads the pixels under that box (the halo)
 // once, and keeps them in shared memory as 16-bit values. Each tap of the filter is then an MMA with
 // the same pixels, shifted. A strided first layer runs here too, with a stride's pixels as channels.
+//
+// A narrow convolution has up to 8 channels, and so several taps in each step of K. All its weights are
+// one stage, and it can be `split`.
 #pragma once
 
 #include "../gemm/underflow.cuh"
@@ -32,9 +35,10 @@ struct ConvShape {
 // channels at a time, and STAGES stages of the weights with STAGE_TAPS taps in each.
 template <MmaPrecision P, class Tile, class Taps, class Pool, int BLOCK_N, int BLOCK_K, int STAGE_TAPS, int STAGES>
 struct DirectConv {
-  static_assert(parts<P> == 1, "the halo holds one 16-bit part");
-  static_assert(BLOCK_K == 16 || BLOCK_K == 32, "a thread's share of a pixel is one access of 8 or 16 bytes");
-  static_assert(STAGES >= 2, "one stage fills while another is in use");
+  static constexpr bool is_narrow = BLOCK_K == 4 || BLOCK_K == 8;
+  static_assert(is_narrow || parts<P> == 1, "a long K would lose digits, as tensor cores round sums towards zero");
+  static_assert(is_narrow || BLOCK_K == 16 || BLOCK_K == 32, "a thread's share of a pixel is one access of 8 or 16 bytes");
+  static_assert(is_narrow ? STAGE_TAPS == Taps::volume : STAGES >= 2, "one stage has all, or fills while another is in use");
   static_assert(Taps::volume % STAGE_TAPS == 0, "every stage is full");
   static_assert(16 % Pool::volume == 0, "a pool lies within one warp's 16 rows");
 
@@ -42,16 +46,18 @@ struct DirectConv {
     return Tile::size(axis) * Pool::size(axis) + Taps::size(axis) - 1;
   }
   using Halo = Box<halo_size(0), halo_size(1), halo_size(2)>;
-  static constexpr int threads = 128 * ceil_div(Tile::volume * Pool::volume, 64), k_steps = BLOCK_K / 16;
-  static constexpr int own_pixels = ceil_div(Halo::volume, threads / 4);  // that a thread loads
+  static constexpr int threads = 128 * ceil_div(Tile::volume * Pool::volume, 64), k_steps = ceil_div(BLOCK_K, 16);
+  static constexpr int pixel_cells = is_narrow ? BLOCK_K / 4 : 4;  // the threads that share a pixel
+  static constexpr int own_pixels = ceil_div(Halo::volume, threads / pixel_cells);  // that a thread loads
   static constexpr int stages_per_tile = Taps::volume / STAGE_TAPS;
   // A whole stage is one batch of MMAs where the registers for its fragments can be spared.
   static constexpr int mma_taps = STAGE_TAPS * k_steps <= (BLOCK_N > 96 && BLOCK_N <= 128 ? 5 : 8) ? STAGE_TAPS : 1;
-  using BTiles = TilesOfB<P, BLOCK_N, STAGE_TAPS * BLOCK_K, STAGES, threads>;
+  static constexpr int stage_steps = ceil_div(STAGE_TAPS * BLOCK_K, 16), narrow_mma_steps = 4 / parts<P>;
+  using BTiles = TilesOfB<P, BLOCK_N, stage_steps * 16, STAGES, threads>;
   // Shared memory holds the pipeline, a `Summary` and the halo.
   static constexpr int halo_start = ceil_div(BTiles::Stages::bytes + 8, 128) * 128;
-  static constexpr int shared_bytes = halo_start + own_pixels * threads * k_steps * 8;
-  static constexpr int registers = BLOCK_N / 2 + (own_pixels + mma_taps) * k_steps * 4 + 28;
+  static constexpr int shared_bytes = halo_start + own_pixels * threads * k_steps * parts<P> * 8;
+  static constexpr int registers = BLOCK_N / 2 + (own_pixels + (is_narrow ? 4 : mma_taps)) * k_steps * 4 + 28;
   static constexpr int blocks_per_sm = maximum(65536 / threads / registers, 1);
 
   static unsigned blocks(ConvShape shape) {
@@ -78,7 +84,7 @@ struct DirectConv {
     for (int axis = 2; axis >= 0; --axis)
       corner[axis] = digit(ceil_div(shape.sizes[axis], Tile::size(axis))) * Tile::size(axis);
     const int64_t first_row = block * shape.sizes[0] * shape.sizes[1] * shape.sizes[2];
-    const int k_tiles = shape.channels / BLOCK_K;
+    const int k_tiles = is_narrow ? 1 : shape.channels / BLOCK_K;
     const auto in_image = [&](int halo_pixel) {  // past the padding, it repeats the edge
       int pixel = 0;
 #pragma unroll
@@ -90,11 +96,13 @@ struct DirectConv {
     };
 
     // ---- Loads: the halo into registers, and the weights into the pipeline ----
-    const int quad = LANES == Along::channels ? own_quad() : threadIdx.x / 32 % 4;
-    const int first_pixel = LANES == Along::channels ? threadIdx.x / 4 : threadIdx.x / 128 * 32 + threadIdx.x % 32;
+    const int quad = (LANES == Along::channels ? threadIdx.x : threadIdx.x / 32) % pixel_cells;
+    const int first_pixel =
+        LANES == Along::channels ? threadIdx.x / pixel_cells : threadIdx.x / (32 * pixel_cells) * 32 + threadIdx.x % 32;
     int pixels[own_pixels];
 #pragma unroll
-    for (int i = 0; i < own_pixels; ++i) pixels[i] = in_image(minimum(first_pixel + i * threads / 4, Halo::volume - 1));
+    for (int i = 0; i < own_pixels; ++i)
+      pixels[i] = in_image(minimum(first_pixel + i * threads / pixel_cells, Halo::volume - 1));
     Values values;
     const auto load_halo = [&](int k_tile) {
 #pragma unroll
@@ -107,13 +115,14 @@ struct DirectConv {
     load_halo(0);
 
     if (threadIdx.x == 0) *summary() = {};
-    const BTiles b_tiles = {b, k_tiles * stages_per_tile, first_filter, 0, STAGE_TAPS * BLOCK_K};
+    const BTiles b_tiles = {b, k_tiles * stages_per_tile, first_filter, 0, stage_steps * 16};
     b_tiles.start();
     const float b_loss = largest_of(b.losses().template lane_share<BLOCK_N>(first_filter));
     if (is_scaled<P>) block_barrier();  // for the summary
 
     // ---- Main loop ----
-    const Cell* const own[2] = {halo() + own_pixel(0) * 4 + own_quad(), halo() + own_pixel(1) * 4 + own_quad()};
+    const Cell* const own[2] = {halo() + own_pixel(0) * pixel_cells + own_quad() % pixel_cells,
+                                halo() + own_pixel(1) * pixel_cells + own_quad() % pixel_cells};
     Accumulator<BLOCK_N> acc = {};
     Range range;
     Scale scale;
@@ -122,7 +131,7 @@ struct DirectConv {
       if (is_scaled<P>) propose_scale(values, range, scale);
       b_tiles.advance(k_tile * stages_per_tile);
       if (is_scaled<P>) adopt_scale(scale, acc);
-      store_halo(values, is_scaled<P> ? scale.factor() : 1, halo() + first_pixel * 4 + quad);
+      store_halo(values, is_scaled<P> ? scale.factor() : 1, halo() + first_pixel * pixel_cells + quad);
       if (k_tile + 1 < k_tiles) load_halo(k_tile + 1);
       else if (is_out_of_range<P>(range, scale.limit())) atomicOr(&summary()->is_out_of_range, 1u);
       block_barrier();
@@ -130,10 +139,14 @@ struct DirectConv {
       for (int stage = 0; stage < stages_per_tile; ++stage) {
         if (stage > 0) b_tiles.advance(k_tile * stages_per_tile + stage);
         const uint4* weights = b_tiles.wait(k_tile * stages_per_tile + stage);
+        if constexpr (is_narrow) {
+          multiply_narrow<0>(acc, own, weights);
+        } else {
 #pragma unroll
-        for (int tap = 0; tap < STAGE_TAPS; tap += mma_taps) {
-          auto a = shifted(own, stage * STAGE_TAPS, tap);
-          mma<BLOCK_N>(acc, a, weights + tap * BLOCK_K / 8 * BLOCK_N, true);
+          for (int tap = 0; tap < STAGE_TAPS; tap += mma_taps) {
+            auto a = shifted(own, stage * STAGE_TAPS, tap);
+            mma<BLOCK_N>(acc, a, weights + tap * BLOCK_K / 8 * BLOCK_N, true);
+          }
         }
       }
     }
@@ -155,6 +168,7 @@ struct DirectConv {
     if constexpr (is_scaled<P>) {
       const auto a = [&](int row, int i) {  // K is [channels / BLOCK_K][taps][BLOCK_K]
         constexpr int quads = BLOCK_K / 4;
+        if (is_narrow && i >= Taps::volume * quads) return Quad{};
         const int pixel = in_image(own_pixel(row) + shift(i / quads % Taps::volume));
         return prologue(group, first_row, pixel, i / quads / Taps::volume * quads + i % quads);
       };
@@ -175,7 +189,7 @@ struct DirectConv {
   }
 
  private:
-  using Cell = Vec<uint32_t, 2 * k_steps>;  // one thread's channels of one pixel
+  using Cell = Vec<uint32_t, 2 * k_steps * parts<P>>;  // one thread's channels of one pixel, part by part
   using Values = Vec<float, 4>[own_pixels * k_steps];
   struct Summary {       // of the pixels that the whole block has seen
     unsigned largest;    // the bits of the float that set the scale
@@ -231,7 +245,7 @@ struct DirectConv {
 #pragma unroll
       for (int i = 0; i < 2 * k_steps; ++i) {
         const Vec<float, 4>& four = values[pixel * k_steps + i / 2];
-        convert_pair<P>(four[i % 2 * 2] * factor, four[i % 2 * 2 + 1] * factor, cell[i], cell[i]);
+        convert_pair<P>(four[i % 2 * 2] * factor, four[i % 2 * 2 + 1] * factor, cell[i], cell[i + (parts<P> - 1) * 2]);
       }
       to[pixel * threads] = cell;
     }
@@ -248,6 +262,33 @@ struct DirectConv {
       for (int j = 0; j < 2 * k_steps; ++j) a.words[0][i / 2 * k_steps + j / 2][j % 2 * 2 + i % 2] = cell[j];
     }
     return a;
+  }
+
+  // The steps of K from FIRST on. A row's four threads take neighbouring taps. Past the last tap they
+  // bring zeros, since an infinity times a weight of zero is NaN.
+  template <int FIRST>
+  __device__ __forceinline__ static void multiply_narrow(Accumulator<BLOCK_N>& acc, const Cell* const (&own)[2],
+                                                         const uint4* weights) {
+    constexpr int steps = FIRST + narrow_mma_steps < stage_steps ? narrow_mma_steps : stage_steps - FIRST;
+    constexpr int step_taps = 16 / BLOCK_K;
+    const int own_tap = own_quad() / pixel_cells;
+    FragmentA<P, steps> a;
+#pragma unroll
+    for (int step = 0; step < steps; ++step) {
+      const int tap = (FIRST + step) * step_taps;
+      int further = 0;  // few steps differ in it, so they share their addresses
+#pragma unroll
+      for (int i = 1; i < step_taps; ++i) further = own_tap == i ? shift(tap + i) - shift(tap) : further;
+      const bool exists = tap + step_taps <= Taps::volume || tap + own_tap < Taps::volume;
+#pragma unroll
+      for (int row = 0; row < 2; ++row) {
+        const Cell cell = exists ? (own[row] + further * pixel_cells)[shift(tap) * pixel_cells] : Cell{};
+#pragma unroll
+        for (int i = 0; i < 2 * parts<P>; ++i) a.words[i / 2][step][i % 2 * 2 + row] = cell[i];
+      }
+    }
+    mma<BLOCK_N>(acc, a, weights + place_in_b<P>(BLOCK_N, 0, 2 * FIRST), true);
+    if constexpr (FIRST + steps < stage_steps) multiply_narrow<FIRST + steps>(acc, own, weights);
   }
 
   // No scale is negative, so the largest sum gives the largest result.

@@ -126,7 +126,7 @@ struct Packed {
 };
 
 // Feeds a block's tiles of B through shared memory, STAGES - 1 ahead of the one in use. Tile i starts at
-// column + i * column_step and k = i * k_step.
+// column + i * column_step and k = i * k_step. One stage is enough for one tile only.
 template <MmaPrecision P, int BLOCK_N, int BLOCK_K, int STAGES, int THREADS>
 struct TilesOfB {
   static constexpr int lines = BLOCK_K / 8 * parts<P>;
@@ -137,14 +137,14 @@ struct TilesOfB {
   const Stages pipeline = {};
 
   __device__ void start() const {
-    for (int tile = 0; tile < STAGES - 1; ++tile) load(tile);
+    for (int tile = 0; tile < maximum(STAGES - 1, 1); ++tile) load(tile);
   }
 
   // The whole block calls it before it uses `tile`. After the barrier, all are done with the one before.
   __device__ void advance(int tile) const {
-    pipeline.template wait_copies<STAGES - 2>();
+    pipeline.template wait_copies<(STAGES > 1 ? STAGES - 2 : 0)>();
     block_barrier();
-    load(tile + STAGES - 1);
+    if (STAGES > 1) load(tile + STAGES - 1);
   }
 
   __device__ const uint4* wait(int tile) const { return pipeline.wait_full(tile); }
