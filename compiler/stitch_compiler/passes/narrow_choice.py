@@ -76,10 +76,8 @@ def _alone(call: Conv, chain: Sequence[Compute]) -> Graph:
     def own(value: Value) -> Value:
         if value in written:
             return replace(value, role="temp")
-        role = "weight" if value.is_constant else "input"
-        return Value(
-            value.name, value.shape, value.dtype, role, value.order or contiguous(value.rank)
-        )
+        order = value.order or contiguous(value.rank)
+        return replace(value, role="weight" if value.is_constant else "input", order=order)
 
     def rule(part: Expr) -> Expr:
         return replace(part, value=own(part.value)) if isinstance(part, Load) else part
