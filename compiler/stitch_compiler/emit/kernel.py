@@ -204,12 +204,15 @@ class KernelWriter(ArithmeticWriter):
     @contextmanager
     def _window_loops(self, node: Reduce, loops: list[Var], lanes: list[Var]) -> Iterator[None]:
         nested = [var for inner in expr.reductions(node.body) for var in inner.over]
+        # One long loop over one load would wait for memory in every iteration.
+        is_stream = len(loops) == len(expr.loads(node)) == 1 and not nested
         with ExitStack() as stack:
             for position, var in enumerate(loops):
                 elements = product(v.extent for v in (*loops[position:], *nested, *lanes)).example
                 if var is loops[-1] and elements <= MAX_UNROLLED:
                     self._hold_strips(node.body, var, lanes)
-                pragma = "unroll" if elements <= MAX_UNROLLED else "unroll 1"
+                rolled = f"unroll {8 if is_stream and var.extent.example >= 32 else 1}"
+                pragma = "unroll" if elements <= MAX_UNROLLED else rolled
                 stack.enter_context(self._loop(var, pragma))
             yield
 

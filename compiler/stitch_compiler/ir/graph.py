@@ -214,6 +214,24 @@ class Softmax:
 
 
 @dataclass(frozen=True)
+class PixelSum:
+    source: Value
+    """An image, each of whose channels is added up."""
+    is_mean: bool
+
+
+@dataclass(frozen=True)
+class TransposedConv:
+    """With PyTorch's operands. Its fields mean what those of `Conv` do."""
+
+    a: Value
+    b: Value
+    stride: tuple[int, ...]
+    padding: tuple[int, ...]
+    dilation: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Scatter:
     """A copy of the tensor that `target` loads, with `value` there, for all values of its loops."""
 
@@ -250,6 +268,8 @@ class Compute:
     """What it is the last part of, if that is a softmax."""
     moments_of: tuple[Value, int] | None = None
     """For GroupNorm's first pass: its image, and the pixels in a chunk."""
+    result_of: PixelSum | TransposedConv | None = None
+    """What it is the last part of, for `passes/conv_means.py`."""
     scatter: Scatter | None = None
     """The same result as writes to a tensor, from which `passes/stores.py` makes a store."""
     also: tuple[Value, ...] = ()

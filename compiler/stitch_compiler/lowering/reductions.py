@@ -16,7 +16,7 @@ from stitch_compiler.ir.expr import (
     compare,
     where,
 )
-from stitch_compiler.ir.graph import Value
+from stitch_compiler.ir.graph import PixelSum, Value
 from stitch_compiler.ir.index import Index, flatten, product
 from stitch_compiler.lowering.rows import reduce
 from stitch_compiler.lowering.rules import Site, lowers, read
@@ -33,15 +33,24 @@ def listed_dims(dims: Dims, rank: int) -> list[int]:
     return sorted({dim % rank for dim in listed}) if rank else []
 
 
+def _note_pixel_sum(site: Site, a: Value, dims: Sequence[int], *, is_mean: bool) -> None:
+    if dims and [*dims] == [*range(2, a.rank)]:
+        site.last.result_of = PixelSum(a, is_mean)
+
+
 def mean_of(site: Site, a: Value, dims: Sequence[int], dtype: torch.dtype) -> Value:
     count = read(product(a.shape[d] for d in dims), (), dtype)
-    return reduce(site, "sum", a.__getitem__, a.shape, dims, dtype, lambda total, _: total / count)
+    out = reduce(site, "sum", a.__getitem__, a.shape, dims, dtype, lambda total, _: total / count)
+    _note_pixel_sum(site, a, dims, is_mean=True)
+    return out
 
 
 def _register(op: Reducer, *names: str) -> None:
     @lowers(*names)
     def rule(site: Site, a: Value, dims: Dims = None, *_: Any, **__: Any) -> Value:
         kept = reduce(site, op, a.__getitem__, a.shape, listed_dims(dims, a.rank), site.dtype)
+        if op == "sum":
+            _note_pixel_sum(site, a, listed_dims(dims, a.rank), is_mean=False)
         return reshaped(site, kept, site.shape)
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from stitch_compiler.errors import require
 from stitch_compiler.ir.builders import MAX_THIN
 from stitch_compiler.ir.expr import Expr, constant, guard, within
-from stitch_compiler.ir.graph import Value
+from stitch_compiler.ir.graph import TransposedConv, Value
 from stitch_compiler.ir.index import Index, flatten, product, unflatten
 from stitch_compiler.lowering.library import Ints, batched, biased, conv, convolve
 from stitch_compiler.lowering.rules import Site, lowers, per_axis
@@ -137,11 +137,13 @@ def convolution(
         return conv(site, a, weight, bias, stride, padding, dilation, groups)
     require(all(size.constant for size in weight.shape), "its filter's size varies")
     count = weight.rank - 2
-    geometry = (per_axis(values, count) for values in (stride, dilation, padding))
+    steps, gaps, pads = geometry = [per_axis(each, count) for each in (stride, dilation, padding)]
     axes = [_Axis(n.example, *rest) for n, *rest in zip(weight.shape[2:], *geometry, strict=True)]
     if weight.shape[0].example // groups > MAX_THIN:  # a plain kernel's tiles need whole strides
         axes = [axis.aligned() for axis in axes]
-    return biased(site, _transposed(site, batched(site, a, weight), weight, axes, groups), bias)
+    out = _transposed(site, images := batched(site, a, weight), weight, axes, groups)
+    site.last.result_of = TransposedConv(images, weight, steps, pads, gaps)
+    return biased(site, out, bias)
 
 
 @lowers("aten.conv_transpose1d", "aten.conv_transpose2d", "aten.conv_transpose3d")

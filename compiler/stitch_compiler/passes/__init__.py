@@ -7,7 +7,8 @@ from stitch_compiler.options import Options
 from stitch_compiler.passes.algebra import average_first, reduce_tiny_matmuls
 from stitch_compiler.passes.attention import join_attention
 from stitch_compiler.passes.cleanup import mark_constants, name_tensors, remove_dead
-from stitch_compiler.passes.concat import concatenate_in_place
+from stitch_compiler.passes.concat import concatenate_in_place, store_parts_once
+from stitch_compiler.passes.conv_means import average_before_convolving
 from stitch_compiler.passes.conv_moments import take_moments_in_convolutions
 from stitch_compiler.passes.decode_attention import use_decode_attention
 from stitch_compiler.passes.decode_fusion import fuse_decode_attention
@@ -64,6 +65,8 @@ def pipeline(options: Options) -> list[tuple[str, Pass]]:
         ("recognise quantised", recognise_quantised),
         ("remove dead", remove_dead),
         ("store scales", store_scales),
+        # While a transposed convolution is as lowering left it.
+        ("average before convolving", average_before_convolving),
         # Before epilogues, which fold only what depends on weights alone.
         ("mark constants", mark_constants),
         # Before epilogues, which then apply to the result in its own order.
@@ -120,6 +123,8 @@ def pipeline(options: Options) -> list[tuple[str, Pass]]:
         # Once the epilogues are known.
         ("choose tiles", lambda graph: choose_tiles(graph, options)),
         ("use TMA attention", lambda graph: use_tma_attention(graph, options)),
+        # Once it is known which kernels need dense operands.
+        ("store parts once", store_parts_once),
         # After every pass that fuses or moves a node.
         ("order stores", order_stores),
         ("name tensors", name_tensors),

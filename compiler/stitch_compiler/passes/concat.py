@@ -2,8 +2,13 @@
 
 from collections import Counter
 
-from stitch_compiler.ir.graph import Compute, Graph, Node, Value
+from stitch_compiler.ir import expr
+from stitch_compiler.ir.contractions import Convolution, Gemm, contractions
+from stitch_compiler.ir.graph import Compute, Conv, Graph, Node, Value
+from stitch_compiler.ir.in_place import VECTOR
 from stitch_compiler.ir.index import total
+from stitch_compiler.ir.stem import stem_of
+from stitch_compiler.passes.cleanup import is_own, viewed_in
 from stitch_compiler.passes.fusion import tails
 
 MAX_FUSED_PARTS = 8
@@ -43,8 +48,26 @@ def _families(graph: Graph) -> list[list[tuple[Compute, Parts]]]:
     return found
 
 
+def _convolves(node: Node, image: Value) -> bool:
+    if not isinstance(node, Compute):
+        return isinstance(node, Conv)
+    found = (dot for dot in contractions(node.body) if isinstance(dot, Convolution))
+    return any(load.value is image for dot in found for load in expr.loads(dot.body))
+
+
+def _takes_strides(node: Node | None) -> bool:
+    """Whether it is a kernel that finds every element by its own index arithmetic."""
+    if not isinstance(node, Compute) or node.also or isinstance(node.body, expr.Store):
+        return False
+    dots = contractions(node.body)
+    return not stem_of(node) and all(isinstance(dot, Convolution | Gemm) for dot in dots)
+
+
 def concatenate_in_place(graph: Graph) -> None:
-    """Where one result grows, or a part comes from a reduction. Any other fuses as a whole."""
+    """Where one result grows, a part comes from a reduction, or a skip connection is convolved.
+
+    Any other fuses as a whole.
+    """
     users, reduced = graph.users(), tails(graph)
     new: dict[Node, list[Node]] = {}
     for family in _families(graph):
@@ -52,6 +75,9 @@ def concatenate_in_place(graph: Graph) -> None:
         # A reduction that several parts come from, as in RoPE after a norm, can join none of them.
         heads = Counter(reduced[part] for part in parts if part in reduced)
         absorbs = any(heads[reduced[p]] == len(users[p]) == 1 for p in parts if p in reduced)
+        skips = [p for p in parts if p in reduced and all(map(_takes_strides, users[p]))]
+        is_stored = any(_convolves(user, last.out) for user in users[last.out])
+        absorbs |= is_stored and len({reduced[p] for p in skips}) >= max(len(parts) - 1, 1)
         if len(family) == 1 and not absorbs and len(parts) <= MAX_FUSED_PARTS:
             continue
         written = 0
@@ -62,4 +88,22 @@ def concatenate_in_place(graph: Graph) -> None:
             written = len(own)
             if node is not last:
                 new[node].append(Compute.define(node.out, last.out.__getitem__, node.origins))
+    graph.replace(new)
+
+
+def store_parts_once(graph: Graph) -> None:
+    """A part that others read too, such as a skip connection, lives in the result: no copy."""
+    users, makers, viewed = graph.users(), graph.producers(), viewed_in(graph)
+    new: dict[Node, list[Node]] = {}
+    for piece in graph.nodes:
+        if not (isinstance(piece, Compute) and piece.into and piece.is_view):
+            continue
+        (part,), whole, place = piece.reads, piece.into[0], piece.out
+        is_copy = piece.body is part[piece.at] and part.shape == place.shape
+        is_free = is_own(part, viewed) and whole.role == "temp" and part.order == whole.order
+        if not (is_copy and is_free and all(map(_takes_strides, (makers.get(part), *users[part])))):
+            continue
+        steps = (step for step in (place.start, *place.strides) if step != 1)
+        if all(step.is_multiple_of(VECTOR) for step in steps):
+            part.alias, new[piece] = place.alias, []
     graph.replace(new)

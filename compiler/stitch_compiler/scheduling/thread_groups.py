@@ -9,6 +9,11 @@ from stitch_compiler.ir.index import Var, product
 from stitch_compiler.scheduling.accesses import largest_load, slowest_first, vector_width
 from stitch_compiler.scheduling.nest import BLOCK, ENOUGH_THREADS, Schedule, power_of_two
 
+MIN_ABREAST = 8
+"""Rows whose float32 results fill a sector of memory."""
+MAX_TRANSPOSED = 512
+"""Vectors in a row, of which a block can hold `MIN_ABREAST` in its registers."""
+
 
 def schedule_reduction(plan: Schedule) -> None:
     first = expr.reductions(plan.body)[0]
@@ -46,11 +51,34 @@ def schedule_reduction(plan: Schedule) -> None:
         own = [load for load in expr.loads(reduction) if loops[-1] in load.variables]
         widths = (vector_width(loops[-1], load.value, load.at[0]) for load in own)
         plan.tile(loops[-1], max(widths, default=1))
-    if plan.columns:
-        plan.tile(plan.columns[-1], vector_width(plan.columns[-1], plan.out, plan.offset))
     over = expr.reductions(plan.body)[0].over
     iterations = product(var.extent for var in over if var not in plan.lanes).example
+    if _stores_across_rows(plan) and iterations <= MAX_TRANSPOSED:
+        _schedule_transposing(plan, iterations)
+        return
+    if plan.columns:
+        plan.tile(plan.columns[-1], vector_width(plan.columns[-1], plan.out, plan.offset))
     plan.group_size = power_of_two(min(BLOCK, iterations // 2))
+
+
+def _stores_across_rows(plan: Schedule) -> bool:
+    """As a softmax over channels does, that reads them last and must write them first."""
+    if not (plan.rows and plan.columns):
+        return False
+    return plan.offset.step(plan.rows[-1]) == 1 and plan.rows[-1].extent.example >= MIN_ABREAST
+
+
+def _schedule_transposing(plan: Schedule, iterations: int) -> None:
+    """Neighbouring threads take neighbouring rows, so that their stores fill whole sectors.
+
+    Each stores the results of the vectors that it loaded, which then stay in its registers.
+    """
+    along, source = plan.columns[-1], largest_load(plan.body)
+    loads = (x for x in expr.loads(plan.body) if source and x.value is source.value)
+    plan.tile(along, max((vector_width(along, x.value, x.at[0]) for x in loads), default=1))
+    wanted = max(iterations // 4, ENOUGH_THREADS // max(plan.row_count.example, 1))
+    plan.group_size = power_of_two(min(BLOCK // MIN_ABREAST, iterations // 2, wanted))
+    plan.group_stride = BLOCK // plan.group_size if plan.group_size > 1 else 1
 
 
 def schedule_scan(plan: Schedule, along: Var) -> None:
