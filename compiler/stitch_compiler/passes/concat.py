@@ -94,13 +94,16 @@ def concatenate_in_place(graph: Graph) -> None:
 def store_parts_once(graph: Graph) -> None:
     """A part that others read too, such as a skip connection, lives in the result: no copy."""
     users, makers, viewed = graph.users(), graph.producers(), viewed_in(graph)
+    rivals = (each for choice in graph.choices.values() for each in choice.candidates.values())
+    for rival in (node for each in rivals for node in each.nodes if not _takes_strides(node)):
+        viewed.update(rival.reads, rival.writes)  # it may yet be timed on these
     new: dict[Node, list[Node]] = {}
     for piece in graph.nodes:
         if not (isinstance(piece, Compute) and piece.into and piece.is_view):
             continue
         (part,), whole, place = piece.reads, piece.into[0], piece.out
         is_copy = piece.body is part[piece.at] and part.shape == place.shape
-        is_free = is_own(part, viewed) and whole.role == "temp" and part.order == whole.order
+        is_free = is_own(part, viewed) and is_own(whole, ()) and part.order == whole.order
         if not (is_copy and is_free and all(map(_takes_strides, (makers.get(part), *users[part])))):
             continue
         steps = (step for step in (place.start, *place.strides) if step != 1)

@@ -241,21 +241,21 @@ void launch_group_norm_variance(const Launch& at, In<float> partials, In<float> 
       mean.data, batch);
 }
 
-// down.1:4, up.1:4
+// down.1:4
 // delta = x[n, c_outer * C_INNER + c_inner, h, w] - mean[n, c_outer, 0, 0, 0]
 // rstd = rsqrt(variance[n, c_outer, 0, 0, 0] + 1e-05)
 // biased = delta * rstd * weight[c_outer * C_INNER + c_inner] + bias[c_outer * C_INNER + c_inner]
 // out[n, c_outer * C_INNER + c_inner, h, w] = silu(biased)
-//   out, x: [batch, C, H, W] channels last   mean, variance: [batch, C_OUTER, 1, 1, 1]
-//   weight, bias: [C]
-struct group_norm_silu_config { static constexpr int VEC = 4; };
-__global__ void group_norm_silu_kernel(float* __restrict__ out, const float* __restrict__ x,
-                                       const float* __restrict__ mean,
-                                       const float* __restrict__ variance,
-                                       const float* __restrict__ weight,
-                                       const float* __restrict__ bias, int64_t batch) {
+//   out: [batch, C, H, W] strided   x: [batch, C, H, W] channels last
+//   mean, variance: [batch, C_OUTER, 1, 1, 1]   weight, bias: [C]
+struct group_norm_silu_down_config { static constexpr int VEC = 4; };
+__global__ void group_norm_silu_down_kernel(float* __restrict__ out, const float* __restrict__ x,
+                                            const float* __restrict__ mean,
+                                            const float* __restrict__ variance,
+                                            const float* __restrict__ weight,
+                                            const float* __restrict__ bias, int64_t batch) {
   constexpr int C_OUTER = 4, C_INNER = 4, H = 64, W = 64, C = C_OUTER * C_INNER,
-      VEC = group_norm_silu_config::VEC;
+      VEC = group_norm_silu_down_config::VEC;
   wait_for_inputs();
   const int64_t thread = thread_index();
   if (thread >= batch * H * W * C_OUTER) return;
@@ -275,21 +275,21 @@ __global__ void group_norm_silu_kernel(float* __restrict__ out, const float* __r
     const float biased = scaled + bias_vec[i];
     result[i] = biased * sigmoid(biased);
   }
-  store(out + n * H * W * C + hw * C + c_outer * C_INNER, result);
+  store(out + n * H * W * 2 * C + hw * 2 * C + c_outer * C_INNER, result);
 }
 
-void launch_group_norm_silu(const Launch& at, In<float> x, In<float> mean, In<float> variance,
-                            In<float> weight, In<float> bias, Out<float> out) {
+void launch_group_norm_silu_down(const Launch& at, In<float> x, In<float> mean, In<float> variance,
+                                 In<float> weight, In<float> bias, Out<float> out) {
   const int64_t batch = out.size(0);
-  const unsigned grid = blocks_for(out.numel() / group_norm_silu_config::VEC);
+  const unsigned grid = blocks_for(out.numel() / group_norm_silu_down_config::VEC);
   launch_early(
-      group_norm_silu_kernel, {grid, block_size, 0, at.stream}, out.data, x.data, mean.data,
+      group_norm_silu_down_kernel, {grid, block_size, 0, at.stream}, out.data, x.data, mean.data,
       variance.data, weight.data, bias.data, batch);
 }
 
 // avg_pool2d
 // out[n, c, h, w] = mean_{r,s}(x[n, c, h * R + r, w * S + s])
-//   out: [batch, C, H, W] channels last   x: [batch, C, 64, W_IN] channels last
+//   out: [batch, C, H, W] channels last   x: [batch, C, 64, W_IN] strided
 struct avg_pool2d_config { static constexpr int VEC = 4; };
 __global__ void avg_pool2d_kernel(float* __restrict__ out, const float* __restrict__ x,
                                   int64_t batch) {
@@ -306,7 +306,8 @@ __global__ void avg_pool2d_kernel(float* __restrict__ out, const float* __restri
   for (int r = 0; r < R; ++r) {
     #pragma unroll
     for (int s = 0; s < S; ++s) {
-      const auto x_vec = load<VEC>(x + nh * R * W_IN * C + r * W_IN * C + w * S * C + s * C + c);
+      const auto x_vec =
+          load<VEC>(x + nh * R * W_IN * 2 * C + r * W_IN * 2 * C + w * S * 2 * C + s * 2 * C + c);
       #pragma unroll
       for (int i = 0; i < VEC; ++i) sum[i] += x_vec[i];
     }
@@ -526,27 +527,6 @@ void launch_group_norm_variance_middle(const Launch& at, In<float> partials, In<
       mean.data, batch);
 }
 
-// cat
-// out = x
-//   out: [batch, C, H, W] strided   x: [batch, C, H, W] channels last
-struct cat_config { static constexpr int VEC = 4; };
-__global__ void cat_kernel(float* __restrict__ out, const float* __restrict__ x, int64_t batch) {
-  constexpr int C = 16, H = 64, W = 64, VEC = cat_config::VEC;
-  wait_for_inputs();
-  const int64_t thread = thread_index();
-  if (thread >= batch * H * W * C / VEC) return;
-  const int64_t nhw = thread / (C / VEC);
-  const int c = thread % (C / VEC) * VEC;
-  const auto x_vec = load<VEC>(x + nhw * C + c);
-  store(out + nhw * 2 * C + c, x_vec);
-}
-
-void launch_cat(const Launch& at, In<float> x, Out<float> out) {
-  const int64_t batch = out.size(0);
-  const unsigned grid = blocks_for(out.numel() / cat_config::VEC);
-  launch_early(cat_kernel, {grid, block_size, 0, at.stream}, out.data, x.data, batch);
-}
-
 // middle.1:4
 // delta = x[n, c_outer * 16 + c_inner * 4 + h_inner * W_INNER + w_inner, h_outer, w_outer] -
 //     mean[n, c_outer, 0, 0, 0]
@@ -673,14 +653,61 @@ void launch_pack_weight_up(const Launch& at, In<float> weight, Out<float16> out)
   launch_early(pack_weight_up_kernel, {grid, block_size, 0, at.stream}, out.data, weight.data);
 }
 
+// up.1:4
+// delta = x[n, c_outer * C_INNER + c_inner, h, w] - mean[n, c_outer, 0, 0, 0]
+// rstd = rsqrt(variance[n, c_outer, 0, 0, 0] + 1e-05)
+// biased = delta * rstd * weight[c_outer * C_INNER + c_inner] + bias[c_outer * C_INNER + c_inner]
+// out[n, c_outer * C_INNER + c_inner, h, w] = silu(biased)
+//   out, x: [batch, C, H, W] channels last   mean, variance: [batch, C_OUTER, 1, 1, 1]
+//   weight, bias: [C]
+struct group_norm_silu_config { static constexpr int VEC = 4; };
+__global__ void group_norm_silu_kernel(float* __restrict__ out, const float* __restrict__ x,
+                                       const float* __restrict__ mean,
+                                       const float* __restrict__ variance,
+                                       const float* __restrict__ weight,
+                                       const float* __restrict__ bias, int64_t batch) {
+  constexpr int C_OUTER = 4, C_INNER = 4, H = 64, W = 64, C = C_OUTER * C_INNER,
+      VEC = group_norm_silu_config::VEC;
+  wait_for_inputs();
+  const int64_t thread = thread_index();
+  if (thread >= batch * H * W * C_OUTER) return;
+  const int64_t n = thread / (H * W * C_OUTER);
+  const int rest = thread % (H * W * C_OUTER);
+  const int hw = rest / C_OUTER;
+  const int c_outer = rest % C_OUTER;
+  const auto x_vec = load<VEC>(x + n * H * W * C + hw * C + c_outer * C_INNER);
+  const float mean_val = mean[n * C_OUTER + c_outer];
+  const float variance_val = variance[n * C_OUTER + c_outer];
+  const auto weight_vec = load<VEC>(weight + c_outer * C_INNER);
+  const auto bias_vec = load<VEC>(bias + c_outer * C_INNER);
+  Vec<float, VEC> result;
+  #pragma unroll
+  for (int i = 0; i < VEC; ++i) {
+    const float scaled = (x_vec[i] - mean_val) * rsqrt(variance_val + 1e-05f) * weight_vec[i];
+    const float biased = scaled + bias_vec[i];
+    result[i] = biased * sigmoid(biased);
+  }
+  store(out + n * H * W * C + hw * C + c_outer * C_INNER, result);
+}
+
+void launch_group_norm_silu(const Launch& at, In<float> x, In<float> mean, In<float> variance,
+                            In<float> weight, In<float> bias, Out<float> out) {
+  const int64_t batch = out.size(0);
+  const unsigned grid = blocks_for(out.numel() / group_norm_silu_config::VEC);
+  launch_early(
+      group_norm_silu_kernel, {grid, block_size, 0, at.stream}, out.data, x.data, mean.data,
+      variance.data, weight.data, bias.data, batch);
+}
+
 // log_softmax
 // max_val = max_c(x[n, c, h, w])
 // sum_exp = sum_c(exp(x[n, c, h, w] - max_val))
 // out[n, c, h, w] = x[n, c, h, w] - max_val - log(sum_exp)
 //   out: [batch, C, H, W]   x: [batch, C, H, W] channels last
+struct log_softmax_config { static constexpr int VEC = 4; };
 __global__ void log_softmax_kernel(float* __restrict__ out, const float* __restrict__ x,
                                    int64_t batch) {
-  constexpr int C = 4, H = 64, W = 64, VEC = 4;
+  constexpr int C = 4, H = 64, W = 64, VEC = log_softmax_config::VEC;
   wait_for_inputs();
   const int64_t thread = thread_index();
   if (thread >= batch * H * W) return;
@@ -695,16 +722,16 @@ __global__ void log_softmax_kernel(float* __restrict__ out, const float* __restr
   #pragma unroll
   for (int i = 0; i < VEC; ++i) sum_exp += exp(x_vec_2[i] - max_val);
   const float log_sum = log(sum_exp);
-  #pragma unroll 4
-  for (int c = 0; c < C; ++c) {
-    out[n * C * H * W + c * H * W + hw] = x[n * H * W * C + hw * C + c] - max_val - log_sum;
+  const auto x_vec_3 = load<VEC>(x + n * H * W * C + hw * C);
+  #pragma unroll
+  for (int i = 0; i < VEC; ++i) {
+    out[n * C * H * W + i * H * W + hw] = x_vec_3[i] - max_val - log_sum;
   }
 }
 
 void launch_log_softmax(const Launch& at, In<float> x, Out<float> out) {
-  constexpr int H = 64, W = 64;
   const int64_t batch = out.size(0);
-  const unsigned grid = blocks_for(batch * H * W);
+  const unsigned grid = blocks_for(out.numel() / log_softmax_config::VEC);
   launch_early(log_softmax_kernel, {grid, block_size, 0, at.stream}, out.data, x.data, batch);
 }
 
@@ -728,8 +755,9 @@ void stitch::define(Program& p) {
          down_1_sum_2);
   auto down_1_weight = p.weight<float>("down.1.weight", {16});
   auto down_1_bias = p.weight<float>("down.1.bias", {16});
-  auto down_2 = p.temp<float>("down.2", {batch, 16, 64, 64}, channels_last);
-  p.step("down.1:4", "unet.py:21", launch_group_norm_silu, down_0, down_1_sum, down_1_sum_2,
+  auto joined = p.temp<float>("cat", {batch, 32, 64, 64}, channels_last);
+  auto down_2 = p.view("down.2", joined, {batch, 16, 64, 64}, {131072, 1, 2048, 32});
+  p.step("down.1:4", "unet.py:21", launch_group_norm_silu_down, down_0, down_1_sum, down_1_sum_2,
          down_1_weight, down_1_bias, down_2);
 
   // unet.py:22  coarse = self.middle(nn.functional.avg_pool2d(fine, 2))
@@ -750,11 +778,6 @@ void stitch::define(Program& p) {
   auto middle_1_sum_2 = p.temp<float>("middle.1:sum@2", {batch, 4, 1, 1, 1});
   p.step("middle.1:3", "unet.py:22", launch_group_norm_variance_middle, middle_1_partial,
          middle_1_sum, middle_1_sum_2);
-
-  // unet.py:23  joined = torch.cat([fine, nn.functional.pixel_shuffle(coarse, 2)], dim=1)
-  auto joined = p.temp<float>("cat", {batch, 32, 64, 64}, channels_last);
-  auto down_2_part = p.view("down.2@part", joined, {batch, 16, 64, 64}, {131072, 1, 2048, 32});
-  p.step("cat", "unet.py:23", launch_cat, down_2, down_2_part);
 
   // unet.py:22  coarse = self.middle(nn.functional.avg_pool2d(fine, 2))
   // unet.py:23  joined = torch.cat([fine, nn.functional.pixel_shuffle(coarse, 2)], dim=1)
