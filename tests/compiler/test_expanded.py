@@ -1,6 +1,11 @@
 """A 1x1 convolution and the depthwise one after it, as one kernel."""
 
 import math
+import os
+import shlex
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +17,7 @@ from stitch_agents.planner import autotuner
 from stitch_compiler.emit.candidate import candidate_text
 from stitch_compiler.ir.expanded import expanded_of
 from stitch_compiler.passes import expanded, routing
+from stitch_runtime.build import compilers, toolchain
 
 TF32 = {"tf32_convolutions": True}
 HOPPER = {"hopper_sms": 132, "gpu": "a GPU"}
@@ -108,6 +114,27 @@ def test_huge_values_and_nan_are_as_in_two_kernels(tmp_path, device, strict, mon
             assert_matches(one, other, 2e-3)
     if device == "cpu" and dtype == torch.float32:
         assert_compiles(made.cuda, "sm_90")
+
+
+def test_no_access_leaves_its_buffer_or_shared_memory(tmp_path, monkeypatch):
+    ask = [toolchain.find_host_compiler().path, "-print-file-name=libasan.so"]
+    if not Path(asan := subprocess.check_output(ask, text=True).strip()).is_absolute():
+        pytest.skip("needs AddressSanitizer")
+    include = compilers.SHIM.parents[1] / "include"
+    monkeypatch.setenv("STITCH_HOST_FLAGS", shlex.join(["-Og", "-fsanitize=address", f"-I{include}"]))
+    host, unit, library = compilers.Host(), tmp_path / "unit.o", tmp_path / "library.so"
+    host.compile(Path(__file__).with_name("expanded_bounds.cu"), unit)
+    host.link([unit], library)
+
+    def run(missing_bytes):
+        call = f"import ctypes; print(ctypes.CDLL({str(library)!r}).count_all_wrong({missing_bytes}))"
+        variables = os.environ | {"LD_PRELOAD": asan, "ASAN_OPTIONS": "detect_leaks=0:symbolize=0"}
+        command = [sys.executable, "-S", "-c", call]
+        return subprocess.run(command, env=variables, capture_output=True, text=True, check=False)
+
+    whole, short = run(0), run(4)
+    assert whole.stdout == "0\n", whole.stderr
+    assert "ERROR: AddressSanitizer" in short.stderr
 
 
 def test_the_estimate_decides_until_timing_overrules_it():

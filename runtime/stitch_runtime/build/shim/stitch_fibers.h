@@ -13,6 +13,10 @@
 #include <memory>
 #include <vector>
 
+#ifdef __SANITIZE_ADDRESS__
+#include <sanitizer/asan_interface.h>
+#endif
+
 struct uint3 { unsigned x, y, z; };
 
 struct dim3 {
@@ -77,7 +81,7 @@ class Scheduler {
     warps_.resize((count_ + 31) / 32);
     for (int t = 0; t < count_; ++t)
       threads_[t].index = {t % block.x, t / block.x % block.y, t / block.x / block.y};
-    shared_.resize(shared_bytes / sizeof(Line) + 1);
+    allot_shared(shared_bytes);
     const uint64_t blocks = uint64_t(grid.x) * grid.y * grid.z;
     for (uint64_t i = 0; i < blocks; ++i) {
       const uint64_t b = reverse_ ? blocks - 1 - i : i;
@@ -152,6 +156,17 @@ class Scheduler {
   };
 
   int place(int thread) const { return reverse_ ? count_ - 1 - thread : thread; }  // its own inverse
+
+  // AddressSanitizer sees it end at the launch's last byte.
+  void allot_shared(size_t bytes) {
+    const size_t lines = bytes / sizeof(Line) + 1;
+#ifdef __SANITIZE_ADDRESS__
+    shared_ = std::vector<Line>(lines);
+    ASAN_POISON_MEMORY_REGION(reinterpret_cast<char*>(shared_.data()) + bytes, lines * sizeof(Line) - bytes);
+#else
+    shared_.resize(lines);
+#endif
+  }
 
   bool run_block() {
     for (Thread& thread : threads_) thread.state = State::fresh;
