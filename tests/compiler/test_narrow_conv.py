@@ -83,7 +83,8 @@ def test_hopper_keeps_the_accumulator_in_registers(tmp_path, optimising_nvcc):
 CASES = {
     "dense and pooled": (pooled(nn.Conv2d(6, 16, 5)), 4096, DIRECT, WINDOW),
     "a larger batch": (pooled(nn.Conv2d(6, 16, 5)), 16384, DIRECT, GEMM),
-    "a short K": (pooled(nn.Conv2d(3, 16, 3)), 4096, WINDOW, WINDOW),
+    "three colours": (pooled(nn.Conv2d(3, 16, 3)), 4096, DIRECT, WINDOW),
+    "a short K": (pooled(nn.Conv2d(4, 16, 2)), 4096, WINDOW, WINDOW),
     "another pool": (pooled(nn.Conv2d(6, 16, 5), nn.AvgPool2d(2)), 4096, WINDOW, WINDOW),
     "no pool": (nn.Sequential(nn.Conv2d(6, 16, 5)), 4096, GEMM, GEMM),
 }

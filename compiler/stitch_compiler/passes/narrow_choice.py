@@ -32,7 +32,7 @@ from stitch_compiler.tuning.gemm_tiles import padded
 DIRECT, WINDOW, GEMM = "direct", "window", "implicit GEMM"
 MAX_WASTE = 4
 """The multiplications with padded channels and filters over the needed ones, to be worth timing."""
-MAX_DEFAULT_WASTE, MIN_DEFAULT_K = 2, 72
+MAX_DEFAULT_WASTE, MIN_DEFAULT_K = 2, 27
 """For a pooled one to be direct without being timed."""
 _MULTIPLICATIONS_PER_MICROSECOND = 1e7
 """Of a plain window on an H100."""

@@ -1,7 +1,8 @@
 """Estimates a 1x1 and a depthwise convolution as two kernels and as one, and tiles the latter.
 
 One kernel saves writing and reading the expanded image, and expands the halo of each tile again.
-The rates follow from an H100's specifications. Times are in microseconds.
+The rates are fitted to blocks of MobileNetV2 and EfficientNet on an H100, at batches of 1 to 32.
+Times are in microseconds.
 """
 
 import math
@@ -23,12 +24,15 @@ MAX_TILE, MAX_STRIP = 32, 32
 
 _SM_SHARED, _L2 = 224 << 10, 25 << 20
 _BYTES_PER_MICROSECOND, _L2_BYTES_PER_MICROSECOND = 2.4e6, 4e6
-_INSTRUCTIONS_PER_MICROSECOND = 0.55 * 128 * 1700
+_INSTRUCTIONS_PER_MICROSECOND = 0.72 * 128 * 1700
 """Of one SM's threads, which wait at barriers and for MMAs for the rest of the time."""
-_ALONE = 1.3
+_ALONE = 1.25
 """How much longer a block takes with no other on its SM to fill those waits."""
 _MULTIPLICATIONS_PER_INSTRUCTION = 32
-_LAUNCH, _LOAD_LATENCY, _TILE_LATENCY = 2.0, 1.0, 0.5
+_LAUNCH, _LOAD_LATENCY, _TILE_LATENCY, _PASS_LATENCY = 0.75, 3.2, 0.2, 0.6
+_TAP_INSTRUCTIONS, _TAP_LATENCY = 3.25, 0.5
+"""Of a depthwise convolution by itself, whose threads wait for global memory tap after tap."""
+_MOST_MEASURED_TAPS = 25
 
 
 @dataclass(frozen=True)
@@ -77,18 +81,18 @@ class Problem:
         return self.windows[0].span(h) * self.windows[1].span(w)
 
 
-def _memory_time(moved: int, live: int) -> float:
-    return moved / (_L2_BYTES_PER_MICROSECOND if live <= _L2 else _BYTES_PER_MICROSECOND)
+def _memory_time(moved: int) -> float:
+    return moved / (_L2_BYTES_PER_MICROSECOND if moved <= _L2 else _BYTES_PER_MICROSECOND)
 
 
 def separate_time(problem: Problem, sms: int) -> float:
     image, expanded, result = problem.bytes
     work = (
         expanded / problem.itemsizes[1] * problem.expansion_cost,
-        result / problem.itemsizes[2] * (1.5 * problem.taps + problem.instructions[1]),
+        result / problem.itemsizes[2] * (_TAP_INSTRUCTIONS * problem.taps + problem.instructions[1]),
     )
-    return sum(
-        _LAUNCH + max(_memory_time(moved, moved), count / sms / _INSTRUCTIONS_PER_MICROSECOND)
+    return _TAP_LATENCY * min(problem.taps, _MOST_MEASURED_TAPS) + sum(
+        _LAUNCH + math.hypot(_memory_time(moved), count / sms / _INSTRUCTIONS_PER_MICROSECOND)
         for moved, count in zip((image + expanded, expanded + result), work, strict=True)
     )
 
@@ -104,6 +108,14 @@ def _strip_cost(problem: Problem, tile: ExpandedTile) -> float:
     return strip * (busy + math.ceil(busy / THREADS) * THREADS) / 2 + 3 * problem.taps * THREADS
 
 
+def _splits(tiles: int, n_tiles: int, resident: int) -> int:
+    """The blocks that share a tile's channels, as `ExpandedDepthwise::blocks` decides at launch."""
+    return min(
+        range(1, n_tiles + 1),
+        key=lambda n: math.ceil(tiles * n / resident) * (math.ceil(n_tiles / n) + 2),
+    )
+
+
 def fused_time(problem: Problem, tile: ExpandedTile, sms: int) -> float:
     passes, k = math.ceil(problem.covered(tile.h, tile.w) / PASS_ROWS), padded(problem.k)
     down, across = (math.ceil(n / size) for n, size in zip(problem.result, tile, strict=False))
@@ -112,15 +124,13 @@ def fused_time(problem: Problem, tile: ExpandedTile, sms: int) -> float:
     expanding = passes * PASS_ROWS * (tile.block_n * problem.expansion_cost + k / 2 + 60)
     each = (expanding + _strip_cost(problem, tile)) * (_ALONE if tile.blocks_per_sm == 1 else 1)
 
-    def time(splits: int) -> float:
-        per_sm, count = math.ceil(tiles * splits / sms), math.ceil(n_tiles / splits)
-        waiting = math.ceil(per_sm / tile.blocks_per_sm) * (_LOAD_LATENCY + count * _TILE_LATENCY)
-        working = per_sm * (loading + count * each) / _INSTRUCTIONS_PER_MICROSECOND
-        return math.hypot(waiting, working)
-
+    splits = _splits(tiles, n_tiles, sms * tile.blocks_per_sm)
+    per_sm, count = math.ceil(tiles * splits / sms), math.ceil(n_tiles / splits)
+    latency = _LOAD_LATENCY + count * (_TILE_LATENCY + passes * _PASS_LATENCY)
+    waiting = math.ceil(per_sm / tile.blocks_per_sm) * latency
+    working = per_sm * (loading + count * each) / _INSTRUCTIONS_PER_MICROSECOND
     image, _, result = problem.bytes
-    least = min(map(time, {1, math.ceil(n_tiles / 3), n_tiles, min(n_tiles, 2), min(n_tiles, 3)}))
-    return _LAUNCH + math.hypot(least, _memory_time(image + result, image + result))
+    return _LAUNCH + math.hypot(waiting, working, _memory_time(image + result))
 
 
 def _fitted(problem: Problem, tile: ExpandedTile) -> ExpandedTile | None:
