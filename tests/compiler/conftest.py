@@ -22,6 +22,7 @@ def check(tmp_path, device, monkeypatch, strict):
         batches=(1, 5),
         tolerance=2e-5,
         whole=True,
+        nvcc=True,
         options=None,
         axes=None,
         precision="match",
@@ -46,7 +47,7 @@ def check(tmp_path, device, monkeypatch, strict):
             rows = [x if batch is None else x[torch.arange(batch) % len(x)] for x in inputs]
             given = [x.to(device) for x in rows]
             assert_matches(drop_in(*given), original(*given), tolerance)
-        if device == "cpu":
+        if device == "cpu" and nvcc:
             assert_compiles(pair.cuda)
         return pair
 

@@ -61,5 +61,6 @@ int count_wrong(int h, int w, int splits, int missing_bytes) {
 // In each, the last tile of channels and the last pass are partly empty.
 extern "C" STITCH_API int count_all_wrong(int missing_bytes) {
   return count_wrong<MmaPrecision::float16, 24, 72, 5, 2, 2, 6, 14, 3, 2, 32>(13, 27, 1, missing_bytes) +
-         count_wrong<MmaPrecision::split, 4, 67, 3, 1, 1, 3, 5, 3, 1, 64>(4, 3, 2, missing_bytes);
+         count_wrong<MmaPrecision::split, 4, 67, 3, 1, 1, 3, 5, 3, 1, 64>(4, 3, 2, missing_bytes) +
+         count_wrong<MmaPrecision::bfloat16, 8, 12, 3, 2, 4, 2, 2, 1, 2, 32>(5, 5, 1, missing_bytes);
 }

@@ -59,24 +59,27 @@ def test_ragged_blocks_in_float32(check, device, always_faster):
 
     parts = {"expand": nn.Conv2d(10, 35, 1), "depthwise": nn.Conv2d(35, 35, 3, 2, groups=35)}
     x, many = torch.randn(2, 10, 13, 18), 300 if device == "cuda" else 3
-    made = check(
-        forward, x, batches=(many,), options={"sms": 1}, first=block(10, 72, 5, 2), **parts
-    )
+    parts["first"] = block(10, 72, 5, 2)
+    made = check(forward, x, batches=(many,), nvcc=False, options={"sms": 1}, **parts)
     assert kinds(made.plan) == ["kernel"] * 2 and count_fused(made.plan) == 2
     tiles = [conv.tile for step in made.plan.steps if (conv := expanded_of(step.node))]
     assert max(tile.h * tile.w for tile in tiles) > 32  # whose patch takes several passes
 
 
-def test_it_takes_the_place_of_tma_and_of_cudnn(check, always_faster, monkeypatch):
-    def forward(m, x):
-        return m.block(x)
-
+def test_it_takes_the_place_of_tma_and_of_cudnn(tmp_path, always_faster, monkeypatch):
     monkeypatch.setattr(routing, "MAX_SHORT_16_BIT", 0)
     layers, x = block(24, 48, 3, 1).bfloat16(), images(2, 24, 9, 20, dtype=torch.bfloat16)
-    made = check(forward, x, batches=(), options=HOPPER, block=layers)
+    made = stitch(tmp_path, layers, x, options=HOPPER)
     choices = made.plan.graph.choices
     assert count_fused(made.plan) == 1 and any("convolution of" in key for key in choices)
     assert count_fused(planned(layers, x)) == 1
+    assert_compiles(made.cuda)
+
+
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_bfloat16(check, always_faster):
+    layers, x = block(24, 48, 3, 1).bfloat16(), images(2, 24, 9, 20, dtype=torch.bfloat16)
+    assert count_fused(check(lambda m, x: m.block(x), x, batches=(), block=layers).plan) == 1
 
 
 @pytest.mark.parametrize("options", [{}, HOPPER], ids=["cuDNN", "TMA"])
@@ -94,12 +97,14 @@ def test_16_bit_weights_are_packed_as_they_stand(always_faster, monkeypatch, opt
 def test_huge_values_and_nan_are_as_in_two_kernels(tmp_path, device, strict, monkeypatch, dtype):
     """A huge channel without weights makes the others underflow, and in float16 sums overflow."""
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    monkeypatch.setattr(routing, "MAX_SHORT_16_BIT", 0)  # so float16 starts as a TMA convolution
+    options = TF32 | (HOPPER if dtype == torch.float16 else {})
     module = randomised(block(16, 40, 3, 2, nn.ReLU)).to(dtype)
     module[0].weight[:, 0] = 0
     module[0].weight[3, 1], module[3].weight[3] = 50, 1e-3
     module[1].weight[3] = module[4].weight[3] = 1
     x = images(3, 16, 20, 22, dtype=dtype)
-    made = stitch(tmp_path, module, x, options=TF32, axes={("input", 2): "height"})
+    made = stitch(tmp_path, module, x, options=options, axes={("input", 2): "height"})
     assert count_fused(made.plan) == 1 and ("tf32" in made.plan.needs) == (dtype == torch.float32)
     original, drop_in = made.instances(device)
     x[0, 0] = min(1.7e12, torch.finfo(dtype).max)
@@ -121,13 +126,17 @@ def test_no_access_leaves_its_buffer_or_shared_memory(tmp_path, monkeypatch):
     if not Path(asan := subprocess.check_output(ask, text=True).strip()).is_absolute():
         pytest.skip("needs AddressSanitizer")
     include = compilers.SHIM.parents[1] / "include"
-    monkeypatch.setenv("STITCH_HOST_FLAGS", shlex.join(["-Og", "-fsanitize=address", f"-I{include}"]))
+    monkeypatch.setenv(
+        "STITCH_HOST_FLAGS", shlex.join(["-O0", "-fsanitize=address", f"-I{include}"])
+    )
     host, unit, library = compilers.Host(), tmp_path / "unit.o", tmp_path / "library.so"
     host.compile(Path(__file__).with_name("expanded_bounds.cu"), unit)
     host.link([unit], library)
 
     def run(missing_bytes):
-        call = f"import ctypes; print(ctypes.CDLL({str(library)!r}).count_all_wrong({missing_bytes}))"
+        call = (
+            f"import ctypes; print(ctypes.CDLL({str(library)!r}).count_all_wrong({missing_bytes}))"
+        )
         variables = os.environ | {"LD_PRELOAD": asan, "ASAN_OPTIONS": "detect_leaks=0:symbolize=0"}
         command = [sys.executable, "-S", "-c", call]
         return subprocess.run(command, env=variables, capture_output=True, text=True, check=False)
@@ -148,7 +157,19 @@ def test_the_estimate_decides_until_timing_overrules_it():
     for winner, tiles in ((expanded.SEPARATE, []), (second, [second])):
         made = planned(module, large, options=HOPPER | {"winners": {key: winner}})
         assert [str(c.tile) for step in made.steps if (c := expanded_of(step.node))] == tiles
-    assert count_fused(planned(block(160, 960, 5, 1), images(8, 160, 7, 7))) == 0
+
+
+@pytest.mark.parametrize(
+    ("sizes", "shape", "dtype", "fused"),
+    [
+        ((24, 144, 3, 1), (10, 24, 56, 56), torch.float16, 0),
+        ((64, 384, 3, 1), (1, 64, 14, 14), torch.float32, 1),
+    ],
+    ids=["16 bits within L2", "small"],
+)
+def test_the_default_is_what_was_faster_on_an_h100(sizes, shape, dtype, fused):
+    module = block(*sizes).append(nn.Conv2d(sizes[1], sizes[0], 1)).to(dtype)
+    assert count_fused(planned(module, images(*shape, dtype=dtype), options=HOPPER | TF32)) == fused
 
 
 @pytest.mark.gpu

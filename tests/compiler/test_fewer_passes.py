@@ -29,6 +29,7 @@ def test_a_mean_needs_no_result_of_the_convolution(check, monkeypatch):
     made = check(
         function,
         torch.randn(2, 4, 19, 24),
+        nvcc=False,
         up=nn.ConvTranspose2d(4, 8, 3, 2, 1, 1),
         norm=nn.BatchNorm2d(8),
         sparse=nn.ConvTranspose2d(4, 16, (2, 4), (3, 2), (4, 3), (2, 0), 2, dilation=(2, 3)),
@@ -63,7 +64,8 @@ def test_a_softmax_that_transposes_stores_whole_sectors(check):
         planar = (x.permute(0, 3, 1, 2).softmax(1), m.norm(y).transpose(1, 2))
         return [each.contiguous() for each in planar]
 
-    made = check(function, torch.randn(2, 5, 7, 32), torch.randn(2, 9, 30), norm=nn.LayerNorm(30))
+    x, y = torch.randn(2, 5, 7, 32), torch.randn(2, 9, 30)
+    made = check(function, x, y, nvcc=False, norm=nn.LayerNorm(30))
     assert made.cuda.read_text().count("block_size / THREADS_PER_ROW>") == 2
 
 

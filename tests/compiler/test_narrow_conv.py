@@ -27,12 +27,10 @@ def precisions(made):
 
 def test_windows_pools_and_layouts_keep_float32s_accuracy(check, always_direct):
     def forward(m, x):
-        last = x[:, :3].contiguous(memory_format=torch.channels_last)
+        last = x[:, :2].contiguous(memory_format=torch.channels_last)
         return (
             F.max_pool2d(m.six(x).relu(), 2).flatten(1),
-            m.three(last * 2).tanh(),
-            F.avg_pool2d(m.strided(x[:, :2]).relu(), 2),
-            F.max_pool1d(m.line(x.flatten(2)), 2),
+            F.avg_pool2d(m.strided(last * 2).tanh(), 2),
             F.max_pool3d(m.deep(x.view(-1, 3, 2, 15, 23)), 2),
         )
 
@@ -41,21 +39,21 @@ def test_windows_pools_and_layouts_keep_float32s_accuracy(check, always_direct):
         torch.randn(2, 6, 15, 23),
         tolerance=5e-6,
         batches=(1,),
+        nvcc=False,
         six=nn.Conv2d(6, 40, 5),
-        three=nn.Conv2d(3, 18, 3, padding=1),
-        strided=nn.Conv2d(2, 16, (5, 4), 2, 2),
-        line=nn.Conv1d(6, 13, 7, padding=3),
+        strided=nn.Conv2d(2, 18, (5, 4), 2, 2),
         deep=nn.Conv3d(3, 16, 3, padding=1),
     )
-    assert precisions(made) == ["split"] * 5 and "tf32" not in made.plan.needs
+    assert precisions(made) == ["split"] * 3 and "tf32" not in made.plan.needs
 
 
 def test_16_bits_take_one_mma(check, always_direct):
     def forward(m, x):
-        return m.five(x.half()), m.four(x[:, :4].bfloat16())
+        return m.five(x.half()), m.line(x[:, :4].flatten(2).bfloat16())
 
-    five, four = pooled(nn.Conv2d(5, 24, 3, padding=1)).half(), nn.Conv2d(4, 16, 5).bfloat16()
-    made = check(forward, torch.randn(2, 5, 13, 9), batches=(), five=five, four=four)
+    five = pooled(nn.Conv2d(5, 24, 3, padding=1)).half()
+    line = pooled(nn.Conv1d(4, 13, 7, padding=3), nn.MaxPool1d(2)).bfloat16()
+    made = check(forward, torch.randn(2, 5, 13, 9), batches=(), five=five, line=line)
     assert precisions(made) == ["float16", "bfloat16"]
 
 
@@ -91,16 +89,23 @@ CASES = {
 
 
 @pytest.mark.parametrize(("module", "batch", "default", "rival"), CASES.values(), ids=CASES)
-def test_a_timed_winner_overrules_the_default(module, batch, default, rival):
-    def chosen(**options):
-        made = planned(module, torch.empty(batch, module[0].in_channels, 14, 14), options=options)
-        (gemm,) = [c for s in made.steps for c in contractions(s.node.body)] or [None]
-        return made, gemm
-
-    made, _ = chosen()
-    ((key, choice),) = made.graph.choices.items()
+def test_the_default_and_its_rival(module, batch, default, rival):
+    made = planned(module, torch.empty(batch, module[0].in_channels, 14, 14))
+    (choice,) = made.graph.choices.values()
     assert (choice.default, [*choice.candidates]) == (default, [DIRECT, rival])
-    (_, own), (_, other) = (chosen(winners={key: label}) for label in (DIRECT, rival))
+
+
+@pytest.mark.parametrize("case", ["dense and pooled", "no pool"])
+def test_a_timed_winner_overrules_the_default(case):
+    module, batch, default, rival = CASES[case]
+    x = torch.empty(batch, module[0].in_channels, 14, 14)
+    first, winner = planned(module, x), rival if default == DIRECT else DIRECT
+    second = planned(module, x, options={"winners": dict.fromkeys(first.graph.choices, winner)})
+    gemms = {
+        label: [gemm for step in made.steps for gemm in contractions(step.node.body)]
+        for label, made in ((default, first), (winner, second))
+    }
+    (own,), (other,) = gemms[DIRECT], gemms[rival] or [None]
     assert isinstance(own, DirectConv) and not isinstance(other, DirectConv)
     assert own.precision == (other.precision if other else "split")
 

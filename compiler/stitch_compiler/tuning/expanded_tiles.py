@@ -89,7 +89,9 @@ def separate_time(problem: Problem, sms: int) -> float:
     image, expanded, result = problem.bytes
     work = (
         expanded / problem.itemsizes[1] * problem.expansion_cost,
-        result / problem.itemsizes[2] * (_TAP_INSTRUCTIONS * problem.taps + problem.instructions[1]),
+        result
+        / problem.itemsizes[2]
+        * (_TAP_INSTRUCTIONS * problem.taps + problem.instructions[1]),
     )
     return _TAP_LATENCY * min(problem.taps, _MOST_MEASURED_TAPS) + sum(
         _LAUNCH + math.hypot(_memory_time(moved), count / sms / _INSTRUCTIONS_PER_MICROSECOND)
