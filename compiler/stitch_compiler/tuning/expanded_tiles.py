@@ -140,7 +140,8 @@ def _fitted(problem: Problem, tile: ExpandedTile) -> ExpandedTile | None:
     pixels, k = problem.covered(tile.h, tile.w), padded(problem.k)
     passes, words = math.ceil(pixels / PASS_ROWS), k // 4 * problem.parts
     convolving = (problem.taps + tile.strip_h * tile.strip_w) * tile.width + 30
-    registers = passes * words + max(tile.block_n // 2 + 52, convolving, k // 2 - words + 40)
+    held = passes * (words + 1)  # A, and the place of its rows
+    registers = held + max(tile.block_n // 2 + 52, convolving, k // 2 - words + 40)
     shared = (16 * words + 4 * (pixels + 1)) * tile.block_n + 16 * passes * PASS_ROWS + 128
     blocks = min(65536 // THREADS // registers, _SM_SHARED // shared, 3)
     return tile._replace(blocks_per_sm=blocks) if blocks and shared <= MAX_SHARED else None
