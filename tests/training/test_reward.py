@@ -186,7 +186,9 @@ def test_a_seeded_slowdown_that_loses_its_race_asks_for_speed(copy_with, example
             ours, theirs = (len(p.files[p.cuda].split("launch_early")) for p in (program, rival))
             return replace(self.result, gain=scripted_gain(ours, theirs))
 
-    checker = Racing(copy_with(recipe(data="slowdowns = 4")), speedup=2)
+    checker = Racing(
+        copy_with(recipe(data='slowdowns = 4\nslowdown-kinds = ["twice", "wait"]')), speedup=2
+    )
     examples = BuiltIn(checker.problem(example), checker).examples()
     (slow,) = (each for each in examples if each.skill == "optimize")
     assert slow.user.count("launch_early") == 2 and "0.667x" in slow.user

@@ -15,7 +15,7 @@ from stitch_agents.llm.prompts import BRIEFEST, OPERATORS, Problem, render
 from stitch_agents.llm.records import Task
 from stitch_agents.llm.retrieval.passages import Passage
 from stitch_agents.llm.session import side_by_side
-from stitch_runtime.source.definitions import Piece, definitions
+from stitch_runtime.source.definitions import Piece
 
 _BASIC = {"base.cuh", "kernel.cuh", "launch.cuh", "program.cuh", "stitch.cuh"}
 """The headers that the Coder's instructions sum up."""
@@ -40,7 +40,7 @@ def coder_prompt(problem: Problem, task: Task, lead: Lead, brevity: int = 0) -> 
     libraries, used = dict[str, str](), dict[str, str]()
     is_pointwise = problem.graph.are_pointwise(excerpt.operators)
     for name, text in sorted((name, problem.headers[name]) for name in others):
-        is_used = any(definition.name in words for definition in definitions(text))
+        is_used = not words.isdisjoint(building_blocks.names_in(text))
         usage = building_blocks.usage(text)
         if "p.step(" in usage:  # a library step, on offer wherever it could be of use
             is_offered = brevity == 0 and not is_pointwise

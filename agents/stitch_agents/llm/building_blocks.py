@@ -43,12 +43,17 @@ def usage(header: str) -> str:
     return re.sub(r"(?m)^// ?", "", opening[0] if opening else "").strip()
 
 
+@cache
+def names_in(header: str) -> tuple[str, ...]:
+    return tuple(definition.name for definition in definitions(header) if definition.name)
+
+
 def explained(tilings: Iterable[str], headers: Mapping[str, str]) -> dict[str, str]:
     """What each building block that these `using` lines name is, in its header's words."""
     names = {name for tiling in tilings for name in re.findall(r"= (\w+)<", tiling)}
     return {
-        definition.name: " ".join(usage(text).partition("\n\n")[0].split())
+        name: " ".join(usage(text).partition("\n\n")[0].split())
         for _, text in sorted(headers.items() if names else ())
-        for definition in definitions(text)
-        if definition.name and definition.name in names
+        for name in names_in(text)
+        if name in names
     }

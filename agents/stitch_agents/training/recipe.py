@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import Field
 
@@ -10,6 +10,7 @@ from stitch_agents.jobs import JobError, Precision, Status
 from stitch_agents.jobs.tables import Table, check, read_toml
 
 SHIPPED = Path(__file__).with_name("recipes")
+Slowdown = Literal["twice", "wait", "memset", "few-threads", "unfused"]
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class DataSettings(Table):
     """For each of the built-in Coder's replies, on average."""
     slowdowns: Annotated[float, Field(ge=0)] = 0.0
     """Likewise. Only a GPU can show that one is slower."""
+    slowdown_kinds: tuple[Slowdown, ...] = get_args(Slowdown)
     improve: bool = False
     held_out: Annotated[float, Field(ge=0, le=1)] = 0.2
     precision: Precision = "match"

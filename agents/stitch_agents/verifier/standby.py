@@ -81,6 +81,8 @@ class Standby:
         return context.kept.once("standby", None, make)
 
     def start(self, context: Context, *, constructs: bool) -> None:
+        if context.job.crowded:  # CUDA starts in one process at a time, so none is started in vain
+            return
         self._last = context, constructs
         if self._process is None or self._process.worker.has_ended():
             self.close()

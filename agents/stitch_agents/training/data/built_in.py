@@ -11,7 +11,8 @@ from stitch_agents.llm import prompts
 from stitch_agents.llm.messages import Reply
 from stitch_agents.llm.records import Advice, Task
 from stitch_agents.planner.task_list import task_by_rule
-from stitch_agents.training.data.faults import slowed_down, with_a_fault
+from stitch_agents.training.data.faults import with_a_fault
+from stitch_agents.training.data.slowdowns import slowed_down
 from stitch_agents.training.data.splits import graph_key, work_key
 from stitch_agents.training.folder import Example
 from stitch_agents.training.own_code import own_code
@@ -64,7 +65,7 @@ class BuiltIn:
                     return
 
     def _speed_ups(self, task: Task, lead: Lead, code: str) -> Iterator[Example]:
-        for slow, advice in slowed_down(code, self._draw):
+        for slow, advice in slowed_down(code, self._settings.slowdown_kinds, self._draw):
             checked = self._checker.check(self._example(task, lead), Reply(_fenced(slow)))
             program, result, best = checked.program, checked.result, checked.parent_result
             if program and best and result and result.gain and paired.is_loss(result.gain):

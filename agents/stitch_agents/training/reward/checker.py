@@ -1,10 +1,13 @@
 """Puts replies through the Verifier as the loop does, and never the same program twice."""
 
 import json
+import shutil
 import tempfile
 import threading
-from collections.abc import Callable, Iterable, Sequence
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from importlib import metadata
 from pathlib import Path
@@ -96,6 +99,7 @@ class Checker:
         """How many it has had to run."""
         self._problems: dict[str, Problem] = {}
         self._locks: dict[str, threading.Lock] = {}
+        self._spare_copies = list[Path]()
         self._gpu: str | None = None
         self._gpu_lock = threading.Lock()
 
@@ -147,6 +151,17 @@ class Checker:
                 self._gpu = result.gpu or ""
             return self._gpu
 
+    @contextmanager
+    def _copies(self) -> Iterator[Path]:
+        """A folder for one check. It is used again, since it then holds the support headers."""
+        try:
+            path = self._spare_copies.pop()
+        except IndexError:
+            path = Path(tempfile.mkdtemp(prefix="check-", dir=self.folder.path))
+            weakref.finalize(self, shutil.rmtree, path, ignore_errors=True)
+        yield path
+        self._spare_copies.append(path)
+
     def _key(self, problem: Problem, *programs: Stitched) -> str:
         job = problem.job
         setting = f"{self.gpu(problem)} {job.precision} {job.settings.timeout}"
@@ -159,8 +174,8 @@ class Checker:
     def verify(self, problem: Problem, program: Stitched, rival: Stitched | None = None) -> Result:
         def run() -> tuple[str, bool]:
             self.jobs += 1
-            with tempfile.TemporaryDirectory(prefix="check-", dir=self.folder.path) as copies:
-                workspace = problem.workspace(Path(copies))
+            with self._copies() as copies:
+                workspace = problem.workspace(copies)
                 job = workspace.lay_out("reply", program)
                 raced = workspace.lay_out_rival("parent", rival, program) if rival else None
                 trusted = problem.program.files[program.cuda]
