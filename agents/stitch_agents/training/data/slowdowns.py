@@ -45,8 +45,9 @@ def _unfused(code: str) -> str:
     if not (kernel := _POINTWISE.search(code)):
         return code
     name, head, out, formula = kernel.groups()
-    *earlier, last = _passes(formula, out) or [formula]
-    passes = {f"{name}_{number}": each for number, each in enumerate(earlier, 1)} | {name: last}
+    if len(formulas := _passes(formula, out)) < 2:
+        return code
+    passes = {f"{name}_{number}": each for number, each in enumerate(formulas, 1)}
     kernels = (
         f"__global__ void {own}{head}{out} = {each};\n}}\n\n" for own, each in passes.items()
     )
