@@ -24,6 +24,8 @@ class Options:
     """The number of SMs, if the GPU is a Hopper. Only then are TMA kernels generated."""
     folds_norms: bool = True
     """Whether the GEMMs on either side of a norm may do its work."""
+    folds_scales: bool = True
+    """Whether a scale, such as BatchNorm's, may be folded into 16-bit weights."""
     narrows_tf32: bool = True
     """Whether matmuls that may use TF32 use float16, where their operands have bounds."""
     gpu: str = ""

@@ -63,6 +63,26 @@ def get_inputs():
     return [torch.rand(32, 64)]
 """
 
+SATURATING = """
+import torch
+from torch import nn
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.norm = nn.Conv2d(24, 72, 1, bias=False), nn.BatchNorm2d(72)
+        self.bfloat16()
+
+    def forward(self, x):
+        y = self.norm(self.conv(x))
+        return y / (1 + y.abs())  # bounded, though none of its operators is
+
+
+def get_inputs():
+    return [torch.randn(2, 24, 31, 33).bfloat16()]
+"""
+
 BARELY_MOVING = """
 import torch
 from torch import nn
@@ -120,6 +140,11 @@ def test_a_miss_with_tf32_in_a_generated_kernel_is_planned_again(pool, tmp_path)
     result = job(pool, "run", write(tmp_path / "model.py", WHOLE_NUMBERS))
     assert result.correct and "replanned" in codes(result), result.findings
     assert "MmaPrecision::float16" not in (tmp_path / "model_cuda.cu").read_text()
+
+
+def test_a_miss_with_a_scale_folded_into_16_bit_weights_is_planned_again(pool, tmp_path):
+    result = job(pool, "run", write(tmp_path / "model.py", SATURATING))
+    assert result.correct and codes(result).count("replanned") == 1, result.findings
 
 
 @pytest.mark.gpu

@@ -67,6 +67,9 @@ def _more_exact(context: Context, plan: Plan, failure: Finding) -> tuple[Options
     if options.folds_norms and has_folded_norms(plan.graph):
         message = "Norms keep kernels of their own: folded, the error was outside the tolerance."
         return replace(options, folds_norms=False), message
+    if plan.graph.has_folded_scales:
+        message = "Scales stay out of 16-bit weights: folded, the error was outside the tolerance."
+        return replace(options, folds_scales=False), message
     if "tf32_matmul" in plan.needs:
         if has_narrowed(plan.graph):
             message = "Matmuls stay in TF32: in float16 the error was outside the tolerance."

@@ -445,6 +445,8 @@ class Graph:
     """For each input that is to change in place, the tensor that has its new value."""
     versions: dict[Value, list[Value]] = field(default_factory=dict)
     """For each of those inputs, the results of the stores to it, in order."""
+    has_folded_scales: bool = False
+    """Whether 16-bit weights are rounded again, with a scale folded into them."""
 
     def replace(self, new: Mapping[Node, Sequence[Node]]) -> None:
         self.nodes = [each for node in self.nodes for each in new.get(node, [node])]

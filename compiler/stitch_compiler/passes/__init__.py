@@ -43,6 +43,7 @@ from stitch_compiler.passes.tma_conv import use_tma_conv
 from stitch_compiler.passes.tma_gemm import use_tma_gemm
 from stitch_compiler.passes.unfolding import unfold_convolutions
 from stitch_compiler.passes.upsampling import fold_upsampling
+from stitch_compiler.passes.weight_scales import unfold_scales
 
 Pass = Callable[[Graph], None]
 
@@ -81,6 +82,8 @@ def pipeline(options: Options) -> list[tuple[str, Pass]]:
         ("average first", average_first),
         # Before any other pass takes the convolution.
         ("fuse stems", lambda graph: fuse_stems(graph, options)),
+        # After stems, which never round their weights again.
+        ("unfold scales", lambda graph: unfold_scales(graph, options)),
         ("unfold convolutions", lambda graph: unfold_convolutions(graph, options)),
         # These two after epilogues, so that they get folded weights too.
         ("use GEMV", lambda graph: use_gemv(graph, options)),

@@ -130,7 +130,8 @@ def _is_better_left(call: LibraryCall, user: Compute, later: Sequence[Node]) -> 
     """The libraries' fast kernels fuse ReLU and no other clamp. A generated one takes any."""
     is_clamp = isinstance(user.body, Op) and user.body.name == "clamp"
     feeds_window = len(later) == 1 and is_thin(later[0]) and later[0].a is user.out
-    return is_clamp and feeds_window and not is_thin(call)
+    is_scaled_later = call.b.hint == "weight" and call.b.dtype.itemsize == 2  # `weight_scales.py`
+    return is_clamp and feeds_window and not (is_thin(call) or is_scaled_later)
 
 
 def absorb_epilogues(graph: Graph, into: Callable[[LibraryCall], bool] = lambda _: True) -> None:

@@ -214,7 +214,8 @@ def _shuffles(node: Compute, head: Compute) -> bool:
 
 def _is_better_in_epilogue(producer: Compute, kernel: Compute, head: Compute | None) -> bool:
     """A clamp or a pixel shuffle costs less in a GEMM's epilogue than in the next reduction."""
-    if not (head and contractions(head.body) and producer.reads == [head.out]):
+    reads = [value for value in producer.reads if not value.is_constant]
+    if not (head and contractions(head.body) and reads == [head.out]):
         return False
     if not producer.is_load:
         is_clamp = isinstance(producer.body, Op) and producer.body.name in _FREE
@@ -228,6 +229,14 @@ def _splits_a_softmax(producer: Compute, kernel: Compute, use: Load) -> bool:
         return False
     rows = use.variables - use.at[producer.softmax.dim].variables
     return any(r.window or r.variables != rows for r in expr.reductions(kernel.body))
+
+
+def _is_scaled_clamp(producer: Compute) -> bool:
+    """As `weight_scales.py` leaves after a library call. Redone, it costs less than a kernel."""
+    match producer.body:
+        case Op("clamp", (Op("add", (Op("mul", (Load(), Load(scale))), Load(shift))), *_)):
+            return scale.is_constant and shift.is_constant
+    return False
 
 
 def _is_worthwhile(producer: Compute, kernel: Compute, fused: Compute) -> bool:
@@ -280,6 +289,7 @@ def _fusions(
     fused = [(kernel, inlined(producer, kernel)) for kernel in kernels]
     if not all(_can_schedule(new) for _, new in fused):
         return None
+    is_free |= not head and _is_scaled_clamp(producer) and not contractions(kernels[0].body)
     return fused if is_free or _is_worthwhile(producer, *fused[0]) else None
 
 

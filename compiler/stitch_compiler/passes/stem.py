@@ -4,13 +4,12 @@ That is the stem of a ResNet and of many others. The convolution's result, which
 times the pool's, is never stored. See `conv/stem.cuh`.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import torch
 
-from stitch_compiler.ir import expr
 from stitch_compiler.ir.builders import MAX_THIN, neutral, per_column
-from stitch_compiler.ir.expr import Expr, Guard, Load, Op, Reduce, constant, guard, within
+from stitch_compiler.ir.expr import Expr, Guard, Load, Reduce, constant, guard, within
 from stitch_compiler.ir.graph import Compute, Conv, Graph, Node, Value, contiguous, loop, variables
 from stitch_compiler.ir.in_place import VECTOR
 from stitch_compiler.ir.index import ONE, ZERO, Index, flatten, product
@@ -18,6 +17,7 @@ from stitch_compiler.ir.stem import SlidingWindow, StemConv, StemGeometry
 from stitch_compiler.options import Options
 from stitch_compiler.passes.narrow_conv import clamped
 from stitch_compiler.passes.routing import conv_precision
+from stitch_compiler.passes.weight_scales import unscaled
 
 TILE_ROWS, TILE_W = 256, 8
 """The pixels of a tile before pooling, and its width after."""
@@ -86,23 +86,6 @@ def _geometry(call: Conv, user: Compute) -> StemGeometry | None:
     return geometry if fits and is_half_new else None
 
 
-def _unfolded(weight: Value, makers: Mapping[Value, Node], column: Index) -> tuple[Value, Expr]:
-    """The weight before `epilogues.py` scaled it, and that scale.
-
-    In float32 it costs nothing beside the shift, and no weight is rounded or underflows.
-    """
-    match makers.get(weight):
-        case Compute(at=at, body=Op("mul" | "div" as name, (Load(source, read), factor))) if (
-            (weight.hint, weight.shape, weight.dtype) == ("weight", source.shape, source.dtype)
-            and read == at
-            and factor.variables <= at[0].variables
-        ):
-            original, scale = _unfolded(source, makers, column)
-            factor = expr.substitute(factor, dict.fromkeys(at[0].variables, column))
-            return original, expr.apply(name, scale, factor)
-    return weight, constant(1, torch.float32)
-
-
 def _packed(call: Conv, weight: Value, geometry: StemGeometry) -> Compute:
     """For each block of filters, a tile of B as `place_in_b` in `arch/mma.cuh` lays it out."""
     (filters, channels, rows, taps), block_n = weight.shape, geometry.block_n
@@ -127,9 +110,9 @@ def _stem(
     call: Conv, pool: Compute, geometry: StemGeometry, graph: Graph, options: Options
 ) -> list[Node]:
     name, filters, makers = call.origins[0].name, call.b.shape[0], graph.producers()
-    packed = _packed(call, _unfolded(call.b, makers, ZERO)[0], geometry)
+    packed = _packed(call, unscaled(call, makers, ZERO)[0], geometry)
     vectors = {
-        "scale": lambda at: _unfolded(call.b, makers, at[0])[1],
+        "scale": lambda at: unscaled(call, makers, at[0])[1],
         "shift": lambda at: call.bias[at] if call.bias else constant(0, torch.float32),
     }
     scale, shift = (
