@@ -26,7 +26,9 @@ def side_by_side(module, x):
 
 @pytest.mark.usefixtures("strict")
 @pytest.mark.parametrize(
-    "dtype, options", [(torch.bfloat16, {}), (torch.float16, HOPPER)], ids=["bfloat16", "float16"]
+    ("dtype", "options"),
+    [(torch.bfloat16, {}), (torch.float16, HOPPER)],
+    ids=["bfloat16", "float16"],
 )
 def test_saturated_results_are_as_exact_as_pytorchs(tmp_path, device, dtype, options):
     if options and device != "cpu" and torch.cuda.get_device_capability() != (9, 0):
@@ -48,7 +50,7 @@ def test_saturated_results_are_as_exact_as_pytorchs(tmp_path, device, dtype, opt
 
 
 @pytest.mark.parametrize(
-    "activation, is_folded",
+    ("activation", "is_folded"),
     [(nn.ReLU, True), (nn.SiLU, True), (nn.Hardswish, True), (nn.GELU, True), (nn.Tanh, False)],
 )
 def test_scales_stay_folded_behind_an_unbounded_activation(activation, is_folded):
