@@ -4,7 +4,8 @@ usage: python benchmarks/iteration.py MODEL.py [--count 3] [--pause 15]
 
 Each iteration adds a line to one kernel, which no build has seen, in place of a reply. It is
 checked, raced and profiled as a reply would be. The second check, which only a faster program
-gets, is timed apart. MODEL.py is stitched first if it has no generated module.
+gets, is timed apart. As in a run, the worker gets ready during the pause that stands for the model,
+and what is left of that counts. MODEL.py is stitched first if it has no generated module.
 """
 
 import argparse
@@ -74,9 +75,10 @@ def main() -> None:
             run = opening.begin(session, LocalRunner(pool), job)
             parts = (session, run.workspace, run.evaluator, run.start)
             selection = Selection(*parts, frozenset(), lambda _: None)
-            for number in range(given.count):
-                time.sleep(given.pause)
-                iterate(run, selection, number)
+            with run.evaluator.getting_ready(run.start, profiled=True):
+                for number in range(given.count):
+                    time.sleep(given.pause)
+                    iterate(run, selection, number)
             for finding in dict.fromkeys(session.findings):
                 print(finding.message)
 

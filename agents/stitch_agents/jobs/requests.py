@@ -100,6 +100,8 @@ class Verify:
     """With `keep_seconds`: check and time the steps that differ from the last job's first."""
     profiled: bool = False
     """On a GPU, a generated module that passes is profiled too, by profilers that start at once."""
+    profiles_next: bool = False
+    """With `keep_seconds`: profilers get ready for the next job, as after one that is profiled."""
     command: Literal["verify"] = "verify"
 
 

@@ -72,7 +72,9 @@ def _loop(
     lister = TaskLister(session, problem, asker, lookup, evaluator)
     planner = LanguageModelPlanner(session, problem.graph, lister, selection.base, excluded)
     verifier = LanguageModelVerifier(session, problem, asker, lookup, evaluator, selection)
-    iterate(planner, LanguageModelCoder(problem, asker), verifier)
+    evaluator.profile(selection.base)  # the Planner waits for this, so it has the GPU first
+    with evaluator.getting_ready(selection.base, profiled=session.options.candidates == 1):
+        iterate(planner, LanguageModelCoder(problem, asker), verifier)
     return planner.stopped
 
 

@@ -4,7 +4,9 @@ import os
 import subprocess
 import tempfile
 from collections.abc import Sequence
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from stitch_agents.jobs import Profiling
@@ -48,22 +50,43 @@ def _export(tool: Path, report: Path, *flags: object) -> str:
     return done.stdout
 
 
+_RAW_PAGE = ("raw", "--print-units=base")
+
+
+def _source_page(index: int) -> tuple[str, ...]:
+    return "source", "--print-source=cuda,sass", f"--launch-skip={index}", "--launch-count=1"
+
+
 @dataclass(frozen=True)
 class NcuReport:
     tool: Path
     path: Path
+    _pages: dict[tuple[str, ...], str] = field(default_factory=dict)
 
-    def _page(self, *flags: str) -> str:
-        return _export(self.tool, self.path, "--csv", "--page", *flags, "--import")
+    def _page(self, flags: tuple[str, ...]) -> str:
+        if flags not in self._pages:
+            exported = _export(self.tool, self.path, "--csv", "--page", *flags, "--import")
+            self._pages[flags] = exported
+        return self._pages[flags]
+
+    def read_ahead(self, launches: int) -> None:
+        """The pages of the first launches, side by side, since ncu takes a second to start."""
+
+        def read(flags: tuple[str, ...]) -> None:
+            with suppress(ProfileError):  # it is tried again if it is wanted
+                self._page(flags)
+
+        pages = [_RAW_PAGE, *map(_source_page, range(launches))]
+        with ThreadPoolExecutor(len(pages)) as threads:
+            list(threads.map(read, pages))
 
     def launches(self) -> list[Launch]:
-        return read_launches(self._page("raw", "--print-units=base"))
+        return read_launches(self._page(_RAW_PAGE))
 
     def source_page(self, launch: Launch) -> str:
         """Empty if the report has none."""
-        only = (f"--launch-skip={launch.index}", "--launch-count=1")
         try:
-            return self._page("source", "--print-source=cuda,sass", *only)
+            return self._page(_source_page(launch.index))
         except ProfileError:
             return ""
 

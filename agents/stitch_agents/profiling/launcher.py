@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+import threading
 from collections.abc import Iterable, Sequence
 from contextlib import closing, suppress
 from dataclasses import asdict
@@ -16,6 +17,7 @@ from stitch_agents.jobs.workers.forking import Request, Worker
 from stitch_agents.jobs.workers.pool import IMPORT_FACTOR
 from stitch_agents.models.context import Context
 from stitch_agents.profiling.watched import RECORDER, TOO_LONG, Watched
+from stitch_agents.verifier import gpu_lock
 from stitch_profiles.records import ProfileError
 from stitch_runtime import cache
 
@@ -26,10 +28,15 @@ def folders_of(job: Job, candidate: Target | None = None) -> list[Path]:
     return list(dict.fromkeys([*folders, *([candidate.path.parent] if candidate else [])]))
 
 
+def tops_in_tmp(paths: Iterable[str]) -> list[str]:
+    """The entries of /tmp that hold them."""
+    inside = (Path(path) for path in paths if path.startswith("/tmp/"))
+    return sorted({str(Path(*path.parts[:3])) for path in inside if path.parts[2:]})
+
+
 def _with_own_tmp(bwrap: list[str], scratch: Path, needed: Iterable[str]) -> list[str]:
     """nsys writes to /tmp whatever TMPDIR says, so it gets an empty one, but for what is needed."""
-    inside = (Path(path) for path in needed if path.startswith("/tmp/"))
-    tops = sorted({str(Path(*path.parts[:3])) for path in inside if path.parts[2:]})
+    tops = tops_in_tmp(needed)
     binds = [word for top in tops for word in ("--ro-bind-try", top, top)]
     return [*bwrap[:-1], "--tmpfs", "/tmp", *binds, "--bind", str(scratch), str(scratch), "--"]
 
@@ -44,24 +51,35 @@ class ModuleLauncher:
     ) -> None:
         """With `share`, the caller holds no GPU lock, and the recorder takes a shared one."""
         self._context, self._job = context, context.job
-        self._file = (candidate or context.job.target).file
         self._seconds = context.job.settings.timeout * IMPORT_FACTOR
-        self._request = {
+        self._request: dict[str, Any] = {
             "job": asdict(context.job),
-            "candidate": asdict(candidate) if candidate else None,
             "device": str(context.device),
             "seed": context.seed,
             "runs": runs,
             "share": share,
             "seconds": self._seconds,
         }
+        self.aim_at(candidate)
         self._worker: Worker | None = None
         self._ahead: dict[str, Watched] = {}
         """By their tools."""
+        self._preparing: threading.Thread | None = None
+        self._is_closed = self._has_begun = False
+        self.next_sites: dict[str, dict[str, Any]] | None = None
+        """What a prepared ncu examines while nsys is still writing its report."""
+        self._examining: Watched | None = None
+        self.longest_step: str | None = None
+        """Of those that the clock was asked to compare."""
         self.times: dict[str, float] = {}
         """The nanoseconds of each run's call, once the clock has been the tool."""
         self.left_out: list[str] = []
         """Why a generated module that nobody asked for by name is not profiled."""
+
+    def aim_at(self, candidate: Target | None) -> None:
+        """Until the first call, no process has loaded one."""
+        self._file = (candidate or self._job.target).file
+        self._request["candidate"] = asdict(candidate) if candidate else None
 
     def cancel(self) -> None:
         """From any thread."""
@@ -85,13 +103,39 @@ class ModuleLauncher:
         finally:
             worker.stop()
 
+    def _examine_early(self, nsys: Watched, request: dict[str, Any]) -> None:
+        if self._preparing and self.next_sites and "ncu" in self._ahead:
+            nsys.wait(self._seconds, nsys.has_left_gpu)
+            self._examining = self._ahead["ncu"]
+            self._examining.tell("run", request | {"tool": "ncu", "sites": self.next_sites})
+
+    def _examined_early(self, request: dict[str, Any]) -> str | None:
+        """What ncu printed, if it has done this already. Either way, it has left the GPU."""
+        if self._examining is None:
+            return None
+        self._examining.wait(2 * self._seconds)
+        if request["tool"] != "ncu":
+            return None
+        with closing(self._ahead.pop("ncu")) as ncu:
+            self._examining = None
+            return ncu.output() if request["sites"] == self.next_sites else None
+
     def _watched(self, under: list[str], environment: dict[str, str], request: Any) -> str:
+        tool, limit = request["tool"], 2 * self._seconds  # a profiler has its report to write too
+        if self._preparing and tool == "clock" and (clock := self._ahead.get(tool)):
+            clock.tell("run", request | {"stays": True})  # its exit would disturb the next
+            clock.wait(limit, clock.is_idle)
+            return clock.output()
         try:
-            started = self._ahead.pop(request["tool"], None) or Watched(under, environment, request)
+            started = self._ahead.pop(tool, None) or Watched(under, environment, request)
         except OSError as error:
             return f"Error: {error}"
         with closing(started):
-            return started.run(request, 2 * self._seconds)  # a profiler has its report to write too
+            started.tell("run", request)
+            if tool == "nsys":
+                self._examine_early(started, request)
+            started.wait(limit)
+            return started.output()
 
     def _confined(
         self, under: Sequence[str], request: dict[str, Any]
@@ -115,6 +159,11 @@ class ModuleLauncher:
         return list(under), environment
 
     def _start(self, under: Sequence[str], request: dict[str, Any]) -> str:
+        if not self._has_begun:  # side by side, and before any of them takes times
+            self._has_begun = True
+            self._tell_all("load" if self._preparing else "warm", request)
+        if (output := self._examined_early(request)) is not None:
+            return output
         is_watched = under or request["tool"] in self._ahead
         return (self._watched if is_watched else self._forked)(
             *self._confined(under, request), request
@@ -127,12 +176,45 @@ class ModuleLauncher:
             with suppress(OSError):  # the call itself then says why
                 self._ahead[request["tool"]] = Watched(command, environment, request)
 
+    def _await_all(self) -> None:
+        for each in self._ahead.values():
+            each.wait(self._seconds, lambda: self._is_closed or each.is_idle())  # noqa: B023
+
+    def _tell_all(self, order: str, request: dict[str, Any]) -> None:
+        for tool, each in self._ahead.items():
+            each.tell(order, request | {"tool": tool})
+        self._await_all()
+
+    def prepare(self) -> None:
+        """Has those that were started ahead construct the original, while the caller goes on.
+
+        They then hold it on the GPU all at once, and each takes its turn without a pause.
+        """
+
+        def work() -> None:
+            self._await_all()
+            if not self._is_closed:
+                with gpu_lock.lending(self._context.device):
+                    self._tell_all("prepare", {})
+
+        if self._preparing is None:
+            self._preparing = threading.Thread(target=work, daemon=True)
+            self._preparing.start()
+
+    def finish_preparing(self) -> None:
+        """Before the caller takes the GPU's lock, which the preparation needs too."""
+        if self._preparing:
+            self._preparing.join()
+
     def close(self) -> None:
+        self._is_closed = True
+        self.finish_preparing()
         while self._ahead:
             self._ahead.popitem()[1].close()
 
     def __call__(self, under: Sequence[str], request: dict[str, Any]) -> str:
-        tool, written = request["tool"], Path(request["scratch"], "outcome.json")
+        tool = request["tool"]
+        written = Path(request["scratch"], f"{tool}.outcome")
         written.unlink(missing_ok=True)
         output = self._start(under, self._request | request)
         if tool == "ncu":  # the times are in hand, whatever became of this run
@@ -149,5 +231,5 @@ class ModuleLauncher:
             self._request["runs"] = list(outcome["finished"])
             self.left_out.append(f"The generated module is left out. {findings[0].message}")
         if tool == "clock":
-            self.times = outcome["finished"]
+            self.times, self.longest_step = outcome["finished"], outcome.get("longest")
         return output

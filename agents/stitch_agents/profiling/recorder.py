@@ -3,6 +3,7 @@
 import faulthandler
 import fcntl
 import gc
+import importlib
 import json
 import os
 import statistics
@@ -11,7 +12,6 @@ import threading
 import time
 from contextlib import nullcontext, suppress
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,13 +23,14 @@ from stitch_agents.jobs.workers.channel import Channel
 from stitch_agents.models.submodules import model_for
 from stitch_agents.models.under_test import (
     ModelUnderTest,
+    ModuleClass,
     blaming_input,
     find_class,
     is_out_of_memory,
     load_file,
 )
 from stitch_agents.profiling.steps import Steps
-from stitch_agents.profiling.watched import wait_for_turn
+from stitch_agents.profiling.watched import orders
 from stitch_agents.verifier import gpu_lock
 from stitch_agents.verifier.warmup import warm
 from stitch_profiles import counting, marks, sinks
@@ -44,17 +45,19 @@ MEASURED_SECONDS = 0.2
 MIN_CALLS, MAX_CALLS = 2, 10
 
 
+def _class_of(model: ModelUnderTest, candidate: Target) -> ModuleClass:
+    return find_class(load_file(candidate.path), candidate, ("ModelNew", model.name, "Model"))
+
+
 class Example:
     """A module and its example arguments, on a device."""
 
     def __init__(
         self, model: ModelUnderTest, candidate: Target | None, seed: int, device: torch.device
     ) -> None:
-        self.file, kind = (candidate or model.target).file, None
+        self.file = (candidate or model.target).file
         with blaming_input(f"Loading {Path(self.file).name}", self.file):
-            if candidate:
-                usual = ("ModelNew", model.name, "Model")
-                kind = find_class(load_file(candidate.path), candidate, usual)
+            kind = _class_of(model, candidate) if candidate else None
             self.module = model.build(seed, kind, device)
         call = model.draw(self.module, seed)
         self.args, self.kwargs = pytree.tree_map_only(
@@ -77,12 +80,61 @@ class Example:
 
 class Recorder:
     def __init__(self, request: dict[str, Any]) -> None:
-        self._request, self._job = request, parse(Job, request["job"])
-        self._candidate = Target(**request["candidate"]) if request["candidate"] else None
-        self._folders = request["folders"]
-        self._model = model_for(self._job)
+        self._request, self._model = request, model_for(parse(Job, request["job"]))
         self._device = torch.device(request["device"])
         self._original: dict[Site, Work] = {}
+        self._spare: Example | None = None
+        """The original, constructed ahead and never called."""
+        self._loaded: Example | None = None
+        """The generated module, called once."""
+        self.outcome: dict[str, Any] = {"finished": {}}
+
+    def update(self, request: dict[str, Any]) -> None:
+        self._request = self._request | request
+
+    @property
+    def _candidate(self) -> Target | None:
+        return Target(**named) if (named := self._request["candidate"]) else None
+
+    @property
+    def _folders(self) -> list[str]:
+        return list(self._request["folders"])
+
+    @property
+    def _is_traced(self) -> bool:
+        return self._request["tool"] in ("nsys", "cupti")
+
+    def _count_original(self) -> None:
+        """A generated module's steps get their lines and counts from here."""
+        if self._is_traced and self._request["runs"] == ["stitched"] and not self._original:
+            example = self._example(None)
+            with self._model.serving(self._device):
+                self._original = self._count(example)
+
+    def warm(self) -> None:
+        warm(self._device, (torch.float32,))
+        self._synchronize()
+
+    def prepare(self) -> None:
+        """All that takes time and needs no candidate."""
+        self.warm()
+        self._count_original()
+        self._spare = self._example(None)
+        self._synchronize()
+        gc.collect()
+        gc.freeze()  # later collections, and those at the exit, then take no time
+
+    def load(self) -> None:
+        """Makes the original that was prepared an instance of the generated class."""
+        example, self._spare = self._spare, None
+        if not (example and (candidate := self._candidate)):
+            return
+        if self._model.is_drop_in(kind := _class_of(self._model, candidate)):
+            example.file, example.module.__class__ = candidate.file, kind
+            with self._model.serving(self._device):
+                example.call()
+            self._synchronize()
+            self._loaded = example
 
     def _example(self, candidate: Target | None) -> Example:
         return Example(self._model, candidate, self._request["seed"], self._device)
@@ -138,17 +190,21 @@ class Recorder:
             sinks.tell(sink, "work", run=label, site=site, work=asdict(counted))
 
     def _spotlight(self, label: str, example: Example) -> None:
-        example.call()
+        if example is not self._loaded:
+            example.call()
         self._mark(example, self._steps(example), sinks.Spotlight(self._request["sites"][label]))
         self._synchronize()
 
     def _clock(self, example: Example) -> float:
         """The median nanoseconds of a call."""
         calls = self._warm_up(example)
-        return 1e9 * statistics.median(self._time(example) for _ in range(calls))
+        median = statistics.median(self._time(example) for _ in range(calls))
+        if (among := self._request.get("compared")) and (steps := self._steps(example)):
+            self.outcome["longest"] = steps.longest(among)
+        return 1e9 * median
 
     def _attempt(self, label: str, sink: marks.Sink) -> float | None:
-        example = self._example(None if label == "original" else self._candidate)
+        example = self._loaded or self._example(None if label == "original" else self._candidate)
         with blaming_input("Calling the module", example.file), self._model.serving(self._device):
             if self._request["tool"] == "clock":
                 return self._clock(example)
@@ -158,33 +214,30 @@ class Recorder:
                 self._record(label, example, sink)
         return None
 
-    def run(self, finished: dict[str, float | None]) -> None:
+    def run(self) -> None:
         """Enters each run's label once it is done, with its time if the tool is the clock."""
         tool, labels = self._request["tool"], self._request["runs"]
         sink = sinks.Kineto() if tool == "cupti" else sinks.Nvtx()
-        is_traced = tool in ("nsys", "cupti")
-        if is_traced and labels == ["stitched"]:  # its steps' lines and counts come from here
-            example = self._example(None)
-            with self._model.serving(self._device):
-                self._original = self._count(example)
-            del example
+        self._count_original()
         trace = str(Path(self._request["scratch"], "cupti-0.json"))
         with sinks.under_cupti(trace) if tool == "cupti" else nullcontext():
-            if is_traced:
+            if self._is_traced:
                 device = sinks.device_facts() if self._device.type == "cuda" else None
                 sinks.tell(sink, "capture", format=marks.FORMAT, device=device)
             for label in self._request.get("sites", labels):
-                finished[label] = self._attempt(label, sink)
+                self.outcome["finished"][label] = self._attempt(label, sink)
                 gc.collect()
 
 
-def carry_out(request: dict[str, Any]) -> None:
-    """Writes `outcome.json` to the scratch folder: the finished runs, and any failure."""
+def carry_out(request: dict[str, Any], recorder: Recorder | None = None) -> None:
+    """Writes `TOOL.outcome` to the scratch folder: the finished runs, and any failure."""
     os.environ["STITCH_STRICT"] = "1"
     outcome: dict[str, Any] = {"finished": {}}
     try:
         with torch.no_grad():
-            Recorder(request).run(outcome["finished"])
+            recorder = recorder or Recorder(request)
+            outcome = recorder.outcome
+            recorder.run()
     except Exception as error:
         if is_out_of_memory(error):
             message = "There is not enough memory to profile this module."
@@ -192,7 +245,7 @@ def carry_out(request: dict[str, Any]) -> None:
         if not isinstance(error, JobError):
             raise
         outcome |= {"status": error.status, "findings": list(map(asdict, error.findings))}
-    Path(request["scratch"], "outcome.json").write_text(json.dumps(outcome))
+    Path(request["scratch"], f"{request['tool']}.outcome").write_text(json.dumps(outcome))
 
 
 def main(channel: Channel) -> None:
@@ -216,12 +269,23 @@ def _watched(asked: Path) -> None:
     faulthandler.dump_traceback_later(request["seconds"], exit=True)
     threading.Thread(target=_end_with_job, args=[asked], daemon=True).start()
     os.environ["STITCH_STRICT"] = "1"
-    with suppress(JobError):  # it shows again below
-        model_for(parse(Job, request["job"]))
+    importlib.import_module("torch._dynamo")  # or a first call would, with the GPU's lock held
+    recorder = None
+    with suppress(JobError):  # it shows again in the run
+        recorder = Recorder(request)
     faulthandler.cancel_dump_traceback_later()
-    request = wait_for_turn(asked, partial(warm, torch.device(request["device"]), (torch.float32,)))
-    faulthandler.dump_traceback_later(request["seconds"], exit=True)
-    carry_out(request)
+    for order in orders(asked):
+        faulthandler.dump_traceback_later(request["seconds"], exit=True)
+        if recorder:
+            recorder.update(order)
+        if order["order"] == "run":
+            carry_out(order, recorder)
+            if not order.get("stays"):
+                return
+        elif recorder:
+            with suppress(Exception), torch.no_grad():  # likewise
+                getattr(recorder, order["order"])()
+        faulthandler.cancel_dump_traceback_later()
 
 
 if __name__ == "__main__":

@@ -11,12 +11,15 @@ from stitch_agents.jobs.nvidia_tools import find_tool, missing_library
 from stitch_agents.jobs.requests import RAW_CAPTURE
 from stitch_agents.profiling.captures import NcuReport, last_words
 from stitch_profiles import cupti, database, ncu
+from stitch_profiles.marks import Site
 from stitch_profiles.reading import Choice, Reading
 from stitch_profiles.records import Place, Profile, ProfileError
 from stitch_profiles.sources import Workspace, short_name
 
 MAX_LAUNCHES = 16
 """For each chosen site, on average: Nsight Compute replays every one of them many times."""
+READ_AHEAD = 4
+"""How many launches' source pages are exported before it is known which are wanted."""
 
 NO_PERMISSION = (
     "Nsight Compute may not read this GPU's counters (ERR_NVGPUCTRPERM), so kernels are timed but "
@@ -39,6 +42,14 @@ class Launcher(Protocol):
 def largest_output(scratch: Path, tool: str) -> Path | None:
     """Of the files that a program's processes wrote."""
     return max(scratch.glob(f"{tool}-*.json"), key=lambda path: path.stat().st_size, default=None)
+
+
+def sites_of(chosen: Sequence[tuple[str, Site]]) -> dict[str, dict[str, Site]]:
+    """For the recorder under ncu: each run's sites, by the names of their ranges."""
+    sites: dict[str, dict[str, Site]] = {}
+    for number, (run, site) in enumerate(chosen):
+        sites.setdefault(run, {})[f"{ncu.SITE}{number}"] = site.identity
+    return sites
 
 
 @dataclass
@@ -71,7 +82,7 @@ class Session:
     def _ncu_command(self, tool: Path, kernels: Sequence[str]) -> list[str]:
         """With no kernels named, it examines all those of the chosen sites."""
         flags = ncu.flags(kernels, MAX_LAUNCHES * (len(kernels) or self.options.kernels))
-        return [str(tool), *flags, "--export", str(self.scratch / _KERNELS)]
+        return [str(tool), *flags, "--force-overwrite", "--export", str(self.scratch / _KERNELS)]
 
     def foreseen(self) -> Iterator[tuple[list[str], dict[str, Any]]]:
         """The launches that will come, for a generated module, whose steps have few kernels."""
@@ -142,20 +153,20 @@ class Session:
                 "how to install it."
             )
         self.report("Examining kernels with Nsight Compute")
-        named = {f"{ncu.SITE}{number}": choice for number, choice in enumerate(chosen)}
-        sites: dict[str, dict[str, Any]] = {}
-        for name, choice in named.items():
-            sites.setdefault(choice.run, {})[name] = choice.site
+        sites = sites_of([(choice.run, choice.site) for choice in chosen])
         report = NcuReport(tool, self.scratch / _KERNELS)
         command = self._ncu_command(tool, [choice.kernel for choice in chosen])
         output = self.run(command, "ncu", sites=sites)
         if "ERR_NVGPUCTRPERM" in output:
             raise ProfileError(NO_PERMISSION)
-        launches = report.launches() if report.path.is_file() else []
+        launches = []
+        if report.path.is_file():
+            report.read_ahead(min(output.count("==PROF== Profiling"), READ_AHEAD))
+            launches = report.launches()
         if not any(launch.has_counters for launch in launches):
             raise ProfileError(f"Nsight Compute examined no kernel: {last_words(output)}.")
-        for name, choice in named.items():
-            if launch := ncu.counterpart(launches, name, choice.kernel):
+        for number, choice in enumerate(chosen):
+            if launch := ncu.counterpart(launches, f"{ncu.SITE}{number}", choice.kernel):
                 source = report.source_page(launch)
                 counters = ncu.counters_of(launch, source, self._locator(reading, choice))
                 reading.add_counters(choice, counters)

@@ -1,5 +1,6 @@
 """Marks the steps of a generated module, and counts their work."""
 
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Container, Mapping
@@ -18,6 +19,9 @@ from stitch_profiles.tracer import Tracer
 from stitch_runtime import abi, dropin
 from stitch_runtime.engine import Frame
 from stitch_runtime.source.steps import citations_in
+
+QUEUE_CYCLES = 40_000_000
+"""About 20 ms, in which the CPU gets ahead of the GPU."""
 
 
 class Steps:
@@ -71,6 +75,22 @@ class Steps:
 
         advance()
         self._binding.call(self._module, *self._arguments, advance)
+
+    def longest(self, among: Container[str]) -> str | None:
+        """The step that takes the GPU longest, in one call that is queued in advance."""
+        events: list[torch.cuda.Event] = []
+
+        def mark(*_: object) -> None:
+            events.append(event := torch.cuda.Event(enable_timing=True))
+            event.record()
+
+        torch.cuda._sleep(QUEUE_CYCLES)
+        mark()
+        self._binding.call(self._module, *self._arguments, mark)
+        torch.cuda.synchronize()
+        spans = zip(self._steps, itertools.pairwise(events), strict=False)
+        times = {step.id: start.elapsed_time(end) for step, (start, end) in spans}
+        return max(filter(among.__contains__, times), key=times.__getitem__, default=None)
 
     def _matmuls(self) -> dict[Site, Work]:
         """The original's matmuls, each shared among the steps that took it over.

@@ -1,6 +1,10 @@
 """Builds, checks, times and profiles programs, each as an ordinary job, and logs every result."""
 
 import secrets
+import threading
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
 from dataclasses import replace
 
 from stitch_agents.coder.edits.handwritten import Handwritten
@@ -19,7 +23,7 @@ from stitch_agents.jobs import (
     Verify,
     parse,
 )
-from stitch_agents.jobs.runners.base import Runner
+from stitch_agents.jobs.runners.base import POLL_SECONDS, Runner
 from stitch_agents.jobs.runners.relocation import moved_back
 from stitch_agents.llm.session import Session
 from stitch_profiles.records import Profile
@@ -50,6 +54,36 @@ class Evaluator:
         self._second_seed = secrets.randbelow(10**9) if seed is None else seed + 1
         self.profiles: dict[str, Profile] = {}
         """Those taken so far, by candidate."""
+        self._readying: Future[Result] | None = None
+
+    def _job(self, name: str, program: Program, request: Request, seed: int | None = None) -> Job:
+        job = self._workspace.lay_out(name, program)
+        return replace(job, request=request, sandbox=True, seed=seed or job.seed)
+
+    @contextmanager
+    def getting_ready(self, start: Candidate, *, profiled: bool) -> Iterator[None]:
+        """Checks a copy of the start while the model thinks, for what that leaves behind: a worker
+        with its references, each kernel's build, and profilers if checks will be `profiled`."""
+        program, cancelled = start.program, threading.Event()
+        is_kept = self._runner.keeps_workers and not self._workspace.job.settings.pairs
+        with ThreadPoolExecutor(1) as thread:
+            if is_kept and isinstance(program, Stitched) and start.result.device == "cuda":
+                request = Verify(
+                    trusted_cuda=program.files[program.cuda],
+                    keep_seconds=KEEP_SECONDS,
+                    profiles_next=profiled and not self._workspace.job.serving.submodule,
+                )
+                job = self._job(start.id, program, request)
+                self._readying = thread.submit(self._runner.run, job, cancelled=cancelled)
+            try:
+                yield
+            finally:
+                cancelled.set()
+
+    def _await_readiness(self) -> None:
+        """A job that did not wait would get another worker, and do the same work again."""
+        while self._readying and not wait([self._readying], POLL_SECONDS).done:
+            self._session.check()
 
     def _on_copy(
         self, purpose: str, name: str, program: Program, request: Request, seed: int | None = None
@@ -57,8 +91,8 @@ class Evaluator:
         workspace = self._workspace
 
         def run() -> dict[str, object]:
-            job = workspace.lay_out(name, program)
-            job = replace(job, request=request, sandbox=True, seed=seed or job.seed)
+            self._await_readiness()
+            job = self._job(name, program, request, seed)
             result = run_job(self._session, self._runner, job, f"{purpose} {name}")
             result = moved_back(result, workspace.folder_of(name), workspace.root)
             return {"candidate": name, "purpose": purpose, "result": result.to_json()}

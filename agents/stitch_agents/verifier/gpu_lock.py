@@ -4,7 +4,7 @@ import fcntl
 import math
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
 import torch
 
@@ -39,6 +39,11 @@ def using(device: torch.device, *, alone: bool = False) -> Iterator[None]:
     with holding(_name(device), alone=alone):
         yield
         torch.cuda.synchronize(device)
+
+
+def lending(device: torch.device) -> AbstractContextManager[None]:
+    """As `using`, on behalf of another process. Any thread may hold it, beside the others."""
+    return holding(_name(device), alone=False) if device.type == "cuda" else nullcontext()
 
 
 @contextmanager

@@ -8,14 +8,15 @@ from pathlib import Path
 
 from stitch_agents.coder.compiler import CompilerCoder, wrapper_path
 from stitch_agents.coder.publishing import Publisher
-from stitch_agents.jobs import JobError, Profiling, Result, Run, Status, Target, Verify
+from stitch_agents.jobs import JobError, Result, Run, Status, Target, Verify
 from stitch_agents.loop import iterate
 from stitch_agents.models.capturing import capture_model
 from stitch_agents.models.context import Context
 from stitch_agents.models.submodules import Part, load_model
 from stitch_agents.models.under_test import ModelUnderTest
 from stitch_agents.planner.rules import RulePlanner
-from stitch_agents.profiling.modules import profiling
+from stitch_agents.profiling.modules import as_profiled
+from stitch_agents.profiling.standby import ProfilerStandby
 from stitch_agents.profiling.survey import Survey
 from stitch_agents.verifier.coverage import fallback_findings
 from stitch_agents.verifier.generated import GeneratedModule
@@ -72,21 +73,35 @@ def _capture(context: Context, model: ModelUnderTest) -> Captured | None:
     return None
 
 
-def _profiled(context: Context, request: Verify, candidate: Target) -> Result:
-    """The profilers start beside the check. If they fail, a job of their own can say why."""
-    changed = request.rival.changed if request.rival else ()
-    options = Profiling(kernels=1, steps=changed, original=False)  # ncu takes seconds for each
-    with profiling(context, candidate, options) as take:
-        result = _verify(context, request)
-        with suppress(JobError):
-            return replace(result, profile=take()) if result.correct else result
-        return result
+def _beside_profilers(
+    context: Context, request: Verify, candidate: Target, generated: GeneratedModule
+) -> Result:
+    """If the profilers fail, a job of their own can say why."""
+    standby = ProfilerStandby.of(context)
+    with ExitStack() as ending:
+        ending.callback(standby.close)
+        standby.start(context, generated)
+        if request.profiled:
+            generated.start_building(as_profiled(context, generated))
+        try:
+            result = _verify(context, request)
+        except JobError as failure:
+            result = Result(failure.status, failure.findings)
+        if result.correct and request.profiled:
+            changed = request.rival.changed if request.rival else ()
+            with suppress(JobError):
+                result = replace(result, profile=standby.take(context, candidate, changed))
+        if result.correct is not None:  # or else the worker may be ended without notice
+            standby.prepare_next(context, generated)
+            ending.pop_all()
+    return result
 
 
 def verify(context: Context, request: Verify) -> Result:
     candidate = context.job.candidate
-    if request.profiled and context.on_gpu and candidate and GeneratedModule.at(candidate.path):
-        return _profiled(context, request, candidate)
+    needs_profilers = context.on_gpu and (request.profiled or request.profiles_next)
+    if needs_profilers and candidate and (generated := GeneratedModule.at(candidate.path)):
+        return _beside_profilers(context, request, candidate, generated)
     return _verify(context, request)
 
 

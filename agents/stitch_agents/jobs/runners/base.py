@@ -19,6 +19,8 @@ def undecided(job: Job, code: str, message: str) -> Result:
 class Runner(ABC):
     slots: int
     """How many jobs run at once."""
+    keeps_workers = False
+    """Whether a worker can stay for the next job."""
 
     @abstractmethod
     def run(

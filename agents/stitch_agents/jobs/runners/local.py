@@ -28,6 +28,8 @@ def visible_gpus() -> list[str]:
 class LocalRunner(Runner):
     """With several jobs on a GPU, builds and checks overlap, and timings still take turns."""
 
+    keeps_workers = True
+
     def __init__(self, pool: Pool, jobs_per_gpu: int = 1, gpus: Sequence[str] = ()) -> None:
         """By default it uses all the visible GPUs."""
         self._pool = pool
