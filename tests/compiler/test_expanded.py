@@ -85,9 +85,10 @@ def test_bfloat16(check, always_faster):
 @pytest.mark.parametrize("options", [{}, HOPPER], ids=["cuDNN", "TMA"])
 @pytest.mark.parametrize("most", [0, math.inf], ids=["library", "generated"])
 def test_16_bit_weights_are_packed_as_they_stand(always_faster, monkeypatch, options, most):
+    """Even behind a ReLU, where `weight_scales.py` leaves the scale in them."""
     monkeypatch.setattr(routing, "MAX_SHORT_16_BIT", most)
     x = images(2, 24, 9, 20, dtype=torch.float16)
-    made = planned(block(24, 48, 3, 1).half(), x, options=options)
+    made = planned(block(24, 48, 3, 1, nn.ReLU).half(), x, options=options)
     readers = [s for s in made.steps if "0.weight" in (value.name for value in s.node.reads)]
     assert [(step.id, len(step.node.reads)) for step in readers] == [("0:packed", 1)]
 
