@@ -16,6 +16,14 @@ from training_cases import POINTWISE, recipe
 pytestmark = pytest.mark.xdist_group("training")
 
 
+def test_the_gpu_recipe_holds_out_a_hundred_problems_and_trl_takes_its_settings():
+    from trl import GRPOConfig
+
+    recipe = read_recipe(find_recipe("gpu"))
+    assert recipe.data.synthesise * recipe.data.held_out >= 100
+    assert GRPOConfig(use_cpu=True, bf16=False, **recipe.grpo.trl).scale_rewards == "batch"
+
+
 def test_the_papers_recipe_has_the_papers_sizes():
     paper = read_recipe(find_recipe("paper"))
     model, grpo = paper.model, paper.grpo
@@ -51,7 +59,7 @@ def test_a_bad_recipe_is_named_and_begins_nothing(tmp_path, capsys, text, words)
     [
         ("status nowhere", "holds no training"),
         ("init ours --recipe paper", "another recipe"),
-        ("init ours --recipe huge", "one of: paper, small"),
+        ("init ours --recipe huge", "one of: gpu, paper, small"),
         ("init ours/recipe.toml/x --recipe small", "cannot be used"),
         ("sft ours", "no data yet"),
         ("data ours missing.py", "does not exist"),

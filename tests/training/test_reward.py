@@ -286,3 +286,21 @@ def test_a_failure_of_the_workers_is_neither_kept_nor_blamed_on_the_reply(copy_w
     failing.code = "cluster-failed"
     with pytest.raises(JobError, match="Scripted"):
         grader.grade(example, Reply(HONEST))
+
+
+@pytest.mark.parametrize(("busy", "jobs"), [(1, 2), (9, 6)])
+def test_disturbed_times_are_taken_again_and_never_kept(copy_with, example, busy, jobs):
+    class Busy:
+        slots, count = 1, 0
+
+        def run(self, job, cancelled):
+            if job.request.command == "describe":
+                return Result(Status.CORRECT, gpu="a scripted clock")
+            self.count += 1
+            timing = Timing(1, 0, 2, 0, 2, "faster", reliable=self.count > busy)
+            return Result(Status.CORRECT, timing=timing)
+
+    checker = Checker(copy_with(recipe()), runner := Busy())
+    problem = checker.problem(example)
+    results = [checker.verify(problem, problem.program) for _ in range(2)]
+    assert runner.count == jobs and {r.timing.reliable for r in results} == {busy == 1}

@@ -152,6 +152,7 @@ def test_one_command_trains_and_evaluates_and_another_merges(tiny_folder, tiny, 
     assert "warm start is at step 0" in told("grpo", folder.path)[1]["findings"][0]["message"]
     status, printed, codes = told("run", folder.path)
     assert status == 0 and "no-signal" in codes
+    assert {step["frac_reward_zero_std"] for step in folder.metrics("grpo")} == {1}
     assert ("speed-up-fixed" in codes) == (printed["device"] == "host")
     rates = [(e["name"], e["samples"], e["passed"]) for e in printed["evaluations"]]
     assert rates == [("base", 4, 0), ("sft", 4, 0), ("grpo", 4, 0)]

@@ -51,6 +51,14 @@ def words_for(metrics: dict[str, Any]) -> str:
     return "reward {reward:.2f}; of {samples}, {passed} pass and {cheated} cheat".format(**metrics)
 
 
+def _share_alike(rollouts: Sequence[tuple[int, Reply, Grade]]) -> float:
+    """Of the prompts. TRL's figure is of the whole batch where that scales the rewards."""
+    earned: dict[int, set[float]] = {}
+    for number, _, grade in rollouts:
+        earned.setdefault(number, set()).add(grade.reward)
+    return sum(len(rewards) == 1 for rewards in earned.values()) / len(earned)
+
+
 class Training:
     """One stage, from its last checkpoint to the recipe's number of steps."""
 
@@ -102,6 +110,7 @@ class Training:
         metrics = {"step": step, "seconds": round(self._since - began, 1), **figures}
         if rollouts:
             metrics |= totals([grade for *_, grade in rollouts])
+            metrics["frac_reward_zero_std"] = _share_alike(rollouts)
             metrics["grading_seconds"] = round(grading, 1)
             kept = (
                 {"problem": self._examples[number].problem, "reply": reply.text, **asdict(grade)}

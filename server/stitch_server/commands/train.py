@@ -31,7 +31,7 @@ class Weights(StrEnum):
 
 FolderArgument = Annotated[Path, typer.Argument(metavar="DIR", help="The training's folder.")]
 RecipeOption = Annotated[
-    str, typer.Option("--recipe", metavar="RECIPE", help="small, paper, or a TOML file.")
+    str, typer.Option("--recipe", metavar="RECIPE", help="small, gpu, paper, or a TOML file.")
 ]
 ProblemsArgument = Annotated[
     list[str] | None, typer.Argument(metavar="[PATH]...", help="Problems, or folders of them.")

@@ -35,6 +35,8 @@ Answer = TypeVar("Answer")
 _SCHEMA = "CREATE TABLE IF NOT EXISTS answers (key TEXT PRIMARY KEY, answer TEXT NOT NULL)"
 _KEEP_SECONDS = 20
 """A worker's references serve the next reply of the same group."""
+_TRIES = 3
+"""For times on a calm GPU. CUDA's start in another check disturbs about one race in five."""
 _LASTING = ("timeout", "needs-gpu")
 """Reasons to be undecided that lie in the program, and not in the machine's state."""
 
@@ -82,11 +84,14 @@ def _verifier_version() -> str:
     return digest(metadata.version("torch"), own)
 
 
+def _is_calm(result: Result) -> bool:
+    return result.timing is None or result.timing.reliable
+
+
 def _answer(result: Result) -> tuple[str, bool]:
     """As the cache holds it, and whether it may."""
     is_decided = result.correct is not None or result.findings[0].code in _LASTING
-    is_calm = result.timing is None or result.timing.reliable
-    return json.dumps(result.to_json()), is_decided and is_calm
+    return json.dumps(result.to_json()), is_decided and _is_calm(result)
 
 
 class Checker:
@@ -180,7 +185,10 @@ class Checker:
                 raced = workspace.lay_out_rival("parent", rival, program) if rival else None
                 trusted = problem.program.files[program.cuda]
                 request = Verify(trusted_cuda=trusted, rival=raced, keep_seconds=_KEEP_SECONDS)
-                result = self.run(replace(job, request=request, sandbox=True))
+                job = replace(job, request=request, sandbox=True)
+                for _ in range(_TRIES):
+                    if _is_calm(result := self.run(job)):
+                        break
                 result = moved_back(result, workspace.folder_of("reply"), workspace.root)
             return _answer(result)
 

@@ -22,10 +22,7 @@ from stitch_agents.training.trainer.decoding import decode_in_a_graph
 from stitch_agents.training.trainer.weights import end_tokens, load, loading, text_of
 from stitch_agents.training.trainer.windows import score_replies_only
 
-_FIGURES = (
-    *("loss", "grad_norm", "learning_rate", "mean_token_accuracy"),
-    *("kl", "entropy", "frac_reward_zero_std"),
-)
+_FIGURES = ("loss", "grad_norm", "learning_rate", "mean_token_accuracy", "kl", "entropy")
 
 
 class _Reporter(TrainerCallback):  # type: ignore[misc]
