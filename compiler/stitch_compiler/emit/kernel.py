@@ -6,8 +6,9 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
-from stitch_compiler.emit.arithmetic import ArithmeticWriter, bare
+from stitch_compiler.emit.arithmetic import bare
 from stitch_compiler.emit.axes import Amount
+from stitch_compiler.emit.batches import BatchWriter
 from stitch_compiler.emit.cpp import C_TYPES, PRODUCT, Code, Indices, fits_int, literal
 from stitch_compiler.emit.idioms import local_name, shift_of
 from stitch_compiler.ir import expr
@@ -26,7 +27,7 @@ _COMBINE |= {"max": "{0} = maximum({0}, {1});", "min": "{0} = minimum({0}, {1});
 COMBINERS = {"sum": "Sum", "prod": "Prod", "max": "Max", "min": "Min", "logsumexp": "LogSumExp"}
 
 
-class KernelWriter(ArithmeticWriter):
+class KernelWriter(BatchWriter):
     def write(self, *, launches_next: bool = False) -> list[str]:
         plan = self._plan
         self._indices.in_elements = True
@@ -34,10 +35,10 @@ class KernelWriter(ArithmeticWriter):
         self._line("wait_for_inputs();")
         if launches_next:
             self._line("launch_dependents();")
-        if plan.group_size == 1:
-            self._find_thread()
-        else:
+        if plan.has_groups:
             self._find_row()
+        else:
+            self._find_thread()
         self._work()
         return self._wrapped()
 
@@ -85,17 +86,17 @@ class KernelWriter(ArithmeticWriter):
         plan = self._plan
         self._hold_invariants()
         self._hold_row_values(plan.body)
-        if plan.group_size > 1:
+        if plan.has_groups:
             idle = "" if plan.columns else " || threads::rank() != 0"
             self._line(f"if (threads::index() >= rows{idle}) return;")
         if isinstance(plan.body, WithScale):
             self._store_scale(plan.body.scale, plan.body.target)
             plan.body = plan.body.codes
-        with self._shared_loop(plan.columns):
+        with self._row_loop(plan.columns, plan.body):
             self._store()
 
     def _store_scale(self, scale: Expr, target: Load) -> None:
-        test = "if (threads::rank() == 0) " * (self._plan.group_size > 1)
+        test = "if (threads::rank() == 0) " * self._plan.has_groups
         name, offset = self._parameters[target.value], self._offset(target, target.at[0], [])
         lanes = self._lanes(target.variables)
         self._evaluate(scale, lanes, lambda value: f"{test}{name}[{offset.text}] = {value.text};")
@@ -194,9 +195,9 @@ class KernelWriter(ArithmeticWriter):
 
         inner = self._lanes(node.variables | set(node.over))
         loops = [var for var in node.over if var not in inner]
-        with self._window_loops(node, loops, inner) if node.window else self._shared_loop(loops):
+        with self._window_loops(node, loops, inner) if node.window else self._row_loop(loops, node):
             self._evaluate(node.body, inner, lambda term: _COMBINE[node.op].format(held, term.text))
-        if not node.window and self._plan.group_size > 1:
+        if not node.window and self._plan.has_groups:
             with self._lane_loops(lanes):
                 self._line(f"{held} = threads::reduce({held}, {COMBINERS[node.op]}());")
         self._known[node] = held

@@ -9,7 +9,7 @@ from stitch_compiler.emit.axes import Amount, Axes
 from stitch_compiler.emit.cpp import UNARY, Indices, Names, fits_int, wrap
 from stitch_compiler.ir import expr
 from stitch_compiler.ir.index import Atom, Index, Var, product
-from stitch_compiler.scheduling.nest import Schedule
+from stitch_compiler.scheduling.nest import LONG_LOOP, Schedule
 
 MAX_HELD = 64
 """Elements of a row that one thread keeps in registers."""
@@ -108,6 +108,7 @@ class LoopWriter:
             yield
             return
         size, count = self._plan.group_size, product(var.extent for var in loops)
+        has_groups = self._plan.has_groups
         scale = self._indices.scale(loops[0]) if len(loops) == 1 else Amount()
         end, held = self._indices.count(loops), self._is_held(count)
         with self._scope():
@@ -117,11 +118,11 @@ class LoopWriter:
                 head = f"int {step} = 0; {step} < {end.code.text} / threads::size; ++{step}"
             else:
                 kind = "int" if fits_int(count + size) else "int64_t"
-                start = times("threads::rank()", scale) if size > 1 else "0"
-                stride = times("threads::size", scale) if size > 1 else scale.code.text
+                start = times("threads::rank()", scale) if has_groups else "0"
+                stride = times("threads::size", scale) if has_groups else scale.code.text
                 advance = f"++{name}" if stride == "1" else f"{name} += {stride}"
                 head = f"{kind} {name} = {start}; {name} < {(end * scale).code.text}; {advance}"
-            is_long = not self._plan.lanes and count.example >= 32 * size
+            is_long = not self._plan.lanes and count.example >= LONG_LOOP * size
             self._line("#pragma unroll" if held else f"#pragma unroll {16 if is_long else 4}")
             with self._block(f"for ({head})"):
                 if held:

@@ -11,6 +11,9 @@ from stitch_compiler.ir.index import ZERO, Index, Var, product
 BLOCK = 256
 ENOUGH_THREADS = 1 << 15
 """A few warps for each multiprocessor of a large GPU. Tiles grow only while this many remain."""
+WARP = 32
+LONG_LOOP = 32
+"""Iterations for each thread."""
 
 
 @dataclass
@@ -25,6 +28,8 @@ class Schedule:
     lanes: list[Var] = field(default_factory=list)
     group_size: int = 1
     group_stride: int = 1
+    is_batched: bool = False
+    """The loops are long, and neighbouring threads read neighbouring elements without vectors."""
     scan: Reducer | None = None
     """The stores are running results along the one column."""
     inside: tuple[Index, ...] = ()
@@ -33,6 +38,14 @@ class Schedule:
     """For each loop that `merge` made: the outer and the inner loop that it joined."""
     splits: dict[Var, tuple[Var, Var]] = field(default_factory=dict)
     """For each loop that `split` made: the whole loop, and the inner part of it."""
+
+    @property
+    def has_groups(self) -> bool:
+        """Batches have barriers, so even a thread that is alone in its row acts as a group."""
+        return self.group_size > 1 or self.is_batched
+
+    def is_long(self, loops: Iterable[Var]) -> bool:
+        return product(var.extent for var in loops).example > LONG_LOOP * self.group_size
 
     @property
     def store(self) -> Store:

@@ -7,7 +7,7 @@ from stitch_compiler.ir import expr
 from stitch_compiler.ir.expr import Expr, Reduce
 from stitch_compiler.ir.index import Var, product
 from stitch_compiler.scheduling.accesses import largest_load, slowest_first, vector_width
-from stitch_compiler.scheduling.nest import BLOCK, ENOUGH_THREADS, Schedule, power_of_two
+from stitch_compiler.scheduling.nest import BLOCK, ENOUGH_THREADS, WARP, Schedule, power_of_two
 
 MIN_ABREAST = 8
 """Rows whose float32 results fill a sector of memory."""
@@ -43,6 +43,8 @@ def schedule_reduction(plan: Schedule) -> None:
         rereads = len(expr.reductions(plan.body)) > 1 or bool(plan.columns)
         wanted = max(4 * ENOUGH_THREADS // rows, length * width // 32 * rereads)
         plan.group_size = power_of_two(min(most, length // 2, wanted))
+        if width == 1 and plan.rows[-1].extent.example > WARP:
+            plan.is_batched = plan.is_long(first.over)
         plan.group_stride = BLOCK // plan.group_size if plan.group_size > 1 else 1
         return
 
@@ -59,6 +61,8 @@ def schedule_reduction(plan: Schedule) -> None:
     if plan.columns:
         plan.tile(plan.columns[-1], vector_width(plan.columns[-1], plan.out, plan.offset))
     plan.group_size = power_of_two(min(BLOCK, iterations // 2))
+    if source and not plan.lanes and source.at[0].step(over[-1]) == 1:
+        plan.is_batched = plan.is_long(over)
 
 
 def _stores_across_rows(plan: Schedule) -> bool:

@@ -175,6 +175,9 @@ struct ThreadGroup {
 
   __device__ static int rank() { return threadIdx.x / Stride % Size; }
 
+  // The ranks, rotated so that warps take whole sectors of a row that starts at element `offset`.
+  __device__ static int aligned_rank(int64_t offset) { return (rank() - offset) & (Size - 1); }
+
   __device__ static int64_t index() {
     return int64_t(blockIdx.x) * per_block + threadIdx.x / width * Stride + threadIdx.x % Stride;
   }
