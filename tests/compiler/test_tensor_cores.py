@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from helpers import Function, assert_matches, kinds, planned, stitch
+from stitch_compiler.passes import wide_shuffles
 from stitch_runtime import StitchError
 
 ALWAYS = {"tensor_cores": "always"}
@@ -261,6 +262,36 @@ def test_a_transposed_convolution_writes_any_size_in_place(check, skip_first):
     generated = check(function, torch.randn(2, 8, 5, 6), options=ALWAYS, up=up)
     assert kinds(generated.plan) == ["kernel"]
     assert "{1, batch * 36, 32, 32}" in generated.in_numbers, "four taps, for four places"
+
+
+def test_a_wide_stride_is_gathered_from_planes(check, monkeypatch):
+    monkeypatch.setattr(wide_shuffles, "MIN_ELEMENTS", 0)
+    parts = {
+        "gaps": nn.ConvTranspose2d(16, 16, 3, 5, 1, dilation=2),
+        "tiles": nn.ConvTranspose2d(16, 16, 3, 3),
+    }
+
+    def function(m, x):
+        return m.gaps(x).tanh(), m.tiles(x)
+
+    generated = check(function, torch.randn(2, 16, 3, 4), options=ALWAYS, batches=(1,), **parts)
+    assert kinds(generated.plan) == ["kernel"] * 4
+    assert "w_inner" not in generated.cuda.read_text(), "a row of the result is one loop"
+
+
+@pytest.mark.parametrize(
+    ("stride", "size", "layout", "kernels"),
+    [
+        (4, 96, torch.contiguous_format, 2),
+        (4, 96, torch.channels_last, 1),
+        (4, 8, torch.contiguous_format, 1),
+        (2, 192, torch.contiguous_format, 1),
+    ],
+)
+def test_only_scattered_stores_get_a_second_kernel(stride, size, layout, kernels):
+    up, x = nn.ConvTranspose2d(16, 16, stride, stride), torch.empty(1, 16, size, size)
+    made = planned(up, x.to(memory_format=layout), options=ALWAYS)
+    assert kinds(made) == ["kernel"] * kernels
 
 
 def heads(x, count):

@@ -18,8 +18,9 @@ from stitch_compiler.ir.contractions import (
     main_contraction,
 )
 from stitch_compiler.ir.expr import Const, Expr, Guard, Load, Op, Reduce
-from stitch_compiler.ir.graph import Compute, Graph, Node, Value, loop, variables
+from stitch_compiler.ir.graph import Compute, Graph, Node, Value, contiguous, loop, variables
 from stitch_compiler.ir.index import Binary, Index, Var, digits, product
+from stitch_compiler.passes.wide_shuffles import join_last_axis, scatters_stores
 
 MAX_NODES = 400
 MAX_DEPTH = 100
@@ -325,12 +326,16 @@ def fuse(graph: Graph) -> None:
     kept: list[Node] = []
     reduced, deep = tails(graph), _deep_views(graph)
     absorbed: dict[Compute, list[Compute]] = defaultdict(list)
+    gathers: list[Compute] = []
     for node in reversed(_in_fusion_order(graph, reduced)):
         fusions = None
         if isinstance(node, Compute) and not (
             node.out in deep and len(users[node.out]) > MAX_VIEWS
         ):
             fusions = _fusions(node, list(users[node.out]), reduced.get(node.out))
+            if fusions and contractions(node.body) and scatters_stores(fusions[0][1]):
+                gathers.append(fusions[0][0])
+                node.out.order, fusions = contiguous(node.out.rank), None
         readers: list[Node] = [node]
         if fusions is None:
             kept.append(node)
@@ -348,6 +353,8 @@ def fuse(graph: Graph) -> None:
         for reader in readers:
             for value in set(node.reads).intersection(reader.reads):
                 users[value][reader] = None
+    for kernel in gathers:
+        join_last_axis(kernel)
     for kernel, nodes in absorbed.items():
         origins = (origin for node in (*nodes[::-1], kernel) for origin in node.origins)
         kernel.origins = tuple(dict.fromkeys(origins))
