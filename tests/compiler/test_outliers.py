@@ -6,6 +6,7 @@ would hide the small ones behind those that the outlier reaches.
 
 import copy
 import math
+import re
 
 import pytest
 import torch
@@ -173,3 +174,27 @@ def test_ordinary_tails_are_not_recomputed(tmp_path, device, strict):
     assert not any(y.isnan().any() for y in drop_in(x.to(device), image.to(device)))
     x[0, 100, 0] = image[0, 0, 0, 0] = 1e20
     assert all(y.isnan().any() for y in drop_in(x.to(device), image.to(device)))
+
+
+def test_zeros_under_a_mask_are_recomputed_only_once(tmp_path, device, strict):
+    a, b = (torch.rand(2, 288, 288) + 0.5).tril()
+    a[20, 3] = 1e-9
+    generated = stitch(tmp_path, Function(lambda _, a, b: a @ b), a, b, options=ALWAYS)
+    width = int(re.findall(r"BLOCK_N = (\d+)", generated.cuda.read_text())[0])
+    edit(next(tmp_path.glob("*/gemm/underflow.cuh")), "= exact[i];", "= NAN;")
+    recomputed = generated.instances(device)[1](a.to(device), b.to(device)).isnan().sum()
+    assert 0 < recomputed <= 8 * -(-288 // width), "one block of 8 columns in each tile"
+
+
+@pytest.mark.parametrize("precision", ["match", "fast"])
+def test_sparse_weights_keep_what_underflows(tmp_path, device, strict, precision):
+    layer, x = nn.Linear(300, 64, bias=False), torch.zeros(32, 300)
+    options = {"options": ALWAYS, "precision": precision}
+    _, drop_in = stitch(tmp_path, layer, x, **options).instances(device)
+    x[:, 0], tolerance = 1, FLOAT32 if precision == "match" else TF32
+    for row, k, column in ((0, 1, 13), (9, 299, 63), (23, 70, 24), (31, 130, 42)):
+        a, weight = x.clone(), torch.zeros(64, 300)
+        a[row, k], weight[:, 2], weight[column, k] = 1e-13, 1, 1
+        drop_in.weight.copy_(weight)
+        wanted = a.double() @ weight.double().T
+        assert_accurate(drop_in(a.to(device)), wanted, wanted, tolerance, f"row {row}")

@@ -9,7 +9,10 @@
 //   2. |result| is at most that sum, so results that are large enough are right.
 //   3. For any other, the warp computes those 8 columns again with TF32 MMAs, which have float32's
 //      range. It stops early if sum |a * b| grows large enough after all, as it does at once where the
-//      result is small by cancellation. Only inputs with outliers get to the end of K.
+//      result is small by cancellation. Inputs with outliers get to the end of K, and so do results
+//      whose terms are all zero, as under a mask.
+//   4. Once that has happened with a long K, one pass over A finds the columns in which its underflowed
+//      values meet only zeros of B. Those lost nothing by them.
 #pragma once
 
 #include "../arch/tf32.cuh"
@@ -24,6 +27,9 @@ constexpr float underflow_tolerance = P == MmaPrecision::split ? 0x1p-14f : 0x1p
 
 // Under a scale with a higher limit, a sum can overflow before it is unscaled. Such rows are recomputed.
 constexpr float max_limit = 0x1p100f;
+
+// Up to this K, step 3 is short, and a kernel is spared the code of step 4.
+constexpr int max_short_k = 256;
 
 // Step 1 for the values of A that a thread has converted, under a scale with this limit.
 template <MmaPrecision P>
@@ -78,14 +84,14 @@ __device__ __forceinline__ bool has_small_result(Accumulator<BLOCK_N>& acc, cons
 }
 
 // Step 3 for a block of 8 columns, of which this thread brings `column`. A result is right as it is
-// once its sum |a * b| exceeds its `needed`.
+// once its sum |a * b| exceeds its `needed`. Says whether it got to the end of K.
 template <MmaPrecision P, class Rows>
-__device__ __forceinline__ void recompute(Quad& results, Quad needed, Rows a, const Packed<P>& b, int column,
+__device__ __forceinline__ bool recompute(Quad& results, Quad needed, Rows a, const Packed<P>& b, int column,
                                           int64_t k) {
   Quad exact = {};
 #pragma unroll 1
   for (int quad = own_quad(); quad < ceil_div(k, 16) * 4; quad += 4) {
-    if (__all_sync(~0u, needed[0] < 0 && needed[1] < 0 && needed[2] < 0 && needed[3] < 0)) return;
+    if (__all_sync(~0u, needed[0] < 0 && needed[1] < 0 && needed[2] < 0 && needed[3] < 0)) return false;
     const Quad a0 = a(0, quad), a1 = a(1, quad), right = b.exact(column, quad);
     mma_3xtf32(exact, a0, a1, right);
     const auto magnitude = [](float value) { return fabsf(value); };
@@ -94,6 +100,35 @@ __device__ __forceinline__ void recompute(Quad& results, Quad needed, Rows a, co
 #pragma unroll
   for (int i = 0; i < 4; ++i)
     if (!(needed[i] < 0)) results[i] = exact[i];
+  return true;
+}
+
+// Step 4 for `count` blocks of 8 columns. Gives a bit for each, set where the loss of A's rows applies.
+template <MmaPrecision P, class Rows>
+__device__ __forceinline__ uint32_t find_lossy_blocks(const RowBound (&bounds)[2], Rows a, const Packed<P>& b,
+                                                      int first, int count, int64_t k) {
+  const uint32_t all = ~0u >> (32 - count);
+  const float loss = fmaxf(bounds[0].loss, bounds[1].loss);
+  if (!__any_sync(~0u, loss > 0) || __any_sync(~0u, loss == INFINITY)) return all;
+  uint32_t found = 0;
+#pragma unroll 1
+  for (int quad = own_quad(); quad < ceil_div(k, 16) * 4 && found != all; quad += 4) {
+    Quad underflows[2];
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const float threshold = bounds[row].loss * (underflow_threshold<P> / underflow_error);
+      underflows[row] = each(a(row, quad), [&](float value) { return float(value != 0 && fabsf(value) < threshold); });
+    }
+    if (!__any_sync(~0u, largest_of(underflows[0]) + largest_of(underflows[1]) > 0)) continue;
+#pragma unroll 1
+    for (int block = 0; block < count; ++block) {
+      const Quad right = b.exact(first + operand_column(block), quad);
+      Quad meetings = {};
+      mma_tf32(meetings, underflows[0], underflows[1], each(right, [](float value) { return float(value != 0); }));
+      if (__any_sync(~0u, largest_of(meetings) > 0)) found |= 1u << block;
+    }
+  }
+  return found;
 }
 
 // Makes a warp's tile of results right, and says whether that changed `acc` and `unscale`.
@@ -116,20 +151,25 @@ __device__ __forceinline__ bool repair_underflow(Accumulator<BLOCK_N>& acc, Unsc
     // All results are unscaled here, since a recomputed one may be out of the scaled range.
     Quad blocks[BLOCK_N / 8];
     memcpy(blocks, &acc, sizeof acc);
+    static_assert(BLOCK_N / 8 <= 32, "a block has one bit");
+    uint32_t lossy = ~0u;
+    bool may_search = k > max_short_k;
 #pragma unroll 1
     for (int block = 0; block < width / 8; ++block) {
       const int column = first + result_column(block);
       const Vec<float, 2> inverses = load<2>(b.inverses().data + column), losses = load<2>(b.losses().data + column);
+      const bool is_lossy = k <= max_short_k || lossy >> block & 1;
       Quad needed;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const RowBound bound = bounds[i / 2];
+        const RowBound bound = {bounds[i / 2].largest, is_lossy ? bounds[i / 2].loss : 0};
         const float scaled = blocks[block][i] * unscale.rows[i / 2];
         blocks[block][i] = scaled * inverses[i % 2];
         const bool is_safe = bound.is_safe<P>(scaled, k, losses[i % 2]);
         needed[i] = is_safe ? -INFINITY : bound.safe_from<P>(k, losses[i % 2]) * inverses[i % 2];
       }
-      recompute(blocks[block], needed, a, b, first + operand_column(block), k);
+      if (recompute(blocks[block], needed, a, b, first + operand_column(block), k) && may_search)
+        lossy = find_lossy_blocks(bounds, a, b, first, width / 8, k), may_search = false;
     }
     memcpy(&acc, blocks, sizeof acc);
     unscale = {{1, 1}, b.ones()};
