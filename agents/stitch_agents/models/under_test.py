@@ -232,6 +232,10 @@ class ModelUnderTest:
         file, line = place_of(getattr(self._source, function, None)) or (self.target.file, 1)
         return blaming_input(f"{function}()", file, line)
 
+    def candidate_class(self, candidate: Target) -> ModuleClass:
+        """Imports its file."""
+        return find_class(load_file(candidate.path), candidate, ("ModelNew", self.name, "Model"))
+
     def is_drop_in(self, kind: ModuleClass) -> bool:
         """Whether an instance of the original can be made one of this class."""
         return issubclass(kind, self.kind) and kind.__init__ is self.kind.__init__

@@ -23,11 +23,8 @@ from stitch_agents.jobs.workers.channel import Channel
 from stitch_agents.models.submodules import model_for
 from stitch_agents.models.under_test import (
     ModelUnderTest,
-    ModuleClass,
     blaming_input,
-    find_class,
     is_out_of_memory,
-    load_file,
 )
 from stitch_agents.profiling.steps import Steps
 from stitch_agents.profiling.watched import orders
@@ -45,10 +42,6 @@ MEASURED_SECONDS = 0.2
 MIN_CALLS, MAX_CALLS = 2, 10
 
 
-def _class_of(model: ModelUnderTest, candidate: Target) -> ModuleClass:
-    return find_class(load_file(candidate.path), candidate, ("ModelNew", model.name, "Model"))
-
-
 class Example:
     """A module and its example arguments, on a device."""
 
@@ -57,7 +50,7 @@ class Example:
     ) -> None:
         self.file = (candidate or model.target).file
         with blaming_input(f"Loading {Path(self.file).name}", self.file):
-            kind = _class_of(model, candidate) if candidate else None
+            kind = model.candidate_class(candidate) if candidate else None
             self.module = model.build(seed, kind, device)
         call = model.draw(self.module, seed)
         self.args, self.kwargs = pytree.tree_map_only(
@@ -129,7 +122,7 @@ class Recorder:
         example, self._spare = self._spare, None
         if not (example and (candidate := self._candidate)):
             return
-        if self._model.is_drop_in(kind := _class_of(self._model, candidate)):
+        if self._model.is_drop_in(kind := self._model.candidate_class(candidate)):
             example.file, example.module.__class__ = candidate.file, kind
             with self._model.serving(self._device):
                 example.call()

@@ -83,8 +83,8 @@ class Problem:
         recipe = self.folder.recipe
         target = Target(str(self.path / self.entry), self.name)
         settings = Settings(timeout=recipe.reward.timeout)
-        job = Job(Run(survey=False), target, str(self.path), settings, crowded=True)
-        return replace(job, precision=recipe.data.precision)
+        run, precision = Run(survey=False), recipe.data.precision
+        return Job(run, target, str(self.path), settings, precision=precision, crowded=True)
 
     def workspace(self, copies: Path) -> Workspace:
         job = self.job

@@ -32,13 +32,13 @@ def examples_for(folder: Folder, stage: Stage) -> list[Example]:
     everything, share = folder.examples("train"), folder.recipe.sft.share
     chosen = some_graphs((e.graph for e in everything), share, f"sft {folder.recipe.seed}")
 
-    def suits(example: Example) -> bool:
-        is_taught = bool(example.reply and (example.graph in chosen or not example.problem))
-        return (
-            is_taught if stage == "sft" else bool(example.problem) and (share == 1 or not is_taught)
-        )
+    def is_taught(example: Example) -> bool:
+        return bool(example.reply and (example.graph in chosen or not example.problem))
 
-    examples = [*filter(suits, everything)]
+    if stage == "sft":
+        examples = [*filter(is_taught, everything)]
+    else:
+        examples = [e for e in everything if e.problem and (share == 1 or not is_taught(e))]
     if not examples:
         need = "has a known reply" if stage == "sft" else "can be checked"
         raise bad_folder(f"No training example {need}, so {stage} has nothing to learn from.")

@@ -62,21 +62,28 @@ def _outputs_only(expected: Expectation) -> Expectation:
 
 class Controls:
     def __init__(
-        self, reference: Reference, inputs: Inputs, oracle: Oracle, *, checks_steps: bool
+        self,
+        reference: Reference,
+        inputs: Inputs,
+        oracle: Oracle,
+        *,
+        checks_steps: bool,
+        finds_ignored: bool,
     ) -> None:
-        self._checks_steps = checks_steps
+        """To find the inputs that are ignored takes a float64 run for each."""
+        self._checks_steps, self._finds_ignored = checks_steps, finds_ignored
         self._reference, self._inputs, self._oracle = reference, inputs, oracle
         self.other_weights: list[Tensors] | None = None
         """The answer to the example trial under other weights, if there are any."""
-        self.finds_ignored = True
-        """That takes a float64 run for each input."""
 
     def _is_unchanged(self, base: Expectation, calls: list[Tensors]) -> bool:
         return _same(self._oracle.truth(base, calls, base.seed), base.truth)
 
     def _ignored(self, base: Expectation) -> list[str]:
+        if self._reference.survey.is_stateful or not self._finds_ignored:
+            return []
         other = self._inputs.make(MIXED_SIGNS, len(base.calls))
-        if self._reference.survey.is_stateful or len(other) < 2 or not self.finds_ignored:
+        if len(other) < 2:
             return []
         return [
             name

@@ -110,7 +110,8 @@ class Harness:
         if self.device.type == "cuda":
             weights = self._original.parameters() if self._original is not None else ()
             dtypes = (*{w.dtype for w in weights if is_real(w)},) or (torch.float32,)
-            warm(self.device, () if settled.crowded else dtypes)
+            if not settled.crowded:
+                warm(self.device, dtypes)
             with observation.counting_operators([]):
                 torch.empty(1, device=self.device).fill_(0)
             observation.sample(torch.empty(2, device=self.device), 0, 1)
@@ -133,8 +134,7 @@ class Harness:
         self._memory_orders = orders
         flags.set_float32_precisions(precisions)
         shares_memory = memory is not None and self.wire.open_memory(memory)
-        usual = ("ModelNew", self._model.name, "Model")
-        self._kind = find_class(load_file(target.path), target, usual)
+        self._kind = self._model.candidate_class(target)
         return {"shares_memory": shares_memory}, {}
 
     def construct(self, _: Tensors, seed: int) -> Reply:

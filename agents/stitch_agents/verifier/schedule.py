@@ -49,8 +49,10 @@ class Schedule:
         self.context, self.reference, self.inputs = context, reference, inputs
         self.oracle, self.judge, self.candidate, self.stack = oracle, judge, candidate, stack
         self.evidence, checks_steps = judge.evidence, judge.step_check is not None
-        self.controls = Controls(reference, inputs, oracle, checks_steps=checks_steps)
-        self.controls.finds_ignored = not context.job.keeps_lengths  # nobody wrote those inputs
+        is_users = not context.job.keeps_lengths  # nobody wrote the inputs of Dynamo's graph
+        self.controls = Controls(
+            reference, inputs, oracle, checks_steps=checks_steps, finds_ignored=is_users
+        )
         self.source = reference.model.target.file, reference.model.line
         self.bytes_per_sample = reference.survey.trial_bytes / (inputs.batch or 1)
         self.work_per_sample = reference.survey.work / (inputs.batch or 1)
@@ -264,13 +266,16 @@ class Schedule:
         takes_codes = bool(self.reference.routing and self.reference.routing.codes)
         return self.evidence.precision == "match" and (proof.loosest > LOOSE or takes_codes)
 
+    def _load_rival_beside(self) -> None:
+        """Into the candidate's process, unless it has one of its own."""
+        if (rival := self.context.job.rival) and self.candidate.is_generated and not self._rival:
+            with gpu_lock.using(self.context.device):
+                target = asdict(rival.target)
+                self.candidate.ask("load_rival", BESIDE, target=target, seed=EXAMPLE_SEED)
+
     def _loaded_rival(self, expected: Expectation) -> Candidate | None:
-        """If it has a process of its own. Its failure there is none of the candidate's."""
+        """In a process of its own. Its failure is none of the candidate's."""
         if (rival := self._rival) is None:
-            if (beside := self.context.job.rival) and self.candidate.is_generated:
-                fields = {"target": asdict(beside.target), "seed": EXAMPLE_SEED}
-                with gpu_lock.using(self.context.device):
-                    self.candidate.ask("load_rival", BESIDE, None, None, **fields)
             return None
         self.context.report("Loading the best program")
         try:
@@ -292,6 +297,7 @@ class Schedule:
         if self.is_large:
             torch.cuda.empty_cache()
         if self._affordable(batch, calls=100):
+            self._load_rival_beside()
             apart = self._loaded_rival(expected)
             self.context.report("Timing" if is_timed else "Checking repeated calls")
             with gpu_lock.using(self.context.device, alone=is_timed):

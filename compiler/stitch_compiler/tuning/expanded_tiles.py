@@ -80,6 +80,9 @@ class Problem:
     def covered(self, h: int, w: int) -> int:
         return self.windows[0].span(h) * self.windows[1].span(w)
 
+    def passes(self, h: int, w: int) -> int:
+        return math.ceil(self.covered(h, w) / PASS_ROWS)
+
 
 def _memory_time(moved: int) -> float:
     return moved / (_L2_BYTES_PER_MICROSECOND if moved <= _L2 else _BYTES_PER_MICROSECOND)
@@ -119,7 +122,7 @@ def _splits(tiles: int, n_tiles: int, resident: int) -> int:
 
 
 def fused_time(problem: Problem, tile: ExpandedTile, sms: int) -> float:
-    passes, k = math.ceil(problem.covered(tile.h, tile.w) / PASS_ROWS), padded(problem.k)
+    passes, k = problem.passes(tile.h, tile.w), padded(problem.k)
     down, across = (math.ceil(n / size) for n, size in zip(problem.result, tile, strict=False))
     tiles, n_tiles = problem.batch * down * across, math.ceil(problem.channels / tile.block_n)
     loading = passes * PASS_ROWS * (k * (10 if problem.is_planar[0] else 6) + 200)
@@ -138,7 +141,7 @@ def fused_time(problem: Problem, tile: ExpandedTile, sms: int) -> float:
 def _fitted(problem: Problem, tile: ExpandedTile) -> ExpandedTile | None:
     """With as many blocks on an SM as their registers and shared memory allow."""
     pixels, k = problem.covered(tile.h, tile.w), padded(problem.k)
-    passes, words = math.ceil(pixels / PASS_ROWS), k // 4 * problem.parts
+    passes, words = problem.passes(tile.h, tile.w), k // 4 * problem.parts
     convolving = (problem.taps + tile.strip_h * tile.strip_w) * tile.width + 30
     held = passes * (words + 1)  # A, and the place of its rows
     registers = held + max(tile.block_n // 2 + 52, convolving, k // 2 - words + 40)
@@ -151,7 +154,7 @@ def _tiles(problem: Problem) -> Iterator[ExpandedTile]:
     """The cheapest strips for each tile that a pass could not hold if it were larger."""
     most_h, most_w = (min(size + size % 2, MAX_TILE) for size in problem.result)
     for h, w, block_n in product(range(1, most_h + 1), range(1, most_w + 1), (32, 64)):
-        passes = math.ceil(problem.covered(h, w) / PASS_ROWS)
+        passes = problem.passes(h, w)
         can_grow = w + 2 <= most_w and problem.covered(h, w + 2) <= passes * PASS_ROWS
         divides = problem.result[1] % w == 0
         if passes > MAX_PASSES or (can_grow and not divides):
@@ -169,6 +172,5 @@ def ranked(problem: Problem, sms: int) -> tuple[ExpandedTile, ...]:
     """The best tile for each number of passes and each `block_n`, fastest first."""
     best: dict[tuple[int, int], ExpandedTile] = {}
     for tile in sorted(_tiles(problem), key=lambda tile: fused_time(problem, tile, sms)):
-        passes = math.ceil(problem.covered(tile.h, tile.w) / PASS_ROWS)
-        best.setdefault((passes, tile.block_n), tile)
+        best.setdefault((problem.passes(tile.h, tile.w), tile.block_n), tile)
     return tuple(best.values())
