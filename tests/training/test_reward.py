@@ -288,8 +288,8 @@ def test_a_failure_of_the_workers_is_neither_kept_nor_blamed_on_the_reply(copy_w
         grader.grade(example, Reply(HONEST))
 
 
-@pytest.mark.parametrize(("busy", "jobs"), [(1, 2), (9, 6)])
-def test_disturbed_times_are_taken_again_and_never_kept(copy_with, example, busy, jobs):
+@pytest.mark.parametrize(("busy", "jobs"), [(0, 1), (9, 2)])
+def test_disturbed_times_are_never_kept(copy_with, example, busy, jobs):
     class Busy:
         slots, count = 1, 0
 
@@ -303,4 +303,4 @@ def test_disturbed_times_are_taken_again_and_never_kept(copy_with, example, busy
     checker = Checker(copy_with(recipe()), runner := Busy())
     problem = checker.problem(example)
     results = [checker.verify(problem, problem.program) for _ in range(2)]
-    assert runner.count == jobs and {r.timing.reliable for r in results} == {busy == 1}
+    assert runner.count == jobs and {r.timing.reliable for r in results} == {not busy}

@@ -25,6 +25,8 @@ MARGINS: dict[Mode, float] = {"gpu": 0.005, "region": 0.02, "latency": 0.03}
 WARM_UP = 4
 BLOCK = 16
 MIN_PAIRS, MAX_PAIRS = 32, 256
+CROWDED_PAIRS = 48
+"""The most while all cores are busy: a latency's interval then stays wide, and other jobs wait."""
 BUDGET_MS = 500
 """Of timed calls in one mode, once there are `MIN_PAIRS`."""
 _RESOLUTION_MS = 1e-6
@@ -43,21 +45,21 @@ def speedup(pairs: Sequence[Pair]) -> Speedup:
     return Speedup(ms, rival_ms, math.exp(middle), math.exp(low), math.exp(high), len(pairs))
 
 
-def measure(race: Sampler, mode: Mode) -> Speedup:
+def measure(race: Sampler, mode: Mode, most: int = MAX_PAIRS) -> Speedup:
     """Samples until the interval is narrow, whichever side it favours."""
     race(mode, WARM_UP)
     pairs = [*race(mode, MIN_PAIRS)]
     while True:
         found = speedup(pairs)
         is_narrow = found.high / found.low < 1 + max(2 * MARGINS[mode], abs(found.ratio - 1) / 4)
-        if is_narrow or len(pairs) >= MAX_PAIRS or sum(map(sum, pairs)) > BUDGET_MS:
+        if is_narrow or len(pairs) >= most or sum(map(sum, pairs)) > BUDGET_MS:
             return found
         pairs += race(mode, BLOCK)
 
 
-def measure_gain(race: Sampler, has_region: bool) -> Gain:
-    region = measure(race, "region") if has_region else None
-    return Gain(measure(race, "gpu"), measure(race, "latency"), region)
+def measure_gain(race: Sampler, has_region: bool, most: int = MAX_PAIRS) -> Gain:
+    region = measure(race, "region", most) if has_region else None
+    return Gain(measure(race, "gpu", most), measure(race, "latency", most), region)
 
 
 def _change(found: Speedup, mode: Mode) -> int:

@@ -115,7 +115,8 @@ class Referee:
         has_region = self._enter(rival, is_timed)
         try:
             if is_timed:
-                return paired.measure_gain(self._timed_race, has_region)
+                most = paired.CROWDED_PAIRS if self._context.job.crowded else paired.MAX_PAIRS
+                return paired.measure_gain(self._timed_race, has_region, most)
             for mode in paired.MARGINS:
                 self._race(mode, 2)
         except _CacheFullError:

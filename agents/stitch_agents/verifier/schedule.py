@@ -30,6 +30,8 @@ LARGE_BYTES = 4e9
 """The GPU memory for one trial from which a job queues for it."""
 PROOF_DRAWS = 3
 """Of inputs, for a trial that rejects the controls and that the candidate can be judged on."""
+CROWDED_TRIES = 4
+"""For times on a calm GPU. CUDA's start in another job disturbs about one race in five."""
 
 
 class Schedule:
@@ -291,30 +293,40 @@ class Schedule:
             return None
         return rival
 
+    def _repeat(self, expected: Expectation, apart: Candidate | None, is_timed: bool) -> float:
+        """The repeated calls, and the race. Gives the share of the GPU that others took."""
+        with gpu_lock.using(self.context.device, alone=is_timed):
+            self.judge.restart(self.candidate)
+            parts = (self.reference, self.oracle, self.candidate, expected, self.inputs.free)
+            timing, share = time_calls(self.context, *parts, is_timed)
+            rival, self.evidence.gain = self.context.job.rival, None
+            is_sound = timing.reliable if timing else not is_timed
+            if rival and is_sound and (apart or self.candidate.is_generated):
+                referee = Referee(self.context, *parts, apart)
+                self.evidence.gain = referee.gain_over(rival, is_timed)
+                if timing and referee.contention.is_busy:
+                    timing, share = replace(timing, reliable=False), referee.contention.share
+        self.evidence.timing = timing
+        return share
+
     def _time(self, expected: Expectation, is_timed: bool) -> None:
         batch = expected.trial.batch or self.inputs.batch
         expected = replace(expected, truth=[])  # which can be the largest tensors of all
         if self.is_large:
             torch.cuda.empty_cache()
-        if self._affordable(batch, calls=100):
-            self._load_rival_beside()
-            apart = self._loaded_rival(expected)
-            self.context.report("Timing" if is_timed else "Checking repeated calls")
-            with gpu_lock.using(self.context.device, alone=is_timed):
-                self.judge.restart(self.candidate)
-                parts = (self.reference, self.oracle, self.candidate, expected, self.inputs.free)
-                timing, share = time_calls(self.context, *parts, is_timed)
-                rival = self.context.job.rival
-                is_sound = timing.reliable if timing else not is_timed
-                if rival and is_sound and (apart or self.candidate.is_generated):
-                    referee = Referee(self.context, *parts, apart)
-                    self.evidence.gain = referee.gain_over(rival, is_timed)
-                    if timing and referee.contention.is_busy:
-                        timing, share = replace(timing, reliable=False), referee.contention.share
-            self.evidence.timing = timing
-            if timing and not timing.reliable:
-                message = (
-                    f"Another program held the GPU for {share:.0%} of the time, "
-                    "so these timings are unreliable."
-                )
-                self.note("gpu-busy", "warning", message, self.candidate.where)
+        if not self._affordable(batch, calls=100):
+            return
+        self._load_rival_beside()
+        apart = self._loaded_rival(expected)
+        self.context.report("Timing" if is_timed else "Checking repeated calls")
+        if is_queueing := is_timed and self.context.job.crowded:
+            self._repeat(expected, apart, is_timed=False)  # so none waits for its first calls
+        for _ in range(CROWDED_TRIES if is_queueing else 1):
+            share = self._repeat(expected, apart, is_timed)
+            if self.evidence.timing is None or self.evidence.timing.reliable:
+                return
+        message = (
+            f"Another program held the GPU for {share:.0%} of the time, "
+            "so these timings are unreliable."
+        )
+        self.note("gpu-busy", "warning", message, self.candidate.where)

@@ -24,6 +24,8 @@ from stitch_agents.verifier.transport.tensors import Tensors
 ROUNDS = 5
 WARM_UP = 3
 BLOCK_MS = 100
+BLOCK_CALLS, CROWDED_CALLS = 25, 9
+"""The most in a block, and the most while other jobs queue for the GPU."""
 WHEN = "during the timed calls"
 
 
@@ -192,7 +194,8 @@ def time_calls(
         if number == 0:
             slower = max(ours.times[-1], theirs.times[-1])
             if slower > 0:
-                count = min(max(int(BLOCK_MS / slower), 4), 25)
+                most = CROWDED_CALLS if context.job.crowded else BLOCK_CALLS
+                count = min(max(int(BLOCK_MS / slower), 4), most)
             else:
                 count = 4 if context.on_gpu else 8
             ours, theirs = _Side(ours.run), _Side(theirs.run)

@@ -16,19 +16,24 @@ def includes(text: bytes) -> list[bytes]:
     return _INCLUDE.findall(text.removeprefix(b"\xef\xbb\xbf"))
 
 
+def included_by(path: Path, text: bytes) -> list[Path]:
+    """Directly, of the files beside or below it."""
+    named = (os.path.join(path.parent, os.fsdecode(name)) for name in includes(text))
+    return [Path(os.path.realpath(file)) for file in named if os.path.isfile(file)]
+
+
 def read_sources(source: Path) -> Texts:
     """The file, and every file beside or below it that it includes, directly or not."""
     texts: Texts = {}
-    waiting = [os.path.realpath(source)]
+    waiting = [Path(os.path.realpath(source))]
     while waiting:
-        if (path := Path(waiting.pop())) in texts:
+        if (path := waiting.pop()) in texts:
             continue
         try:
             texts[path] = path.read_bytes()
         except OSError as error:
             raise StitchError(f"{path} cannot be read: {error.strerror}") from error
-        named = (os.path.join(path.parent, os.fsdecode(name)) for name in includes(texts[path]))
-        waiting += map(os.path.realpath, filter(os.path.isfile, named))
+        waiting += included_by(path, texts[path])
     return texts
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from stitch_agents.jobs import DeclaredPair, Job
 from stitch_agents.jobs.files import project_files
-from stitch_runtime.build import read_sources
+from stitch_runtime.build.sources import included_by
 
 CUDA_SUFFIXES = (".cu", ".cuh", ".h", ".hpp", ".cpp", ".cc")
 _ARTIFACTS = (".o", ".so", ".a", ".d", ".bak", "build.ninja", "CMakeCache.txt")
@@ -50,7 +50,8 @@ def _named_by_python(path: Path, roots: list[Path]) -> Iterator[Path]:
 
 
 def _named_by_cuda(path: Path) -> Iterator[Path]:
-    yield from read_sources(path)
+    yield (real := path.resolve())
+    yield from included_by(real, real.read_bytes())
     if path.suffix == ".cuh":
         yield path.with_suffix(".cu")
 

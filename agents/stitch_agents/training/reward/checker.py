@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import TypeVar
@@ -35,8 +36,6 @@ Answer = TypeVar("Answer")
 _SCHEMA = "CREATE TABLE IF NOT EXISTS answers (key TEXT PRIMARY KEY, answer TEXT NOT NULL)"
 _KEEP_SECONDS = 20
 """A worker's references serve the next reply of the same group."""
-_TRIES = 3
-"""For times on a calm GPU. CUDA's start in another check disturbs about one race in five."""
 _LASTING = ("timeout", "needs-gpu")
 """Reasons to be undecided that lie in the program, and not in the machine's state."""
 
@@ -77,6 +76,7 @@ class Checked:
         return {finding.code for finding in self.result.findings} if self.result else set()
 
 
+@cache
 def _verifier_version() -> str:
     own = code_version(
         "stitch_agents.verifier", "stitch_agents.coder.edits.screen", "stitch_runtime"
@@ -84,14 +84,11 @@ def _verifier_version() -> str:
     return digest(metadata.version("torch"), own)
 
 
-def _is_calm(result: Result) -> bool:
-    return result.timing is None or result.timing.reliable
-
-
 def _answer(result: Result) -> tuple[str, bool]:
     """As the cache holds it, and whether it may."""
     is_decided = result.correct is not None or result.findings[0].code in _LASTING
-    return json.dumps(result.to_json()), is_decided and _is_calm(result)
+    is_calm = result.timing is None or result.timing.reliable
+    return json.dumps(result.to_json()), is_decided and is_calm
 
 
 class Checker:
@@ -185,10 +182,7 @@ class Checker:
                 raced = workspace.lay_out_rival("parent", rival, program) if rival else None
                 trusted = problem.program.files[program.cuda]
                 request = Verify(trusted_cuda=trusted, rival=raced, keep_seconds=_KEEP_SECONDS)
-                job = replace(job, request=request, sandbox=True)
-                for _ in range(_TRIES):
-                    if _is_calm(result := self.run(job)):
-                        break
+                result = self.run(replace(job, request=request, sandbox=True))
                 result = moved_back(result, workspace.folder_of("reply"), workspace.root)
             return _answer(result)
 

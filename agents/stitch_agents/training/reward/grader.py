@@ -142,4 +142,7 @@ class Grader:
         return rewarded(grade, self._settings)
 
     def grade_all(self, replies: Sequence[tuple[Example, Reply]]) -> list[Grade]:
-        return self.checker.side_by_side(self._graded, self.checker.check_all(replies))
+        """Equal replies to one example are graded once."""
+        checked = self.checker.check_all(distinct := [*dict.fromkeys(replies)])
+        grades = dict(zip(distinct, self.checker.side_by_side(self._graded, checked), strict=True))
+        return [grades[pair] for pair in replies]
