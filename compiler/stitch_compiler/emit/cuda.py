@@ -33,6 +33,7 @@ _MAIN_LOOPS = {
     "Quantised": "quantised/weights",
     "Decoding": "quantised/gemm",
     "DecodeAttention": "attention/decode",
+    "TransposedRows": "transpose",
 }
 
 

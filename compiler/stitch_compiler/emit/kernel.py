@@ -83,9 +83,12 @@ class KernelWriter(BatchWriter):
 
     def _work(self) -> None:
         """What a thread does, once it knows its row."""
-        plan = self._plan
         self._hold_invariants()
-        self._hold_row_values(plan.body)
+        self._hold_row_values(self._plan.body)
+        self._store_row()
+
+    def _store_row(self) -> None:
+        plan = self._plan
         if plan.has_groups:
             idle = "" if plan.columns else " || threads::rank() != 0"
             self._line(f"if (threads::index() >= rows{idle}) return;")

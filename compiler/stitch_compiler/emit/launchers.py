@@ -17,6 +17,7 @@ from stitch_compiler.emit.scan import ScanWriter
 from stitch_compiler.emit.stem import StemWriter
 from stitch_compiler.emit.tiled import TILES, WORDS, Kernel, TiledWriter
 from stitch_compiler.emit.tma import TmaWriter
+from stitch_compiler.emit.transposing import TransposingWriter
 from stitch_compiler.ir import expr
 from stitch_compiler.ir.contractions import Contraction, Pack, main_contraction
 from stitch_compiler.ir.expanded import expanded_of
@@ -117,7 +118,9 @@ class _Use:
         elif is_tiled:
             kernel = TiledWriter(node, axes, names).write()
         else:
-            writer = (ScanWriter if node.scan else KernelWriter)(schedule(node), axes, names)
+            plan = schedule(node)
+            kind = ScanWriter if node.scan else TransposingWriter if plan.pixels else KernelWriter
+            writer = kind(plan, axes, names)
             kernel = Kernel(writer.write(launches_next=launches_next), writer.blocks())
         used = _used(kernel.body, axes)
 

@@ -27,7 +27,7 @@ from stitch_compiler.passes.attention import TILE
 from stitch_compiler.scheduling.accesses import with_offsets
 from stitch_compiler.scheduling.nest import ENOUGH_THREADS, Schedule, power_of_two
 from stitch_compiler.tuning.conv_tiles import direct_conv_tiles, is_planar
-from stitch_compiler.tuning.gemm_tiles import Tiles, padded, tiles_for
+from stitch_compiler.tuning.gemm_tiles import Tiles, padded, planar_parts, tiles_for
 
 TILES = "Tiles"
 """What a kernel and its launcher call their main loop's type."""
@@ -262,7 +262,7 @@ class TiledWriter:
         return Kernel(lines, f"blocks_for({all_columns.code.text}, block_size / {size})")
 
     def _gemm(self, gemm: Contraction, counters: Counters) -> Kernel:
-        tiles = tiles_for(gemm)
+        tiles = tiles_for(gemm, planar_parts(self._node, gemm) * bool(self._node.transposed_rows))
         self._prologue(gemm, tiles.sizes["BLOCK_K"], counters)
         width, shape = self._epilogue(gemm, counters), ", ".join(self._shape(gemm))
         whole = f"{{{shape}, {self._count(gemm.over)}}}"

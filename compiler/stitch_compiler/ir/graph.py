@@ -274,6 +274,8 @@ class Compute:
     """The same result as writes to a tensor, from which `passes/stores.py` makes a store."""
     also: tuple[Value, ...] = ()
     """What it writes besides `out`, as an attention appends to its cache. `body` says how."""
+    transposed_rows: int = 0
+    """Those that a block transposes in shared memory, if any. See `passes/transposes.py`."""
 
     @staticmethod
     def define(

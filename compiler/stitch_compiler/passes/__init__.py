@@ -44,6 +44,7 @@ from stitch_compiler.passes.tile_choice import choose_tiles
 from stitch_compiler.passes.tma_attention import use_tma_attention
 from stitch_compiler.passes.tma_conv import use_tma_conv
 from stitch_compiler.passes.tma_gemm import use_tma_gemm
+from stitch_compiler.passes.transposes import choose_transposes
 from stitch_compiler.passes.unfolding import unfold_convolutions
 from stitch_compiler.passes.upsampling import fold_upsampling
 from stitch_compiler.passes.weight_scales import unfold_scales
@@ -133,6 +134,8 @@ def pipeline(options: Options) -> list[tuple[str, Pass]]:
         ("use TMA attention", lambda graph: use_tma_attention(graph, options)),
         # Once it is known which kernels need dense operands.
         ("store parts once", store_parts_once),
+        # Once each kernel and each layout is final.
+        ("choose transposes", lambda graph: choose_transposes(graph, options)),
         # After every pass that fuses or moves a node.
         ("order stores", order_stores),
         ("name tensors", name_tensors),

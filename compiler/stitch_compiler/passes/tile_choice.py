@@ -23,7 +23,7 @@ def epilogue_loads(body: Expr) -> list[Load]:
     return [part for part in parts if isinstance(part, Load)]
 
 
-def _bytes(values: Sequence[Value]) -> int:
+def bytes_of(values: Sequence[Value]) -> int:
     return sum(value.numel.example * value.dtype.itemsize for value in set(values))
 
 
@@ -37,23 +37,23 @@ def _problem(node: Compute, gemm: TmaGemm) -> Problem:
         gemm.k.example * gemm.left.dtype.itemsize,
         is_gated=gemm.half is not None,
         instructions=tma_tiles.instructions(node.body, gemm.stages),
-        row_bytes=_bytes([*touched, node.out]) // rows,
+        row_bytes=bytes_of([*touched, node.out]) // rows,
         head=int(rotation.template[0]) if rotation else 1,
         loop=gemm.loop,
-        x_bytes=_bytes(gemm.images) // rows if isinstance(gemm, TmaConv) and gemm.windows else None,
+        x_bytes=bytes_of(gemm.images) // rows if isinstance(gemm, TmaConv) and gemm.windows else None,
         reads_rows=any(value.numel == node.out.numel for value in touched),
     )
 
 
 def _library_time(node: Node) -> float:
     if not isinstance(node, LibraryCall):
-        return tma_tiles.elementwise_time(_bytes([*node.reads, *node.writes]))
+        return tma_tiles.elementwise_time(bytes_of([*node.reads, *node.writes]))
     n = node.out.shape[node.channel_dim].example
     k_bytes = node.b.numel.example // n * node.a.dtype.itemsize
     time = tma_tiles.library_time(node.out.numel.example // n, n, k_bytes, bool(node.residual))
     has_clamp_kernel = node.clamp not in (None, (0, float("inf")))
     time += 0 if isinstance(node, Matmul) else tma_tiles.CUDNN_DELAY
-    return time + tma_tiles.elementwise_time(2 * _bytes([node.out])) * has_clamp_kernel
+    return time + tma_tiles.elementwise_time(2 * bytes_of([node.out])) * has_clamp_kernel
 
 
 def _candidates(node: Compute, tiles: Sequence[Tile]) -> dict[str, Candidate]:
@@ -86,7 +86,7 @@ def prefers_tma(
         choose(graph, options, key, _candidates(node, tiles), str(tiles[0]), time)
         return key
     # A norm is folded only if the GEMMs on both sides of it are generated.
-    norm_bytes = 2 * min(_bytes([node.out]), _bytes([gemm.left]))
+    norm_bytes = 2 * min(bytes_of([node.out]), bytes_of([gemm.left]))
     penalty = tma_tiles.elementwise_time(norm_bytes) * norms
     if len(library) > 1 and isinstance(library[-1], Matmul):  # whose results become views
         library = [replace(n, out=replace(n.out)) for n in library if isinstance(n, Matmul)]

@@ -21,7 +21,7 @@ def schedule(node: Compute) -> Schedule:
         plan.scan = node.scan[0]
         schedule_scan(plan, *node.at[node.scan[1]].variables)
     elif any(not reduction.window for reduction in expr.reductions(plan.body)):
-        schedule_reduction(plan)
+        schedule_reduction(plan, node.transposed_rows)
     else:
         schedule_elementwise(plan)
     return plan

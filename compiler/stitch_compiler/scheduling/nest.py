@@ -30,6 +30,8 @@ class Schedule:
     group_stride: int = 1
     is_batched: bool = False
     """The loops are long, and neighbouring threads read neighbouring elements without vectors."""
+    pixels: list[Var] = field(default_factory=list)
+    """If the results leave through shared memory: the rows that make up one plane of them."""
     scan: Reducer | None = None
     """The stores are running results along the one column."""
     inside: tuple[Index, ...] = ()

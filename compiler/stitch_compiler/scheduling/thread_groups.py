@@ -3,9 +3,12 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+import torch
+
 from stitch_compiler.ir import expr
-from stitch_compiler.ir.expr import Expr, Reduce
-from stitch_compiler.ir.index import Var, product
+from stitch_compiler.ir.expr import Expr, Reduce, Store
+from stitch_compiler.ir.index import Index, Var, flatten, product
+from stitch_compiler.ir.quantised import WithScale
 from stitch_compiler.scheduling.accesses import largest_load, slowest_first, vector_width
 from stitch_compiler.scheduling.nest import BLOCK, ENOUGH_THREADS, WARP, Schedule, power_of_two
 
@@ -13,9 +16,11 @@ MIN_ABREAST = 8
 """Rows whose float32 results fill a sector of memory."""
 MAX_TRANSPOSED = 512
 """Vectors in a row, of which a block can hold `MIN_ABREAST` in its registers."""
+MIN_SHARED, MAX_SHARED = 1 << 12, 1 << 13
+"""Results that a block transposes in shared memory. Fewer would leave too few loads in flight."""
 
 
-def schedule_reduction(plan: Schedule) -> None:
+def schedule_reduction(plan: Schedule, transposed_rows: int) -> None:
     first = expr.reductions(plan.body)[0]
     source = largest_load(first)
     lead = source.at[0] if source else plan.offset
@@ -56,7 +61,7 @@ def schedule_reduction(plan: Schedule) -> None:
     over = expr.reductions(plan.body)[0].over
     iterations = product(var.extent for var in over if var not in plan.lanes).example
     if _stores_across_rows(plan) and iterations <= MAX_TRANSPOSED:
-        _schedule_transposing(plan, iterations)
+        _schedule_transposing(plan, iterations, transposed_rows)
         return
     if plan.columns:
         plan.tile(plan.columns[-1], vector_width(plan.columns[-1], plan.out, plan.offset))
@@ -72,14 +77,33 @@ def _stores_across_rows(plan: Schedule) -> bool:
     return plan.offset.step(plan.rows[-1]) == 1 and plan.rows[-1].extent.example >= MIN_ABREAST
 
 
-def _schedule_transposing(plan: Schedule, iterations: int) -> None:
-    """Neighbouring threads take neighbouring rows, so that their stores fill whole sectors.
+def _plane(plan: Schedule) -> list[Var]:
+    """The last rows, if the result is a contiguous float32 [other rows, columns, those rows]."""
+    if plan.out.dtype != torch.float32 or isinstance(plan.body, Store | WithScale):
+        return []
+    for start in range(len(plan.rows)):
+        loops = [*plan.rows[:start], *plan.columns, *plan.rows[start:]]
+        if plan.offset == flatten([*map(Index.of, loops)], [var.extent for var in loops]):
+            return plan.rows[start:]
+    return []
+
+
+def _schedule_transposing(plan: Schedule, iterations: int, transposed_rows: int) -> None:
+    """Neighbouring threads take neighbouring rows, so that their stores fill whole sectors. Or they
+    share a row, and the block passes `transposed_rows` through shared memory.
 
     Each stores the results of the vectors that it loaded, which then stay in its registers.
     """
     along, source = plan.columns[-1], largest_load(plan.body)
     loads = (x for x in expr.loads(plan.body) if source and x.value is source.value)
-    plan.tile(along, max((vector_width(along, x.value, x.at[0]) for x in loads), default=1))
+    width = max((vector_width(along, x.value, x.at[0]) for x in loads), default=1)
+    shared = (product(var.extent for var in plan.columns).constant or 0) * transposed_rows
+    if width >= 4 and MIN_SHARED <= shared <= MAX_SHARED:
+        plan.pixels = _plane(plan)
+    plan.tile(along, width)
+    if plan.pixels:
+        plan.group_size = BLOCK // transposed_rows
+        return
     wanted = max(iterations // 4, ENOUGH_THREADS // max(plan.row_count.example, 1))
     plan.group_size = power_of_two(min(BLOCK // MIN_ABREAST, iterations // 2, wanted))
     plan.group_stride = BLOCK // plan.group_size if plan.group_size > 1 else 1

@@ -3,11 +3,15 @@
 from dataclasses import dataclass
 
 from stitch_compiler.ir.contractions import Contraction
+from stitch_compiler.ir.expr import loads
+from stitch_compiler.ir.graph import Compute
+from stitch_compiler.ir.index import digits
 
-"""Of a large GPU."""
 ENOUGH_BLOCKS = 120
-"""Nearly one for each of those."""
-MAX_SMALL_K = 128
+"""Nearly one for each SM of a large GPU."""
+MAX_SMALL_K, SMALL_K_ROWS = 128, 64
+MAX_PLANAR_K = 64
+"""With more, a `PlanarTile` beside the tiles of B would leave room for fewer blocks on an SM."""
 
 
 @dataclass(frozen=True)
@@ -34,18 +38,36 @@ def _block_k(gemm: Contraction, k: int) -> int:
     return next((n for n in (64, 48) if k % n == 0), even(k, 64))
 
 
-def tiles_for(gemm: Contraction) -> Tiles:
+def _is_small_k(gemm: Contraction) -> bool:
+    groups, rows, columns = (size.example for size in gemm.extent)
+    fills_gpu = groups * -(-rows // SMALL_K_ROWS) >= 4 * ENOUGH_BLOCKS
+    return 0 < (gemm.k.constant or 0) <= MAX_SMALL_K and (fills_gpu or columns <= 64)
+
+
+def planar_parts(node: Compute, gemm: Contraction) -> str:
+    """The `Planar` of `gemm/planar.cuh` that this kernel can have, if any."""
+    rows = digits(gemm.row, gemm.extent[1])
+    if not (rows and _is_small_k(gemm) and gemm.k.example <= MAX_PLANAR_K):
+        return ""
+    source = max(loads(gemm.body), key=lambda load: load.value.numel.example, default=None)
+    has_taps = sum(var.extent != 1 for var in gemm.over) > 1  # which find their lines in L1
+    a = source and not has_taps and source.value.offset(source.at).step(rows[-1]) == 1
+    result = node.out.offset(node.at).step(rows[-1]) == 1 and gemm.extent[2] != 1
+    return "both" if a and result else "a" if a else "result" if result else ""
+
+
+def tiles_for(gemm: Contraction, planar: str = "") -> Tiles:
     groups, all_rows, all_columns = (size.example for size in gemm.extent)
-    count = gemm.k
-    k, is_split = count.example, gemm.precision == "split"
+    k, is_split = gemm.k.example, gemm.precision == "split"
     rows, columns = 64, all_columns
 
     def blocks() -> int:
         return groups * -(-all_rows // rows) * -(-all_columns // columns)
 
-    if count.constant and k <= MAX_SMALL_K and (blocks() >= 4 * ENOUGH_BLOCKS or columns <= 64):
+    if _is_small_k(gemm):
         sizes = {"BLOCK_N": even(all_columns, 64), "BLOCK_K": padded(k)}
-        return Tiles(f"SmallKGemm<MmaPrecision::{gemm.precision}, {', '.join(sizes)}>", sizes)
+        arguments = ", ".join([*sizes, *[f"Planar::{planar}"] * bool(planar)])
+        return Tiles(f"SmallKGemm<MmaPrecision::{gemm.precision}, {arguments}>", sizes)
 
     block_k, stages = _block_k(gemm, k), 3
     # With a single K tile, nvcc keeps more than 64 columns' accumulators in local memory.

@@ -4,6 +4,7 @@
 // window of an image, a concatenation, a norm or an activation, at no pass over memory of its own.
 #pragma once
 
+#include "planar.cuh"
 #include "underflow.cuh"
 
 namespace stitch {
@@ -145,13 +146,17 @@ struct Gemm {
 
 // For a K of one tile, where starting a block would take longer than its work. A block keeps its 64
 // rows of A in registers, and goes through all of N, BLOCK_N at a time.
-template <MmaPrecision P, int BLOCK_N, int BLOCK_K>
+template <MmaPrecision P, int BLOCK_N, int BLOCK_K, Planar PLANAR = Planar::neither>
 struct SmallKGemm {
   static_assert(BLOCK_N % 16 == 0 && BLOCK_K % 16 == 0, "an MMA is 16 wide and 16 deep");
 
   static constexpr int BLOCK_M = 64, threads = 128, k_steps = BLOCK_K / 16;
   using BTiles = TilesOfB<P, BLOCK_N, BLOCK_K, 2, threads>;
-  static constexpr int shared_bytes = BTiles::Stages::bytes;
+  static constexpr bool is_a_planar = PLANAR == Planar::a || PLANAR == Planar::both;
+  static constexpr bool is_result_planar = PLANAR == Planar::result || PLANAR == Planar::both;
+  // One tile serves A and then each tile of results. The barrier in `advance` frees it for the next.
+  using Transposed = PlanarTile<maximum(is_a_planar * BLOCK_K, is_result_planar * BLOCK_N)>;
+  static constexpr int shared_bytes = BTiles::Stages::bytes + Transposed::bytes;
   // A as float32 is dead before the accumulator is needed.
   static constexpr int registers =
       maximum(BLOCK_N / 2 + 16, BLOCK_K / 2) + BLOCK_K / 4 * parts<P> + (BLOCK_K > 96 ? 32 : 40);
@@ -164,16 +169,25 @@ struct SmallKGemm {
   __device__ __forceinline__ static void run(GemmShape shape, OperandB packed, Prologue prologue, Epilogue epilogue) {
     // ---- Loads ----
     const unsigned group = blockIdx.x % unsigned(shape.groups);
-    const int64_t first_row = int64_t(blockIdx.x / unsigned(shape.groups)) * BLOCK_M + own_row();
+    const int64_t top = int64_t(blockIdx.x / unsigned(shape.groups)) * BLOCK_M, first_row = top + own_row();
+    const int64_t planar_row = top + Transposed::row();
+    const Transposed transposed = {reinterpret_cast<Vec<float, 4>*>(shared_memory() + BTiles::Stages::bytes / 16)};
     const Packed<P> b(packed, group, shape.n, shape.k);
     wait_for_inputs();
     Vec<float, 4> values[2][k_steps];
-    load_rows(values, prologue, group, first_row, shape.m, 0);
+    if constexpr (is_a_planar) {
+#pragma unroll
+      for (int i = 0; i < 2 * k_steps; ++i)
+        values[i / k_steps][i % k_steps] = prologue(group, minimum(planar_row, shape.m - 1), 0, Transposed::quad(i));
+    } else {
+      load_rows(values, prologue, group, first_row, shape.m, 0);
+    }
 
     const int n_tiles = ceil_div(shape.n, BLOCK_N);
     const BTiles b_tiles = {b, n_tiles, 0, BLOCK_N, 0};
     b_tiles.start();
     auto losses = b.losses().template lane_share<BLOCK_N>(0);
+    if constexpr (is_a_planar) transposed.to_mma_order(values);
     FragmentA<P, k_steps> a;
     Range ranges[2];
     Unscale unscale = {{}, b.inverses()};
@@ -190,8 +204,19 @@ struct SmallKGemm {
       mma<BLOCK_N>(acc, a, b_tiles.wait(n_tile), false);
       const float b_loss = largest_of(losses);
       losses = b.losses().template lane_share<BLOCK_N>((n_tile + 1) * BLOCK_N);
-      finish_tile<WIDTH, BLOCK_K>(acc, unscale, a_out_of_range, b_loss, bound_of, b, shape, group, first_row,
-                                  n_tile * BLOCK_N, prologue, epilogue);
+      const auto keep = [&](unsigned, int64_t row, int quad, Vec<float, 4> results) {
+        transposed.at(row - top, quad - n_tile * (BLOCK_N / 4)) = results;
+      };
+      if constexpr (is_result_planar) {
+        finish_tile<4, BLOCK_K>(acc, unscale, a_out_of_range, b_loss, bound_of, b, shape, group, first_row,
+                                n_tile * BLOCK_N, prologue, keep);
+        __syncthreads();
+        const auto finish = [&](int column, auto results) { epilogue(group, planar_row, column, results); };
+        if (planar_row < shape.m) transposed.template hand_out<WIDTH, BLOCK_N>(n_tile * BLOCK_N, shape.n, finish);
+      } else {
+        finish_tile<WIDTH, BLOCK_K>(acc, unscale, a_out_of_range, b_loss, bound_of, b, shape, group, first_row,
+                                    n_tile * BLOCK_N, prologue, epilogue);
+      }
     }
   }
 };
