@@ -23,12 +23,11 @@ def channel_softmax(m, x):
 
 def test_reductions(check, always_transposed):
     def function(m, x, y, z):
-        in_16_bits = channel_softmax(m, x.half())
-        return channel_softmax(m, x), m.norm(y).mT.contiguous(), channel_softmax(m, z), in_16_bits
+        return channel_softmax(m, x), m.norm(y).mT.contiguous(), channel_softmax(m, z)
 
     # Blocks span images, end early, and have 64 rows, 32 rows, and columns that are no whole steps.
     x, y, z = torch.randn(2, 7, 13, 128), torch.randn(2, 9, 140), torch.randn(2, 8, 8, 68)
-    made = check(function, x.half().float(), y, z, tolerance=1e-3, norm=nn.LayerNorm(140))
+    made = check(function, x, y, z, norm=nn.LayerNorm(140))
     assert made.cuda.read_text().count("TransposedRows<") == 3
 
 

@@ -40,7 +40,9 @@ def _problem(node: Compute, gemm: TmaGemm) -> Problem:
         row_bytes=bytes_of([*touched, node.out]) // rows,
         head=int(rotation.template[0]) if rotation else 1,
         loop=gemm.loop,
-        x_bytes=bytes_of(gemm.images) // rows if isinstance(gemm, TmaConv) and gemm.windows else None,
+        x_bytes=bytes_of(gemm.images) // rows
+        if isinstance(gemm, TmaConv) and gemm.windows
+        else None,
         reads_rows=any(value.numel == node.out.numel for value in touched),
     )
 

@@ -36,7 +36,7 @@ def _offers(node: Compute) -> tuple[list[int], bool]:
     match contractions(node.body):
         case [gemm] if type(gemm) in (Gemm, WeightGemm, ImplicitGemm):
             parts = planar_parts(node, gemm)
-            return [SMALL_K_ROWS] * bool(parts), parts == "both"
+            return [SMALL_K_ROWS] * bool(parts), parts == "both" and isinstance(gemm, ImplicitGemm)
         case [] if is_plain:
             plans = {rows: schedule(replace(node, transposed_rows=rows)) for rows in ROWS}
             pixels = {rows: plan.pixels for rows, plan in plans.items() if plan.pixels}
@@ -47,8 +47,8 @@ def _offers(node: Compute) -> tuple[list[int], bool]:
 
 def _key(node: Compute) -> str:
     def described(value: Value) -> str:
-        sizes = "x".join(str(size.example) for size in value.shape)
-        return f"{value.dtype} {sizes} in order {value.order}"
+        sizes, strides = ([n.example for n in each] for each in (value.shape, value.strides))
+        return f"{value.dtype} {sizes} by {strides}"
 
     operators = " then ".join(origin.operator for origin in node.origins)
     operands = " and ".join(map(described, node.reads))
