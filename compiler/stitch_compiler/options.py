@@ -10,6 +10,8 @@ class Options:
     precision: Literal["match", "fast"] = "match"
     tf32_convolutions: bool = True
     """False keeps float32 convolutions as exact as float32, whatever PyTorch's flags allow."""
+    min_tf32_batch: int = 1
+    """At smaller batch sizes, convolutions do without TF32 all the same."""
     tf32_matmuls: bool = False
     """PyTorch's flags allow TF32 for matmuls. Only `TmaGemm` and cuBLASLt use it."""
     tensor_cores: Literal["never", "where faster", "always"] = "where faster"

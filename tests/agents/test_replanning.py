@@ -1,8 +1,18 @@
 """Where PyTorch turns out more exact than its flags or autocast demand, Stitch must be too."""
 
-import pytest
+from contextlib import nullcontext
+from types import SimpleNamespace
 
-from helpers import SMALL_MODEL, codes, job, write
+import pytest
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from helpers import SMALL_MODEL, codes, job, planned, write
+from stitch_agents.jobs import Finding
+from stitch_agents.planner.rules import _more_exact
+from stitch_agents.verifier.interpreter import RoundingToTf32
+from stitch_compiler.plan import plan
 
 EXACT_ALL_THE_SAME = """
 import torch
@@ -153,3 +163,43 @@ def test_a_miss_of_the_bound_with_tf32_is_planned_again(pool, tmp_path):
     assert result.correct and result.bound == 1e-4, result.findings
     assert "replanned" in codes(result)
     assert "MmaPrecision::split" in (tmp_path / "model_cuda.cu").read_text()
+
+
+class SmallBatchesInFloat32(TorchFunctionMode):
+    """Stands in for cuDNN, which the CPU lacks."""
+
+    def __init__(self, exact):
+        super().__init__()
+        self.exact = exact
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        is_exact = "conv" not in str(func) or len(args[0]) in self.exact
+        with nullcontext() if is_exact else RoundingToTf32({"tf32"}):
+            return func(*args, **(kwargs or {}))
+
+
+@pytest.fixture(scope="module")
+def tf32_plan():
+    layers = nn.ConvTranspose2d(32, 32, 3, padding=1), nn.Conv2d(32, 8, 3, stride=2, padding=1)
+    return planned(nn.Sequential(*layers), torch.empty(40, 32, 6, 6))
+
+
+def after_a_miss(made, exact):
+    context = SimpleNamespace(on_gpu=True, device=torch.device("cpu"))
+    with SmallBatchesInFloat32(exact):
+        return _more_exact(context, made, Finding("wrong-result", "error", ""))[0]
+
+
+@pytest.mark.parametrize(
+    ("exact", "least"), [([1], 2), ([1, 2, 3], 4), ([1, 3], 4), (range(8), 8), (range(36), 40)]
+)
+def test_tf32_is_kept_from_the_batch_size_on_where_pytorch_uses_it(tf32_plan, exact, least):
+    options = after_a_miss(tf32_plan, exact)
+    assert (options.tf32_convolutions, options.min_tf32_batch) == (True, least)
+    last = after_a_miss(plan(tf32_plan.captured, options), exact)
+    assert (last.tf32_convolutions, last.min_tf32_batch) == (False, 1)
+
+
+@pytest.mark.parametrize("exact", [range(99), []], ids=["never TF32", "always TF32"])
+def test_no_plan_is_wasted_where_the_batch_size_makes_no_difference(tf32_plan, exact):
+    assert not after_a_miss(tf32_plan, exact).tf32_convolutions

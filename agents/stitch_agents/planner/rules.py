@@ -10,7 +10,9 @@ from stitch_agents.models.under_test import ModelUnderTest
 from stitch_agents.planner import autotuner
 from stitch_agents.planner.devices import for_device
 from stitch_agents.planner.summary import summary
+from stitch_agents.planner.tf32_probe import min_tf32_batch
 from stitch_agents.profiling.survey import Survey
+from stitch_agents.verifier import gpu_lock
 from stitch_compiler.errors import CaptureError
 from stitch_compiler.frontends.export import Captured
 from stitch_compiler.ir.graph import Compute, Fallback, Matmul
@@ -47,6 +49,18 @@ def _with_winners(options: Options, context: Context, model: ModelUnderTest) -> 
     return replace(options, winners=autotuner.recall(context.device) | recorded)
 
 
+def _with_less_tf32(context: Context, plan: Plan) -> tuple[Options, str]:
+    """Without it at the small batch sizes where PyTorch is, or else at all."""
+    if context.on_gpu and plan.options.min_tf32_batch == 1:
+        with gpu_lock.using(context.device):
+            least = min_tf32_batch(plan.captured, context.device)
+        if least > 1:
+            message = f"Convolutions use TF32 only from a batch size of {least} on, as in PyTorch."
+            return replace(plan.options, min_tf32_batch=least), message
+    message = "Convolutions stay in float32: with TF32 the error was outside the tolerance."
+    return replace(plan.options, tf32_convolutions=False, min_tf32_batch=1), message
+
+
 def _more_exact(context: Context, plan: Plan, failure: Finding) -> tuple[Options, str] | None:
     """What to plan with after this failure, and what to tell the user."""
     options = plan.options
@@ -81,8 +95,7 @@ def _more_exact(context: Context, plan: Plan, failure: Finding) -> tuple[Options
     # more exact than its flags demand, and so the program must be too. On the CPU, only
     # generated kernels round to TF32.
     if options.tf32_convolutions and (plan.uses_tf32 if context.on_gpu else "tf32" in plan.needs):
-        message = "Convolutions stay in float32: with TF32 the error was outside the tolerance."
-        return replace(options, tf32_convolutions=False), message
+        return _with_less_tf32(context, plan)
     return None
 
 

@@ -21,6 +21,7 @@ _MAIN_LOOPS = {
     "Attention": "attention/attention",
     "(?:SmallK)?Gemm": "gemm/gemm",
     "DirectConv": "conv/direct",
+    "OneOrThreePasses": "conv/three_pass",
     "StemConv": "conv/stem",
     "ExpandedDepthwise": "conv/expanded",
     "TmaGemm": "gemm/tma_gemm",

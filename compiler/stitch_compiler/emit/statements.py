@@ -24,6 +24,7 @@ from stitch_compiler.ir.graph import (
     dense_strides,
     same_strides,
 )
+from stitch_compiler.ir.index import Index
 from stitch_compiler.plan import Plan, Step
 
 TENSOR = "\0"
@@ -60,7 +61,7 @@ def _activation(low: float, high: float) -> str:
     return named or _braces(cpp.literal(limit, torch.float32).text for limit in (low, high))
 
 
-def _operation(call: LibraryCall) -> str:
+def _operation(call: LibraryCall, indices: Indices) -> str:
     if isinstance(call, Matmul):
         return "Linear{}" if call.transposed else "Matmul{}"
     assert isinstance(call, Conv)
@@ -72,6 +73,9 @@ def _operation(call: LibraryCall) -> str:
     fields = [
         f".{name} = {_braces(given)}" for name, given, usual in geometry if set(given) != {usual}
     ]
+    if call.tf32_from:
+        batch, least = call.tf32_from
+        fields.append(f".tf32 = {indices.code(Index.of(batch)).text} >= {least}")
     return "Conv" + _braces(fields + [".tf32 = false"] * (not call.tf32))
 
 
@@ -172,7 +176,8 @@ class Statements:
                 self._declare(value)
             epilogue = [f".{role} = {TENSOR}" for role in added]
             epilogue += [f".activation = {_activation(*node.clamp)}"] if node.clamp else []
-            arguments = [_operation(node), *[TENSOR] * 3, *[_braces(epilogue)] * bool(epilogue)]
+            arguments = [_operation(node, self._indices), *[TENSOR] * 3]
+            arguments += [_braces(epilogue)] * bool(epilogue)
         elif isinstance(node, Recurrence):
             tensors = [*node.operands, *node.writes]
             arguments = [f"Recurrent{{Cell::{node.cell}}}", *listed(node.operands, node.writes)]

@@ -14,6 +14,7 @@ from stitch_compiler.ir import expr
 from stitch_compiler.ir.contractions import (
     Attention,
     Contraction,
+    Convolution,
     DirectConv,
     Pack,
     Strides,
@@ -234,6 +235,15 @@ class TiledWriter:
     def _run(self, head: str, arguments: Sequence[str]) -> list[str]:
         return [*self._lines, *cpp.statement(head, arguments)]
 
+    def _main_loop(self, gemm: Contraction, template: str, arguments: Sequence[str]) -> list[str]:
+        if not (isinstance(gemm, Convolution) and gemm.tf32_from):
+            return self._run(f"{TILES}::run<{template}>", arguments)
+        batch, least = gemm.tf32_from
+        named = self._axes.constant(Index.of(least), "min_tf32_batch").code.text
+        uses_tf32 = f"{self._axes.sizes[batch]} >= {named}"
+        head = f"OneOrThreePasses<{TILES}, BLOCK_K>::run<{template}>"
+        return self._run(head, [uses_tf32, *arguments])
+
     def _operand(
         self, packed: Value, original: Value | None = None, strides: Strides | None = None
     ) -> str:
@@ -255,10 +265,12 @@ class TiledWriter:
         most = 64 if all_columns.value.example * 16 < ENOUGH_THREADS else 16
         threads = Index.of(power_of_two(min(most, 2 * padded(k.example) // 16 - 1)))
         size = self._axes.constant(threads, "threads_per_col").code.text
-        shape = map(self._count, (groups, columns, pack.over))
+        shape = [*map(self._count, (groups, columns, pack.over))]
         head = f"pack<MmaPrecision::{pack.precision}, {size}>"
         packed = self._operand(node.out, node.reads[0] if pack.strides else None, pack.strides)
         lines = self._run(head, [*shape, packed, "prologue"])
+        if pack.has_three_passes:
+            lines += cpp.statement(f"pack_three_passes<{size}>", [*shape, packed, "prologue"])
         return Kernel(lines, f"blocks_for({all_columns.code.text}, block_size / {size})")
 
     def _gemm(self, gemm: Contraction, counters: Counters) -> Kernel:
@@ -268,7 +280,7 @@ class TiledWriter:
         whole = f"{{{shape}, {self._count(gemm.over)}}}"
         source = (gemm.original.value, gemm.strides) if isinstance(gemm, WeightGemm) else ()
         arguments = [whole, self._operand(gemm.right.value, *source), "prologue", "epilogue"]
-        lines = self._run(f"{TILES}::run<{width}>", arguments)
+        lines = self._main_loop(gemm, str(width), arguments)
         return Kernel(lines, f"{TILES}::blocks({shape})", tiles)
 
     def _direct_conv(self, conv: DirectConv, counters: Counters) -> Kernel:
@@ -286,7 +298,7 @@ class TiledWriter:
         )
         arguments = [shape, self._tensors[conv.right.value], "prologue", "epilogue"]
         along = "pixels" if is_planar(conv) else "channels"
-        lines = self._run(f"{TILES}::run<{width}, Along::{along}>", arguments)
+        lines = self._main_loop(conv, f"{width}, Along::{along}", arguments)
         return Kernel(lines, f"{TILES}::blocks({shape})", direct_conv_tiles(conv))
 
     def _key_count(self, name: str, count: Expr, attention: Attention, counters: Counters) -> None:

@@ -6,11 +6,11 @@ layouts, concatenations, norms and activations cost no pass over memory of their
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, TypeVar
 
 from stitch_compiler.ir.expr import Expr, Load, Reduce, nodes
-from stitch_compiler.ir.index import Index, product
+from stitch_compiler.ir.index import Index, Size, product
 
 MmaPrecision = Literal["float8", "bfloat16", "float16", "split", "tf32"]
 """The form in which operands reach the tensor cores. See `arch/mma.cuh`. TF32 is for TMA alone."""
@@ -29,6 +29,8 @@ class Pack(Reduce):
     precision: MmaPrecision
     strides: Strides | None = None
     """As in `WeightGemm`, if it packs for one."""
+    has_three_passes: bool = False
+    """It packs for a convolution that has `tf32_from`."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,7 +72,7 @@ class Gemm(Contraction):
 
     def to_kind(self, kind: type[C], **more: Any) -> C:
         """A convolution or an attention with these operands."""
-        return kind(**{field.name: getattr(self, field.name) for field in fields(self)} | more)
+        return kind(**{each.name: getattr(self, each.name) for each in fields(self)} | more)
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,6 +98,8 @@ class Convolution(Contraction):
 
     needs_tf32: bool
     """It is only as exact as TF32, so PyTorch's flags must allow that for convolutions."""
+    tf32_from: tuple[Size, int] | None = field(default=None, kw_only=True)
+    """While this size is under that number, it takes three passes. See `conv/three_pass.cuh`."""
 
 
 @dataclass(frozen=True, eq=False)

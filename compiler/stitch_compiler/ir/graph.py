@@ -366,6 +366,8 @@ class Conv(LibraryCall):
     padding: tuple[int, ...]
     dilation: tuple[int, ...]
     tf32: bool = True
+    tf32_from: tuple[Size, int] | None = None
+    """While this size is under that number, it uses no TF32."""
     wanted: tuple[tuple[int, Index], ...] = ()
     """Along each axis, where the part of `out` that is read starts, and its size, if not all is."""
 

@@ -24,6 +24,11 @@ class Size:
     name: str
     example: int
 
+    @property
+    def is_batch(self) -> bool:
+        """Inputs that never meet have one each: `batch`, `batch_2` and so on."""
+        return self.name.partition("_")[0] == "batch"
+
 
 @dataclass(frozen=True, eq=False)
 class Var:

@@ -40,6 +40,7 @@ from stitch_compiler.passes.simplify import simplify
 from stitch_compiler.passes.stem import fuse_stems
 from stitch_compiler.passes.stores import make_stores, order_stores
 from stitch_compiler.passes.tensor_cores import use_tensor_cores
+from stitch_compiler.passes.three_pass import add_three_passes
 from stitch_compiler.passes.tile_choice import choose_tiles
 from stitch_compiler.passes.tma_attention import use_tma_attention
 from stitch_compiler.passes.tma_conv import use_tma_conv
@@ -130,6 +131,8 @@ def pipeline(options: Options) -> list[tuple[str, Pass]]:
         ("choose tiles", lambda graph: choose_tiles(graph, options)),
         # Once the two kernels that it is timed against are final.
         ("fuse expansions", lambda graph: fuse_expansions(graph, options)),
+        # Once the convolutions' main loops are final.
+        ("add three passes", lambda graph: add_three_passes(graph, options)),
         ("use TMA attention", lambda graph: use_tma_attention(graph, options)),
         # Once it is known which kernels need dense operands.
         ("store parts once", store_parts_once),

@@ -32,7 +32,7 @@ from stitch_compiler.options import Options
 from stitch_compiler.passes.cleanup import is_own, owner, viewed_in
 from stitch_compiler.passes.narrow_conv import finished
 from stitch_compiler.passes.packing import Packed, Position, mma_precision
-from stitch_compiler.passes.routing import MIN_SMALL
+from stitch_compiler.passes.routing import MAX_ONE_TILE, MIN_SMALL
 from stitch_compiler.passes.simplify import left_to_store
 from stitch_compiler.passes.tile_choice import MAX_TIMED_TILES
 from stitch_compiler.passes.tma_conv import is_one_tap
@@ -42,8 +42,8 @@ from stitch_compiler.tuning.expanded_tiles import Problem
 from stitch_compiler.tuning.tma_tiles import instructions
 
 SEPARATE = "separate"
-MAX_K, MAX_TAPS = 192, 49
-"""A pixel's channels and a filter are in registers."""
+MAX_TAPS = 49
+"""A filter is in registers."""
 MARGIN = 0.85
 """Without timing, one kernel needs an estimate below this much of that for two."""
 
@@ -250,7 +250,7 @@ def _joined(graph: Graph, options: Options, first: Node, depthwise: _Depthwise) 
     expanded = expr.swap(depthwise.activated, depthwise.load, element)
     (gemm,) = contractions(expanded)
     is_fixed = gemm.k.constant and image.shape[1].constant and expr.loads(gemm.body)
-    if not is_fixed or gemm.k.example > MAX_K or depthwise.taps.shape[3] == 1:
+    if not is_fixed or gemm.k.example > MAX_ONE_TILE or depthwise.taps.shape[3] == 1:
         return []
     problem = _problem(depthwise, expanded, gemm)
     if image.numel.example * problem.k < MIN_SMALL or problem.taps > MAX_TAPS:

@@ -128,6 +128,8 @@ def _choose(graph: Graph, call: Conv, options: Options) -> None:
         return
     exact = mma_precision(call.a.dtype, is_fast=routing.is_fast(call, options), allows_tf32=False)
     other, precision = (GEMM, gemms[0].precision) if gemms else (WINDOW, exact)
+    if options.min_tf32_batch > 1:  # its one tile of K cannot take three passes
+        precision = exact
     if precision == "split" and not options.splits_float32:
         return
     conv = own.nodes[0]

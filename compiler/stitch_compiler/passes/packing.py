@@ -34,6 +34,13 @@ def _padded(count: Index) -> Index:
     return (count + 15) // 16 * 16
 
 
+def count_lines(
+    k: Index, precision: MmaPrecision, *, has_copy: bool = True, passes: int = 1
+) -> Index:
+    """Of a packed matrix."""
+    return _padded(k) // 16 * passes * (_CONVERTED_BYTES[precision] + 4 * has_copy) + 1
+
+
 def _strides(element: Expr, loops: Position) -> Strides | None:
     """Along a group, a column and K, if this is an element of a float32 matrix of weights."""
     if not (isinstance(element, Load) and element.value.role == "weight" and len(loops) == 3):
@@ -70,8 +77,7 @@ class Packed:
         body = element(group, column, k).to(torch.float32)
         strides = _strides(body, [*(group or [ZERO]), column, *k]) if is_for_matmul else None
         has_copy = precision != "bfloat16" and not strides
-        padded_k = _padded(product(size for _, size in k_axes))
-        lines = padded_k // 16 * (_CONVERTED_BYTES[precision] + 4 * has_copy) + 1
+        lines = count_lines(product(size for _, size in k_axes), precision, has_copy=has_copy)
         shape = (product(groups), lines, _padded(columns), Index.of(8))
         out = Value(f"{origin.name}:{hint}", shape, torch.float16, order=contiguous(4))
         pack = Pack("max", variables(k), body, True, torch.float32, precision, strides)

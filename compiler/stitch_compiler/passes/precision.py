@@ -14,14 +14,24 @@ from stitch_compiler.ir.graph import (
     Recurrence,
     Value,
 )
+from stitch_compiler.ir.index import Size
 from stitch_compiler.options import Options
 from stitch_compiler.passes.routing import is_fast
+
+
+def tf32_from(result: Value, options: Options) -> tuple[Size, int] | None:
+    """For the convolution that makes `result`, if its accuracy is to follow the batch size."""
+    atoms = (atom for size in result.shape for atom in size.atoms())
+    batch = next((atom for atom in atoms if isinstance(atom, Size) and atom.is_batch), None)
+    return (batch, options.min_tf32_batch) if batch and options.min_tf32_batch > 1 else None
 
 
 def set_precision(graph: Graph, options: Options) -> None:
     for node in graph.nodes:
         if isinstance(node, Conv):
             node.tf32 = options.tf32_convolutions
+            if node.tf32 and node.a.dtype == torch.float32:
+                node.tf32_from = tf32_from(node.out, options)
     if options.rounds_to_bfloat16:
         _narrow(graph, options)
 

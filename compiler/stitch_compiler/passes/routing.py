@@ -54,7 +54,7 @@ from stitch_compiler.options import Options
 from stitch_compiler.passes.direct_conv import count_splits, geometry_of
 from stitch_compiler.passes.fusion import is_pointwise
 from stitch_compiler.passes.narrow_conv import is_thin
-from stitch_compiler.passes.packing import mma_precision
+from stitch_compiler.passes.packing import mma_precision, needs_tf32
 from stitch_compiler.tuning.conv_tiles import count_blocks
 from stitch_compiler.tuning.gemm_tiles import MAX_SMALL_K
 
@@ -74,6 +74,8 @@ MAX_SHORT = 320
 """Channels of a 1x1 convolution."""
 MAX_SHORT_16_BIT = 3e8
 """Multiplications of such a one in 16 bits, beyond which cuDNN's rate counts for more."""
+MAX_ONE_TILE = 192
+"""The longest K that a kernel holds in registers: `SmallKGemm` or `ExpandedDepthwise`."""
 MAX_K_PER_PASS = 600
 """Multiplications for each element of a tensor, that in 16 bits lose as much as a pass over it."""
 WIDE = 3840
@@ -175,6 +177,13 @@ class Neighbours:
 def conv_precision(call: Conv, options: Options) -> MmaPrecision:
     allows_tf32 = options.tf32_convolutions
     return mma_precision(call.a.dtype, is_fast=is_fast(call, options), allows_tf32=allows_tf32)
+
+
+def implicit_gemm_precision(call: Conv, options: Options) -> MmaPrecision:
+    """A K that may become a single tile cannot take three passes at small batches."""
+    precision, k = conv_precision(call, options), product(call.b.shape[1:]).example
+    must_split = options.min_tf32_batch > 1 and needs_tf32(call, precision) and k <= MAX_ONE_TILE
+    return "split" if must_split else precision
 
 
 def _is_16_bit(call: Conv, options: Options) -> bool:

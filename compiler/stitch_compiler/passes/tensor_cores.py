@@ -223,7 +223,7 @@ def use_tensor_cores(graph: Graph, options: Options) -> None:
             _keep_shuffle(users[node.out], users)
             continue
         elif always or routing.suits_implicit_gemm(node, neighbours, options):
-            nodes = _implicit_gemm(node, precision, copies)
+            nodes = _implicit_gemm(node, routing.implicit_gemm_precision(node, options), copies)
         else:
             continue
         new[node], kernel = nodes, nodes[-1]

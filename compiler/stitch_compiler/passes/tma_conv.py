@@ -52,7 +52,9 @@ def is_one_tap(call: Conv) -> bool:
 def fits_tma(call: Conv) -> bool:
     filters, channels, *_ = call.b.shape
     dtype = call.a.dtype
-    has_type = dtype in PRECISIONS and (call.tf32 or dtype != torch.float32)
+    has_type = dtype in PRECISIONS and (
+        dtype != torch.float32 or (call.tf32 and not call.tf32_from)
+    )
     is_plain = call.a.rank == 4 and call.groups == 1 and all(n.constant for n in call.b.shape)
     if not (has_type and is_plain and call.out.numel.example):
         return False
@@ -70,7 +72,8 @@ def beats_implicit_gemm(call: Conv, options: Options) -> bool:
     """With a short K and many filters, as in a transposed convolution, it is 1.4 to 1.7 times as
     fast: an implicit GEMM gathers its rows again for each tile of filters."""
     filters, k = call.b.shape[0].example, product(call.b.shape[1:]).example
-    is_allowed = options.tf32_convolutions or call.a.dtype != torch.float32
+    is_always_tf32 = options.tf32_convolutions and options.min_tf32_batch == 1
+    is_allowed = is_always_tf32 or call.a.dtype != torch.float32
     is_large = call.out.numel.example * k >= MIN_LARGE and not is_one_tap(call)
     suits = is_allowed and is_large and filters >= MIN_FILTERS and k <= MAX_SHORT_K
     return bool(options.hopper_sms) and suits and fits_tma(call)

@@ -49,7 +49,7 @@ struct DirectConv {
   static constexpr int threads = 128 * ceil_div(Tile::volume * Pool::volume, 64), k_steps = ceil_div(BLOCK_K, 16);
   static constexpr int pixel_cells = is_narrow ? BLOCK_K / 4 : 4;  // the threads that share a pixel
   static constexpr int own_pixels = ceil_div(Halo::volume, threads / pixel_cells);  // that a thread loads
-  static constexpr int stages_per_tile = Taps::volume / STAGE_TAPS;
+  static constexpr int taps = Taps::volume, stages_per_tile = taps / STAGE_TAPS;
   // A whole stage is one batch of MMAs where the registers for its fragments can be spared.
   static constexpr int mma_taps = STAGE_TAPS * k_steps <= (BLOCK_N > 96 && BLOCK_N <= 128 ? 5 : 8) ? STAGE_TAPS : 1;
   static constexpr int stage_steps = ceil_div(STAGE_TAPS * BLOCK_K, 16), narrow_mma_steps = 4 / parts<P>;
