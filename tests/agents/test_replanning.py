@@ -158,10 +158,10 @@ def test_a_miss_with_a_scale_folded_into_16_bit_weights_is_planned_again(pool, t
 
 
 @pytest.mark.gpu
-def test_a_miss_of_the_bound_with_tf32_is_planned_again(pool, tmp_path):
+def test_a_forward_that_turns_cudnn_off_gets_an_exact_first_plan(pool, tmp_path):
     result = job(pool, "run", write(tmp_path / "model.py", EXACT_ALL_THE_SAME))
     assert result.correct and result.bound == 1e-4, result.findings
-    assert "replanned" in codes(result)
+    assert "replanned" not in codes(result)
     assert "MmaPrecision::split" in (tmp_path / "model_cuda.cu").read_text()
 
 
