@@ -87,6 +87,8 @@ class Record:
     """For a submodule: its parent's file and class, and the pattern that chose it."""
     choices: dict[str, dict[str, str]] = field(default_factory=dict)
     """For the GPU that it was planned for, what each choice came to. Stitching again keeps them."""
+    switches_at: list[int] = field(default_factory=list)
+    """Batch sizes from which on its kernels compute in another way, for the Verifier to try."""
     format_1: dict[str, Any] = field(default_factory=dict)
     """The "modules" and "globals" that format 1 has in place of traces. See `format_1.py`."""
 

@@ -8,11 +8,12 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from helpers import SMALL_MODEL, codes, job, planned, write
+from helpers import SMALL_MODEL, codes, edit, job, module_source, planned, stitch, write
 from stitch_agents.jobs import Finding
 from stitch_agents.planner.rules import _more_exact
 from stitch_agents.verifier.interpreter import RoundingToTf32
 from stitch_compiler.plan import plan
+from stitch_runtime.importing import import_file
 
 EXACT_ALL_THE_SAME = """
 import torch
@@ -203,3 +204,20 @@ def test_tf32_is_kept_from_the_batch_size_on_where_pytorch_uses_it(tf32_plan, ex
 @pytest.mark.parametrize("exact", [range(99), []], ids=["never TF32", "always TF32"])
 def test_no_plan_is_wasted_where_the_batch_size_makes_no_difference(tf32_plan, exact):
     assert not after_a_miss(tf32_plan, exact).tf32_convolutions
+
+
+@pytest.mark.parametrize(
+    ("least", "faulty", "found_at"), [(3, "batch >= 3", 3), (2, "batch < 2", 1)]
+)
+def test_hard_values_reach_the_form_that_a_batch_of_two_does_not_select(
+    pool, tmp_path, least, faulty, found_at
+):
+    shapes = {"inputs": "torch.randn(4, 32, 5, 5)", "parts": "nn.Conv2d(32, 16, 3)"}
+    source = write(tmp_path / "convolving.py", module_source("return self.fc(x).relu()", **shapes))
+    problem, options = import_file(source), {"tensor_cores": "always", "min_tf32_batch": least}
+    made = stitch(tmp_path, problem.Model(), *problem.get_inputs(), options=options)
+    value = "acc[i] + bias_vec[i]"
+    edit(made.cuda, f"relu({value})", f"relu({faulty} && acc[i] > 65504 ? 65504 : {value})")
+    result = job(pool, "verify", source, made.wrapper)
+    assert result.correct is False
+    assert f"scale 1e5, at batch size {found_at}" in result.findings[0].message

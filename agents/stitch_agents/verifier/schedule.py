@@ -1,6 +1,6 @@
 """The order of the trials, from the first call to the timed ones."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import asdict, replace
 
@@ -45,9 +45,10 @@ class Schedule:
         candidate: Candidate,
         rival: Candidate | None,
         stack: ExitStack,
+        switches_at: Sequence[int],
     ) -> None:
         """The reference has been surveyed, and the candidate is loaded. A `rival` is not yet."""
-        self._rival = rival
+        self._rival, self._switches_at = rival, switches_at
         self.context, self.reference, self.inputs = context, reference, inputs
         self.oracle, self.judge, self.candidate, self.stack = oracle, judge, candidate, stack
         self.evidence, checks_steps = judge.evidence, judge.step_check is not None
@@ -203,9 +204,18 @@ class Schedule:
                 return passed
         return None
 
+    def _in_each_form(self, values: Sequence[Trial]) -> Iterator[Trial]:
+        """Also at the least batch size of each form that the usual one does not select."""
+        starts = {1, *self._switches_at}
+        starts.remove(max(batch for batch in starts if batch <= (self.inputs.batch or 1)))
+        further = filter(self._affordable, sorted(starts))
+        again = (trial for batch in further for trial in trials.again_at(batch, values))
+        return filter(self.inputs.suit, (*values, *again))
+
     def _vary(self, telling: Trial | None) -> None:
         """All the trials at small sizes, but for the one that was `telling`, which has been run."""
-        others = filter(self.inputs.suit, (*trials.OTHER_VALUES, trials.PADDED, trials.OWN_LAYOUT))
+        others = [*self._in_each_form(trials.OTHER_VALUES)]
+        others += filter(self.inputs.suit, (trials.PADDED, trials.OWN_LAYOUT))
         for trial in (EXAMPLE, trials.MIXED_SIGNS, trials.REPEATED, *others, *trials.OTHER_LAYOUTS):
             if trial != telling:
                 self._try(trial)
@@ -220,7 +230,7 @@ class Schedule:
         if self.reference.survey.is_stateful or not self.judge.shares_weights:
             return
         self.judge.check_weights(self.candidate)  # before they are loaded again
-        for trial in filter(self.inputs.suit, trials.IGNORED_COLUMNS):
+        for trial in self._in_each_form(trials.IGNORED_COLUMNS):
             with gpu_lock.using(self.context.device):
                 (marked,) = self.oracle.marked_calls(trial)
                 if not outliers.zero_weights(self.reference, trial, marked):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -109,6 +109,10 @@ IGNORED_COLUMNS = tuple(
     for kind, axis in (("column", -1), ("channel", 1))
 )
 FRESH = (Trial("a fresh draw of the example"), Trial("fresh mixed signs", _normal()))
+
+
+def again_at(batch: int, trials: Sequence[Trial]) -> list[Trial]:
+    return [replace(t, name=f"{t.name}, at batch size {batch}", batch=batch) for t in trials]
 
 
 def at_batch(batch: int, change: Change = like_example) -> Trial:

@@ -117,7 +117,8 @@ class _Verification:
         for building in builds.values():
             building.use_spare_cores()
         parts = (self.reference, self.inputs, self.oracle, self.judge, self.candidate)
-        schedule, edits = Schedule(context, *parts, self.rival, self.stack), None
+        switches_at = generated.record.switches_at if generated else ()
+        schedule, edits = Schedule(context, *parts, self.rival, self.stack, switches_at), None
         if generated:
             self._rehearse(generated)
             if isinstance(request, Verify) and request.edits_first:

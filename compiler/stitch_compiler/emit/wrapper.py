@@ -78,6 +78,7 @@ def record_of(plan: Plan, cuda: Path, original: tuple[str, str], part_of: Sequen
         served={key: value for key, value in served.items() if value},
         part_of=tuple(part_of),
         choices={plan.options.gpu: plan.chosen} if plan.chosen else {},
+        switches_at=[least] if (least := plan.options.min_tf32_batch) > 1 else [],
         updates={
             name: graph.outputs[captured.name(node)].name
             for name, node in copied_updates(captured, assumed).items()
