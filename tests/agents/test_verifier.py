@@ -154,6 +154,14 @@ def test_a_cuda_only_candidate_without_a_gpu_is_undecided(verify):
     assert result.correct if result.device == "cuda" else codes(result)[0] == "needs-gpu"
 
 
+def test_a_path_that_holds_the_word_does_not_need_a_gpu(pool, tmp_path):
+    source = write(tmp_path / "model.py", module_source("return self.fc(x)"))
+    (folder := tmp_path / "cuda").mkdir()
+    missing = module_source("open(__file__ + '.weights')", "ModelNew")
+    result = job(pool, "verify", source, write(folder / "new_cuda.py", missing))
+    assert (result.correct, codes(result)[0]) == (False, "exception"), result.findings
+
+
 def test_workers_never_see_secrets(tmp_path, monkeypatch):
     from stitch_agents.jobs.workers.pool import Pool
 

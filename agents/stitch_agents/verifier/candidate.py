@@ -165,7 +165,9 @@ class Candidate:
         if found := compiler_findings(text, Path(where[0]), where[1]):
             return JobError(Status.WRONG, *found)
         is_ours = self.is_generated or failure["type"] == NotCompiledError.__name__
-        if not (self._context.on_gpu or is_ours) and _NEEDS_GPU.search(text):
+        own = self.target.path  # whose name, or whose folder's, may well hold "cuda"
+        said = text.replace(own.name, "").replace(str(own.parent), "")
+        if not (self._context.on_gpu or is_ours) and _NEEDS_GPU.search(said):
             message = f"The candidate needs a GPU, and there is none here: {summary}"
             return error(Status.UNDECIDED, "needs-gpu", message)
         finding = Finding("exception", "error", f"The candidate failed {when}: {summary}", *where)
