@@ -194,6 +194,34 @@ def test_of_several_candidates_the_fastest_is_kept_and_all_go_on_from_it(optimiz
     assert outcome.result.timing.ms == 6 and {a.parent for a in second} == {outcome.best}
 
 
+def test_a_check_that_ran_out_of_memory_is_repeated_alone(optimize, real):
+    class Crowded(ScriptedClock):
+        under_way, both = 0, threading.Barrier(2)
+        shortages = iter([True, False])
+
+        def run(self, job, progress=lambda _: None, cancelled=None):
+            is_short = next(self.shortages, None) if job.sandbox else None
+            if is_short is None:
+                assert not self.under_way
+                return super().run(job, progress, cancelled)
+            if not is_short:
+                self.under_way += 1
+            self.both.wait(60)
+            if is_short:
+                return Result(Status.UNDECIDED, (Finding("out-of-memory", "warning", "Full."),))
+            result = super().run(job, progress, cancelled)
+            self.under_way -= 1
+            return result
+
+    script = {
+        "planner": [plan(["cube"])],
+        "coder": [cube(6), cube(9)],
+        "verifier": [advice("next")],
+    }
+    outcome, _ = optimize(script, Crowded(real), candidates=2)
+    assert sorted(verdicts(outcome)) == ["kept", "not-faster"]
+
+
 def slow_on_second_look(job, result):
     return replace(result, gain=scripted_gain(8, 8)) if job.seed == 2 else result
 

@@ -16,7 +16,6 @@ from stitch_agents.bench.chart import chart
 from stitch_agents.bench.records import PEERS, Row, totals
 from stitch_agents.jobs import (
     Bench,
-    Finding,
     Job,
     JobError,
     Measured,
@@ -70,10 +69,6 @@ def _only(measured: Measured, peers: Sequence[str]) -> Measured:
     kept = [peer for peer in peers if peer in measured.queued_ms]
     queued = {peer: measured.queued_ms[peer] for peer in kept}
     return Measured({peer: measured.ms[peer] for peer in kept}, queued_ms=queued)
-
-
-def _is_shortage(finding: Finding) -> bool:
-    return finding.code == "out-of-memory"
 
 
 @dataclass
@@ -165,7 +160,7 @@ class Suite:
 
     def _timed(self, target: Target) -> Row:
         row = self._rows[_name(target)]
-        row = replace(row, findings=[f for f in row.findings if not _is_shortage(f)])
+        row = replace(row, findings=[f for f in row.findings if not f.is_shortage])
         assert row.pair is not None
         may_reuse = self.peers == "reuse" and row.measured.reliable
         kept = _only(row.measured, self.against if may_reuse else ())
@@ -205,7 +200,7 @@ class Suite:
         def each(work: Callable[[Target], Row], stage: Stage, chosen: Sequence[Target]) -> None:
             list(threads.map(lambda target: keep(work(target), stage), chosen))
             for target in chosen if min(self.runner.slots, len(chosen)) > 1 else ():
-                if any(_is_shortage(f) for row in self._rows_of([target]) for f in row.findings):
+                if any(f.is_shortage for row in self._rows_of([target]) for f in row.findings):
                     keep(work(target), stage)
 
         with ThreadPoolExecutor(self.runner.slots) as threads:

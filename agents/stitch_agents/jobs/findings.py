@@ -31,6 +31,11 @@ class Finding:
     line: int | None = None
     """Counted from 1."""
 
+    @property
+    def is_shortage(self) -> bool:
+        """The same job may succeed with none beside it."""
+        return self.code == "out-of-memory"
+
 
 class JobError(Exception):
     """Ends a job with this status, for the reasons that its findings give."""

@@ -55,6 +55,7 @@ class Evaluator:
         self.profiles: dict[str, Profile] = {}
         """Those taken so far, by candidate."""
         self._readying: Future[Result] | None = None
+        self._under_way, self._turn = 0, threading.Condition()
 
     def _job(self, name: str, program: Program, request: Request, seed: int | None = None) -> Job:
         job = self._workspace.lay_out(name, program)
@@ -85,6 +86,22 @@ class Evaluator:
         while self._readying and not wait([self._readying], POLL_SECONDS).done:
             self._session.check()
 
+    def _run(self, job: Job, doing: str) -> Result:
+        """If memory runs out, it is run again with no other job of this run beside it."""
+        with self._turn:
+            self._under_way += 1
+        try:
+            result = run_job(self._session, self._runner, job, doing)
+        finally:
+            with self._turn:
+                self._under_way -= 1
+                self._turn.notify_all()
+        if not any(finding.is_shortage for finding in result.findings):
+            return result
+        with self._turn:
+            self._turn.wait_for(lambda: not self._under_way)
+            return run_job(self._session, self._runner, job, f"{doing} again")
+
     def _on_copy(
         self, purpose: str, name: str, program: Program, request: Request, seed: int | None = None
     ) -> Result:
@@ -93,7 +110,7 @@ class Evaluator:
         def run() -> dict[str, object]:
             self._await_readiness()
             job = self._job(name, program, request, seed)
-            result = run_job(self._session, self._runner, job, f"{purpose} {name}")
+            result = self._run(job, f"{purpose} {name}")
             result = moved_back(result, workspace.folder_of(name), workspace.root)
             return {"candidate": name, "purpose": purpose, "result": result.to_json()}
 
