@@ -2,12 +2,16 @@ import select
 import subprocess
 import sys
 import threading
+from unittest.mock import Mock
 
 import pytest
 import torch
 
 from stitch_agents.verifier import gpu_lock
 from stitch_agents.verifier.contention import Contention
+from stitch_agents.verifier.expectation import Expectation
+from stitch_agents.verifier.schedule import CROWDED_TRIES, Schedule
+from stitch_agents.verifier.trials import EXAMPLE
 
 TIMER = """
 from stitch_agents.verifier.gpu_lock import holding
@@ -76,3 +80,22 @@ def test_another_programs_load_is_noticed():
                 assert probed().is_busy
             finally:
                 other.kill()
+
+
+@pytest.mark.parametrize(
+    ("crowded", "disturbed", "timings", "warns"),
+    [(True, 0, 1, False), (True, 2, 3, False), (True, 9, CROWDED_TRIES, True), (False, 1, 1, True)],
+)
+def test_among_other_jobs_disturbed_times_are_taken_again(crowded, disturbed, timings, warns):
+    schedule, timed = Mock(is_large=False), []
+    schedule.context.job.crowded = crowded
+
+    def repeat(expected, apart, is_timed):
+        timed.append(is_timed)
+        schedule.evidence.timing = Mock(reliable=sum(timed) > disturbed)
+        return 0.5
+
+    schedule._repeat = repeat
+    Schedule._time(schedule, Expectation(EXAMPLE, 0, []), is_timed=True)
+    assert timed == [False] * crowded + [True] * timings
+    assert schedule.note.called == warns

@@ -4,6 +4,7 @@ import threading
 from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
@@ -286,6 +287,14 @@ def test_a_failure_of_the_workers_is_neither_kept_nor_blamed_on_the_reply(copy_w
     failing.code = "cluster-failed"
     with pytest.raises(JobError, match="Scripted"):
         grader.grade(example, Reply(HONEST))
+
+
+def test_equal_replies_are_graded_once_and_keep_their_places(copy_with, example):
+    checker = ScriptedVerdict(copy_with(recipe()))
+    checker._runner, checker.verify = Mock(slots=1), Mock(return_value=checker.result)
+    replies = [(example, Reply(text)) for text in (HONEST, "No.", HONEST)]
+    assert [grade.passed for grade in Grader(checker).grade_all(replies)] == [True, False, True]
+    assert checker.verify.call_count == 1
 
 
 @pytest.mark.parametrize(("busy", "jobs"), [(0, 1), (9, 2)])
