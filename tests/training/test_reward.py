@@ -197,6 +197,19 @@ def test_a_seeded_slowdown_that_loses_its_race_asks_for_speed(copy_with, example
     assert grade.faster and grade.speedup == pytest.approx(2 * 1.5)
 
 
+@pytest.mark.parametrize(
+    ("stream", "queues"), [("at.stream", "1"), ("cudaStreamPerThread", None), ("own_stream", None)]
+)
+def test_code_with_another_stream_keeps_its_work_queues(prepared, example, stream, queues):
+    uncached = Result(Status.UNDECIDED, (Finding("worker-ended", "error", "Scripted."),))
+    runner = Mock(**{"run.return_value": uncached})
+    checker = Checker(prepared, runner)
+    checker.gpu = lambda _: ""
+    checker.check(example, Reply(example.reply.replace("at.stream", f"({stream})")))
+    (job,) = runner.run.call_args.args
+    assert job.settings.environment.get("CUDA_DEVICE_MAX_CONNECTIONS") == queues
+
+
 def test_only_the_very_code_of_the_compiler_takes_over_its_verdict(grader, example):
     joined = Reply(example.reply.replace("const int64_t idx", "const int64_tidx"))
     assert not grader.grade(replace(example, reply=joined.text), joined).built

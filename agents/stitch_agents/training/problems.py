@@ -17,6 +17,8 @@ from stitch_runtime.cache import digest
 from stitch_runtime.support import write_atomically
 
 _RECORD = "problem.json"
+_ONE_QUEUE = {"CUDA_DEVICE_MAX_CONNECTIONS": "1"}
+"""CUDA starts in one process at a time: on an H100 in 0.1 s with one work queue, and 0.3 with 8."""
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,7 @@ class Problem:
         """The one that stitches it."""
         recipe = self.folder.recipe
         target = Target(str(self.path / self.entry), self.name)
-        settings = Settings(timeout=recipe.reward.timeout)
+        settings = Settings(timeout=recipe.reward.timeout, environment=_ONE_QUEUE)
         run, precision = Run(survey=False), recipe.data.precision
         return Job(run, target, str(self.path), settings, precision=precision, crowded=True)
 

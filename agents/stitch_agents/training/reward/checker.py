@@ -1,6 +1,7 @@
 """Puts replies through the Verifier as the loop does, and never the same program twice."""
 
 import json
+import re
 import shutil
 import tempfile
 import threading
@@ -38,6 +39,8 @@ _KEEP_SECONDS = 20
 """A worker's references serve the next reply of the same group."""
 _LASTING = ("timeout", "needs-gpu")
 """Reasons to be undecided that lie in the program, and not in the machine's state."""
+_OTHER_STREAM = re.compile("Stream|_stream")
+"""Such code gets CUDA's usual work queues. In a single one, a race between streams could hide."""
 
 
 @dataclass(frozen=True)
@@ -179,6 +182,8 @@ class Checker:
             with self._copies() as copies:
                 workspace = problem.workspace(copies)
                 job = workspace.lay_out("reply", program)
+                if _OTHER_STREAM.search(program.files[program.cuda]):
+                    job = replace(job, settings=replace(job.settings, environment={}))
                 raced = workspace.lay_out_rival("parent", rival, program) if rival else None
                 trusted = problem.program.files[program.cuda]
                 request = Verify(trusted_cuda=trusted, rival=raced, keep_seconds=_KEEP_SECONDS)
