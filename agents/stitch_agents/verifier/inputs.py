@@ -1,5 +1,6 @@
 """Makes the tensors of each trial from draws of the example."""
 
+import math
 import zlib
 from collections.abc import Callable, Sequence
 
@@ -11,8 +12,8 @@ from stitch_agents.verifier.trials import EXAMPLE, Change, Trial, like_example
 from stitch_compiler.frontends.export import LARGE_EXAMPLE
 from stitch_compiler.frontends.sizes import Axes
 
-KEPT_SAMPLES = 4
-"""Of each draw of a large example. It is drawn again for a trial that needs many more."""
+LEAST_VALUES = 16
+"""In a trial's widest input. Two could both be negative, and so leave a ReLU nothing to show."""
 
 
 def _is_mask(first: torch.Tensor, second: torch.Tensor) -> bool:
@@ -36,6 +37,15 @@ def _family(size: str) -> str:
     return size.partition("_")[0]
 
 
+def _usual_batch(example: Tensors, axes: Axes, full: int) -> int:
+    """Two, or more where a sample is only a few floats."""
+    batched = [example[name] for (name, _), size in axes.items() if _family(size) == "batch"]
+    if not all(tensor.is_floating_point() and tensor.numel() for tensor in batched):
+        return min(full, 2)
+    values = max(tensor.numel() for tensor in batched) // full
+    return min(full, max(2, math.ceil(LEAST_VALUES / values)))
+
+
 class Inputs:
     """Only free floats are replaced. Integers and masks stay in their domain."""
 
@@ -51,7 +61,9 @@ class Inputs:
         self._draw, self._axes, self._device = draw, axes, device
         self._sizes = {_family(size): example[name].shape[d] for (name, d), size in axes.items()}
         self.full_batch = self._sizes.pop("batch", None)
-        self.batch = self.full_batch and min(self.full_batch, 2)
+        self.batch = self.full_batch and _usual_batch(example, axes, self.full_batch)
+        self._samples = 2 * max(self.batch or 0, 2)
+        """Kept of each draw of a large example. It is drawn again for a trial of many more."""
         self._is_large = sum(tensor.nbytes for tensor in example.values()) > LARGE_EXAMPLE
         has_values = not any(tensor.is_meta for tensor in example.values())
         self._first = self._kept(example if has_values else draw(EXAMPLE_SEED)[0])
@@ -85,8 +97,8 @@ class Inputs:
     def _kept(self, draw: Tensors) -> Tensors:
         kept = dict(draw)
         for (name, axis), size in self._axes.items() if self._is_large else ():
-            if _family(size) == "batch" and name in kept and kept[name].shape[axis] > KEPT_SAMPLES:
-                kept[name] = kept[name].narrow(axis, 0, KEPT_SAMPLES).clone()
+            if _family(size) == "batch" and name in kept and kept[name].shape[axis] > self._samples:
+                kept[name] = kept[name].narrow(axis, 0, self._samples).clone()
         return kept
 
     def other_sizes(self, change: Change) -> list[Trial]:
@@ -117,7 +129,7 @@ class Inputs:
         draws = [self._others[trial.example - 1]] if trial.example else self._draws
         sizes = {"batch": trial.batch or self.batch or 1, **dict(trial.sizes)}
         which = (number + (trial.name != EXAMPLE.name)) % len(draws)
-        is_short = self._is_large and sizes["batch"] > 2 * KEPT_SAMPLES and not trial.example
+        is_short = self._is_large and sizes["batch"] > 2 * self._samples and not trial.example
         for name, example in (
             self._draw(self._seeds[which])[0] if is_short else draws[which]
         ).items():
