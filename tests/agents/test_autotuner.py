@@ -67,6 +67,19 @@ def test_a_default_gives_way_only_to_a_clear_gain():
     assert autotuner.winner(choice, {"a": 100, "b": 96, LIBRARY: 93}) == LIBRARY
 
 
+@pytest.mark.parametrize(
+    ("rows", "width", "is_library"),
+    [(256, 8192, True), (128, 8192, False), (2048, 8192, False), (256, 2048, False)],
+)
+def test_the_library_wins_a_tie_where_tiles_share_weights_from_memory(rows, width, is_library):
+    layer = nn.utils.skip_init(nn.Linear, width, width, dtype=torch.bfloat16)
+    model = Function(lambda m, x: m.layer(x).tanh(), layer=layer)
+    plan = planned(model, torch.zeros(rows, width).bfloat16(), options=HOPPER)
+    (choice,) = plan.graph.choices.values()
+    tied = dict.fromkeys(choice.candidates, choice.microseconds)
+    assert (autotuner.winner(choice, tied) == LIBRARY) == is_library
+
+
 @pytest.mark.gpu
 def test_timing_finds_a_winner_and_keeps_it():
     device = torch.device("cuda", 0)

@@ -15,7 +15,7 @@ class Candidate:
     nodes: Sequence[Node]
     """With their layouts. They are timed by themselves, on random tensors."""
     penalty: float = 0
-    """Microseconds that choosing it costs other kernels."""
+    """Microseconds that it costs a program beyond that time, as in other kernels."""
 
 
 @dataclass

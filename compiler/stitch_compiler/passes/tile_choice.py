@@ -58,9 +58,14 @@ def _library_time(node: Node) -> float:
     return time + tma_tiles.elementwise_time(2 * bytes_of([node.out])) * has_clamp_kernel
 
 
-def _candidates(node: Compute, tiles: Sequence[Tile]) -> dict[str, Candidate]:
-    bodies = {str(tile): with_gemm(node, tiles=(tile,)) for tile in tiles[:MAX_TIMED_TILES]}
-    return {label: Candidate([replace(node, body=body)]) for label, body in bodies.items()}
+def _candidates(node: Compute, problem: Problem, sms: int) -> dict[str, Candidate]:
+    return {
+        str(tile): Candidate(
+            [replace(node, body=with_gemm(node, tiles=(tile,)))],
+            tma_tiles.unseen_time(problem, tile, sms),
+        )
+        for tile in tma_tiles.ranked(problem, sms)[:MAX_TIMED_TILES]
+    }
 
 
 def _operation(gemm: TmaGemm) -> str:
@@ -85,7 +90,7 @@ def prefers_tma(
         formats = {w.encoding.format(w.dtype) for w in gemm.weights if w.encoding}
         key = " ".join([gemm.loop, *formats, f"GEMM {problem}"])
         time = tma_tiles.tma_time(problem, tiles[0], sms)
-        choose(graph, options, key, _candidates(node, tiles), str(tiles[0]), time)
+        choose(graph, options, key, _candidates(node, problem, sms), str(tiles[0]), time)
         return key
     # A norm is folded only if the GEMMs on both sides of it are generated.
     norm_bytes = 2 * min(bytes_of([node.out]), bytes_of([gemm.left]))
@@ -95,7 +100,7 @@ def prefers_tma(
     own, other = tma_tiles.tma_time(problem, tiles[0], sms), sum(map(_library_time, library))
     default = str(tiles[0]) if own < other + penalty else LIBRARY
     key = f"{gemm.precision} {_operation(gemm)} {problem}"
-    candidates = _candidates(node, tiles) | {LIBRARY: Candidate(library, penalty)}
+    candidates = _candidates(node, problem, sms) | {LIBRARY: Candidate(library, penalty)}
     chosen = choose(graph, options, key, candidates, default, min(own, other))
     return None if options.winners.get(key, chosen) == LIBRARY else key
 
@@ -127,7 +132,7 @@ def choose_tiles(graph: Graph, options: Options) -> None:
         if gemm.choice not in defaults:
             defaults[gemm.choice], choice.default = tiles[0], str(tiles[0])
             library = {name: each for name, each in choice.candidates.items() if name == LIBRARY}
-            choice.candidates = _candidates(node, tiles) | library
+            choice.candidates = _candidates(node, problem, options.hopper_sms) | library
         wanted = options.winners.get(gemm.choice, choice.default)
         tile = next((each for each in tiles if str(each) == wanted), tiles[0])
         rows, least = gemm.extent[1], gemm.extent[1].replace(lambda _: ONE).example

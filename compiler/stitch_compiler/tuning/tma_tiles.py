@@ -64,6 +64,10 @@ MAX_LOSS = 1.4
 MAX_TILES = 3
 CUDNN_DELAY = 4.0
 """What cuDNN takes for a convolution, beyond cuBLASLt's time for a GEMM of its size."""
+_L2_BYTES = 50e6
+_UNSTEADY = 0.2
+"""With 256 rows by 1 GB of weights, a tile took 410 us by itself and 425 to 520 in its program,
+where cuBLASLt's time stayed as it was."""
 _ROWS = [1 << power for power in range(5, 15)]
 
 
@@ -120,6 +124,13 @@ def tma_time(problem: Problem, tile: Tile, sms: int) -> float:
     loaded = blocks * (min(tile.m, m) + tile.n) * problem.k_bytes / tile.splits
     from_l2 = (loaded / 12e6 + m * problem.row_bytes / 4.5e6) * (problem.x_bytes is None)
     return 1.7 + max(math.pow(compute**6 + memory**6, 1 / 6), from_l2)
+
+
+def unseen_time(problem: Problem, tile: Tile, sms: int) -> float:
+    """What timing it alone misses, where memory sets the pace and tiles share each weight."""
+    is_streamed = sum(problem.ns) * problem.k_bytes > _L2_BYTES
+    is_unsteady = is_streamed and max(tile.m, 128) < problem.m <= 256 and not problem.loop
+    return _UNSTEADY * tma_time(problem, tile, sms) * is_unsteady
 
 
 def _fits(problem: Problem, tile: Tile) -> bool:
