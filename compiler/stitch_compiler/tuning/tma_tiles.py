@@ -14,6 +14,7 @@ from stitch_compiler.ir import expr
 from stitch_compiler.ir.contractions import Contraction
 from stitch_compiler.ir.expr import Expr, Op
 from stitch_compiler.ir.tma_gemm import MainLoop, Stage, Tile
+from stitch_compiler.tuning.gemv_tiles import L2_BYTES
 
 _SLICE: dict[Tile, float] = {
     Tile(128, 256): 0.652,
@@ -64,7 +65,6 @@ MAX_LOSS = 1.4
 MAX_TILES = 3
 CUDNN_DELAY = 4.0
 """What cuDNN takes for a convolution, beyond cuBLASLt's time for a GEMM of its size."""
-_L2_BYTES = 50e6
 _UNSTEADY = 0.2
 """With 256 rows by 1 GB of weights, a tile took 410 us by itself and 425 to 520 in its program,
 where cuBLASLt's time stayed as it was."""
@@ -128,7 +128,7 @@ def tma_time(problem: Problem, tile: Tile, sms: int) -> float:
 
 def unseen_time(problem: Problem, tile: Tile, sms: int) -> float:
     """What timing it alone misses, where memory sets the pace and tiles share each weight."""
-    is_streamed = sum(problem.ns) * problem.k_bytes > _L2_BYTES
+    is_streamed = sum(problem.ns) * problem.k_bytes > L2_BYTES
     is_unsteady = is_streamed and max(tile.m, 128) < problem.m <= 256 and not problem.loop
     return _UNSTEADY * tma_time(problem, tile, sms) * is_unsteady
 
